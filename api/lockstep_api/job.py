@@ -1,0 +1,62 @@
+"""A whole TrainingJob, and the part of it that a `train` worker is given."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lockstep_api.base import Record
+from lockstep_api.ledger import Limits
+from lockstep_api.spec import Spec
+from lockstep_api.status import Status
+from lockstep_api.train import Train
+
+MAX_NAME_LENGTH = 63  # it becomes a label value
+
+
+@dataclass(slots=True)
+class Job:
+    name: str
+    namespace: str
+    uid: str
+    spec: Spec
+    status: Status = field(default_factory=Status)
+    generation: int = 1
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            backoff_limit=self.spec.backoff_limit,
+            fatal_exit_codes=self.spec.fatal_exit_codes,
+            hang_timeout_seconds=self.spec.hang_timeout_seconds,
+        )
+
+
+class Assignment(Record):
+    """What never changes for the workers of a `train` job."""
+
+    name: str
+    namespace: str
+    uid: str
+    processes: int
+    durable: bool
+    """Whether the run's folder outlives the workers."""
+    spec: dict[str, Any]
+    """Without the fields that may hold secrets or bulk."""
+
+    @classmethod
+    def of(cls, job: Job, *, durable: bool) -> "Assignment":
+        spec = job.spec.to_wire()
+        for private in ("env", "files", "template"):
+            spec.pop(private, None)
+        # Without defaults, so that an older image accepts a job that uses nothing newer.
+        spec["train"] = job.spec.model_dump(mode="json", exclude_defaults=True)["train"]
+        return cls(
+            name=job.name,
+            namespace=job.namespace,
+            uid=job.uid,
+            processes=job.spec.processes,
+            durable=durable,
+            spec=spec,
+        )
+
+    def train(self) -> Train:
+        return Train.model_validate(self.spec["train"])

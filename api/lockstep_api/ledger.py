@@ -1,0 +1,93 @@
+"""The failure budget, kept by the agents and the operator together.
+
+Agents count the processes that fail inside a pod, and the operator counts the pods that fail.
+Every counter only grows, so copies merge by taking the larger, in any order and any number of
+times, and no incident is counted twice.
+"""
+
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from lockstep_api.base import Record
+from lockstep_api.text import Message, Reason, plural
+
+Counter = Annotated[int, Field(ge=0, le=2**53)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+BAD_INPUT = "BadInput"
+
+
+class Failure(Record):
+    worker: Counter
+    """The index of its pod."""
+    rank: Counter | None = None
+    """Its rank."""
+    reason: Reason
+    """What happened, in a word: Error, Exception, Killed, OOMKilled, Hang or BadInput."""
+    exit_code: Counter | None = None
+    """The exit code; 128 plus the number for a signal."""
+    message: Message = ""
+    """The end of its traceback, stack or log."""
+
+    @property
+    def is_bad_input(self) -> bool:
+        return self.reason == BAD_INPUT
+
+    @property
+    def headline(self) -> str:
+        rank = "" if self.rank is None else f" (rank {self.rank})"
+        code = "" if self.exit_code is None else f", exit code {self.exit_code}"
+        return f"worker {self.worker}{rank} failed: {self.reason}{code}"
+
+
+class Limits(Record):
+    """The part of the spec that agents enforce, and that can be edited while they run."""
+
+    backoff_limit: int
+    fatal_exit_codes: list[int]
+    hang_timeout_seconds: int
+
+
+class Ledger(Record):
+    process_failures: Counter = 0
+    pod_failures: Counter = 0
+    forgiven: Counter = 0
+    """The failures from before the job last passed its furthest step."""
+    furthest_step: Counter = 0
+    """The highest step at which anything failed."""
+    round: Counter = 0
+    incident: tuple[Counter, Counter] = (0, 0)
+    """The last one counted: its round, and how often one rank had failed in that round."""
+    recoveries: Counter = 0
+    recovery_seconds: Seconds = 0
+    steps_lost: Counter = 0
+
+    @property
+    def failures(self) -> int:
+        return self.process_failures + self.pod_failures
+
+    @property
+    def streak(self) -> int:
+        return self.failures - self.forgiven
+
+    def merged(self, other: Self) -> Self:
+        return self.model_copy(update={name: max(v, getattr(other, name)) for name, v in self})
+
+    def forgive_if_past(self, step: int) -> None:
+        """Call before counting a failure at `step`."""
+        if step > self.furthest_step:
+            self.forgiven, self.furthest_step = self.failures, step
+
+    def verdict(self, failure: Failure, limits: Limits) -> tuple[str, str] | None:
+        """The reason and message with which `failure`, already counted, ends the job, if it does."""
+        if failure.is_bad_input:
+            return BAD_INPUT, failure.message
+        if failure.exit_code in limits.fatal_exit_codes:
+            return "FatalExitCode", f"{failure.headline}, which is in fatalExitCodes"
+        if self.streak > limits.backoff_limit:
+            return "BackoffLimitExceeded", (
+                f"{failure.headline}; {plural(self.streak, 'failure')} with no headway,"
+                f" and backoffLimit is {limits.backoff_limit}"
+            )
+        return None

@@ -1,0 +1,65 @@
+"""The report: what a worker tells the operator, over HTTP and in its termination message."""
+
+from typing import Literal, Self
+
+from pydantic import Field, ValidationError
+
+from lockstep_api.base import Record
+from lockstep_api.ledger import Counter, Failure, Ledger
+from lockstep_api.roster import WorkerId
+from lockstep_api.spec import MAX_WORKERS
+from lockstep_api.status import Progress
+from lockstep_api.text import Message, Reason, tail
+
+REPORT_VERSION = 1
+REPORT_PATH = "/report"
+READY_PATH = "/ready"
+MAX_NOTICES = 8
+MAX_REPORT_BYTES = 64 * 1024
+TERMINATION_MESSAGE_BYTES = 4096  # the kubelet's limit
+
+Phase = Literal["Starting", "Training", "Recovering", "Succeeded", "Failed", "Left"]
+
+
+class Report(Record):
+    version: int = REPORT_VERSION
+    job_uid: str = Field(max_length=64)
+    phase: Phase = "Starting"
+    reason: Reason = "Starting"
+    message: Message = ""
+    progress: Progress | None = None
+    ledger: Ledger = Field(default_factory=Ledger)
+    last_failure: Failure | None = None
+    unreachable: list[tuple[Counter, Counter]] = Field(default=[], max_length=2 * MAX_WORKERS)
+    """Members whose heartbeat has stopped."""
+    notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)
+    """Things to tell the user once, such as where training resumed."""
+
+    @classmethod
+    def parse(cls, text: str | bytes, job_uid: str) -> Self | None:
+        """None for anything but a report of this job: workers run users' code."""
+        if len(text) > MAX_REPORT_BYTES:
+            return None
+        try:
+            report = cls.model_validate_json(text)
+        except ValidationError:
+            return None
+        return report if report.job_uid == job_uid else None
+
+    def suspects(self) -> set[WorkerId]:
+        return set(self.unreachable)
+
+    def termination_message(self) -> str:
+        """As much as fits. Cut by the kubelet instead, it would no longer be JSON."""
+        report = self.model_copy(deep=True, update={"unreachable": []})
+        limit = TERMINATION_MESSAGE_BYTES
+        while len((text := report.to_json()).encode()) > TERMINATION_MESSAGE_BYTES:
+            limit = limit * 3 // 4
+            report.message = tail(report.message, max(limit, 64))
+            if report.last_failure:
+                report.last_failure.message = tail(report.last_failure.message, max(limit, 64))
+            if limit < 1000:
+                report.notices = []
+                if report.progress and report.progress.metrics:
+                    report.progress.metrics.popitem()
+        return text

@@ -1,0 +1,33 @@
+"""The roster: who trains together. The operator writes it and the leader's agent reads it."""
+
+from lockstep_api.base import Record
+from lockstep_api.ledger import Ledger, Limits
+
+ROSTER_VERSION = 1
+
+WorkerId = tuple[int, int]
+"""A worker's index and incarnation. Within a job, no two pods ever share one."""
+
+
+class Member(Record):
+    worker: int
+    incarnation: int
+    address: str = ""
+    """host:port of its agent."""
+    leaving: bool | None = None
+
+    @property
+    def id(self) -> WorkerId:
+        return self.worker, self.incarnation
+
+
+class Roster(Record):
+    version: int = ROSTER_VERSION
+    generation: int
+    members: list[Member]
+    quorum: int
+    """How many members it takes to train."""
+    step: int = 0
+    """The step in the job's status, from which a leader with no memory tells what was lost."""
+    limits: Limits
+    ledger: Ledger

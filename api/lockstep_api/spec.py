@@ -1,0 +1,209 @@
+"""`spec`: what a TrainingJob asks for."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
+from lockstep_api.train import Count, Text, Train, Whole
+
+MAX_WORKERS = 1024
+MAX_FILES = 200
+MAX_FILE_BYTES = 200 * 1024
+
+# Segments of ordinary characters; none is "." or starts with "..".
+_SEGMENT = "[.]?[A-Za-z0-9_+=@-][A-Za-z0-9_.+=@ -]*"
+RELATIVE_PATH = f"^{_SEGMENT}(/{_SEGMENT})*$"
+RelativePath = Annotated[str, Field(max_length=253, pattern=RELATIVE_PATH)]
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+Quantity = int | float | str
+
+
+class Resources(Input):
+    requests: dict[str, Quantity] | None = None
+    """What the scheduler reserves."""
+    limits: dict[str, Quantity] | None = None
+    """What a worker may not exceed."""
+
+
+class EnvVar(Input):
+    name: str = Field(max_length=253, pattern=r"^[!-<>-~]+$")
+    """The variable's name."""
+    value: str | None = Field(default=None, max_length=32768)
+    """Its text."""
+    value_from: dict[str, Any] | None = None
+    """Where to read it, as on a container: secretKeyRef, configMapKeyRef, fieldRef."""
+
+    rules = (at_most_one("value", "valueFrom"),)
+
+
+class Mount(Input):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in the job's namespace."""
+    mount_path: str = Field(max_length=1024, pattern=r"^/[^:]+$")
+    """Where it appears: an absolute path."""
+    sub_path: RelativePath | None = None
+    """Mount only this folder of the claim."""
+    read_only: bool = False
+    """Refuse writes."""
+
+
+class Storage(Input):
+    claim_name: ObjectName | None = None
+    """A ReadWriteMany PersistentVolumeClaim."""
+    url: str | None = Field(default=None, max_length=1024, pattern=r"^s3://[^/\s]+(/\S*)?$")
+    """s3://bucket/prefix. Credentials and AWS_ENDPOINT_URL come from env."""
+    path: RelativePath | None = None
+    """The run's folder inside it. Default: a new one. An existing one is resumed."""
+
+    rules = (exactly_one("claimName", "url"),)
+
+
+class Scheduling(Input):
+    provider: Literal["kueue", "volcano", "coscheduling", "kai"]
+    """The gang scheduler, which must be installed."""
+    queue: ObjectName | None = None
+    """The queue to wait in. Required by kueue and kai."""
+    scheduler_name: ObjectName | None = None
+    """The scheduler's name, if it was installed under another than its usual one."""
+
+    rules = (
+        Rule(
+            "kueue and kai need a queue",
+            "has(self.queue) || !(self.provider in ['kueue', 'kai'])",
+            lambda self: self.queue or self.provider not in ("kueue", "kai"),
+        ),
+        Rule(
+            "coscheduling has no queues: remove queue",
+            "!has(self.queue) || self.provider != 'coscheduling'",
+            lambda self: not self.queue or self.provider != "coscheduling",
+        ),
+    )
+
+
+_FIXED = (
+    "gpusPerWorker gpuResource processesPerWorker image env files mounts storage scheduling"
+    " command train"
+)
+_USES_KUEUE = "has(self.scheduling) && self.scheduling.provider == 'kueue'"
+
+
+class Spec(Input):
+    workers: WorkerCount = 1
+    """The number of pods. kubectl scale changes it."""
+    min_workers: WorkerCount | None = None
+    """Keep training while this many are up. Not with command or Kueue."""
+    gpus_per_worker: int = Field(default=0, ge=0, le=1024)
+    """GPUs for each pod."""
+    gpu_resource: Text | None = None
+    """The resource that counts GPUs. Default: the chart's, nvidia.com/gpu."""
+    processes_per_worker: int | None = Field(default=None, ge=1, le=64)
+    """Training processes in each pod. Default: one per GPU, or 1."""
+    image: str | None = Field(default=None, max_length=1024, pattern=r"^\S+$")
+    """Default: the chart's trainer image. For train, it must have Lockstep installed."""
+    resources: Resources | None = None
+    """As on a container."""
+    env: list[EnvVar] = Field(default=[], max_length=256)
+    """As on a container."""
+    files: dict[str, Annotated[str, Field(max_length=MAX_FILE_BYTES)]] = Field(
+        default={}, max_length=MAX_FILES
+    )
+    """Text by relative path, 200 KiB in all. It fills the working directory and is importable."""
+    mounts: list[Mount] = Field(default=[], max_length=32)
+    """Claims to mount, such as data sets."""
+    storage: Storage | None = None
+    """Where the run's folder lives. Without it, results are discarded."""
+    template: dict[str, Any] | None = None
+    """A pod template merged over Lockstep's, lists by name. Lockstep's container is "trainer"."""
+    scheduling: Scheduling | None = None
+    """Start all workers or none, through a gang scheduler."""
+    suspend: bool = False
+    """Stop the workers and keep the job."""
+    backoff_limit: Whole = 3
+    """Failures tolerated since the job last passed its furthest step."""
+    fatal_exit_codes: list[Annotated[int, Field(ge=1, le=255)]] = Field(default=[], max_length=255)
+    """Exit codes that fail the job at once."""
+    hang_timeout_seconds: Whole = 600
+    """Replace a process that makes no headway for this long. Armed by the first step; 0 is off."""
+    start_deadline_seconds: Count | None = None
+    """Fail if the job has not started after this long. Paused while suspended."""
+    active_deadline_seconds: Count | None = None
+    """Fail if the job has not finished after this long. Paused while suspended."""
+    ttl_seconds_after_finished: Whole | None = None
+    """Delete the job this long after it ends."""
+    command: list[Annotated[str, Field(max_length=32768)]] | None = Field(
+        default=None, min_length=1, max_length=256
+    )
+    """A program of your own, run once in each pod."""
+    train: Train | None = None
+    """Train a recipe with Lockstep's loop."""
+
+    rules = (
+        exactly_one("command", "train"),
+        at_most_one("minWorkers", "command"),
+        Rule(
+            "minWorkers must not exceed workers",
+            "!has(self.minWorkers) || self.minWorkers <= self.workers",
+            lambda self: (self.min_workers or 1) <= self.workers,
+        ),
+        Rule(
+            "minWorkers does not work with kueue, which admits groups of a fixed size",
+            f"!has(self.minWorkers) || !({_USES_KUEUE})",
+            lambda self: not (self.min_workers and self.uses_kueue),
+        ),
+        Rule(
+            "processesPerWorker must not exceed gpusPerWorker: train needs a GPU for each process",
+            "!has(self.train) || !has(self.processesPerWorker) || self.gpusPerWorker == 0"
+            " || self.processesPerWorker <= self.gpusPerWorker",
+            lambda self: not self.train or not 0 < self.gpus_per_worker < self.processes,
+        ),
+        Rule(
+            "files may hold 200 KiB in all: put larger code in an image or a mount",
+            "!has(self.files)"
+            f" || self.files.map(path, size(bytes(self.files[path]))).sum() <= {MAX_FILE_BYTES}",
+            lambda self: sum(len(text.encode()) for text in self.files.values()) <= MAX_FILE_BYTES,
+        ),
+        Rule(
+            "files must be named by plain relative paths of up to 253 characters, like src/net.py",
+            "!has(self.files)"
+            f" || self.files.all(path, size(path) <= 253 && path.matches('{RELATIVE_PATH}'))",
+            lambda self: all(len(p) <= 253 and re.fullmatch(RELATIVE_PATH, p) for p in self.files),
+        ),
+        *(
+            Rule(f"{field} cannot be changed: create a new job", unchanged(field))
+            for field in _FIXED.split()
+        ),
+        *(
+            Rule(
+                f"{field} can be changed only while the job is suspended",
+                f"oldSelf.suspend || {unchanged(field)}",
+            )
+            for field in ("resources", "template")
+        ),
+        Rule(
+            "with kueue, workers can be changed only while the job is suspended",
+            f"oldSelf.suspend || self.workers == oldSelf.workers || !({_USES_KUEUE})",
+        ),
+    )
+
+    @property
+    def processes(self) -> int:
+        return self.processes_per_worker or max(1, self.gpus_per_worker)
+
+    @property
+    def file_clash(self) -> str | None:
+        """Not among the rules: comparing every pair of paths is over CEL's cost limit."""
+        for path in self.files:
+            for parent in PurePosixPath(path).parents:
+                if str(parent) in self.files:
+                    return (
+                        f"spec.files: {parent} is both a file and the folder of {path}: rename one"
+                    )
+        return None
+
+    @property
+    def uses_kueue(self) -> bool:
+        return self.scheduling is not None and self.scheduling.provider == "kueue"

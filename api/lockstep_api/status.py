@@ -1,0 +1,172 @@
+"""`status`: how a TrainingJob is going, or why it is not."""
+
+import math
+from datetime import datetime, timedelta
+from typing import Literal, Self
+
+from pydantic import Field, field_validator
+
+from lockstep_api.base import Record
+from lockstep_api.ledger import Failure, Ledger, Limits
+from lockstep_api.roster import Member
+from lockstep_api.text import printable
+
+State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+MAX_METRICS = 64
+MAX_METRIC_NAME = 64
+_INT64 = 2**63 - 1
+
+# The Prometheus name, field and help of the figures that workers and the operator both export.
+PROGRESS_METRICS = (
+    ("step", "step", "Steps finished."),
+    ("planned_steps", "total_steps", "Steps in all."),
+    ("epoch", "epoch", "Epochs finished."),
+    ("train_loss", "loss", "The last step's mean loss over all ranks."),
+    ("train_accuracy_ratio", "accuracy", "The last step's top-1 accuracy over all ranks."),
+    ("learning_rate", "learning_rate", "The last step's learning rate."),
+    ("validation_loss", "validation_loss", "The last evaluation's mean loss."),
+    ("validation_accuracy_ratio", "validation_accuracy", "The last evaluation's top-1 accuracy."),
+    ("samples_per_second", "samples_per_second", "Recent throughput over all ranks."),
+)
+
+
+class Progress(Record):
+    step: int = Field(default=0, ge=0, le=_INT64)
+    """Updates finished."""
+    total_steps: int | None = Field(default=None, ge=0, le=_INT64)
+    """Updates in all."""
+    epoch: int | None = Field(default=None, ge=0, le=_INT64)
+    """Epochs finished."""
+    loss: float | None = None
+    """The step's mean loss over all workers. Absent if it is not finite."""
+    accuracy: float | None = None
+    """The step's top-1 accuracy, from 0 to 1."""
+    learning_rate: float | None = None
+    """The step's learning rate."""
+    validation_loss: float | None = None
+    """The last evaluation's mean loss."""
+    validation_accuracy: float | None = None
+    """The last evaluation's top-1 accuracy."""
+    samples_per_second: float | None = None
+    """Recent throughput over all workers."""
+    eta_seconds: int | None = Field(default=None, ge=0, le=_INT64)
+    """The time left at the recent pace."""
+    metrics: dict[str, float] = Field(default={}, max_length=MAX_METRICS)
+    """Further figures, the recipe's own among them."""
+
+    @field_validator("metrics")
+    @classmethod
+    def _tidy_names(cls, metrics: dict[str, float]) -> dict[str, float]:
+        return {printable(name)[:MAX_METRIC_NAME]: value for name, value in metrics.items()}
+
+    def finite(self) -> Self:
+        """Without NaN and infinities, which JSON cannot carry."""
+        gone = {name: None for name, v in self if isinstance(v, float) and not math.isfinite(v)}
+        metrics = {name: value for name, value in self.metrics.items() if math.isfinite(value)}
+        return self.model_copy(update={**gone, "metrics": metrics})
+
+    def line(self) -> str:
+        total = f"/{self.total_steps}" if self.total_steps else ""
+        figures = {
+            "loss": self.loss,
+            "accuracy": self.accuracy,
+            "lr": self.learning_rate,
+            "validation loss": self.validation_loss,
+            "validation accuracy": self.validation_accuracy,
+        }
+        parts = [f"{name} {value:.4g}" for name, value in figures.items() if value is not None]
+        eta = [f"ETA {timedelta(seconds=min(self.eta_seconds, 10**9))}"] if self.eta_seconds else []
+        return "  ".join([f"step {self.step}{total}", *parts, *eta])
+
+
+class Condition(Record):
+    type: Literal["Running", "Suspended", "Succeeded", "Failed"]
+    """What the condition is about."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in a word."""
+    message: str = ""
+    """Why, in a sentence."""
+    last_transition_time: datetime
+    """When status last changed."""
+
+
+class Slot(Record):
+    """The pod that should exist for one worker index."""
+
+    incarnation: int
+    seen: bool | None = None
+    done: bool | None = None
+    avoid_node: str | None = None
+
+
+class Bookkeeping(Record):
+    """Written before it is acted on, so that the operator can be killed at any instant."""
+
+    slots: list[Slot] = Field(default=[])
+    next_incarnation: int = 0
+    culprit: Member | None = None
+    members: list[Member] = Field(default=[])
+    quorum: int = 0
+    roster_generation: int = 0
+    roster_limits: Limits | None = None
+    ledger: Ledger = Field(default_factory=Ledger)
+    started: bool = False
+    active_since: datetime | None = None
+    active_seconds: float = 0
+    waited_seconds: float = 0
+    failing_since: datetime | None = None
+    partial_since: datetime | None = None
+    retry_at: datetime | None = None
+    retry_cause: str | None = None
+
+
+class Status(Record):
+    observed_generation: int | None = None
+    """The version of the spec that this status describes."""
+    state: State | None = None
+    """The conditions in one word. Succeeded and Failed are final."""
+    reason: str | None = None
+    """Why, in a word."""
+    message: str | None = None
+    """Why, in the cluster's or the worker's own words."""
+    conditions: list[Condition] = Field(
+        default=[],
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """Running, Suspended, Succeeded and Failed, for kubectl wait."""
+    workers: int = 0
+    """Workers that are up."""
+    image: str | None = None
+    """The image of every worker, pinned at first start."""
+    run_folder: str | None = None
+    """Where results go."""
+    start_time: datetime | None = None
+    """When the operator first started the job."""
+    completion_time: datetime | None = None
+    """When it succeeded or failed."""
+    failures: int = 0
+    """Incidents, each counted once however many ranks it took down."""
+    disruptions: int = 0
+    """Evictions, deletions and lost nodes. These never use up backoffLimit."""
+    last_failure: Failure | None = None
+    """The first culprit of the latest incident."""
+    progress: Progress | None = None
+    """The latest figures."""
+    bookkeeping: Bookkeeping = Field(
+        default_factory=Bookkeeping,
+        json_schema_extra={"x-kubernetes-preserve-unknown-fields": True},
+    )
+    """The operator's memory. Not for other programs: its format may change."""
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("Succeeded", "Failed")
+
+    def copy_for_edit(self) -> Self:
+        """Copies just the parts that are edited in place, since this runs for every decision."""
+        books = self.bookkeeping.model_copy()
+        books.slots = [slot.model_copy() for slot in books.slots]
+        books.ledger = books.ledger.model_copy()
+        return self.model_copy(update={"bookkeeping": books})
