@@ -1,0 +1,1 @@
+"""Runs TrainingJobs: one pure policy, driven on Kubernetes or as local processes."""

@@ -1,0 +1,19 @@
+"""Ends a job that takes too long to start or to finish. Time spent suspended does not count."""
+
+from lockstep_operator.policy import explain
+from lockstep_operator.policy.model import Why
+from lockstep_operator.policy.plan import Plan
+
+
+def enforce(plan: Plan) -> None:
+    books, spec = plan.books, plan.spec
+    since = books.active_since or plan.now
+    active, start = spec.active_deadline_seconds, spec.start_deadline_seconds
+    if active and plan.passed(since, active - books.active_seconds):
+        message = f"still unfinished after activeDeadlineSeconds ({active})"
+        plan.finish("Failed", Why("DeadlineExceeded", message))
+    elif start and not books.started and not explain.is_running(plan):
+        if plan.passed(since, start - books.waited_seconds):
+            obstacle = explain.obstacle(plan).message
+            message = f"not started after startDeadlineSeconds ({start}): {obstacle}"
+            plan.finish("Failed", Why("StartDeadlineExceeded", message))

@@ -1,0 +1,57 @@
+"""The life of a job."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from lockstep_api.job import Job
+from lockstep_operator.policy import (
+    attempts,
+    cleanup,
+    deadlines,
+    explain,
+    gang,
+    membership,
+    replacement,
+    reports,
+    suspension,
+)
+from lockstep_operator.policy.model import Decision, Facts, Worker
+from lockstep_operator.policy.plan import Plan
+
+
+def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> Decision:
+    plan = Plan(job, workers, now, facts)
+    if not plan.status.finished:
+        _advance(plan)
+    if plan.status.finished:
+        cleanup.after_finish(plan)
+    plan.status.observed_generation = job.generation
+    plan.status.failures = plan.books.ledger.failures
+    return plan.decision()
+
+
+def _advance(plan: Plan) -> None:
+    reports.absorb(plan)
+    if plan.status.finished:
+        return
+    if plan.spec.suspend:
+        suspension.suspend(plan)
+        cleanup.delete_retired(plan)
+        return
+    suspension.activate(plan)
+
+    # A `train` job replaces single workers; a `command` job starts over as a whole.
+    style = replacement if plan.spec.train else attempts
+    style.review(plan)
+    for guard in (gang.fail_if_rejected, deadlines.enforce):
+        if not plan.status.finished:
+            guard(plan)
+    if plan.status.finished:
+        return
+
+    gang.release_if_partial(plan)
+    cleanup.delete_retired(plan)
+    gang.create_missing(plan, style.may_create)
+    if plan.spec.train:
+        membership.update(plan)
+    explain.state(plan)

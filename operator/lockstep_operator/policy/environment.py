@@ -1,0 +1,30 @@
+"""The terms on which a worker runs, the same in a pod and in a local process."""
+
+from lockstep_api.spec import Spec
+
+
+def grace_seconds(spec: Spec) -> int:
+    """A `train` worker finishes its step, hands over its state and saves a checkpoint."""
+    return 120 if spec.train else 30
+
+
+def rendezvous_variables(
+    spec: Spec, *, index: int, incarnation: int, master: tuple[str, int], run_dir: str
+) -> dict[str, str]:
+    host, port = master
+    variables: dict[str, object] = {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "NODE_RANK": index,
+        "PET_MASTER_ADDR": host,
+        "PET_MASTER_PORT": port,
+        "PET_NNODES": spec.workers,
+        "PET_NODE_RANK": index,
+        "PET_NPROC_PER_NODE": spec.processes,
+        "LOCKSTEP_RUN_DIR": run_dir,
+        "LOCKSTEP_ATTEMPT": incarnation,
+        "PYTHONUNBUFFERED": 1,
+    }
+    if spec.processes == 1:
+        variables |= {"RANK": index, "LOCAL_RANK": 0, "WORLD_SIZE": spec.workers}
+    return {name: str(value) for name, value in variables.items()}

@@ -1,0 +1,78 @@
+"""Says how an unfinished job is going, or what is in its way."""
+
+from lockstep_api.text import plural
+from lockstep_operator.policy import gang, incidents, membership
+from lockstep_operator.policy.model import Why
+from lockstep_operator.policy.plan import Plan
+
+DISCARDED = "results will be discarded: set spec.storage to keep them"
+
+
+def state(plan: Plan) -> None:
+    books = plan.books
+    plan.status.workers = sum(worker.running for worker in plan.crew())
+    if is_running(plan):
+        books.started, books.retry_cause = True, None
+        plan.set_state("Running", _activity(plan))
+        return
+    why = obstacle(plan)
+    if books.retry_cause:
+        why = Why(why.reason, f"{books.retry_cause}; {why.message}")
+    plan.set_state("Recovering" if books.started else "Pending", why)
+
+
+def is_running(plan: Plan) -> bool:
+    crew = plan.crew()
+    if plan.spec.command:
+        slots = plan.books.slots
+        return sum(w.running for w in crew) + sum(bool(s.done) for s in slots) >= len(slots)
+    members = [plan.workers.get(member.id) for member in membership.staying(plan.books.members)]
+    if len(members) < gang.needed(plan):
+        return False
+    if plan.facts.report:
+        return plan.facts.report.phase in ("Training", "Succeeded")
+    # Training does not depend on the operator's poll, so neither does the state.
+    return all(worker and worker.warm for worker in members)
+
+
+def obstacle(plan: Plan) -> Why:
+    return _hindrance(plan) or _waiting_for(plan)
+
+
+def _hindrance(plan: Plan) -> Why | None:
+    if plan.facts.refusal:
+        return plan.facts.refusal.why
+    for worker in plan.crew():
+        if worker.waiting:
+            return Why(worker.waiting.reason, f"worker {worker.index}: {worker.waiting.message}")
+    return None
+
+
+def _waiting_for(plan: Plan) -> Why:
+    books, crew = plan.books, plan.crew()
+    if failed := incidents.failed_among(crew):
+        worker, exit = incidents.first_culprit(failed)
+        return Why("WorkerExited", f"worker {worker.index} exited with code {exit.code}")
+    if books.retry_at:
+        return Why("BackOff", f"next try at {books.retry_at:%H:%M:%S} UTC")
+    if not crew and (old := [worker for worker in plan.retired() if worker.exit is None]):
+        return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")
+    running = sum(worker.running for worker in crew)
+    if running < gang.needed(plan):
+        return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
+    report = plan.facts.report
+    if report and report.message:
+        return Why(report.reason, report.message)
+    return Why("Starting", "the workers are loading torch and building the recipe")
+
+
+def _activity(plan: Plan) -> Why:
+    report = plan.facts.report
+    reason, notes = "Training" if plan.spec.train else "Running", []
+    if report and report.phase == "Training" and report.message:
+        reason, notes = report.reason, [report.message]
+    if plan.status.workers < plan.spec.workers and (hindrance := _hindrance(plan)):
+        notes.append(f"on {plan.status.workers} of {plan.spec.workers}; {hindrance.message}")
+    if not plan.facts.durable:
+        notes.append(DISCARDED)
+    return Why(reason, "; ".join(notes) or f"{plural(plan.spec.workers, 'worker')} at work")

@@ -1,0 +1,78 @@
+"""Tells failures, which use up the budget, from disruptions, which do not, and counts both."""
+
+import re
+from datetime import timedelta
+
+from lockstep_api.ledger import Failure
+from lockstep_api.roster import Member
+from lockstep_operator.policy.model import Event, Exit, Why, Worker
+from lockstep_operator.policy.plan import Plan
+
+MAX_BACKOFF_SECONDS = 300
+
+_PEER_ERROR = re.compile(
+    "Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError"
+    "|ncclRemoteError|remote process exited|Failed to recv|Read error|Socket (closed|Timeout)"
+)
+
+
+def disruption_of(plan: Plan, index: int) -> Why | None:
+    """What took this worker away through no fault of its own, if anything did."""
+    worker = plan.current(index)
+    if worker is None:
+        return Why("Deleted", "its pod was deleted") if plan.books.slots[index].seen else None
+    if worker.disruption:
+        return worker.disruption
+    if worker.deleting:
+        return Why("Deleted", "its pod was deleted")
+    if worker.exit is None and plan.is_lost(worker):
+        return Why("Unreachable", f"its heartbeat from node {worker.node} stopped")
+    if worker.exit and worker.exit.report and worker.exit.report.phase == "Left":
+        return Why("Terminated", "it was told to stop")
+    return None
+
+
+def count_disruption(plan: Plan, index: int, why: Why) -> None:
+    cause = f"worker {index} was lost ({why.reason}): {why.message}"
+    plan.status.disruptions += 1
+    plan.books.retry_cause = cause
+    plan.events.append(Event("WorkerDisrupted", cause, warning=True))
+
+
+def first_culprit(failed: list[tuple[Worker, Exit]]) -> tuple[Worker, Exit]:
+    """Exit times have one-second precision, and a culprit may be slower to exit than its victims."""
+
+    def order(candidate: tuple[Worker, Exit]) -> tuple[object, ...]:
+        worker, exit = candidate
+        killed = exit.reason == "OOMKilled" or exit.code > 128
+        took_the_blow = exit.reason != "OOMKilled" and bool(_PEER_ERROR.search(exit.message))
+        return took_the_blow, exit.at, not killed, worker.index
+
+    return min(failed, key=order)
+
+
+def count_failure(plan: Plan, worker: Worker, exit: Exit) -> None:
+    """Ends the job if that is the verdict, and otherwise sets the time of the next try."""
+    failure = Failure(
+        worker=worker.index,
+        rank=worker.index if plan.spec.processes == 1 else None,
+        reason=exit.reason,
+        exit_code=max(exit.code, 0),
+        message=exit.message,
+    )
+    ledger = plan.books.ledger
+    ledger.forgive_if_past(plan.status.progress.step if plan.status.progress else 0)
+    ledger.pod_failures += 1
+    plan.status.last_failure = failure
+    plan.books.culprit = Member(worker=worker.index, incarnation=worker.incarnation)
+    plan.events.append(Event("WorkerFailed", failure.headline, warning=True))
+    if verdict := ledger.verdict(failure, plan.job.limits):
+        plan.finish("Failed", Why(*verdict))
+        return
+    delay = min(2 ** min(ledger.streak - 1, 16) - 1, MAX_BACKOFF_SECONDS)
+    plan.books.retry_at = plan.now + timedelta(seconds=delay)
+    plan.books.retry_cause = failure.headline
+
+
+def failed_among(workers: list[Worker]) -> list[tuple[Worker, Exit]]:
+    return [(worker, worker.exit) for worker in workers if worker.exit and worker.exit.code != 0]

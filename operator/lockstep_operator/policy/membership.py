@@ -1,0 +1,75 @@
+"""Decides who is on a `train` job's roster, and hands the roster to the leader."""
+
+from lockstep_api.roster import Member, Roster
+from lockstep_operator.policy.model import Publish, Worker
+from lockstep_operator.policy.plan import Plan
+
+# An elastic job waits this long for all of its workers before it starts with fewer.
+FULL_START_SECONDS = 10
+
+
+def update(plan: Plan) -> None:
+    books = plan.books
+    members = _remaining(plan)
+    quorum = _quorum(plan, staying(members))
+    members += _newcomers(plan, members, quorum)
+    quorum = _quorum(plan, staying(members))
+    if (members, quorum, plan.job.limits) != (books.members, books.quorum, books.roster_limits):
+        books.members, books.quorum, books.roster_limits = members, quorum, plan.job.limits
+        books.roster_generation += 1
+    # The oldest leads. A pod that is terminating no longer sees changes to its annotations.
+    leader = next(iter(staying(members)), None)
+    if leader and plan.workers[leader.id].roster_generation != books.roster_generation:
+        roster = Roster(
+            generation=books.roster_generation,
+            members=members,
+            quorum=quorum,
+            step=plan.status.progress.step if plan.status.progress else 0,
+            limits=plan.job.limits,
+            ledger=books.ledger,
+        )
+        plan.actions.append(Publish(leader.id, roster))
+
+
+def staying(members: list[Member]) -> list[Member]:
+    return [member for member in members if not member.leaving]
+
+
+def _remaining(plan: Plan) -> list[Member]:
+    """A worker on its way out stays while it runs, since it may alone hold the state."""
+    wanted = {worker.id for worker in plan.crew()}
+    return [
+        member if member.id in wanted else member.model_copy(update={"leaving": True})
+        for member in plan.books.members
+        if (worker := plan.workers.get(member.id)) and worker.running and not plan.is_lost(worker)
+    ]
+
+
+def _quorum(plan: Plan, members: list[Member]) -> int:
+    if plan.spec.min_workers:
+        return plan.spec.min_workers
+    if not plan.books.started:
+        return plan.spec.workers
+    # A job that is being scaled up trains on at the size that it has.
+    return min(plan.spec.workers, max(plan.books.quorum, len(members)))
+
+
+def _newcomers(plan: Plan, members: list[Member], quorum: int) -> list[Member]:
+    listed = {member.id for member in members}
+    waiting = [worker for worker in plan.crew() if worker.running and worker.id not in listed]
+    if not plan.books.started and not members and not _may_start(plan, waiting, quorum):
+        return []
+    # Those who can train never wait for a worker that is still importing torch.
+    if len(staying(members)) >= quorum:
+        waiting = [worker for worker in waiting if worker.warm]
+    return [
+        Member(worker=worker.index, incarnation=worker.incarnation, address=worker.address or "")
+        for worker in waiting
+    ]
+
+
+def _may_start(plan: Plan, running: list[Worker], quorum: int) -> bool:
+    if len(running) == plan.spec.workers:
+        return True
+    since = plan.books.active_since or plan.now
+    return len(running) >= quorum and plan.passed(since, FULL_START_SECONDS)

@@ -1,0 +1,117 @@
+"""What the policy sees and what it asks for, in terms that fit pods and processes alike."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from lockstep_api.report import Report
+from lockstep_api.roster import Roster, WorkerId
+from lockstep_api.status import Status
+
+
+class Why(NamedTuple):
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    code: int
+    at: datetime
+    reason: str = "Error"
+    message: str = ""
+    report: Report | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    index: int
+    incarnation: int
+    node: str | None = None
+    address: str | None = None
+    """host:port of its agent; set once the trainer runs."""
+    http: tuple[str, int] | None = None
+    """Where it serves its report and its metrics."""
+    warm: bool = False
+    waiting: Why | None = None
+    """Why the trainer has not started, when something is in its way."""
+    exit: Exit | None = None
+    lingering: bool = False
+    """The trainer has exited, but something beside it still runs."""
+    delete_by: datetime | None = None
+    """Set once it is being deleted: the end of its grace period."""
+    disruption: Why | None = None
+    node_lost: bool = False
+    roster_generation: int = 0
+
+    @property
+    def id(self) -> WorkerId:
+        return self.index, self.incarnation
+
+    @property
+    def running(self) -> bool:
+        return self.address is not None and self.exit is None
+
+    @property
+    def deleting(self) -> bool:
+        return self.delete_by is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """The cluster would not create something that the job needs."""
+
+    why: Why
+    permanent: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What a driver knows beyond the job and its workers."""
+
+    default_image: str | None = None
+    run_folder: str | None = None
+    durable: bool = False
+    report: Report | None = None
+    cut_off: frozenset[WorkerId] = frozenset()
+    """Workers that neither their peers nor the driver can reach."""
+    refusal: Refusal | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Create:
+    index: int
+    incarnation: int
+    avoid_node: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delete:
+    worker: WorkerId
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    leader: WorkerId
+    roster: Roster
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteJob:
+    pass
+
+
+Action = Create | Delete | Publish | DeleteJob
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    warning: bool = False
+
+
+class Decision(NamedTuple):
+    status: Status
+    actions: list[Action]
+    events: list[Event]
+    wake_at: datetime | None

@@ -1,0 +1,98 @@
+"""The scratch pad of one decision, which each policy reads and adds to."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from lockstep_api.job import Job
+from lockstep_api.status import Condition, Slot, State
+from lockstep_api.text import tail
+from lockstep_operator.policy.model import Action, Decision, Event, Facts, Why, Worker
+
+# How long after its grace period a worker may seem to run before its node counts as lost.
+STUCK_TERMINATING_SECONDS = 10
+
+
+class Plan:
+    def __init__(self, job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> None:
+        self.job, self.spec, self.now, self.facts = job, job.spec, now, facts
+        self.status = job.status.copy_for_edit()
+        self.books = self.status.bookkeeping
+        self.workers = {worker.id: worker for worker in workers}
+        self.actions: list[Action] = []
+        self.events: list[Event] = []
+        self._wake_at: datetime | None = None
+
+    def current(self, index: int) -> Worker | None:
+        return self.workers.get((index, self.books.slots[index].incarnation))
+
+    def crew(self) -> list[Worker]:
+        """The workers that should exist, and do."""
+        return [worker for i in range(len(self.books.slots)) if (worker := self.current(i))]
+
+    def retired(self) -> list[Worker]:
+        """The workers that exist, and should not."""
+        wanted = {worker.id for worker in self.crew()}
+        return [worker for worker in self.workers.values() if worker.id not in wanted]
+
+    def take_incarnation(self) -> int:
+        self.books.next_incarnation += 1
+        return self.books.next_incarnation - 1
+
+    def renew_all_slots(self) -> None:
+        incarnation = self.take_incarnation()
+        self.books.slots = [Slot(incarnation=incarnation) for _ in range(self.spec.workers)]
+        self.books.failing_since = self.books.partial_since = None
+
+    def is_lost(self, worker: Worker) -> bool:
+        """Whether to give up on hearing that it has stopped."""
+        if worker.node_lost or worker.id in self.facts.cut_off:
+            return True
+        return bool(worker.delete_by and self.passed(worker.delete_by, STUCK_TERMINATING_SECONDS))
+
+    def passed(self, since: datetime, seconds: float = 0) -> bool:
+        """Whether that time has come. If not, the job is looked at again when it does."""
+        due = since + timedelta(seconds=seconds)
+        if due > self.now:
+            self._wake_at = min(due, self._wake_at or due)
+        return due <= self.now
+
+    def set_state(self, state: State, why: Why) -> None:
+        status, message = self.status, tail(why.message)
+        if (status.state, status.reason) != (state, why.reason):
+            self.events.append(Event(why.reason, message, state in ("Failed", "Recovering")))
+        status.state, status.reason, status.message = state, why.reason, message
+        old = {condition.type: condition for condition in status.conditions}
+        status.conditions = []
+        for kind in ("Running", "Suspended", "Succeeded", "Failed"):
+            before = old.get(kind)
+            if kind not in (state, "Running") and before is None:
+                continue
+            changed = before is None or (before.status == "True") != (kind == state)
+            if before and not changed and kind not in (state, "Running"):
+                status.conditions.append(before)
+                continue
+            status.conditions.append(
+                Condition(
+                    type=kind,
+                    status="True" if kind == state else "False",
+                    reason=why.reason,
+                    message=message,
+                    last_transition_time=(
+                        before.last_transition_time if before and not changed else self.second
+                    ),
+                )
+            )
+
+    def finish(self, state: State, why: Why) -> None:
+        self.set_state(state, why)
+        self.status.completion_time = self.second
+        if self.status.progress:
+            self.status.progress = self.status.progress.model_copy(update={"eta_seconds": None})
+
+    @property
+    def second(self) -> datetime:
+        """Now, to the precision of Kubernetes' own timestamps."""
+        return self.now.replace(microsecond=0)
+
+    def decision(self) -> Decision:
+        return Decision(self.status, self.actions, self.events, self._wake_at)

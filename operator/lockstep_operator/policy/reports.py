@@ -1,0 +1,42 @@
+"""Takes over what the workers say: progress, failures inside pods, and how training ended."""
+
+from lockstep_api.report import Report
+from lockstep_api.status import Progress
+from lockstep_operator.policy.model import Event, Why
+from lockstep_operator.policy.plan import Plan
+
+
+def absorb(plan: Plan) -> None:
+    if plan.facts.report:
+        _take_figures(plan, plan.facts.report)
+    members = {member.id for member in plan.books.members}
+    members |= {worker.id for worker in plan.crew()}
+    for worker in plan.workers.values():
+        # What a worker says after it was given up on may be long out of date.
+        if worker.id not in members or not worker.exit or not (report := worker.exit.report):
+            continue
+        _take_figures(plan, report)
+        if report.phase == "Succeeded" or report.phase == "Failed":  # noqa: SIM109
+            plan.finish(report.phase, Why(report.reason, report.message))
+            return
+
+
+def _take_figures(plan: Plan, report: Report) -> None:
+    known = plan.books.ledger
+    plan.books.ledger = known.merged(report.ledger)
+    if report.last_failure and report.ledger.process_failures > known.process_failures:
+        plan.status.last_failure = report.last_failure
+        plan.events.append(Event("WorkerFailed", report.last_failure.headline, warning=True))
+    if report.progress is None:
+        return
+    # Reports arrive in any order, so a lower step counts only when steps were in fact lost.
+    went_back = report.ledger.steps_lost > known.steps_lost
+    shown = plan.status.progress
+    if shown is None or report.progress.step >= shown.step or went_back:
+        plan.status.progress = _rounded(report.progress.finite())
+
+
+def _rounded(progress: Progress) -> Progress:
+    """Six digits keep kubectl's columns narrow. The run's folder has the exact figures."""
+    short = {name: float(f"{v:.6g}") for name, v in progress if isinstance(v, float)}
+    return progress.model_copy(update=short)
