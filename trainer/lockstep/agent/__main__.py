@@ -1,0 +1,52 @@
+import argparse
+import asyncio
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+
+from lockstep.agent.agent import Agent, Settings
+from lockstep_api import AGENT_PORT, METRICS_PORT
+from lockstep_api.job import Assignment
+
+
+def _listener(inherited: int | None, port: int) -> socket.socket:
+    if inherited is not None:
+        os.set_inheritable(inherited, False)
+        return socket.socket(fileno=inherited)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("lockstep.agent")
+    parser.add_argument("--job", type=Path, required=True)
+    parser.add_argument("--roster", type=Path, required=True)
+    parser.add_argument("--report", type=Path, required=True)
+    parser.add_argument("--agent-socket", type=int)
+    parser.add_argument("--http-socket", type=int)
+    parser.add_argument("--lifeline", type=int, help="a pipe whose closing stops the agent")
+    parser.add_argument("--quiet", action="store_true")
+    # A newer operator may pass options that this version does not know.
+    options, _ = parser.parse_known_args()
+
+    level = logging.CRITICAL if options.quiet else logging.INFO
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
+    logging.getLogger("lockstep").setLevel(level)
+    settings = Settings(
+        assignment=Assignment.model_validate_json(options.job.read_bytes()),
+        worker=(int(os.environ["NODE_RANK"]), int(os.environ["LOCKSTEP_ATTEMPT"])),
+        roster_file=options.roster,
+        agent_socket=_listener(options.agent_socket, AGENT_PORT),
+        http_socket=_listener(options.http_socket, METRICS_PORT),
+        lifeline=options.lifeline,
+    )
+    report = asyncio.run(Agent(settings).run())
+    options.report.write_text(report.termination_message())
+    return {"Succeeded": 0, "Left": 143}.get(report.phase, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,47 @@
+"""A connection that carries protocol messages."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from typing import Self
+
+from lockstep import protocol
+from lockstep.protocol import MAX_LINE_BYTES, AnyMessage
+
+HEARTBEAT_SECONDS = 0.25
+SILENCE_SECONDS = 5.0
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        connection = writer.get_extra_info("socket")
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+
+    @classmethod
+    async def dial(cls, address: str) -> Self:
+        host, _, port = address.rpartition(":")
+        return cls(*await asyncio.open_connection(host.strip("[]"), port, limit=MAX_LINE_BYTES))
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> Self:
+        return cls(*await asyncio.open_connection(sock=connection, limit=MAX_LINE_BYTES))
+
+    def send(self, message: AnyMessage | bytes) -> None:
+        """Never blocks or fails: the receiving side notices what is wrong with a connection."""
+        if not self._writer.is_closing():
+            self._writer.write(message if isinstance(message, bytes) else protocol.encode(message))
+
+    async def messages(self, silence: float | None = None) -> AsyncIterator[AnyMessage]:
+        """Ends when the other side closes, says nonsense, or says nothing for that long."""
+        while True:
+            try:
+                async with asyncio.timeout(silence):
+                    message = protocol.decode(await self._reader.readline())
+            except (OSError, ValueError):
+                return
+            yield message
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,58 @@
+"""What the leader knows of the members at one instant."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from lockstep.protocol import Mark, RankStanding, Seat, Standing
+from lockstep_api.roster import Roster, WorkerId
+
+
+@dataclass(frozen=True)
+class Crew:
+    roster: Roster
+    present: dict[WorkerId, Standing]
+    unheard: bool
+    """Whether the first call to some member is still under way."""
+    unreachable: list[WorkerId]
+    expects_successor: bool
+
+    @cached_property
+    def ranks(self) -> dict[Seat, RankStanding]:
+        """In the order of the workers' indices, which is the order of ranks in a round."""
+        return {
+            Seat(worker, process, rank.ticket): rank
+            for worker in sorted(self.present)
+            for process, rank in enumerate(self.present[worker].ranks)
+        }
+
+    @cached_property
+    def leavers(self) -> set[WorkerId]:
+        listed = {member.id for member in self.roster.members if member.leaving}
+        return {id for id, standing in self.present.items() if standing.leaving or id in listed}
+
+    @cached_property
+    def stayers(self) -> set[WorkerId]:
+        return self.present.keys() - self.leavers
+
+    @cached_property
+    def ready(self) -> set[WorkerId]:
+        """The stayers that could start a round now."""
+        return self.stayers - {s.worker for s, rank in self.ranks.items() if rank.state != "ready"}
+
+    @cached_property
+    def absent(self) -> list[WorkerId]:
+        return [member.id for member in self.roster.members if member.id not in self.present]
+
+    def seats_of(self, workers: set[WorkerId]) -> list[Seat]:
+        return [seat for seat in self.ranks if seat.worker in workers]
+
+    def furthest(self, seats: Iterable[Seat]) -> Mark | None:
+        return max((mark for seat in seats if (mark := self.ranks[seat].mark)), default=None)
+
+    def last_writer(self, seats: Iterable[Seat]) -> Seat:
+        return max(seats, key=lambda seat: self.ranks[seat].last_wrote)
+
+    def host_of(self, worker: WorkerId) -> str:
+        address = next(member.address for member in self.roster.members if member.id == worker)
+        return address.rpartition(":")[0].strip("[]")

@@ -1,0 +1,142 @@
+"""Forms and drops torch's default process group, and turns its errors into `Interrupted`."""
+
+import contextlib
+import json
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from lockstep.errors import Interrupted
+from lockstep.group import sockets
+from lockstep.group.signals import RoundSignals
+from lockstep.group.store import RelayedStore
+from lockstep.protocol import Put
+from lockstep.pulse import Activity, Pulse
+
+# Left on, torch would answer the loss of one rank by killing all the others.
+NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+}
+
+# The agents decide what is a hang, so a formed group never times out by itself.
+_NEVER = timedelta(days=20)
+_GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNORECASE)
+
+
+def is_group_error(error: BaseException) -> bool:
+    from_torch = type(error) is RuntimeError and bool(_GROUP_ERROR.search(str(error)))
+    return from_torch or isinstance(error, dist.DistError)
+
+
+def backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+class Group:
+    def __init__(self, signals: RoundSignals, device: torch.device, pulse: Pulse) -> None:
+        self.signals, self.device, self.pulse = signals, device, pulse
+        self.rank, self.size = signals.rank, signals.round.size
+        self._stores: list[dist.Store] = []
+        self._others: set[sockets.Descriptor] = set()
+        self._sockets: set[sockets.Descriptor] | None = None
+
+    def form(self, send: Callable[[Put], None]) -> None:
+        # Nothing interrupts gloo's wait for a peer that died after it gave its address.
+        patience = timedelta(seconds=3 + self.size / 10)
+        self._stores = [RelayedStore(self.signals, send)]
+        self._others, excepthook = sockets.open_sockets(), sys.excepthook
+        self.signals.on_abort(self._abort)
+        with self.waiting():
+            on_gpu = self.device.type == "cuda"
+            if on_gpu:
+                self._stores.append(self._native_store(self._stores[0]))
+            try:
+                dist.init_process_group(
+                    backend_for(self.device),
+                    store=self._stores[-1],
+                    rank=self.rank,
+                    world_size=self.size,
+                    timeout=_NEVER if on_gpu else patience,
+                    device_id=self.device if on_gpu else None,
+                )
+            finally:
+                sys.excepthook = excepthook  # torch wraps it again with every group
+            c10d._set_pg_timeout(_NEVER)
+            self._sockets = sockets.open_sockets() - self._others
+
+    def _native_store(self, relayed: dist.Store) -> dist.Store:
+        """NCCL's own threads use the store, and must not need the interpreter for it."""
+        host, timeout = self.signals.round.host, timedelta(seconds=20)
+        if self.rank:
+            return dist.TCPStore(host, int(relayed.get("port")), timeout=timeout)
+        store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
+        relayed.set("port", str(store.port))
+        return store
+
+    def _abort(self) -> None:
+        """Runs on the listener's thread, while the training thread may be in a collective."""
+        if self.device.type == "cuda" and self._sockets is not None:
+            if dist.is_initialized():
+                c10d._abort_process_group()
+        else:
+            sockets.shut_down(self._sockets or sockets.open_sockets() - self._others)
+
+    def drop(self) -> None:
+        self.signals.abort()
+        self.signals.on_abort(None)
+        remains: list[object] = [dist.group.WORLD, *c10d._world.pg_map, *self._stores]
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        # A failed start leaves this at 1, and a fresh process would look for other keys.
+        c10d._world.group_count = 0
+        self._stores = []
+        # The group's destructor can block.
+        threading.Thread(target=remains.clear, daemon=True).start()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around every wait for peers. What was received counts only if this exits normally."""
+        self.signals.check()
+        try:
+            with self.pulse.during(Activity.WAITING_FOR_PEERS):
+                yield
+        except RuntimeError as error:
+            if not (self.signals.aborted or is_group_error(error)):
+                raise
+            raise Interrupted(str(error)) from None
+        self.signals.check()
+
+    def barrier(self) -> None:
+        with self.waiting():
+            token = torch.zeros(1, device=self.device)
+            dist.all_reduce(token)
+            token.item()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of ranks. As JSON, so that no pickle is ever read."""
+        if self.size == 1:
+            return [value]
+        data = json.dumps(value).encode()
+        with self.waiting():
+            longest = torch.tensor([len(data)], device=self.device)
+            dist.all_reduce(longest, dist.ReduceOp.MAX)
+            length = int(longest.item())
+            self.signals.check()
+            mine = self.bytes_tensor(data.ljust(length))
+            parts = [torch.empty_like(mine) for _ in range(self.size)]
+            dist.all_gather(parts, mine)
+            texts = [part.cpu().numpy().tobytes() for part in parts]
+        return [json.loads(text) for text in texts]
+
+    def bytes_tensor(self, data: bytes) -> torch.Tensor:
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)

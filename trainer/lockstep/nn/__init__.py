@@ -1,0 +1,1 @@
+"""Layers that work across ranks."""

@@ -1,0 +1,5 @@
+"""Optimizers that torch lacks."""
+
+from lockstep.optim.lamb import Lamb
+
+__all__ = ["Lamb"]

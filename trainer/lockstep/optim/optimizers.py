@@ -1,0 +1,30 @@
+"""Makes the optimizer that `spec.train.optimizer` names."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from lockstep.optim.lamb import Lamb
+from lockstep_api.train import Optimizer
+
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "lamb": Lamb,
+}
+_NOT_ARGUMENTS = {"name", "bias_lr_multiplier", "bias_decay_multiplier"}
+
+
+def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
+    trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    weights = {"params": [p for name, p in trainable if not name.endswith("bias")]}
+    biases = {"params": [p for name, p in trainable if name.endswith("bias")]}
+    arguments = {name: v for name, v in spec if v is not None and name not in _NOT_ARGUMENTS}
+    if spec.betas:
+        arguments["betas"] = tuple(spec.betas)
+    optimizer = _OPTIMIZERS[spec.name]([weights, biases], **arguments)
+    optimizer.param_groups[1]["lr"] *= spec.bias_lr_multiplier
+    optimizer.param_groups[1]["weight_decay"] *= spec.bias_decay_multiplier
+    return optimizer

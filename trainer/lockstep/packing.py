@@ -1,0 +1,59 @@
+"""Splits nested state into its tensors and a skeleton that loads with `weights_only=True`."""
+
+import copy
+import io
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Visit = Callable[[str, Tensor], Tensor]
+
+
+def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
+    if isinstance(tree, Tensor):
+        return visit(name, tree.detach())
+    prefix = f"{name}/" if name else ""
+    if isinstance(tree, Mapping):
+        # A module's state dict carries its versions as an attribute.
+        result = copy.copy(tree) if type(tree) is OrderedDict else {}
+        for key, value in tree.items():
+            result[key] = map_tensors(value, visit, f"{prefix}{key}")
+        return result
+    if type(tree) in (list, tuple):
+        return type(tree)(map_tensors(item, visit, f"{prefix}{i}") for i, item in enumerate(tree))
+    return tree
+
+
+def cpu_copy(name: str, tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def to_bytes(tree: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(tree, stream)
+    return stream.getvalue()
+
+
+def pack(tree: dict[str, Any], *, inline_bytes: int = 0) -> tuple[bytes, dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+
+    def take_out(name: str, tensor: Tensor) -> Tensor:
+        if tensor.nbytes <= inline_bytes:
+            return cpu_copy(name, tensor)
+        tensors[name] = tensor
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    return to_bytes(map_tensors(tree, take_out)), tensors
+
+
+def unpack(skeleton: bytes, fetch: Visit) -> dict[str, Any]:
+    """Calls `fetch` for each tensor that `pack` took out, in the same order."""
+
+    def put_back(name: str, tensor: Tensor) -> Tensor:
+        return fetch(name, tensor) if tensor.is_meta else tensor
+
+    tree: dict[str, Any] = torch.load(io.BytesIO(skeleton), weights_only=True)
+    return dict(map_tensors(tree, put_back))

@@ -1,0 +1,49 @@
+"""A rank's signs of life, in memory that it shares with its agent.
+
+Writing them costs no system call, and reading them works when the rank is stopped or dead.
+"""
+
+import ctypes
+import enum
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Activity(enum.IntEnum):
+    IDLE = 0
+    WORKING = 1
+    WAITING_FOR_PEERS = 2
+    WAITING_FOR_STORAGE = 3
+
+
+class Pulse(ctypes.Structure):
+    activity: int
+    beat_at: float
+    step: int
+    step_at: float
+    work_seconds: float
+
+    _fields_ = (
+        ("activity", ctypes.c_int64),
+        ("beat_at", ctypes.c_double),
+        ("step", ctypes.c_int64),
+        ("step_at", ctypes.c_double),
+        ("work_seconds", ctypes.c_double),
+    )
+
+    def beat(self, activity: Activity = Activity.WORKING) -> None:
+        # In this order, or a reader could take the end of a long wait for a long hang.
+        self.beat_at = time.monotonic()
+        self.activity = activity
+
+    def commit(self, step: int, work_seconds: float) -> None:
+        self.step, self.step_at, self.work_seconds = step, time.monotonic(), work_seconds
+
+    @contextmanager
+    def during(self, activity: Activity) -> Iterator[None]:
+        self.beat(activity)
+        try:
+            yield
+        finally:
+            self.beat()

@@ -1,0 +1,94 @@
+"""A rank's process, from fork to exit."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from pydantic import ValidationError
+
+from lockstep.errors import BadInput
+from lockstep.group.group import NCCL_SETTINGS
+from lockstep.protocol import Raised
+from lockstep.pulse import Pulse
+from lockstep.rank.link import AgentLink
+from lockstep.rank.rank import Rank, describe
+from lockstep_api import problems
+from lockstep_api.job import Assignment
+from lockstep_api.ledger import BAD_INPUT
+from lockstep_api.train import Train
+
+
+def main(
+    job: str,
+    worker: int,
+    local_rank: int,
+    connection: socket.socket,
+    stacks: socket.socket,
+    pulse: Pulse,
+) -> NoReturn:
+    faulthandler.enable(stacks.fileno())
+    faulthandler.register(signal.SIGUSR1, stacks.fileno())
+    # The agent decides when to stop, even if a signal was sent to every process in the pod.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    link, code = AgentLink(connection), 1
+    try:
+        assignment = Assignment.model_validate_json(job)
+        _set_environment(assignment, worker, local_rank)
+        Rank(assignment, _train(assignment), _device(assignment, local_rank), link, pulse).run()
+        code = 0
+    except BadInput as error:
+        link.send(Raised(reason=BAD_INPUT, message=str(error), exiting=True))
+    except SystemExit as exit:
+        code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        if isinstance(exit.code, str):
+            link.send(Raised(reason="Error", message=exit.code, exiting=True))
+    except Exception as error:
+        link.send(Raised(reason="Exception", message=describe(error), exiting=True))
+    except BaseException:
+        traceback.print_exc()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Without the interpreter's teardown, in which an aborted group can block.
+    os._exit(code)
+
+
+def _train(assignment: Assignment) -> Train:
+    try:
+        return assignment.train()
+    except ValidationError as error:
+        details = problems.describe(error, Train, "spec.train")
+        raise BadInput(f"the image's Lockstep is too old for this job:\n{details}") from None
+
+
+def _set_environment(assignment: Assignment, worker: int, local_rank: int) -> None:
+    processes = assignment.processes
+    os.environ.update(
+        RANK=str(worker * processes + local_rank),
+        WORLD_SIZE=str(assignment.spec["workers"] * processes),
+        LOCAL_RANK=str(local_rank),
+        LOCAL_WORLD_SIZE=str(processes),
+        **NCCL_SETTINGS,
+    )
+    sys.path.insert(0, str(Path.cwd()))
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)
+
+
+def _device(assignment: Assignment, local_rank: int) -> torch.device:
+    """By the spec, not by what is visible: every rank must arrive at the same backend."""
+    if not assignment.spec["gpusPerWorker"]:
+        return torch.device("cpu")
+    if torch.cuda.device_count() <= local_rank:
+        raise BadInput(
+            f"spec.gpusPerWorker is set, but torch {torch.__version__} finds"
+            f" {torch.cuda.device_count()} GPUs: use an image built for CUDA or ROCm"
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

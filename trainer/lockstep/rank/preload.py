@@ -1,0 +1,18 @@
+"""What the fork server imports, so that a new rank is ready in milliseconds. No user code runs."""
+
+import gc
+
+import torch._dynamo  # noqa: F401  (every optimizer imports it on first use)
+
+import lockstep.rank.main
+import lockstep.recipes.classifier  # noqa: F401
+from lockstep import protocol
+from lockstep_api.job import Assignment
+from lockstep_api.train import Train
+
+protocol.decode(protocol.encode(protocol.Join()))
+for model in (Assignment, Train, *protocol.AnyMessage.__args__):
+    model.model_rebuild()
+
+# Collections would touch every page of the parent's heap, and so copy it into each rank.
+gc.freeze()

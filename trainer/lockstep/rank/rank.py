@@ -1,0 +1,124 @@
+"""The recovery protocol as a rank sees it: join, agree on a state, train, and on any error again."""
+
+import contextlib
+import os
+import traceback
+from pathlib import Path
+
+import torch
+
+import lockstep
+from lockstep.errors import BadInput, Interrupted
+from lockstep.group import transfer
+from lockstep.group.group import Group, is_group_error
+from lockstep.protocol import Join, Mark, Notice, Raised
+from lockstep.pulse import Activity, Pulse
+from lockstep.rank.link import AgentLink
+from lockstep.runs.fences import Author
+from lockstep.runs.writer import Writer
+from lockstep.training.build import build_state
+from lockstep.training.loop import Loop
+from lockstep_api.job import Assignment
+from lockstep_api.train import Train
+
+
+def describe(error: BaseException) -> str:
+    """The traceback from the first frame that is not Lockstep's, if there is one."""
+    summary = traceback.TracebackException.from_exception(error)
+    ours = str(Path(lockstep.__file__).parent) + os.sep
+    foreign = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(ours)]
+    del summary.stack[: foreign[0] if foreign else 0]
+    return "".join(summary.format())
+
+
+class Rank:
+    def __init__(
+        self, job: Assignment, train: Train, device: torch.device, link: AgentLink, pulse: Pulse
+    ) -> None:
+        self._job, self._link, self._pulse = job, link, pulse
+        self._state = build_state(train, device)
+        self._synced_in: int | None = None
+        self._writer: Writer | None = None
+        self._wrote_in = 0
+
+    def run(self) -> None:
+        self._link.send(Join())
+        while signals := self._link.next_round():
+            group = Group(signals, self._state.device, self._pulse)
+            join = self._attempt(group)
+            group.drop()
+            self._pulse.beat(Activity.IDLE)
+            if self._synced_in is not None:
+                books = self._state.books
+                join.mark = Mark(books.step, books.evaluated, self._synced_in)
+            self._link.send(join)
+        if self._writer:
+            if self._link.save_at_exit and self._synced_in is not None:
+                self._writer.save(self._state.books.step, self._state.export)
+            self._writer.close()
+
+    def _attempt(self, group: Group) -> Join:
+        try:
+            self._take_part(group)
+        except (Exception, Interrupted) as error:
+            by_peer = isinstance(error, Interrupted) or is_group_error(error)
+            if by_peer and self._state.torn:
+                self._link.send(Raised(reason="", message="", exiting=True, blameless=True))
+                raise SystemExit(1) from None
+            if by_peer:
+                return Join(orderly=group.signals.paused, error=str(error) or None)
+            # After a CUDA error the context is of no further use.
+            spoilt = self._state.torn or isinstance(error, torch.AcceleratorError)
+            if spoilt or isinstance(error, BadInput):
+                raise
+            self._link.send(Raised(reason="Exception", message=describe(error)))
+            return Join(orderly=False)
+        return Join()
+
+    def _take_part(self, group: Group) -> None:
+        round, state = group.signals.round, self._state
+        os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
+        writer = self._take_desk(group)
+        group.form(self._link.send)
+        if round.resume and writer:
+            self._resume(writer, group)
+        if transfer.takes_part(group):
+            if group.rank == round.source:
+                transfer.send(group, state.export())
+            elif group.rank in round.receivers:
+                state.load(transfer.receive(group))
+            else:
+                transfer.receive(group)
+        self._synced_in, self._pulse.step = round.number, state.books.step
+        if writer:
+            writer.begin(state.books.step, ranks=None if round.farewell else group.size)
+        if not round.farewell:
+            Loop(state, group, writer, self._link.send).run()
+            return
+        if writer and self._job.durable:
+            writer.save(state.books.step, state.export)
+        with contextlib.suppress(Interrupted):
+            group.barrier()
+
+    def _take_desk(self, group: Group) -> Writer | None:
+        """A writer carries on only if no other has been appointed in between."""
+        round = group.signals.round
+        appointed = group.rank == round.writer
+        if self._writer and (not appointed or round.resume or self._wrote_in != round.number - 1):
+            self._writer.close(wait=False)
+            self._writer = None
+        if appointed:
+            self._wrote_in = round.number
+            author = Author(self._job.uid, round.generation, round.number)
+            location = os.environ["LOCKSTEP_RUN_DIR"]
+            self._writer = self._writer or Writer(location, self._job, author, self._link.send)
+        return self._writer
+
+    def _resume(self, writer: Writer, group: Group) -> None:
+        with self._pulse.during(Activity.WAITING_FOR_STORAGE):
+            saved = writer.resume(group.size, sleep=group.signals.sleep)
+        if saved is None:
+            self._state.load_initial_weights()
+        for notice in self._state.load(saved) if saved else []:
+            self._link.send(Notice(text=notice))
+        self._state.books.begin_job(self._job.uid)

@@ -1,0 +1,56 @@
+"""What a user hands to the training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+    from torch.utils.data import Dataset
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class StepContext:
+    """What `on_step` is told. It is the same on every rank."""
+
+    step: int
+    """Steps finished, this one included."""
+    total_steps: int
+    epoch: int
+    """Epochs finished."""
+    model: nn.Module
+    optimizer: Optimizer
+    learning_rate: float
+    metrics: Mapping[str, float]
+    """What the loss function returned, as means over the global batch."""
+
+
+@dataclass(kw_only=True)
+class Recipe:
+    """A model, its data and how to score it. `docs/recipes.md` has examples."""
+
+    model: nn.Module
+    train_data: Dataset[Any]
+    validation_data: Dataset[Any] | None = None
+    loss: Callable[[Any, Any], Tensor | Mapping[str, Any]] | None = None
+    """`fn(model, batch)`: the batch's mean loss, or a dict of means that holds `loss`."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """Makes a batch of a list of samples."""
+    optimizer: Callable[[Any], Optimizer] | None = None
+    """`fn(model)`, in place of `spec.train.optimizer`."""
+    on_step: Callable[[StepContext], object] | None = None
+    """Called on every rank after each update, as part of its commit."""
+    state: Mapping[str, Stateful] = field(default_factory=dict)
+    """Further objects to checkpoint and to send to newcomers."""
+    evaluation_model: nn.Module | None = None
+    """What is evaluated and exported in place of `model`."""
+    sample: Callable[[Any], Tensor] | None = None
+    """`fn(model)`: NCHW images with values from 0 to 1, for TensorBoard."""

@@ -1,0 +1,230 @@
+"""Everything that one rank writes to the run's folder. Trouble there never stops training."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep import packing
+from lockstep.errors import BadInput
+from lockstep.protocol import AnyMessage, Notice, Saves
+from lockstep.runs import checkpoints, fences, record, resume
+from lockstep.runs.fences import Author, Fence
+from lockstep.runs.folder import Folder
+from lockstep.runs.journal import Journal
+from lockstep.runs.lane import Lane
+from lockstep.runs.occupancy import Occupancy
+from lockstep_api.job import Assignment
+from lockstep_api.train import Checkpoint
+
+Export = Callable[[], dict[str, Any]]
+Sleep = Callable[[float], None]
+
+_DEFAULT_SAVE_SECONDS = 300
+_RETRY_SECONDS = 2
+_RESULT = "result.json"
+
+
+class Writer:
+    def __init__(
+        self, location: str, job: Assignment, author: Author, tell: Callable[[AnyMessage], None]
+    ) -> None:
+        self._folder, self._job, self._author, self._tell = Folder(location), job, author, tell
+        self._keep = job.train().checkpoint.keep
+        self._journal, self._occupancy = Journal(self._folder), Occupancy(self._folder, job.uid)
+        self._lock = threading.RLock()
+        self._fence_lock = threading.Lock()
+        self._first_step: int | None = None
+        self._fence: Fence | None = None
+        self._files: dict[str, bytes] = {}
+        self._snapshot: tuple[int, dict[str, Any]] | None = None
+        self._saves, self._told = Saves(), Saves()
+        self._saved_clock = time.monotonic()
+        self._read_error: Exception | None = None
+        self._retired = False
+        # Two threads, so that a long save does not hold up best.pt, for which training waits.
+        interval = 5 if self._folder.is_remote else 1
+        self._file_lane = Lane(self._write_files, interval, self._report)
+        self._save_lane = Lane(self._write_checkpoint, _RETRY_SECONDS, self._report)
+
+    def resume(self, ranks: int, *, sleep: Sleep) -> dict[str, Any] | None:
+        """Waits for a store that is down: starting afresh could bury a run that is there."""
+        while True:
+            try:
+                self._check_access(sleep)
+                wanted = record.describe(self._job, ranks)
+                state = resume.newest_state(self._folder, wanted, self._notice)
+            except BadInput:
+                with contextlib.suppress(Exception):
+                    self._occupancy.release()
+                raise
+            except Exception as error:
+                self._read_error = error
+                self._report()
+                sleep(_RETRY_SECONDS)
+            else:
+                self._read_error = None
+                if state:
+                    self._saves.begun_step = self._saves.saved_step = state["books"]["step"]
+                self._report()
+                return state
+
+    def _check_access(self, sleep: Sleep) -> None:
+        try:
+            self._occupancy.renew()
+        except (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
+            raise BadInput(f"{self._describe(error)}: check the path and permissions") from None
+        self._occupancy.refuse_if_taken(sleep)
+
+    def _notice(self, text: str) -> None:
+        self._tell(Notice(text=text))
+
+    def begin(self, step: int, *, ranks: int | None) -> None:
+        if ranks:
+            description = json.dumps(record.describe(self._job, ranks), indent=2)
+            self._queue(record.FILE, description.encode() + b"\n")
+        if self._first_step is None:
+            self._first_step = step
+        self._file_lane.wake()
+
+    def log(self, entry: dict[str, Any]) -> None:
+        self._journal.add(entry)
+
+    def log_images(self, step: int, images: torch.Tensor) -> None:
+        if images.dim() != 4 or images.shape[1] not in (1, 3):
+            shape = list(images.shape)
+            raise BadInput(
+                f"Recipe.sample must return NCHW images with 1 or 3 channels, not {shape}"
+            )
+        self._journal.add_images(step, images)
+
+    def write_weights(self, name: str, model: nn.Module) -> None:
+        weights = packing.map_tensors(model.state_dict(), lambda _, tensor: tensor.cpu())
+        self._queue(name, packing.to_bytes(weights))
+        self._file_lane.wake()
+        if not self._file_lane.error:
+            self._file_lane.settle()
+
+    def _queue(self, name: str, data: bytes) -> None:
+        with self._lock:
+            self._files[name] = data
+
+    def is_due(self, step: int, policy: Checkpoint) -> bool:
+        if step <= self._saves.begun_step:
+            return False
+        if policy.every_steps and step % policy.every_steps == 0:
+            return True
+        seconds = policy.every_seconds or (not policy.every_steps and _DEFAULT_SAVE_SECONDS)
+        overdue = bool(seconds) and time.monotonic() - self._saved_clock >= seconds
+        return overdue and not self._save_lane.busy
+
+    def save(self, step: int, export: Export) -> None:
+        """Returns once the state is copied. A copy that could not be written yet gives way."""
+        if step <= self._saves.begun_step:
+            return
+        if not (self._save_lane.error or self._file_lane.error):
+            self._save_lane.settle()
+        snapshot = packing.map_tensors(export(), packing.cpu_copy)
+        with self._lock:
+            self._snapshot, self._saves.begun_step = (step, snapshot), step
+        self._saved_clock = time.monotonic()
+        self._save_lane.wake()
+        self._report()
+
+    def finish(
+        self, step: int, export: Export, model: nn.Module, result: dict[str, Any], *, sleep: Sleep
+    ) -> None:
+        """Waits for as long as it takes: the trained weights exist nowhere else."""
+        self.save(step, export)
+        self._wait_until_written(sleep)
+        self.write_weights("model.pt", model)
+        self._queue(_RESULT, json.dumps(result, indent=2).encode() + b"\n")
+        self._wait_until_written(sleep)
+
+    def _wait_until_written(self, sleep: Sleep) -> None:
+        while errors := self._flush():
+            if isinstance(errors[0], BadInput):
+                raise errors[0]
+            sleep(_RETRY_SECONDS)
+
+    def _flush(self) -> list[Exception]:
+        lanes = self._file_lane, self._save_lane
+        for lane in lanes:
+            lane.wake()
+        self._report()
+        for lane in lanes:
+            lane.settle()
+        return [lane.error for lane in lanes if lane.error]
+
+    def close(self, *, wait: bool = True) -> None:
+        if wait:
+            self._flush()
+        self._retired = not wait
+        self._file_lane.close()
+        self._save_lane.close()
+        if wait or not self._folder.is_remote:
+            with contextlib.suppress(Exception):
+                self._occupancy.release()
+
+    def _fences(self, first_step: int) -> tuple[Fence, list[Fence]]:
+        with self._fence_lock:
+            self._fence = self._fence or fences.put_up(self._folder, self._author, first_step)
+        standing = fences.read_fences(self._folder) or [self._fence]
+        if standing[-1].term[0] > self._fence.term[0]:
+            raise BadInput(f"another job has taken over {self._folder.location}")
+        return self._fence, standing
+
+    def _write_files(self) -> None:
+        if self._first_step is None:
+            return
+        self._occupancy.renew()
+        ours, standing = self._fences(self._first_step)
+        if standing[-1].term > ours.term:
+            raise RuntimeError("a later round of this job has another writer")
+        self._journal.flush(ours)
+        with self._lock:
+            files = list(self._files.items())
+        for name, data in files:
+            if name == record.FILE:
+                self._folder.remove(_RESULT)  # the run is no longer finished
+            self._folder.write(name, data)
+            with self._lock:
+                if self._files[name] is data:
+                    del self._files[name]
+
+    def _write_checkpoint(self) -> None:
+        if (snapshot := self._snapshot) is None or self._first_step is None:
+            return
+        step, state = snapshot
+        ours, standing = self._fences(self._first_step)
+        if all(one.step != step for one in checkpoints.usable(self._folder, standing)):
+            checkpoints.write(self._folder, checkpoints.Checkpoint(step, ours.term), state)
+        ours, standing = self._fences(self._first_step)
+        if standing[-1] == ours:
+            checkpoints.prune(self._folder, standing, self._keep)
+        with self._lock:
+            self._saves.saved_step, self._saves.saved_at = step, time.time()
+            if self._snapshot is snapshot:
+                self._snapshot = None
+
+    def _describe(self, error: Exception) -> str:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return f"cannot use {self._folder.location}: {cause}"
+
+    def _report(self) -> None:
+        with self._lock:
+            error = self._read_error or self._save_lane.error or self._file_lane.error
+            busy = self._save_lane.busy or self._file_lane.busy
+            saves = self._saves.model_copy(
+                update={"busy": busy, "trouble": error and self._describe(error)}
+            )
+            if self._retired:
+                saves.trouble = None
+            if saves != self._told:
+                self._told = saves
+                self._tell(saves)

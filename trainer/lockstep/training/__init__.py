@@ -1,0 +1,1 @@
+"""The training loop and its parts. Start at `loop`, and then `step`."""

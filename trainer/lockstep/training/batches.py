@@ -1,0 +1,119 @@
+"""Turns sample indices into batches on the device, here or in loader processes."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+
+from lockstep.data.arrays import ArrayImages
+from lockstep.errors import BadInput
+from lockstep.training import seeds
+from lockstep.training.plan import Indices
+
+if TYPE_CHECKING:
+    from lockstep.training.state import TrainingState
+
+
+class Request(NamedTuple):
+    epoch: int
+    indices: Indices
+    counts: bool = True
+
+
+class Batch(NamedTuple):
+    data: Any
+    size: int
+    """0 for an empty shard. Its data are None, or a stand-in if the model must run on all ranks."""
+    problem: str = ""
+
+
+class Fetcher(Dataset[Batch]):
+    def __init__(
+        self, data: Dataset[Any], collate: Callable[[list[Any]], Any] | None, seed: int
+    ) -> None:
+        self._data, self._collate, self._seed = data, collate, seed
+
+    def __getitem__(self, request: Request) -> Batch:
+        if not len(request.indices):
+            return Batch(None, 0)
+        try:
+            return Batch(self._fetch(request), len(request.indices) * request.counts)
+        except BadInput as error:
+            # Raised in a loader process, it would arrive wrapped in a traceback.
+            return Batch(None, 0, str(error))
+
+    def _fetch(self, request: Request) -> Any:
+        if not self._collate and (batch := _index_at_once(self._data, request.indices)):
+            return batch
+        samples = []
+        for index in request.indices.tolist():
+            seeds.seed_host(seeds.derive(self._seed, seeds.ITEM, request.epoch, index))
+            samples.append(self._data[index])
+        return (self._collate or default_collate)(samples)
+
+
+def _index_at_once(data: Dataset[Any], indices: Indices) -> list[torch.Tensor] | None:
+    """By exact type: a subclass may transform each sample."""
+    if type(data) is Subset:
+        return _index_at_once(data.dataset, np.array([data.indices[i] for i in indices.tolist()]))
+    if type(data) is TensorDataset:
+        return [tensor[torch.from_numpy(indices)] for tensor in data.tensors]
+    return data.batch(indices) if type(data) is ArrayImages else None
+
+
+def _to_device(data: Any, device: torch.device) -> Any:
+    if isinstance(data, Mapping) and not hasattr(data, "to"):
+        return {key: _to_device(value, device) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        items = [_to_device(item, device) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if isinstance(data, torch.Tensor):
+        return data.to(device, non_blocking=True)
+    if hasattr(data, "to"):
+        return data.to(device)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        return dataclasses.replace(data, **_to_device(vars(data), device))
+    return data
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
+
+
+def load(
+    fetcher: Fetcher, requests: Iterable[Request], workers: int, device: torch.device
+) -> Generator[Batch, None, None]:
+    on_gpu = device.type == "cuda"
+    batches: Iterable[Batch] = map(fetcher.__getitem__, requests)
+    if workers:
+        batches = DataLoader(
+            fetcher,
+            sampler=requests,
+            batch_size=None,
+            collate_fn=_as_is,
+            num_workers=workers,
+            pin_memory=on_gpu,
+        )
+    for batch in batches:
+        if batch.problem:
+            raise BadInput(batch.problem)
+        yield batch._replace(data=_to_device(batch.data, device)) if on_gpu else batch
+
+
+def training_batches(state: "TrainingState", rank: int, ranks: int) -> Generator[Batch, None, None]:
+    plan, first = state.plan, state.books.step + 1
+
+    def requests() -> Iterator[Request]:
+        for step in range(first, plan.total_steps + 1):
+            epoch = plan.epochs_in(step - 1)
+            for shard in plan.shards(step, rank, ranks):
+                if len(shard) or not state.model_communicates:
+                    yield Request(epoch, shard)
+                else:
+                    yield Request(epoch, plan.batch(step)[:1], counts=False)
+
+    fetcher = Fetcher(state.recipe.train_data, state.recipe.collate, state.train.seed)
+    return load(fetcher, requests(), state.train.loader_workers, state.device)

@@ -1,0 +1,103 @@
+"""Builds the training state from the spec, and refuses a recipe that could not be trained."""
+
+import pickle
+
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from lockstep import packing
+from lockstep.errors import BadInput
+from lockstep.nn.sync_batch_norm import synchronise_batch_norms
+from lockstep.optim.optimizers import build_optimizer
+from lockstep.recipe import Recipe
+from lockstep.recipes import load_recipe
+from lockstep.training import seeds
+from lockstep.training.plan import Plan
+from lockstep.training.state import TrainingState
+from lockstep_api.train import Train
+
+
+def build_state(train: Train, device: torch.device) -> TrainingState:
+    torch.manual_seed(train.seed)
+    seeds.seed_host(train.seed)
+    recipe = load_recipe(train.recipe, train.params)
+    _check_model(recipe)
+    _check_against_spec(recipe, train)
+    plan = Plan(
+        train,
+        samples=_count(recipe.train_data, "train_data"),
+        validates=recipe.validation_data is not None
+        and bool(_count(recipe.validation_data, "validation_data")),
+        samples_images=recipe.sample is not None,
+    )
+    if not plan.steps_per_epoch:
+        raise BadInput(
+            f"spec.train.dropLast leaves no batch of {plan.samples} samples: lower batchSize"
+        )
+    if train.sync_batch_norm:
+        synchronise_batch_norms(recipe.model)
+    for module in (recipe.model, recipe.evaluation_model, *recipe.state.values()):
+        if isinstance(module, nn.Module):
+            module.to(device)
+    if not recipe.model.training:
+        recipe.model.train()
+    return TrainingState(recipe, plan, _optimizer(recipe, train), device)
+
+
+def _count(data: object, name: str) -> int:
+    if isinstance(data, IterableDataset) or not all(
+        hasattr(data, method) for method in ("__len__", "__getitem__")
+    ):
+        raise BadInput(
+            f"Recipe.{name} must be a Dataset with __len__ and __getitem__,"
+            f" not {type(data).__name__}"
+        )
+    if not (length := len(data)):  # type: ignore[arg-type]
+        raise BadInput(f"Recipe.{name} is empty")
+    return length
+
+
+def _check_model(recipe: Recipe) -> None:
+    if not isinstance(recipe.model, nn.Module):
+        raise BadInput(f"Recipe.model must be a torch.nn.Module, not {type(recipe.model).__name__}")
+    parameters = list(recipe.model.parameters())
+    if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
+        raise BadInput("Recipe.model has lazy parameters: run a batch through it in the recipe")
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise BadInput("Recipe.model has no trainable parameters")
+    for name, item in recipe.state.items():
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise BadInput(f"Recipe.state[{name!r}] needs state_dict and load_state_dict methods")
+        try:
+            packing.unpack(packing.pack(dict(item.state_dict()))[0], lambda _, tensor: tensor)
+        except (pickle.PickleError, TypeError):
+            raise BadInput(
+                f"Recipe.state[{name!r}].state_dict() may hold only tensors, Python numbers,"
+                " strings, lists and dicts"
+            ) from None
+
+
+def _check_against_spec(recipe: Recipe, train: Train) -> None:
+    if train.label_smoothing and recipe.loss:
+        raise BadInput("spec.train.labelSmoothing is for the default loss; this recipe has its own")
+    if train.sample_every_epochs and not recipe.sample:
+        raise BadInput("spec.train.sampleEveryEpochs is set, but the recipe has no sample function")
+    if recipe.validation_data is None and (train.evaluate.best or train.evaluate.every_steps):
+        raise BadInput("spec.train.evaluate is set, but the recipe has no validation_data")
+
+
+def _optimizer(recipe: Recipe, train: Train) -> torch.optim.Optimizer:
+    if recipe.optimizer and train.optimizer:
+        raise BadInput("the recipe brings its own optimizer: remove spec.train.optimizer")
+    if train.optimizer:
+        return build_optimizer(train.optimizer, recipe.model)
+    if recipe.optimizer is None:
+        raise BadInput("spec.train.optimizer is required, such as {name: adamw, lr: 0.001}")
+    if isinstance(recipe.optimizer, torch.optim.Optimizer):
+        raise BadInput("Recipe.optimizer must be a function of the model: lambda model: ...")
+    optimizer = recipe.optimizer(recipe.model)
+    known = set(recipe.model.parameters())
+    if any(p not in known for group in optimizer.param_groups for p in group["params"]):
+        raise BadInput("Recipe.optimizer holds parameters that are not in Recipe.model: add them")
+    return optimizer

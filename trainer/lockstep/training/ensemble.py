@@ -1,0 +1,73 @@
+"""Scores finished runs on their validation data, alone or together."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.errors import BadInput
+from lockstep.runs import record
+from lockstep.runs.folder import Folder
+from lockstep.runs.weights import load_weights
+from lockstep.training import evaluation
+from lockstep.training.build import build_state
+from lockstep.training.objective import accuracies, classification, split_batch
+from lockstep.training.state import TrainingState
+from lockstep.training.tally import Tally
+
+Averaging = Literal["logits", "probabilities"]
+
+
+def ensemble_figures(logits: Tensor, targets: Tensor, averaging: Averaging) -> dict[str, Tensor]:
+    """`logits` has one more dimension in front, for the models."""
+    if averaging == "logits":
+        return classification(logits.mean(0), targets)
+    log_mean = logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
+    return {"loss": functional.nll_loss(log_mean, targets), **accuracies(log_mean, targets)}
+
+
+def _open_run(location: str, weights: str, params: dict[str, Any]) -> TrainingState:
+    folder = Folder(location)
+    train = record.read_train(folder)
+    update = {"params": train.params | params, "compile": False}
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    state = build_state(train.model_copy(update=update), device)
+    load_weights(state.exported_model, folder.url(weights), [], "the run's weights")
+    return state
+
+
+def evaluate_runs(
+    locations: Sequence[str], weights: str, averaging: Averaging, params: dict[str, Any]
+) -> dict[str, float]:
+    states = [_open_run(location, weights, params) for location in locations]
+    if not states[0].plan.validates:
+        raise BadInput(f"the recipe of {locations[0]} has no validation data")
+    if len(states) == 1:
+        sums = evaluation.score_shard(states[0], 0, 1, lambda: None)
+    else:
+        sums = _score_together(states, locations, averaging).to_host()
+    scores = evaluation.combine([sums])
+    return {**scores.figures, "validationSamples": scores.samples}
+
+
+def _score_together(
+    states: list[TrainingState], locations: Sequence[str], averaging: Averaging
+) -> Tally:
+    tally = Tally()
+    with contextlib.ExitStack() as stack:
+        for state in states:
+            stack.enter_context(evaluation.evaluating(state))
+        for batch in evaluation.validation_batches(states[0], 0, 1):
+            inputs, targets = split_batch(batch.data)
+            try:
+                logits = torch.stack([state.exported_model(inputs).float() for state in states])
+            except (RuntimeError, AttributeError) as error:
+                raise BadInput(
+                    f"an ensemble needs classifiers that all fit the data of {locations[0]}: {error}"
+                ) from None
+            tally.add(ensemble_figures(logits, targets, averaging), batch.size)
+    return tally

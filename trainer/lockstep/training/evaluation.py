@@ -1,0 +1,89 @@
+"""Scores the validation data. Each sample counts once, at any number of ranks."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lockstep.errors import BadInput
+from lockstep.training import seeds
+from lockstep.training.batches import Batch, Fetcher, Request, load
+from lockstep.training.state import TrainingState
+from lockstep.training.tally import Sums, Tally, means
+
+
+class Scores(NamedTuple):
+    figures: dict[str, float]
+    samples: int
+
+
+def validation_name(name: str) -> str:
+    return f"validation{name[0].upper()}{name[1:]}"
+
+
+@contextlib.contextmanager
+def evaluating(state: TrainingState) -> Iterator[None]:
+    """Leaves each module in the mode that it had, so a frozen batch norm stays frozen."""
+    modes = [(module, module.training) for module in state.exported_model.modules()]
+    state.buffers.remember()
+    state.exported_model.eval()
+    try:
+        with torch.no_grad(), state.autocast():
+            yield
+    finally:
+        state.buffers.roll_back()
+        for module, training in modes:
+            module.training = training
+
+
+def validation_batches(state: TrainingState, rank: int, ranks: int) -> Iterator[Batch]:
+    train, data = state.train, state.recipe.validation_data
+    if data is None:
+        return
+    indices = np.arange(rank, len(data), ranks)  # type: ignore[arg-type]
+    size = train.micro_batch_size or math.ceil(train.batch_size / ranks)
+    requests = [Request(0, indices[i : i + size]) for i in range(0, len(indices), size)]
+    fetcher = Fetcher(data, state.recipe.collate, train.seed)
+    for number, batch in enumerate(load(fetcher, requests, train.loader_workers, state.device)):
+        seeds.seed_all(train.seed, seeds.EVALUATION, rank, number)
+        yield batch
+
+
+def score_shard(
+    state: TrainingState, rank: int, ranks: int, between_batches: Callable[[], None]
+) -> Sums:
+    tally = Tally()
+    with evaluating(state):
+        for batch in validation_batches(state, rank, ranks):
+            tally.add(state.objective(state.exported_model, batch.data, training=False), batch.size)
+            between_batches()
+    return tally.to_host()
+
+
+def combine(shards: list[Sums]) -> Scores:
+    samples = sum(shard["loss"][1] for shard in shards if shard)
+    figures = {validation_name(name): value for name, value in means(shards).items()}
+    return Scores(figures, int(samples))
+
+
+def new_best(state: TrainingState, scores: Scores) -> dict[str, Any] | None:
+    """What to remember of this evaluation, if it is strictly better than the best so far."""
+    figures, wanted, best = scores.figures, state.train.evaluate.best, state.books.best
+    metric = "validationAccuracy" if "validationAccuracy" in figures else "validationLoss"
+    if wanted:
+        metric = wanted.metric if wanted.metric in figures else validation_name(wanted.metric)
+        if metric not in figures:
+            raise BadInput(
+                f"spec.train.evaluate.best.metric: there is no {wanted.metric};"
+                f" choose one of {', '.join(figures)}"
+            )
+    mode = (wanted and wanted.mode) or ("max" if "accuracy" in metric.lower() else "min")
+    value = figures[metric]
+    if best and best["metric"] == metric:
+        improved = value > best["value"] if mode == "max" else value < best["value"]
+    else:
+        improved = math.isfinite(value)
+    return {"metric": metric, "value": value, "step": state.books.step} if improved else None

@@ -1,0 +1,81 @@
+"""Runs the recipe's loss, or cross entropy, and checks what comes back."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.errors import BadInput
+from lockstep.recipe import Recipe
+
+MAX_FIGURES = 32
+_MAX_NAME = 48
+
+
+def accuracies(scores: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    if targets.is_floating_point():
+        targets = targets.argmax(1)
+    hits = scores.detach().topk(min(5, scores.shape[1]), 1).indices == targets.unsqueeze(1)
+    count = targets.numel()
+    return {"accuracy": hits[:, 0].sum() / count, "top5Accuracy": hits.sum() / count}
+
+
+def split_batch(batch: Any) -> tuple[Any, Tensor]:
+    if not (isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], Tensor)):
+        raise BadInput(
+            "the default loss needs samples that are (input, target) pairs:"
+            " change the data, or give the Recipe a loss"
+        )
+    inputs, targets = batch
+    return inputs, targets if targets.is_floating_point() else targets.long()
+
+
+def classification(logits: Tensor, targets: Tensor, smoothing: float = 0) -> dict[str, Tensor]:
+    try:
+        loss = functional.cross_entropy(logits, targets, label_smoothing=smoothing)
+    except IndexError:
+        classes = logits.shape[-1]
+        stray = targets[(targets < 0) | (targets >= classes)]
+        if not len(stray):
+            raise
+        raise BadInput(
+            f"label {int(stray[0])} is out of range: the model has {classes} outputs,"
+            f" so labels must be 0 to {classes - 1}"
+        ) from None
+    return {"loss": loss, **accuracies(logits, targets)}
+
+
+class Objective:
+    def __init__(self, recipe: Recipe, smoothing: float = 0) -> None:
+        self._loss, self._smoothing = recipe.loss, smoothing
+
+    def __call__(
+        self, model: Callable[..., Any], batch: Any, *, training: bool
+    ) -> dict[str, Tensor]:
+        if self._loss is None:
+            inputs, targets = split_batch(batch)
+            return classification(model(inputs), targets, self._smoothing if training else 0)
+        result = self._loss(model, batch)
+        figures = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        loss = figures.get("loss")
+        if not isinstance(loss, Tensor):
+            raise BadInput("Recipe.loss must return a tensor, or a dict with a tensor under 'loss'")
+        if len(figures) > MAX_FIGURES:
+            raise BadInput(
+                f"Recipe.loss returned {len(figures)} figures: at most {MAX_FIGURES} fit"
+            )
+        return {name: _scalar(name, value, loss.device) for name, value in figures.items()}
+
+
+def _scalar(name: object, value: object, device: torch.device) -> Tensor:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
+        raise BadInput(f"Recipe.loss: name figures with 1 to {_MAX_NAME} characters, not {name!r}")
+    if isinstance(value, Real):
+        return torch.full((), float(value), dtype=torch.float64, device=device)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise BadInput(f"Recipe.loss must give the batch's mean for {name!r}, not {found}")
+    return value.reshape(()).to(device)

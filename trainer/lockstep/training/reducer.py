@@ -1,0 +1,189 @@
+"""Sums the gradients over ranks, and with them everything else that a step must agree on.
+
+The buckets never change, so the order of summation depends on the world size alone. The last one
+has a tail that carries the figures, the pause flag, which parameters were used, and rank 0's
+buffers. So a step has no collective beyond its buckets, and waits for the device once.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lockstep.errors import BadInput
+from lockstep.group.group import Group
+from lockstep.training.buffers import Buffers
+from lockstep.training.objective import MAX_FIGURES
+from lockstep.training.tally import Tally, means
+
+BUCKET_BYTES = 25 * 1024 * 1024
+
+
+class Reduced(NamedTuple):
+    gradients: list[Tensor]
+    gradient_norm: float
+    figures: dict[str, float]
+    buffers: Tensor | None
+    pause: bool
+
+
+class _Bucket:
+    """New for each round: an aborted collective may write to the old memory at any time."""
+
+    def __init__(self, parameters: list[nn.Parameter], device: torch.device, tail: int = 0) -> None:
+        self.parameters = parameters
+        length = sum(parameter.numel() for parameter in parameters)
+        dtype = parameters[0].dtype if parameters else torch.float32
+        self.flat = torch.zeros(length + tail, dtype=dtype, device=device)
+        self.gradients, self.tail = self.flat[:length], self.flat[length:]
+        pieces = self.gradients.split([parameter.numel() for parameter in parameters] or [0])
+        self.views = [
+            piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for piece, p in zip(pieces, parameters, strict=False)
+        ]
+        self.missing = len(parameters)
+
+    def fill(self) -> None:
+        targets, sources = [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if (gradient := parameter.grad) is None:
+                view.zero_()
+            else:
+                targets.append(view)
+                sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                parameter.grad = view
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+
+def _sort_into_buckets(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """Last layers first, as their gradients appear. The last bucket is float32, for the tail."""
+    buckets: list[list[nn.Parameter]] = [[]]
+    size = 0
+    for parameter in reversed(parameters):
+        if buckets[-1] and (size >= BUCKET_BYTES or parameter.dtype != buckets[-1][0].dtype):
+            buckets.append([])
+            size = 0
+        buckets[-1].append(parameter)
+        size += parameter.nbytes
+    return [*buckets, []] if buckets[-1] and buckets[-1][0].dtype != torch.float32 else buckets
+
+
+class Reducer:
+    def __init__(
+        self, parameters: list[nn.Parameter], buffers: Buffers, group: Group, *, overlap: bool
+    ) -> None:
+        self._group, self._parameters, self._buffers = group, parameters, buffers
+        self._alone = group.size == 1
+        shared = [] if self._alone else parameters
+        sizes = [MAX_FIGURES, 2 + MAX_FIGURES + len(shared), 0 if self._alone else buffers.length]
+        *early, last = _sort_into_buckets(shared)
+        self._buckets = [_Bucket(members, group.device) for members in early]
+        self._buckets.append(_Bucket(last, group.device, tail=sum(sizes)))
+        self._sums, self._flags, self._shared_buffers = self._buckets[-1].tail.split(sizes)
+        self._readable = self._buckets[-1].tail[: sizes[0] + sizes[1]]
+        self._zero = torch.zeros((), dtype=torch.float64, device=group.device)
+        self._names: list[str] = []
+        self._works: list[dist.Work] = []
+        self._armed = False
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, index))
+            for index, bucket in enumerate(self._buckets[:-1] if overlap else [])
+            for parameter in bucket.parameters
+        ]
+
+    def arm(self) -> None:
+        """The next backward pass is the step's last, so full buckets may leave during it."""
+        self._armed = True
+        for bucket in self._buckets:
+            bucket.missing = len(bucket.parameters)
+
+    def _arrived(self, index: int, parameter: Tensor) -> None:
+        if not self._armed:
+            return
+        self._buckets[index].missing -= 1
+        if self._buckets[index].missing < 0:
+            raise BadInput(
+                "a parameter got its gradient twice in one backward pass, as under reentrant"
+                " checkpointing: set spec.train.strategy.reduction to blocking"
+            )
+        while len(self._works) < len(self._buckets) - 1:
+            if self._buckets[len(self._works)].missing:
+                return
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        bucket = self._buckets[len(self._works)]
+        bucket.fill()
+        self._works.append(self._all_reduce(bucket.flat))
+
+    def _all_reduce(self, flat: Tensor) -> dist.Work:
+        self._group.signals.check()
+        work: dist.Work = dist.all_reduce(flat, async_op=True)
+        return work
+
+    def finish(self, tally: Tally) -> Reduced:
+        """Returns only if the host has seen every collective end with the round not aborted."""
+        self._armed = False
+        self._write_tail(tally)
+        with self._group.waiting():
+            if self._alone:
+                gradients = [p.grad for p in self._parameters if p.grad is not None]
+            else:
+                while len(self._works) < len(self._buckets):
+                    self._launch_next()
+                while self._works:
+                    self._works.pop(0).wait()
+                gradients = [bucket.gradients for bucket in self._buckets if bucket.parameters]
+            # On a GPU the waits above only order the streams. This is where the host waits.
+            *tail, norm = torch.cat([self._readable, self._norm(gradients)]).tolist()
+        sums, (pause, new_names, *rest) = tail[:MAX_FIGURES], tail[MAX_FIGURES:]
+        self._set_gradients(used=rest[MAX_FIGURES:])
+        if new_names:
+            figures = means(self._group.gather(tally.to_host()))
+            self._names = list(dict.fromkeys([*figures, *self._names]))[:MAX_FIGURES]
+        else:
+            figures = {name: sums[i] / rest[i] for i, name in enumerate(self._names) if rest[i]}
+        buffers = None if self._alone else self._shared_buffers
+        return Reduced(gradients, norm, figures, buffers, bool(pause))
+
+    def _write_tail(self, tally: Tally) -> None:
+        if self._names:
+            sums = [tally.sums.get(name, self._zero) for name in self._names]
+            self._sums[: len(sums)] = torch.stack(sums)
+        weights = [tally.weights.get(name, 0) for name in self._names]
+        flags = [
+            self._group.signals.paused,
+            any(name not in self._names for name in tally.sums),
+            *weights,
+            *[0] * (MAX_FIGURES - len(weights)),
+            *(p.grad is not None for bucket in self._buckets for p in bucket.parameters),
+        ]
+        self._flags.copy_(torch.tensor(flags, dtype=torch.float32), non_blocking=True)
+        if self._shared_buffers.numel():
+            if self._group.rank == 0:
+                self._buffers.encode(self._shared_buffers)
+            else:
+                self._shared_buffers.zero_()
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        norms = torch._foreach_norm(dense) if dense else [self._zero]
+        norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+        return norm.float().view(1)
+
+    def _set_gradients(self, used: list[float]) -> None:
+        """A parameter that no rank used has no gradient, so the optimizer leaves it alone."""
+        counts = iter(used)
+        for bucket in self._buckets:
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                if next(counts) and parameter.grad is None:
+                    parameter.grad = view
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for parameter in self._parameters:
+            parameter.grad = None

@@ -1,0 +1,139 @@
+"""Everything that a step changes, which is what is checkpointed and sent to newcomers."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.errors import BadInput
+from lockstep.nn.sync_batch_norm import SyncBatchNorm
+from lockstep.optim.schedules import learning_rate_factor
+from lockstep.recipe import Recipe
+from lockstep.runs.weights import load_weights
+from lockstep.training.books import INITIAL_LOSS_SCALE, Books
+from lockstep.training.buffers import Buffers
+from lockstep.training.objective import Objective
+from lockstep.training.plan import Plan
+from lockstep_api.train import Train
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class TrainingState:
+    def __init__(
+        self, recipe: Recipe, plan: Plan, optimizer: torch.optim.Optimizer, device: torch.device
+    ) -> None:
+        self.recipe, self.plan, self.optimizer, self.device = recipe, plan, optimizer, device
+        self.train: Train = plan.train
+        self.model = recipe.model
+        self.forward: Callable[..., Any] = self.model
+        if self.train.compile:
+            self.forward = torch.compile(self.model)
+        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
+        self.buffers = Buffers(self.model)
+        self.objective = Objective(recipe, self.train.label_smoothing)
+        self.model_communicates = any(isinstance(m, SyncBatchNorm) for m in self.model.modules())
+        self.books = Books(loss_scale=self._initial_loss_scale)
+        self.torn = False
+        """Whether a change was begun and not finished. Such a state is of no use to anyone."""
+        self._settings = [_settings_of(group) for group in optimizer.param_groups]
+        self._peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
+
+    @property
+    def _initial_loss_scale(self) -> float:
+        return INITIAL_LOSS_SCALE if self.train.precision == "fp16" else 1
+
+    @property
+    def exported_model(self) -> nn.Module:
+        return self.model if self.recipe.evaluation_model is None else self.recipe.evaluation_model
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        dtype = _AUTOCAST.get(self.train.precision)
+        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        self.torn = True
+        yield
+        self.torn = False
+
+    def set_learning_rate(self, step: int) -> float:
+        """Without a schedule the rate is left alone, so that a recipe may steer it itself."""
+        groups, schedule, plan = self.optimizer.param_groups, self.train.schedule, self.plan
+        if schedule.name != "constant" or schedule.warmup_steps or schedule.warmup_epochs:
+            factor = learning_rate_factor(schedule, step, plan.steps_per_epoch, plan.total_steps)
+            for group, peak in zip(groups, self._peak_rates, strict=True):
+                group["lr"] = peak * factor
+        return float(groups[0]["lr"])
+
+    def export(self) -> dict[str, Any]:
+        """Shares its tensors with the live state."""
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "state": {name: item.state_dict() for name, item in self.recipe.state.items()},
+            "books": dataclasses.asdict(self.books),
+            "settings": {
+                "optimizer": self._optimizer_shape(),
+                "groups": self._settings,
+                "schedule": self.train.schedule.to_json(),
+                "precision": self.train.precision,
+                "samples": self.plan.samples,
+            },
+        }
+
+    def _optimizer_shape(self) -> list[Any]:
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        return [type(self.optimizer).__name__, *sizes]
+
+    def load(self, saved: dict[str, Any]) -> list[str]:
+        """Settings that have changed since `saved` win. Returns what the user should know."""
+        settings, notices = saved["settings"], []
+        if settings["samples"] != self.plan.samples:
+            raise BadInput(
+                f"the training data have {self.plan.samples} samples here, and had"
+                f" {settings['samples']} when the run began: restore them, or use a new folder"
+            )
+        if missing := self.recipe.state.keys() - saved["state"].keys():
+            raise BadInput(
+                f"the checkpoint has no Recipe.state[{min(missing)!r}]: use a new folder"
+            )
+        with self.changing():
+            try:
+                self.model.load_state_dict(saved["model"])
+            except RuntimeError as error:
+                cure = "restore the recipe's code, or use a new folder"
+                raise BadInput(f"the saved state does not fit the model; {cure}\n{error}") from None
+            if settings["optimizer"] == self._optimizer_shape():
+                self._load_optimizer(saved["optimizer"], settings)
+            else:
+                notices.append("the optimizer is a different one, so its state starts afresh")
+            for name, item in self.recipe.state.items():
+                item.load_state_dict(saved["state"][name])
+            vars(self.books).update(saved["books"])
+            if settings["precision"] != self.train.precision:
+                self.books.loss_scale = self._initial_loss_scale
+        return notices
+
+    def _load_optimizer(self, saved: dict[str, Any], then: dict[str, Any]) -> None:
+        new_schedule = then["schedule"] != self.train.schedule.to_json()
+        for index, group in enumerate(saved["param_groups"]):
+            for key, value in self._settings[index].items():
+                if value != then["groups"][index].get(key) or (key == "lr" and new_schedule):
+                    group[key] = json.loads(value)
+        self.optimizer.load_state_dict(saved)
+
+    def load_initial_weights(self) -> None:
+        if source := self.train.init_from:
+            with self.changing():
+                load_weights(self.model, source.path, source.exclude, "spec.train.initFrom.path")
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, str]:
+    plain = (bool, int, float, str, list, tuple)
+    chosen = {key: v for key, v in group.items() if key != "params" and isinstance(v, plain)}
+    return {key: json.dumps(value, default=str) for key, value in chosen.items()}

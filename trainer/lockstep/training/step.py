@@ -1,0 +1,116 @@
+"""One training step. Nothing lasting changes before its commit."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.group.group import Group
+from lockstep.nn.sync_batch_norm import SyncBatchNorm
+from lockstep.recipe import StepContext
+from lockstep.training import seeds
+from lockstep.training.batches import Batch
+from lockstep.training.clock import PhaseClock
+from lockstep.training.reducer import Reduced, Reducer
+from lockstep.training.state import TrainingState
+from lockstep.training.tally import Tally
+
+
+class StepResult(NamedTuple):
+    gradient_norm: float
+    pause: bool
+
+
+class Stepper:
+    def __init__(self, state: TrainingState, group: Group) -> None:
+        self._state, self._train, self._group = state, state.train, group
+        self._norms = [m for m in state.model.modules() if isinstance(m, SyncBatchNorm)]
+        # A model's own collectives must not be overtaken by a bucket's on some ranks only.
+        overlap = state.train.strategy.reduction != "blocking" and not self._norms
+        self._reducer = Reducer(state.parameters, state.buffers, group, overlap=overlap)
+        self.clock = PhaseClock(state.device)
+
+    def step(self, batches: Iterator[Batch]) -> StepResult:
+        state, books = self._state, self._state.books
+        state.buffers.remember()
+        try:
+            tally = self._accumulate(batches)
+            reduced = self._reducer.finish(tally)
+        except BaseException:
+            state.buffers.roll_back()
+            raise
+        self.clock.lap("reduction")
+
+        with state.changing():
+            rate = state.set_learning_rate(books.step + 1)
+            norm = reduced.gradient_norm / books.loss_scale
+            skip = not math.isfinite(norm) or norm > (self._train.skip_grad_norm or math.inf)
+            if skip:
+                state.buffers.roll_back()
+            else:
+                self._update(reduced, norm)
+            if self._train.precision == "fp16":
+                books.adjust_loss_scale(overflowed=not math.isfinite(norm))
+            books.commit_step(state.plan.size_of(books.step + 1), reduced.figures, rate, skip)
+            self._call_on_step(skip)
+        self.clock.lap("update")
+        books.kept_seconds += self.clock.end_step()
+        self._group.pulse.commit(books.step, self.clock.work_seconds)
+        return StepResult(norm, reduced.pause)
+
+    def _accumulate(self, batches: Iterator[Batch]) -> Tally:
+        state, step, tally = self._state, self._state.books.step + 1, Tally()
+        for parameter in state.parameters:
+            parameter.grad = None
+        passes = state.plan.passes(step, self._group.size)
+        for number in range(passes):
+            batch = next(batches)
+            self._group.pulse.beat()
+            self._group.signals.check()
+            self.clock.lap("data")
+            if batch.data is None:
+                continue
+            for norm in self._norms:
+                norm.stand_in = batch.size == 0
+            seeds.seed_all(self._train.seed, seeds.STEP, step, self._group.rank, number)
+            with state.autocast():
+                figures = state.objective(state.forward, batch.data, training=True)
+            share = batch.size / state.plan.size_of(step)
+            tally.add(figures, share)
+            self.clock.lap("forward")
+            if number == passes - 1:
+                self._reducer.arm()
+            torch.autograd.backward(figures["loss"] * (share * state.books.loss_scale))
+            self.clock.lap("backward")
+        return tally
+
+    def _update(self, reduced: Reduced, norm: float) -> None:
+        limit = self._train.clip_grad_norm
+        factor = (min(1, limit / (norm + 1e-6)) if limit else 1) / self._state.books.loss_scale
+        gradients: list[Tensor] = reduced.gradients
+        if factor != 1 and gradients:
+            torch._foreach_mul_(gradients, factor)
+        self._state.buffers.assign(reduced.buffers)
+        self._state.optimizer.step()
+
+    def _call_on_step(self, skipped: bool) -> None:
+        state, books = self._state, self._state.books
+        if state.recipe.on_step is None or skipped:
+            return
+        # The same random numbers on every rank, or their states would drift apart.
+        seeds.seed_all(self._train.seed, seeds.ON_STEP, books.step)
+        context = StepContext(
+            step=books.step,
+            total_steps=state.plan.total_steps,
+            epoch=state.plan.epochs_in(books.step),
+            model=state.model,
+            optimizer=state.optimizer,
+            learning_rate=books.learning_rate,
+            metrics=dict(books.figures),
+        )
+        state.recipe.on_step(context)
+
+    def close(self) -> None:
+        self._reducer.close()
