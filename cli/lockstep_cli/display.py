@@ -1,0 +1,92 @@
+"""Shows a local run: a live bar on a terminal, and plain lines anywhere else."""
+
+import time
+from typing import Self, TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from lockstep_api.status import Status
+from lockstep_api.text import printable
+from lockstep_operator.policy.model import Event
+
+_LINE_SECONDS = 2
+# A wait or a warning that passes sooner is not worth a line.
+_NEWS_SECONDS = 1
+_INCIDENTS = ("WorkerFailed", "WorkerDisrupted")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has left, such as `head`, is no reason to stop training."""
+        self.quiet = True
+
+
+class Display:
+    def __init__(self, stream: TextIO, *, workers: int) -> None:
+        self._console = _Console(file=stream, markup=False, highlight=False, emoji=False)
+        self._live = Live(console=self._console, transient=True, refresh_per_second=8)
+        self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._label_output = workers > 1
+        self._said: set[str] = set()
+        self._line, self._line_at = "", 0.0
+        self._news, self._news_at = "", 0.0
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style), soft_wrap=True)
+
+    def say_once(self, text: str, style: str = "") -> None:
+        if text and text not in self._said:
+            self._said.add(text)
+            self.say(text, style)
+
+    def output(self, worker: int, line: str) -> None:
+        self.say(f"[worker {worker}] {line}" if self._label_output else line)
+
+    def update(self, status: Status, events: list[Event], notices: list[str]) -> None:
+        for notice in notices:
+            self.say_once(notice)
+        failure = status.last_failure
+        for event in events:
+            if (
+                event.reason in _INCIDENTS
+                and not status.finished
+                and not (failure and failure.is_bad_input)
+            ):
+                self.say(event.message, "yellow")
+        if failure and failure.reason in ("Exception", "Hang", "GroupError"):
+            self.say_once(failure.message)
+        line = status.progress.line() if status.progress and status.progress.step else ""
+        usual = status.finished or status.reason in ("Training", "Running")
+        news = "" if usual else f"{status.reason}: {status.message}"
+        if self._is_live:
+            self._draw(status, line, news)
+        elif not status.finished:
+            self._print(line, "" if status.reason == "Starting" else news)
+
+    def _draw(self, status: Status, line: str, news: str) -> None:
+        step, total = (
+            (status.progress.step, status.progress.total_steps) if status.progress else (0, None)
+        )
+        texts = [Text(printable(text)) for text in (line, news) if text]
+        self._live.update(Group(*texts, ProgressBar(total, step)))
+
+    def _print(self, line: str, news: str) -> None:
+        now = time.monotonic()
+        if line != self._line and now - self._line_at >= _LINE_SECONDS:
+            self._line, self._line_at = line, now
+            self.say(line)
+        if news != self._news:
+            self._news, self._news_at = news, now
+        elif now - self._news_at >= _NEWS_SECONDS:
+            self.say_once(news)

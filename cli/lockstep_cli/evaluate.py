@@ -1,0 +1,41 @@
+"""`lockstep evaluate`: scores finished runs."""
+
+import argparse
+import json
+import math
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from lockstep import BadInput
+from lockstep_api.text import printable
+from lockstep_cli import errors
+from lockstep_cli.errors import UsageError
+from lockstep_cli.manifest import apply_setting
+from lockstep_cli.run import require_trainer
+
+
+def evaluate(options: argparse.Namespace) -> int:
+    params: dict[str, Any] = {}
+    for setting in options.param:
+        apply_setting(params, setting)
+    require_trainer()
+    from lockstep.training.ensemble import evaluate_runs
+
+    sys.path.insert(0, str((options.files or Path.cwd()).absolute()))
+    try:
+        figures = evaluate_runs(options.runs, options.weights, options.average, params)
+    except BadInput as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"cannot read the run: {error}") from None
+    except Exception:
+        print(printable(traceback.format_exc()), file=sys.stderr)
+        return errors.FAILED
+    if options.json:
+        print(json.dumps({name: v if math.isfinite(v) else None for name, v in figures.items()}))
+    else:
+        for name, value in figures.items():
+            print(f"{printable(name):<28}{value:.6g}")
+    return errors.SUCCEEDED

@@ -1,0 +1,121 @@
+"""Turns a manifest and the command line's changes to it into a checked job."""
+
+import re
+import sys
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lockstep_api import API_VERSION, KIND, problems
+from lockstep_api.job import MAX_NAME_LENGTH, Job
+from lockstep_api.spec import Spec
+from lockstep_cli import files, kubeyaml
+from lockstep_cli.errors import UsageError
+
+MAX_MANIFEST_BYTES = 3 * 1024 * 1024  # the API server's limit
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_TOP_FIELDS = {"apiVersion", "kind", "metadata", "spec", "status"}
+_METADATA_FIELDS = set(
+    "name generateName namespace labels annotations uid resourceVersion generation selfLink"
+    " creationTimestamp deletionTimestamp deletionGracePeriodSeconds finalizers managedFields"
+    " ownerReferences".split()
+)
+
+
+def load_job(path: str, settings: Sequence[str] = (), folder: Path | None = None) -> Job:
+    document = _find_job(kubeyaml.parse(_read(path), path), path)
+    for setting in settings:
+        apply_setting(document, setting)
+    name, namespace = _check_envelope(document, path)
+    raw = document["spec"]
+    for free_form in (
+        raw.get("files"),
+        isinstance(raw.get("train"), dict) and raw["train"].get("params"),
+    ):
+        _drop_nulls(free_form)
+    if folder and isinstance(raw.get("files") or {}, dict):
+        raw["files"] = (raw.get("files") or {}) | files.read_folder(folder)
+    try:
+        spec = Spec.model_validate(raw)
+    except ValidationError as error:
+        lines = problems.describe(error, Spec, "spec").splitlines()
+        raise UsageError("\n".join(f"{path}: {line}" for line in lines)) from None
+    if clash := spec.file_clash:
+        raise UsageError(f"{path}: {clash}")
+    return Job(name=name, namespace=namespace, uid=str(uuid.uuid4()), spec=spec)
+
+
+def _drop_nulls(value: Any) -> None:
+    """As `kubectl apply` does, so that an empty parameter takes the recipe's default."""
+    if isinstance(value, dict):
+        for key in [key for key, item in value.items() if item is None]:
+            del value[key]
+        for item in value.values():
+            _drop_nulls(item)
+
+
+def _read(path: str) -> str:
+    try:
+        with sys.stdin.buffer if path == "-" else open(path, "rb") as stream:
+            data = stream.read(MAX_MANIFEST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}; name a TrainingJob manifest") from None
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise UsageError(f"{path}: a manifest may have 3 MiB at most")
+    return kubeyaml.decode(data, path)
+
+
+def _find_job(documents: list[Any], path: str) -> dict[str, Any]:
+    """Other objects, such as a claim, may share the file."""
+    objects = [one for one in documents if isinstance(one, dict)]
+    objects += [
+        item for one in objects if isinstance(one.get("items"), list) for item in one["items"]
+    ]
+    jobs = [one for one in objects if isinstance(one, dict) and one.get("kind") == KIND]
+    if len(jobs) != 1:
+        raise UsageError(f"{path} must hold one object with kind: {KIND}, and has {len(jobs)}")
+    return jobs[0]
+
+
+def _check_envelope(document: dict[str, Any], path: str) -> tuple[str, str]:
+    if document.get("apiVersion") != API_VERSION:
+        raise UsageError(f"{path}: apiVersion must be {API_VERSION}")
+    for field in sorted(document.keys() - _TOP_FIELDS):
+        raise UsageError(f"{path}: {field}: unknown field; does it belong under spec?")
+    for field in ("metadata", "spec"):
+        if not isinstance(document.get(field), dict):
+            raise UsageError(f"{path}: {field}: required, as a mapping")
+    metadata = document["metadata"]
+    for field in sorted(metadata.keys() - _METADATA_FIELDS):
+        raise UsageError(f"{path}: metadata.{field}: unknown field")
+    name = metadata.get("name") or str(metadata.get("generateName") or "").rstrip("-")
+    if not (isinstance(name, str) and _NAME.fullmatch(name) and len(name) <= MAX_NAME_LENGTH):
+        raise UsageError(
+            f"{path}: metadata.name must be 1 to {MAX_NAME_LENGTH} lower-case letters, digits,"
+            " '-' or '.', with a letter or digit at each end"
+        )
+    return name, str(metadata.get("namespace") or "default")
+
+
+def apply_setting(document: dict[str, Any], setting: str) -> None:
+    """`a.b[0].c=value`, with the value read as YAML. An empty value removes the field."""
+    path, equals, text = setting.partition("=")
+    keys = re.findall(r"[^.\[\]]+", path)
+    if not (equals and keys):
+        raise UsageError(f"--set {setting}: write it as path=value, such as spec.workers=4")
+    value = next(iter(kubeyaml.parse(text, f"--set {path}")), None)
+    place: Any = document
+    for depth, name in enumerate(keys):
+        key: str | int = name
+        if isinstance(place, list) and name.isdecimal() and int(name) < len(place):
+            key = int(name)
+        elif not isinstance(place, dict):
+            raise UsageError(f"--set {path}: {'.'.join(keys[:depth])} has no {name}")
+        if depth == len(keys) - 1:
+            place[key] = value
+        elif isinstance(place, dict) and place.get(key) is None:
+            place[key] = {}
+        place = place[key]

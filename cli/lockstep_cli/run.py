@@ -1,0 +1,118 @@
+"""`lockstep run`: a manifest on this machine."""
+
+import argparse
+import asyncio
+import contextlib
+import importlib.util
+import itertools
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+from lockstep_api import API_VERSION, KIND
+from lockstep_api.job import Job
+from lockstep_api.ledger import BAD_INPUT
+from lockstep_api.status import Status
+from lockstep_api.text import printable
+from lockstep_cli import errors
+from lockstep_cli.display import Display
+from lockstep_cli.errors import UsageError
+from lockstep_cli.manifest import load_job
+from lockstep_operator.local.adapt import adapt
+from lockstep_operator.local.driver import LocalDriver
+from lockstep_operator.local.launcher import HOST
+
+
+def require_trainer() -> None:
+    for module in ("torch", "numpy", "fsspec", "tensorboard", "PIL"):
+        if importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"{module} is not installed: install Lockstep with its [trainer] extra"
+            )
+
+
+def run(options: argparse.Namespace) -> int:
+    job = load_job(options.manifest, options.set, options.files)
+    job.spec, notices = adapt(job.spec)
+    if job.spec.train:
+        require_trainer()
+    metrics = _metrics_socket(options.metrics_port)
+    folder = _run_folder(options.output, job.name)
+    with Display(sys.stderr if options.json else sys.stdout, workers=job.spec.workers) as display:
+        for notice in notices:
+            display.say(notice)
+        status = asyncio.run(_drive(LocalDriver(job, folder, display, metrics)))
+    if options.output is None:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)  # only if nothing was written
+    if options.json:
+        print(json.dumps(_final_object(job), indent=2))
+    return _conclude(status, folder, display)
+
+
+async def _drive(driver: LocalDriver) -> Status:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, driver.interrupt)
+    return await driver.run()
+
+
+def _metrics_socket(port: int | None) -> socket.socket | None:
+    try:
+        return None if port is None else socket.create_server((HOST, port))
+    except (OSError, OverflowError) as error:
+        cause = os.strerror(error.errno or 0) if isinstance(error, OSError) else "not a port"
+        raise UsageError(f"--metrics-port {port}: {cause}; choose another") from None
+
+
+def _run_folder(output: str | None, name: str) -> str:
+    if output and "://" in output:
+        if not output.startswith("s3://"):
+            raise UsageError(f"--output {output}: name a folder or an s3:// URL")
+        return output
+    try:
+        path = Path(output).expanduser() if output else _new_folder(name)
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        problem = f"cannot make the folder {error.filename}: {error.strerror}"
+        raise UsageError(f"{problem}; choose another with --output") from None
+    return str(path.absolute())
+
+
+def _new_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def _final_object(job: Job) -> dict[str, object]:
+    status = job.status.to_wire()
+    del status["bookkeeping"]
+    metadata = {"name": job.name, "namespace": job.namespace, "uid": job.uid}
+    identity = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata}
+    return {**identity, "spec": job.spec.to_wire(), "status": status}
+
+
+def _conclude(status: Status, folder: str, display: Display) -> int:
+    if status.state == "Succeeded":
+        display.say(f"Succeeded: {status.message}", "green")
+        if "://" in folder or os.path.exists(folder):
+            display.say(f"Results are in {folder}")
+        return errors.SUCCEEDED
+    if status.state == "Suspended":
+        resume = f"; to go on, run again with --output {folder}" if status.progress else ""
+        display.say(f"Interrupted{resume}")
+        return errors.INTERRUPTED
+    if status.reason == BAD_INPUT:
+        raise UsageError(status.message)
+    print(printable(f"Failed ({status.reason}): {status.message}"), file=sys.stderr)
+    return errors.FAILED

@@ -1,0 +1,127 @@
+"""Looks at the processes, asks the policy, and does what it says, until the job is over."""
+
+import asyncio
+import functools
+import socket
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Protocol
+
+from lockstep_api.job import Job
+from lockstep_api.report import READY_PATH, Report
+from lockstep_api.roster import WorkerId
+from lockstep_api.status import Status
+from lockstep_operator import polling
+from lockstep_operator.local.launcher import HOST, Launcher, LocalWorker
+from lockstep_operator.policy.decide import decide
+from lockstep_operator.policy.environment import grace_seconds
+from lockstep_operator.policy.model import (
+    Action,
+    Create,
+    Delete,
+    Event,
+    Facts,
+    Publish,
+    Refusal,
+    Why,
+)
+
+_TICK_SECONDS = 0.03
+_POLL_SECONDS = 0.1
+
+
+class Observer(Protocol):
+    def output(self, worker: int, line: str) -> None: ...
+    def update(self, status: Status, events: list[Event], notices: list[str]) -> None: ...
+
+
+class LocalDriver:
+    def __init__(
+        self, job: Job, run_folder: str, observer: Observer, metrics: socket.socket | None = None
+    ) -> None:
+        self.job, self._run_folder, self._observer, self._metrics = (
+            job,
+            run_folder,
+            observer,
+            metrics,
+        )
+        self.workers: dict[WorkerId, LocalWorker] = {}
+        self._poll = polling.Poll()
+        self._refusal: Refusal | None = None
+
+    def interrupt(self) -> None:
+        """The first time, workers may save and leave. The second time they are killed."""
+        if self.job.spec.suspend:
+            for worker in self.workers.values():
+                worker.process.kill()
+        self.job.spec = self.job.spec.model_copy(update={"suspend": True})
+
+    async def run(self) -> Status:
+        with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
+            launcher = Launcher(self.job, Path(scratch), self._run_folder, self._metrics)
+            poller = asyncio.create_task(self._keep_polling())
+            try:
+                while not self._reconcile(launcher):
+                    await asyncio.sleep(_TICK_SECONDS)
+            finally:
+                poller.cancel()
+                for worker in self.workers.values():
+                    worker.process.end()
+                launcher.close()
+        return self.job.status
+
+    def _reconcile(self, launcher: Launcher) -> bool:
+        """Whether the job is over and its processes are gone."""
+        for worker in self.workers.values():
+            worker.process.check(worker.folder / "report", self.job.uid)
+        views = [worker.view() for worker in self.workers.values()]
+        facts = Facts(
+            run_folder=self._run_folder,
+            durable=True,
+            report=self._poll.report,
+            cut_off=self._poll.cut_off,
+            refusal=self._refusal,
+        )
+        decision = decide(self.job, views, datetime.now(UTC), facts)
+        self.job.status = decision.status
+        reports: list[Report | None] = [facts.report, *(w.exit and w.exit.report for w in views)]
+        notices = [notice for report in reports if report for notice in report.notices]
+        self._observer.update(decision.status, decision.events, notices)
+        for view in views:
+            if view.exit and view.deleting:
+                del self.workers[view.id]
+        for action in decision.actions:
+            self._apply(action, launcher)
+        over = decision.status.finished or decision.status.state == "Suspended"
+        return over and all(view.exit for view in views)
+
+    def _apply(self, action: Action, launcher: Launcher) -> None:
+        if isinstance(action, Create) and not self._refusal:
+            id = action.index, action.incarnation
+            try:
+                relay = functools.partial(self._observer.output, action.index)
+                self.workers[id] = launcher.start(*id, relay)
+            except OSError as error:
+                why = Why(
+                    "BadInput", f"spec.command: cannot start {error.filename}: {error.strerror}"
+                )
+                self._refusal = Refusal(why, permanent=True)
+        elif isinstance(action, Delete):
+            # One that does not answer cannot be asked to leave.
+            cut_off = action.worker in self._poll.cut_off
+            self.workers[action.worker].process.terminate(
+                0 if cut_off else grace_seconds(self.job.spec)
+            )
+        elif isinstance(action, Publish):
+            self.workers[action.leader].publish(action.roster)
+
+    async def _keep_polling(self) -> None:
+        while self.job.spec.train:
+            for worker in list(self.workers.values()):
+                if not (worker.warm or worker.process.exit):
+                    worker.warm = (
+                        await polling.get((HOST, worker.http_port), READY_PATH) is not None
+                    )
+            self._poll = await polling.poll(self.job, [w.view() for w in self.workers.values()])
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,130 @@
+"""Starts a worker: the local counterpart of building a pod."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lockstep_api.job import Assignment, Job
+from lockstep_api.roster import Roster
+from lockstep_operator.local import adapt
+from lockstep_operator.local.process import WorkerProcess
+from lockstep_operator.policy.environment import rendezvous_variables
+from lockstep_operator.policy.model import Worker
+
+HOST = "127.0.0.1"
+
+
+@dataclass
+class LocalWorker:
+    index: int
+    incarnation: int
+    process: WorkerProcess
+    folder: Path
+    agent_port: int
+    http_port: int
+    warm: bool = False
+    roster_generation: int = 0
+
+    def publish(self, roster: Roster) -> None:
+        draft = self.folder / "roster.tmp"
+        draft.write_text(roster.to_json())
+        draft.replace(self.folder / "roster")
+        self.roster_generation = roster.generation
+
+    def view(self) -> Worker:
+        return Worker(
+            index=self.index,
+            incarnation=self.incarnation,
+            node="localhost",
+            address=f"{HOST}:{self.agent_port}",
+            http=(HOST, self.http_port),
+            warm=self.warm,
+            exit=self.process.exit,
+            delete_by=self.process.delete_by,
+            roster_generation=self.roster_generation,
+        )
+
+
+class Launcher:
+    def __init__(
+        self, job: Job, scratch: Path, run_folder: str, metrics: socket.socket | None
+    ) -> None:
+        self._job, self._scratch, self._run_folder, self._metrics = (
+            job,
+            scratch,
+            run_folder,
+            metrics,
+        )
+        self._master_ports: dict[int, int] = {}
+        self._gpus = adapt.visible_gpus() if job.spec.gpus_per_worker else []
+        # Agents see this pipe close however this process ends.
+        self._lifeline, self._lifeline_end = os.pipe()
+        self._cwd = scratch / "files" if job.spec.files else Path.cwd()
+        for name, text in job.spec.files.items():
+            (self._cwd / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._cwd / name).write_bytes(text.encode())
+            (self._cwd / name).chmod(0o755)
+        if job.spec.train:
+            (scratch / "job.json").write_text(Assignment.of(job, durable=True).to_json())
+
+    def close(self) -> None:
+        os.close(self._lifeline)
+        os.close(self._lifeline_end)
+
+    def start(self, index: int, incarnation: int, relay: Callable[[str], None]) -> LocalWorker:
+        folder = self._scratch / f"{index}-{incarnation}"
+        folder.mkdir()
+        variables = self._variables(index, incarnation)
+        # Bound here and handed down, so that no other program can take a port in between.
+        agent = socket.create_server((HOST, 0))
+        http = (
+            self._metrics.dup() if self._metrics and not index else socket.create_server((HOST, 0))
+        )
+        with agent, http:
+            inherit = [agent.fileno(), http.fileno(), self._lifeline]
+            if self._job.spec.command:
+                command, inherit = [adapt.expand(w, variables) for w in self._job.spec.command], []
+            else:
+                command = self._agent_command(folder, *inherit)
+            env = self._machine_defaults() | dict(os.environ) | variables
+            env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")])
+            process = WorkerProcess(command, cwd=self._cwd, env=env, inherit=inherit, relay=relay)
+            ports = agent.getsockname()[1], http.getsockname()[1]
+        return LocalWorker(index, incarnation, process, folder, *ports)
+
+    def _agent_command(self, folder: Path, agent: int, http: int, lifeline: int) -> list[str]:
+        return [
+            *(sys.executable, "-P", "-m", "lockstep.agent", "--quiet"),
+            f"--job={self._scratch / 'job.json'}",
+            f"--roster={folder / 'roster'}",
+            f"--report={folder / 'report'}",
+            f"--agent-socket={agent}",
+            f"--http-socket={http}",
+            f"--lifeline={lifeline}",
+        ]
+
+    def _machine_defaults(self) -> dict[str, str]:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        threads = str(adapt.threads_per_process(self._job.spec))
+        return {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": loopback}
+
+    def _variables(self, index: int, incarnation: int) -> dict[str, str]:
+        spec = self._job.spec
+        if incarnation not in self._master_ports:
+            with socket.create_server((HOST, 0)) as probe:
+                self._master_ports[incarnation] = probe.getsockname()[1]
+        master = HOST, self._master_ports[incarnation]
+        variables = rendezvous_variables(
+            spec, index=index, incarnation=incarnation, master=master, run_dir=self._run_folder
+        )
+        if count := spec.gpus_per_worker:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[index * count :][:count])
+        if spec.command and spec.files:
+            paths = [str(self._cwd), os.environ.get("PYTHONPATH")]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        for variable in spec.env:
+            variables[variable.name] = adapt.expand(variable.value or "", variables)
+        return variables

@@ -1,0 +1,66 @@
+"""Asks a `train` job's leader how things are. Training never depends on this."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lockstep_api.job import Job
+from lockstep_api.report import MAX_REPORT_BYTES, REPORT_PATH, Report
+from lockstep_api.roster import WorkerId
+from lockstep_operator.policy.model import Worker
+
+TIMEOUT_SECONDS = 2
+_WITNESSES = 2
+
+Address = tuple[str, int]
+
+
+class Poll(NamedTuple):
+    report: Report | None = None
+    cut_off: frozenset[WorkerId] = frozenset()
+
+
+async def get(address: Address, path: str) -> bytes | None:
+    """The body of a 200. Bounded in size and time, and follows no redirect: workers run users' code."""
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            reader, writer = await asyncio.open_connection(*address)
+            with contextlib.closing(writer):
+                writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+                try:
+                    await reader.readexactly(MAX_REPORT_BYTES)
+                except asyncio.IncompleteReadError as whole:
+                    head, _, body = whole.partial.partition(b"\r\n\r\n")
+                    return body if head.split()[1:2] == [b"200"] else None
+    return None
+
+
+async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
+    running = {worker.id: worker.http for worker in workers if worker.running and worker.http}
+    roster = sorted(job.status.bookkeeping.members, key=lambda member: bool(member.leaving))
+    members = [member.id for member in roster if member.id in running]
+    if not members:
+        return Poll()
+
+    async def ask(id: WorkerId) -> Report | None:
+        # "active" tells a worker that holds the only state to wait for its successor.
+        path = REPORT_PATH if job.spec.suspend else f"{REPORT_PATH}?active"
+        body = await get(running[id], path)
+        return Report.parse(body, job.uid) if body else None
+
+    leader, *others = members
+    silent: set[WorkerId] = set()
+    if (report := await ask(leader)) is None:
+        witnesses = random.sample(others, min(_WITNESSES, len(others)))
+        report = next(filter(None, await asyncio.gather(*map(ask, witnesses))), None)
+        if report is None:
+            return Poll()
+        if report.unreachable:
+            silent.add(leader)
+    # One worker's word is not enough: it may be the one that is cut off.
+    suspects = list(report.suspects().intersection(others))
+    answers = await asyncio.gather(*map(ask, suspects))
+    silent |= {id for id, answer in zip(suspects, answers, strict=True) if answer is None}
+    return Poll(report, frozenset(silent))
