@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lockstep_api.job import Job
-from lockstep_api.report import READY_PATH, Report
+from lockstep_api.report import READY_PATH
 from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
 from lockstep_operator import polling
@@ -85,7 +85,7 @@ class LocalDriver:
         )
         decision = decide(self.job, views, datetime.now(UTC), facts)
         self.job.status = decision.status
-        reports: list[Report | None] = [facts.report, *(w.exit and w.exit.report for w in views)]
+        reports = [facts.report, *(view.exit.report for view in views if view.exit)]
         notices = [notice for report in reports if report for notice in report.notices]
         self._observer.update(decision.status, decision.events, notices)
         for view in views:

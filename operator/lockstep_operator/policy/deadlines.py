@@ -12,8 +12,9 @@ def enforce(plan: Plan) -> None:
     if active and plan.passed(since, active - books.active_seconds):
         message = f"still unfinished after activeDeadlineSeconds ({active})"
         plan.finish("Failed", Why("DeadlineExceeded", message))
-    elif start and not books.started and not explain.is_running(plan):
-        if plan.passed(since, start - books.waited_seconds):
-            obstacle = explain.obstacle(plan).message
-            message = f"not started after startDeadlineSeconds ({start}): {obstacle}"
-            plan.finish("Failed", Why("StartDeadlineExceeded", message))
+        return
+    waiting = not books.started and not explain.is_running(plan)
+    if start and waiting and plan.passed(since, start - books.waited_seconds):
+        obstacle = explain.obstacle(plan).message
+        message = f"not started after startDeadlineSeconds ({start}): {obstacle}"
+        plan.finish("Failed", Why("StartDeadlineExceeded", message))

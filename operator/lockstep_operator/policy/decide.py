@@ -15,7 +15,7 @@ from lockstep_operator.policy import (
     reports,
     suspension,
 )
-from lockstep_operator.policy.model import Decision, Facts, Worker
+from lockstep_operator.policy.model import Decision, Facts, Why, Worker
 from lockstep_operator.policy.plan import Plan
 
 
@@ -27,6 +27,16 @@ def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> 
         cleanup.after_finish(plan)
     plan.status.observed_generation = job.generation
     plan.status.failures = plan.books.ledger.failures
+    return plan.decision()
+
+
+def refuse(job: Job, now: datetime, why: Why) -> Decision:
+    """For a spec that cannot be read. A job that has started is left to run, and says so."""
+    plan = Plan(job, [], now, Facts())
+    if plan.status.state is None:
+        plan.finish("Failed", why)
+    elif not plan.status.finished:
+        plan.set_state(plan.status.state, why)
     return plan.decision()
 
 

@@ -57,6 +57,8 @@ def _waiting_for(plan: Plan) -> Why:
         return Why("BackOff", f"next try at {books.retry_at:%H:%M:%S} UTC")
     if not crew and (old := [worker for worker in plan.retired() if worker.exit is None]):
         return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")
+    if plan.spec.scheduling and crew and not any(worker.node for worker in crew):
+        return Why("Queued", f"waiting for {plan.spec.scheduling.provider} to place the workers")
     running = sum(worker.running for worker in crew)
     if running < gang.needed(plan):
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")

@@ -9,6 +9,7 @@ from lockstep_operator.policy.model import Event, Exit, Why, Worker
 from lockstep_operator.policy.plan import Plan
 
 MAX_BACKOFF_SECONDS = 300
+REJECTED_SECONDS = 5
 
 _PEER_ERROR = re.compile(
     "Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError"
@@ -36,6 +37,9 @@ def count_disruption(plan: Plan, index: int, why: Why) -> None:
     cause = f"worker {index} was lost ({why.reason}): {why.message}"
     plan.status.disruptions += 1
     plan.books.retry_cause = cause
+    if (worker := plan.current(index)) and worker.exit and not (worker.address or worker.deleting):
+        # A node that turned this pod away may well do so again.
+        plan.books.retry_at = plan.now + timedelta(seconds=REJECTED_SECONDS)
     plan.events.append(Event("WorkerDisrupted", cause, warning=True))
 
 

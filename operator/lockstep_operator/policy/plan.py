@@ -84,6 +84,10 @@ class Plan:
             )
 
     def finish(self, state: State, why: Why) -> None:
+        if state == "Succeeded" and not self.facts.durable:
+            why = Why(
+                why.reason, f"{why.message}; results were discarded, as spec.storage is unset"
+            )
         self.set_state(state, why)
         self.status.completion_time = self.second
         if self.status.progress:

@@ -1,5 +1,6 @@
 """Batch norm over the samples of all ranks. Unlike torch's, it trains on CPUs and empty shards."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,8 +59,8 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
-        output: Tensor
-        output, mean, variance = _Normalise.apply(x, self.eps, not self.stand_in)
+        normalise: Callable[..., tuple[Tensor, ...]] = _Normalise.apply
+        output, mean, variance = normalise(x, self.eps, not self.stand_in)
         self._track(mean, variance)
         if self.weight is not None:
             output = output * _per_channel(self.weight, x)

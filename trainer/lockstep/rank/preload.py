@@ -1,6 +1,7 @@
 """What the fork server imports, so that a new rank is ready in milliseconds. No user code runs."""
 
 import gc
+import typing
 
 import torch._dynamo  # noqa: F401  (every optimizer imports it on first use)
 
@@ -11,7 +12,7 @@ from lockstep_api.job import Assignment
 from lockstep_api.train import Train
 
 protocol.decode(protocol.encode(protocol.Join()))
-for model in (Assignment, Train, *protocol.AnyMessage.__args__):
+for model in (Assignment, Train, *typing.get_args(protocol.AnyMessage)):
     model.model_rebuild()
 
 # Collections would touch every page of the parent's heap, and so copy it into each rank.

@@ -77,7 +77,7 @@ class Rank:
 
     def _take_part(self, group: Group) -> None:
         round, state = group.signals.round, self._state
-        os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
+        os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), MASTER_ADDR=round.host)
         writer = self._take_desk(group)
         group.form(self._link.send)
         if round.resume and writer:

@@ -1,0 +1,51 @@
+# Two targets: `operator`, which has no torch, and `trainer`.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS base
+RUN python3 -m venv /opt/lockstep && useradd --uid 65532 --create-home lockstep
+ENV PATH=/opt/lockstep/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# The dependency lists by themselves, so that no other edit invalidates their layers.
+FROM base AS requirements
+COPY pyproject.toml constraints.txt /src/
+WORKDIR /src
+RUN python -c "import tomllib, pathlib; \
+project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+[pathlib.Path(name + '.txt').write_text('\n'.join(project['dependencies'] + extra)) \
+ for name, extra in project['optional-dependencies'].items()]"
+
+FROM base AS package
+# For a private package index: its CA bundle, or a folder of wheels.
+ARG PIP_CERT
+ARG PIP_FIND_LINKS
+COPY constraints.txt /src/
+RUN pip install -c /src/constraints.txt hatchling
+COPY pyproject.toml README.md LICENSE /src/
+COPY api /src/api
+COPY operator /src/operator
+COPY trainer /src/trainer
+COPY cli /src/cli
+RUN pip install --no-deps --no-build-isolation --ignore-installed --prefix /package /src
+
+FROM base AS operator
+ARG PIP_CERT
+ARG PIP_FIND_LINKS
+COPY --from=requirements /src/operator.txt /src/constraints.txt /requirements/
+RUN pip install -c /requirements/constraints.txt -r /requirements/operator.txt
+COPY --from=package /package /opt/lockstep
+USER 65532:65532
+ENTRYPOINT ["python", "-m", "lockstep_operator.kube"]
+
+FROM base AS trainer
+ARG PIP_CERT
+ARG PIP_FIND_LINKS
+# PyTorch's index for the CPU, a ROCm or a CUDA version. Empty: the default build, which is CUDA.
+ARG TORCH_INDEX_URL
+COPY --from=requirements /src/trainer.txt /src/constraints.txt /requirements/
+RUN if [ -n "$TORCH_INDEX_URL" ]; then \
+        pip install --index-url "$TORCH_INDEX_URL" "$(grep '^torch==' /requirements/constraints.txt)"; \
+    fi && pip install -c /requirements/constraints.txt -r /requirements/trainer.txt
+COPY --from=package /package /opt/lockstep
+USER 65532:65532
+WORKDIR /home/lockstep
+CMD ["lockstep", "--help"]

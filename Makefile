@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup run demo test lint bench generate constraints
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Lockstep needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	touch $@
+
+run: $(READY)
+	$(BIN)/lockstep run manifests/examples/digits.yaml
+
+demo: $(READY)
+	$(BIN)/python -m benchmarks.demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+generate: $(READY)
+	$(BIN)/python -m scripts.generate
+
+constraints: $(READY)
+	$(BIN)/pip install --upgrade --upgrade-strategy eager -e '.[dev]' "$$(grep '^torch==' constraints.txt)"
+	{ head -1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > .venv/frozen
+	mv .venv/frozen constraints.txt

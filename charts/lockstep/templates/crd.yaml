@@ -1,0 +1,4 @@
+{{- /* A template, since Helm never upgrades what is under crds/. */}}
+{{- if .Values.installCRD }}
+{{ .Files.Get "files/crd.yaml" }}
+{{- end }}

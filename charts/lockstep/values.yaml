@@ -1,0 +1,26 @@
+operator:
+  # A whole image reference, built from the Dockerfile's `operator` target.
+  image: lockstep-operator:0.1.0
+  # One replica acts; the others wait for its Lease.
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+trainer:
+  # For jobs that name no image. A job keeps the one that it started with.
+  image: lockstep-trainer:0.1.0
+  gpuResource: nvidia.com/gpu
+  # Give each job a NetworkPolicy that admits only its own pods, and anyone to the metrics port.
+  networkPolicy: true
+
+# Names of Secrets, for the operator and for workers. They must exist in each job's namespace too.
+imagePullSecrets: []
+
+# Watch only these namespaces, with Roles in place of a ClusterRole. Empty: the whole cluster.
+namespaces: []
+
+# The CRD and the roles that extend `view` and `edit`. Only one release in a cluster can own them.
+installCRD: true

@@ -1,0 +1,24 @@
+import asyncio
+import logging
+import sys
+
+from kubernetes.aio.config import ConfigException
+
+from lockstep_operator.kube import settings
+from lockstep_operator.kube.lease import LeaseLost
+from lockstep_operator.kube.operator import Operator
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("lockstep_operator").setLevel(logging.INFO)
+    try:
+        asyncio.run(Operator(settings.parse()).run())
+    except LeaseLost as loss:
+        sys.exit(str(loss))
+    except ConfigException as error:
+        sys.exit(f"cannot reach a cluster ({error}): run in a pod, or pass --kubeconfig")
+
+
+if __name__ == "__main__":
+    main()

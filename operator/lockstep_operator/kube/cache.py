@@ -1,0 +1,132 @@
+"""What the operator knows of jobs and pods: a few hundred bytes for each, never the whole object."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from lockstep_api import problems
+from lockstep_api.job import Job
+from lockstep_api.spec import Spec
+from lockstep_api.status import Status
+from lockstep_operator.kube import names, views
+from lockstep_operator.kube.client import Object
+from lockstep_operator.kube.gangs.kueue import RETRIABLE
+from lockstep_operator.policy.model import Refusal, Why, Worker
+from lockstep_operator.polling import Poll
+
+Key = tuple[str, str]
+"""A namespace and a name."""
+
+_TOMBSTONE_SECONDS = 120
+_UNREADABLE = Spec.model_construct()
+
+
+class PodRecord(NamedTuple):
+    name: str
+    uid: str
+    version: int
+    job_name: str
+    worker: Worker
+    retriable: bool
+
+
+@dataclass(slots=True)
+class JobRecord:
+    job: Job
+    version: int
+    deleting: bool = False
+    problem: str | None = None
+    """Why the job cannot be read, though the API server took it."""
+
+    # Lost on a restart, and then found out again.
+    poll: Poll = field(default_factory=Poll)
+    refusal: Refusal | None = None
+    refused_at: float = 0
+    unsure_of_pods: bool = False
+    stuck: tuple[str, float, Why | None] | None = None
+    gang_outdated: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.job.namespace, self.job.name
+
+
+def key_of(item: Object) -> Key:
+    return item["metadata"]["namespace"], item["metadata"]["name"]
+
+
+def version_of(item: Object) -> int:
+    return int(item["metadata"]["resourceVersion"])
+
+
+class Cache:
+    """Objects come from watches, lists and answers to writes, in any order. The newest wins."""
+
+    def __init__(self, changed: Callable[[Key], None]) -> None:
+        self._changed = changed
+        self.jobs: dict[Key, JobRecord] = {}
+        self.pods: dict[tuple[str, str], dict[str, PodRecord]] = {}
+        """By namespace and the owner's UID, and then by name."""
+        self._deleted: dict[str, float] = {}
+
+    def pods_of(self, job: Job) -> list[PodRecord]:
+        return list(self.pods.get((job.namespace, job.uid), {}).values())
+
+    def put_job(self, item: Object) -> None:
+        metadata, key, version = item["metadata"], key_of(item), version_of(item)
+        record = self.jobs.get(key)
+        if metadata["uid"] in self._deleted or (record and record.version >= version):
+            return
+        if record is None or record.job.uid != metadata["uid"]:
+            job = Job(key[1], key[0], metadata["uid"], _UNREADABLE, generation=0)
+            record = self.jobs[key] = JobRecord(job, version)
+        record.version, record.deleting = version, "deletionTimestamp" in metadata
+        _parse_into(record, item)
+        self._changed(key)
+
+    def drop_job(self, key: Key, uid: str) -> None:
+        self._deleted[uid] = time.monotonic()
+        if key in self.jobs and self.jobs[key].job.uid == uid:
+            del self.jobs[key]
+
+    def put_pod(self, pod: Object) -> None:
+        metadata, (namespace, name), version = pod["metadata"], key_of(pod), version_of(pod)
+        if not (owner := names.owner_of(pod)) or metadata["uid"] in self._deleted:
+            return
+        known = self.pods.get((namespace, owner[1]), {}).get(name)
+        if (known and known.version >= version) or not (worker := views.worker_of(pod, owner[1])):
+            return
+        retriable = RETRIABLE not in metadata.get("annotations", {})
+        record = PodRecord(name, metadata["uid"], version, owner[0], worker, retriable)
+        self.pods.setdefault((namespace, owner[1]), {})[name] = record
+        if known is None or known.worker != worker:
+            self._changed((namespace, owner[0]))
+
+    def drop_pod(self, namespace: str, job_uid: str, name: str, uid: str) -> None:
+        self._deleted[uid] = time.monotonic()
+        pods = self.pods.get((namespace, job_uid), {})
+        if name in pods and pods[name].uid == uid:
+            self._changed((namespace, pods.pop(name).job_name))
+            if not pods:
+                del self.pods[namespace, job_uid]
+
+    def forget_old_deletions(self) -> None:
+        since = time.monotonic() - _TOMBSTONE_SECONDS
+        self._deleted = {uid: at for uid, at in self._deleted.items() if at > since}
+
+
+def _parse_into(record: JobRecord, item: Object) -> None:
+    """Replaces the Job, so that a reconcile under way keeps the one that it began with."""
+    old, generation = record.job, item["metadata"]["generation"]
+    spec, status, part = old.spec, old.status, "status"
+    try:
+        status, part = Status.model_validate(item.get("status", {})), "spec"
+        if generation != old.generation or record.problem:
+            spec, record.refusal = Spec.model_validate(item["spec"]), None
+        record.problem = spec.file_clash
+    except ValidationError as error:
+        record.problem = problems.describe(error, Spec if part == "spec" else Status, part)
+    record.job = Job(old.name, old.namespace, old.uid, spec, status, generation)

@@ -1,0 +1,23 @@
+from lockstep_api.job import Job
+from lockstep_operator.kube import names
+from lockstep_operator.kube.client import Object
+
+API_GROUP = "kueue.x-k8s.io"
+RETRIABLE = f"{API_GROUP}/retriable-in-group"
+"""Kueue holds a group's quota for replacements until one of its pods has this set to "false"."""
+
+
+def pod_fields(job: Job, queue: str | None) -> Object:
+    # A group that has ended cannot be joined, so a resumed job gets a new one.
+    since = job.status.bookkeeping.active_since
+    group = names.name_for(job, f"{int(since.timestamp() * 1000) if since else 0:x}")
+    return {
+        "metadata": {
+            "labels": {f"{API_GROUP}/queue-name": queue, f"{API_GROUP}/pod-group-name": group},
+            "annotations": {f"{API_GROUP}/pod-group-total-count": str(job.spec.workers)},
+        }
+    }
+
+
+def pod_group(job: Job, queue: str | None, pod: Object) -> None:
+    """The pods' labels are all that Kueue needs."""

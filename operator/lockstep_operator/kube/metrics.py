@@ -1,0 +1,60 @@
+"""The operator's Prometheus metrics. Finished pods are not scraped, so last figures live on here."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
+
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lockstep_api.job import Job
+from lockstep_api.status import PROGRESS_METRICS, State
+
+API_CALLS = Counter(
+    "lockstep_operator_api_calls", "Requests to the API server, watches apart.", ["method", "code"]
+)
+RECONCILE_SECONDS = Histogram("lockstep_operator_reconcile_seconds", "Time to reconcile one job.")
+RECONCILE_ERRORS = Counter("lockstep_operator_reconcile_errors", "Reconciles that will be retried.")
+QUEUE_DEPTH = Gauge("lockstep_operator_queue_depth", "Jobs waiting to be reconciled.")
+LEADER = Gauge("lockstep_operator_leader", "1 while this replica may act.")
+
+_LABELS = ["namespace", "training_job"]
+
+
+class JobMetrics(Collector):
+    def __init__(self, jobs: Callable[[], Iterable[Job]]) -> None:
+        self._jobs = jobs
+
+    def collect(self) -> Iterator[Metric]:
+        jobs = list(self._jobs())
+        counts = Tally(job.status.state or "Pending" for job in jobs)
+        by_state = GaugeMetricFamily("lockstep_jobs", "Jobs in each state.", labels=["state"])
+        for state in get_args(State):
+            by_state.add_metric([state], counts[state])
+        yield by_state
+
+        states = GaugeMetricFamily(
+            "lockstep_job_state", "1 for the job's state.", labels=[*_LABELS, "state", "reason"]
+        )
+        for job in jobs:
+            status = job.status
+            states.add_metric(
+                [job.namespace, job.name, status.state or "Pending", status.reason or ""], 1
+            )
+        yield states
+
+        for field in ("failures", "disruptions"):
+            counter = CounterMetricFamily(
+                f"lockstep_job_{field}", f"status.{field}", labels=_LABELS
+            )
+            for job in jobs:
+                counter.add_metric([job.namespace, job.name], getattr(job.status, field))
+            yield counter
+
+        for name, field, meaning in PROGRESS_METRICS:
+            gauge = GaugeMetricFamily(f"lockstep_job_{name}", meaning, labels=_LABELS)
+            for job in jobs:
+                if (value := getattr(job.status.progress, field, None)) is not None:
+                    gauge.add_metric([job.namespace, job.name], value)
+            yield gauge

@@ -1,0 +1,44 @@
+"""Names, labels and owner references. Each name ends in part of the job's UID, so none is reused."""
+
+from lockstep_api import API_VERSION, GROUP, JOB_LABEL, KIND
+from lockstep_api.job import Job
+from lockstep_operator.kube.client import Object
+
+CONTAINER = "trainer"
+UID_LABEL = f"{GROUP}/job-uid"
+INCARNATION_LABEL = f"{GROUP}/incarnation"
+ROSTER = f"{GROUP}/roster"
+ROSTER_GENERATION = f"{GROUP}/roster-generation"
+
+
+def name_for(job: Job, *parts: object) -> str:
+    """At most 63 characters and without dots, so that it can be a host name or a label."""
+    suffix = "-".join(map(str, [*parts, job.uid[:5]]))
+    return f"{job.name.replace('.', '-')[: 59 - len(suffix)].rstrip('-')}-{suffix}"
+
+
+def service_name(job: Job, incarnation: int) -> str:
+    """A Service's name must start with a letter."""
+    return f"tj-{name_for(job, incarnation)}"
+
+
+def metadata(job: Job, name: str) -> Object:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
+    return {
+        "name": name,
+        "namespace": job.namespace,
+        "labels": {JOB_LABEL: job.name, UID_LABEL: job.uid},
+        "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
+    }
+
+
+def owner_of(item: Object) -> tuple[str, str] | None:
+    """The name and UID of the TrainingJob that controls it."""
+    for owner in item["metadata"].get("ownerReferences", ()):
+        if owner.get("controller") and (owner["apiVersion"], owner["kind"]) == (API_VERSION, KIND):
+            return owner["name"], owner["uid"]
+    return None
+
+
+def is_owned(item: Object, job: Job) -> bool:
+    return owner_of(item) == (job.name, job.uid)

@@ -1,0 +1,178 @@
+"""Builds a worker's pod."""
+
+import contextlib
+from decimal import Decimal
+
+from kubernetes.utils.quantity import parse_quantity
+
+from lockstep_api import MASTER_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api.job import Job
+from lockstep_api.report import READY_PATH
+from lockstep_operator.kube import names, volumes
+from lockstep_operator.kube.client import Object
+from lockstep_operator.kube.merge import merge
+from lockstep_operator.kube.settings import Settings
+from lockstep_operator.policy.environment import grace_seconds, rendezvous_variables
+from lockstep_operator.policy.model import Create
+
+_USER = 65532  # as in the Dockerfile
+# Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
+_LOST_NODE_SECONDS = 30
+_AGENT = [
+    *("python3", "-P", "-m", "lockstep.agent"),
+    f"--job={volumes.JOB_FILE}",
+    f"--roster={volumes.ROSTER_FILE}",
+    "--report=/dev/termination-log",
+]
+
+
+class BadTemplate(Exception):
+    pass
+
+
+def build_pod(job: Job, create: Create, settings: Settings, master: str = "localhost") -> Object:
+    metadata = names.metadata(job, names.name_for(job, create.index, create.incarnation))
+    metadata["labels"][WORKER_LABEL] = str(create.index)
+    metadata["labels"][names.INCARNATION_LABEL] = str(create.incarnation)
+    ours = {
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": names.CONTAINER}},
+        "spec": _pod_spec(job, create, settings, master),
+    }
+    # What the operator relies on, whatever the template says.
+    fixed = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+    pod: Object = merge(merge(ours, job.spec.template or {}), fixed | {"spec": {"restartPolicy": "Never"}})
+    try:
+        _set_threads(trainer_of(pod), job.spec.processes)
+    except (LookupError, TypeError, AttributeError, StopIteration):
+        raise BadTemplate(
+            "spec.template must be a pod template, such as"
+            " {spec: {containers: [{name: trainer, ...}]}}"
+        ) from None
+    return pod
+
+
+def trainer_of(pod: Object) -> Object:
+    containers: list[Object] = pod["spec"]["containers"]
+    return next(one for one in containers if one["name"] == names.CONTAINER)
+
+
+def requests_of(container: Object) -> dict[str, Decimal]:
+    resources, amounts = container.get("resources") or {}, {}
+    for name, amount in (
+        (resources.get("limits") or {}) | (resources.get("requests") or {})
+    ).items():
+        with contextlib.suppress(ValueError):  # the API server has the better message
+            amounts[name] = parse_quantity(str(amount))
+    return amounts
+
+
+def _set_threads(container: Object, processes: int) -> None:
+    """Left alone, torch starts a thread for each core of the host."""
+    env = container.get("env") or []
+    if all(variable.get("name") != "OMP_NUM_THREADS" for variable in env):
+        limits = {"resources": {"limits": (container.get("resources") or {}).get("limits")}}
+        cpus = (requests_of(container) | requests_of(limits)).get("cpu", Decimal(1))
+        threads = max(1, int(cpus) // processes) if cpus.is_finite() else 1
+        container["env"] = [{"name": "OMP_NUM_THREADS", "value": str(threads)}, *env]
+
+
+def _pod_spec(job: Job, create: Create, settings: Settings, master: str) -> Object:
+    spec, mounted = job.spec, volumes.Volumes(job)
+    container: Object = _container(job, settings) | {
+        "env": _environment(job, create, master),
+        "volumeMounts": mounted.mounts,
+    }
+    pod: Object = {
+        "containers": [container],
+        "volumes": mounted.volumes,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": grace_seconds(spec),
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+        **_placement(job, create, settings),
+    }
+    # Most images of other people run as root, and would not start under these.
+    if spec.image is None:
+        pod["securityContext"]["runAsNonRoot"] = True
+        container["securityContext"]["capabilities"] = {"drop": ["ALL"]}
+        if spec.storage and spec.storage.claim_name:
+            pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    if spec.command:
+        # As process 1, a script without a handler would ignore SIGTERM.
+        pod["shareProcessNamespace"] = True
+    return pod
+
+
+def _placement(job: Job, create: Create, settings: Settings) -> Object:
+    briefly = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+    taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+    placement: Object = {"tolerations": [{"key": key, **briefly} for key in taints]}
+    if job.spec.gpus_per_worker:
+        gpu = job.spec.gpu_resource or settings.gpu_resource
+        placement["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
+    elif job.spec.train:
+        # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
+        placement["topologySpreadConstraints"] = [
+            {
+                "maxSkew": 1,
+                "topologyKey": "kubernetes.io/hostname",
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": {names.UID_LABEL: job.uid}},
+            }
+        ]
+    if create.avoid_node:
+        other = {"key": "metadata.name", "operator": "NotIn", "values": [create.avoid_node]}
+        wishes = [{"weight": 100, "preference": {"matchFields": [other]}}]
+        placement["affinity"] = {
+            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}
+        }
+    return placement
+
+
+def _container(job: Job, settings: Settings) -> Object:
+    spec = job.spec
+    resources = spec.resources.to_wire() if spec.resources else {}
+    if spec.gpus_per_worker:
+        gpus = {spec.gpu_resource or settings.gpu_resource: spec.gpus_per_worker}
+        resources = merge(resources, {"requests": gpus, "limits": gpus})
+    container: Object = {
+        "name": names.CONTAINER,
+        "image": job.status.image,
+        "command": spec.command or _AGENT,
+        "resources": resources,
+        "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
+        "securityContext": {"allowPrivilegeEscalation": False},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    if spec.files:
+        container["workingDir"] = volumes.WORK_DIR
+    if spec.train:
+        # "Started" is how the operator hears that a worker is warm. It has no time limit.
+        ready = {"path": READY_PATH, "port": METRICS_PORT}
+        container["startupProbe"] = {
+            "httpGet": ready,
+            "periodSeconds": 1,
+            "failureThreshold": 10**6,
+        }
+    return container
+
+
+def _environment(job: Job, create: Create, master: str) -> list[Object]:
+    spec, run_dir = job.spec, volumes.RUN_DIR
+    if spec.storage and spec.storage.url:
+        run_dir = str(job.status.run_folder).replace("$", "$$")
+    variables = rendezvous_variables(
+        spec,
+        index=create.index,
+        incarnation=create.incarnation,
+        master=(master, MASTER_PORT),
+        run_dir=run_dir,
+    )
+    if spec.train:
+        variables["USER"] = "lockstep"  # torch looks the user up, and fails on an unknown uid
+    elif spec.files:
+        variables["PYTHONPATH"] = volumes.WORK_DIR
+    theirs = [variable.to_wire() for variable in spec.env]
+    taken = {variable.name for variable in spec.env}
+    return [{"name": n, "value": v} for n, v in variables.items() if n not in taken] + theirs

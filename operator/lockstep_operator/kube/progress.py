@@ -1,0 +1,65 @@
+"""Polls running jobs, at a bounded rate however many there are."""
+
+import asyncio
+import time
+
+from lockstep_operator import polling
+from lockstep_operator.kube.cache import Cache, JobRecord
+from lockstep_operator.kube.queue import WorkQueue
+
+POLLS_PER_SECOND = 200
+PROGRESS_WRITES_PER_SECOND = 10
+_FASTEST_SECONDS = 1
+
+
+def _news_in(poll: polling.Poll) -> object:
+    """What must reach the status at once. Figures can wait their turn."""
+    report = poll.report
+    return poll.cut_off, report and (report.phase, report.reason, report.ledger.failures)
+
+
+class ProgressPoller:
+    def __init__(self, cache: Cache, queue: WorkQueue) -> None:
+        self._cache, self._queue = cache, queue
+        self._next_poll: dict[str, float] = {}
+        self._shown_at: dict[str, float] = {}
+        self._allowance = 0.0
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await asyncio.sleep(0.2)
+                self._allowance = min(
+                    self._allowance + 0.2 * PROGRESS_WRITES_PER_SECOND, PROGRESS_WRITES_PER_SECOND
+                )
+                active = {
+                    record.job.uid: record
+                    for record in self._cache.jobs.values()
+                    if record.job.status.bookkeeping.members
+                    and not (
+                        record.job.status.finished or record.job.spec.suspend or record.deleting
+                    )
+                }
+                self._next_poll = {uid: self._next_poll.get(uid, 0) for uid in active}
+                self._shown_at = {uid: self._shown_at.get(uid, 0) for uid in active}
+                due = sorted(
+                    (at, uid) for uid, at in self._next_poll.items() if at <= time.monotonic()
+                )
+                for _, uid in due[: int(0.2 * POLLS_PER_SECOND)]:
+                    self._next_poll[uid] = float("inf")
+                    tasks.create_task(self._poll(active[uid], len(active)))
+
+    async def _poll(self, record: JobRecord, jobs: int) -> None:
+        job = record.job
+        poll = await polling.poll(job, [pod.worker for pod in self._cache.pods_of(job)])
+        now = time.monotonic()
+        # A leaver stays only while it is polled, so its job goes to the front of the line.
+        urgent = any(member.leaving for member in job.status.bookkeeping.members)
+        self._next_poll[job.uid] = 0 if urgent else now + _FASTEST_SECONDS
+        if _news_in(poll) == _news_in(record.poll):
+            its_turn = now - self._shown_at.get(job.uid, 0) >= jobs / PROGRESS_WRITES_PER_SECOND
+            if poll == record.poll or not its_turn or self._allowance < 1:
+                return
+            self._allowance -= 1
+        record.poll, self._shown_at[job.uid] = poll, now
+        self._queue.add(record.key)

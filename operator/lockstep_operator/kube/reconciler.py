@@ -1,0 +1,246 @@
+"""One pass over one job: look, ask the policy, store the status, and only then act."""
+
+import dataclasses
+import time
+from datetime import UTC, datetime
+
+from lockstep_api import API_VERSION, KIND
+from lockstep_api.job import Job
+from lockstep_api.status import Status
+from lockstep_api.text import tail
+from lockstep_operator.kube import companions, names, volumes
+from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord, version_of
+from lockstep_operator.kube.client import ApiError, Client, Object, jobs_path, path_of, pods_path
+from lockstep_operator.kube.events import EventSender
+from lockstep_operator.kube.gangs import kueue, minimum
+from lockstep_operator.kube.provision import Provisioner, Refused
+from lockstep_operator.kube.queue import WorkQueue
+from lockstep_operator.kube.settings import Settings
+from lockstep_operator.policy.decide import decide, refuse
+from lockstep_operator.policy.model import (
+    Action,
+    Create,
+    Delete,
+    DeleteJob,
+    Facts,
+    Publish,
+    Why,
+    Worker,
+)
+
+_REFUSAL_SECONDS = 5
+_STUCK_SECONDS = 10
+
+
+class Reconciler:
+    def __init__(
+        self,
+        client: Client,
+        cache: Cache,
+        queue: WorkQueue,
+        events: EventSender,
+        settings: Settings,
+    ) -> None:
+        self._client, self._cache, self._queue, self._events = client, cache, queue, events
+        self._settings = settings
+        self._provisioner = Provisioner(client, cache, settings)
+
+    async def reconcile(self, key: Key) -> None:
+        record = self._cache.jobs.get(key)
+        if record is None or record.deleting:
+            return
+        if not record.job.status.finished and not record.problem:
+            await self._confirm_pods(record)
+            await self._review_refusal(record)
+            await self._ask_why_stuck(record)
+
+        job, version, now = record.job, record.version, datetime.now(UTC)
+        pods = self._cache.pods_of(job)
+        if record.problem:
+            decision = refuse(job, now, Why("InvalidSpec", record.problem))
+        else:
+            decision = decide(job, self._workers(record, pods), now, self._facts(record))
+        if decision.status != job.status and not await self._store(job, version, decision.status):
+            return
+        self._events.add(job, decision.events)
+        if decision.wake_at:
+            self._queue.add_after(key, (decision.wake_at - datetime.now(UTC)).total_seconds())
+        if not record.problem:
+            after = dataclasses.replace(job, status=decision.status)
+            await self._act(record, after, pods, decision.actions)
+            await self._tidy(record, job, after)
+
+    def _facts(self, record: JobRecord) -> Facts:
+        return Facts(
+            default_image=self._settings.trainer_image,
+            run_folder=volumes.run_folder(record.job),
+            durable=record.job.spec.storage is not None,
+            report=record.poll.report,
+            cut_off=record.poll.cut_off,
+            refusal=record.refusal,
+        )
+
+    def _workers(self, record: JobRecord, pods: list[PodRecord]) -> list[Worker]:
+        uid, _, why = record.stuck or (None, 0, None)
+        return [
+            dataclasses.replace(pod.worker, waiting=why) if pod.uid == uid else pod.worker
+            for pod in pods
+        ]
+
+    async def _confirm_pods(self, record: JobRecord) -> None:
+        """The policy takes a missing pod for a deleted one, so a stale cache must not say so."""
+        job = record.job
+        known = {pod.worker.id for pod in self._cache.pods_of(job)}
+        slots = enumerate(job.status.bookkeeping.slots)
+        missing = any(s.seen and not s.done and (i, s.incarnation) not in known for i, s in slots)
+        if missing or record.unsure_of_pods:
+            selector = f"{names.UID_LABEL}={job.uid}"
+            async for page in self._client.pages(pods_path(job.namespace), selector):
+                for pod in page["items"]:
+                    self._cache.put_pod(pod)
+            record.unsure_of_pods = False
+
+    async def _review_refusal(self, record: JobRecord) -> None:
+        job, refusal = record.job, record.refusal
+        if refusal is None or refusal.permanent:
+            return
+        if time.monotonic() - record.refused_at >= _REFUSAL_SECONDS:
+            record.refused_at = time.monotonic()
+            alive = [
+                p for p in self._cache.pods_of(job) if not (p.worker.exit or p.worker.deleting)
+            ]
+            missing = max(1, minimum.members(job) - len(alive))
+            if await self._provisioner.may_have_passed(job, refusal, missing):
+                await self._retry_creation(record)
+        self._queue.add_after(record.key, record.refused_at + _REFUSAL_SECONDS - time.monotonic())
+
+    async def _retry_creation(self, record: JobRecord) -> None:
+        """Tries before the refusal leaves the status, which would otherwise flicker."""
+        job, pods = record.job, self._cache.pods_of(record.job)
+        facts = dataclasses.replace(self._facts(record), refusal=None)
+        decision = decide(job, self._workers(record, pods), datetime.now(UTC), facts)
+        if decision.status.bookkeeping.slots == job.status.bookkeeping.slots:
+            await self._create(record, job, decision.actions)
+        else:
+            record.refusal = None
+
+    async def _ask_why_stuck(self, record: JobRecord) -> None:
+        """Why a volume does not mount, or a sandbox does not start, is said only in Events."""
+        workers = sorted(self._cache.pods_of(record.job), key=lambda pod: pod.worker.id)
+        stuck = next((pod for pod in workers if _is_silently_waiting(pod.worker)), None)
+        if stuck is None:
+            record.stuck = None
+            return
+        if record.stuck is None or record.stuck[0] != stuck.uid:
+            record.stuck = stuck.uid, time.monotonic(), None
+        elif time.monotonic() - record.stuck[1] >= _STUCK_SECONDS and stuck.worker.node:
+            query = {"fieldSelector": f"involvedObject.uid={stuck.uid}"}
+            path = path_of("v1", "events", record.job.namespace)
+            events = (await self._client.call("GET", path, query=query))["items"]
+            record.stuck = stuck.uid, time.monotonic(), _latest_word(events)
+        if stuck.worker.node:
+            self._queue.add_after(record.key, record.stuck[1] + _STUCK_SECONDS - time.monotonic())
+
+    async def _store(self, job: Job, version: int, status: Status) -> bool:
+        """False if the job has changed meanwhile: the decision is then void."""
+        metadata = {"name": job.name, "uid": job.uid, "resourceVersion": str(version)}
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": metadata,
+            "status": status.to_wire(),
+        }
+        path, key = jobs_path(job.namespace, job.name), (job.namespace, job.name)
+        try:
+            self._cache.put_job(await self._client.call("PUT", f"{path}/status", body))
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            if live := await self._client.get(path):
+                self._cache.put_job(live)
+                self._queue.add(key)
+            else:
+                self._cache.drop_job(key, job.uid)
+            return False
+        return True
+
+    async def _act(
+        self, record: JobRecord, job: Job, pods: list[PodRecord], actions: list[Action]
+    ) -> None:
+        by_id = {pod.worker.id: pod for pod in pods}
+        if job.spec.uses_kueue and (job.status.finished or job.spec.suspend):
+            for pod in filter(lambda pod: pod.retriable, pods):
+                await self._annotate(job, pod, {kueue.RETRIABLE: "false"})
+        # The roster first: the survivors are waiting for it.
+        for action in sorted(actions, key=lambda action: not isinstance(action, Publish)):
+            if isinstance(action, Publish):
+                roster = action.roster
+                values = {
+                    names.ROSTER: roster.to_json(),
+                    names.ROSTER_GENERATION: str(roster.generation),
+                }
+                await self._annotate(job, by_id[action.leader], values)
+            elif isinstance(action, Delete):
+                pod = by_id[action.worker]
+                self._note(
+                    job, pod, await self._client.delete(pods_path(job.namespace, pod.name), pod.uid)
+                )
+            elif isinstance(action, DeleteJob):
+                await self._client.delete(jobs_path(job.namespace, job.name), job.uid)
+                self._cache.drop_job(record.key, job.uid)
+        if any(isinstance(action, Create) for action in actions):
+            await self._create(record, job, actions)
+
+    async def _create(self, record: JobRecord, job: Job, actions: list[Action]) -> None:
+        record.refusal, record.unsure_of_pods = None, True
+        try:
+            if creates := [action for action in actions if isinstance(action, Create)]:
+                await self._provisioner.create_workers(job, creates)
+        except Refused as refused:
+            record.refusal, record.refused_at = refused.refusal, time.monotonic()
+            self._queue.add(record.key)
+        record.unsure_of_pods = False
+
+    async def _annotate(self, job: Job, pod: PodRecord, values: dict[str, str]) -> None:
+        patch = {"metadata": {"uid": pod.uid, "annotations": values}}
+        try:
+            self._note(
+                job,
+                pod,
+                await self._client.call("PATCH", pods_path(job.namespace, pod.name), patch),
+            )
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            self._note(job, pod, None)
+
+    def _note(self, job: Job, pod: PodRecord, answer: Object | None) -> None:
+        if answer is None:
+            self._cache.drop_pod(job.namespace, job.uid, pod.name, pod.uid)
+        elif answer.get("kind") == "Pod" and version_of(answer) > pod.version:
+            self._cache.put_pod(answer)
+
+    async def _tidy(self, record: JobRecord, before: Job, after: Job) -> None:
+        attempt = _attempt(before)
+        if attempt is not None and attempt != _attempt(after):
+            await self._provisioner.remove(after, companions.service(after, attempt))
+        if before.status.observed_generation not in (None, after.generation):
+            record.gang_outdated = True
+        if record.gang_outdated and self._cache.pods_of(after) and not after.status.finished:
+            await self._provisioner.update_gang(after)
+            record.gang_outdated = False
+
+
+def _attempt(job: Job) -> int | None:
+    slots = job.status.bookkeeping.slots
+    return slots[0].incarnation if job.spec.command and slots and not job.status.finished else None
+
+
+def _is_silently_waiting(worker: Worker) -> bool:
+    return not (worker.address or worker.exit or worker.waiting or worker.deleting)
+
+
+def _latest_word(events: list[Object]) -> Why | None:
+    telling = [event for event in events if event.get("reason") != "Scheduled"]
+    latest = max(telling, key=version_of, default=None)
+    return Why(latest.get("reason", "Waiting"), tail(latest.get("message", ""))) if latest else None

@@ -1,0 +1,45 @@
+"""The operator's command line, which the chart fills in."""
+
+import argparse
+import os
+import socket
+from dataclasses import dataclass
+
+from lockstep_api import METRICS_PORT
+
+
+@dataclass(frozen=True)
+class Settings:
+    trainer_image: str
+    gpu_resource: str = "nvidia.com/gpu"
+    image_pull_secrets: tuple[str, ...] = ()
+    network_policy: bool = True
+    namespaces: tuple[str, ...] = ()
+    """Empty for the whole cluster."""
+    lease_namespace: str = "default"
+    lease_name: str = "lockstep"
+    identity: str = "lockstep"
+    kubeconfig: str | None = None
+    host: str | None = None
+    port: int = METRICS_PORT
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, text.split(",")))
+
+
+def parse() -> Settings:
+    parser = argparse.ArgumentParser("lockstep_operator.kube")
+    add = parser.add_argument
+    add("--trainer-image", required=True, help="for jobs that name no image")
+    add("--gpu-resource", default=Settings.gpu_resource)
+    add("--image-pull-secrets", type=_names, default=(), help="for workers, separated by commas")
+    add("--network-policy", action=argparse.BooleanOptionalAction, default=True)
+    add("--namespaces", type=_names, default=(), help="separated by commas (default: all)")
+    add("--lease-namespace", default=Settings.lease_namespace)
+    add("--lease-name", default=Settings.lease_name)
+    add("--identity", default=os.environ.get("POD_ID") or f"{socket.gethostname()}-{os.getpid()}")
+    add("--kubeconfig", help="default: the pod's service account")
+    add("--host", help="the address for probes and metrics (default: all)")
+    add("--port", type=int, default=Settings.port)
+    return Settings(**vars(parser.parse_args()))

@@ -1,0 +1,105 @@
+"""Reads a pod as the policy's neutral worker."""
+
+from datetime import UTC, datetime
+
+from lockstep_api import AGENT_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api.report import Report
+from lockstep_api.text import tail
+from lockstep_operator.kube import names
+from lockstep_operator.kube.client import Object
+from lockstep_operator.policy.model import Exit, Why, Worker
+
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC", "NodeLost")
+_NEVER = datetime.min.replace(tzinfo=UTC)
+
+
+def worker_of(pod: Object, job_uid: str) -> Worker | None:
+    """None if someone has taken away the labels that say which worker it is."""
+    metadata, status = pod["metadata"], pod.get("status", {})
+    try:
+        labels = metadata["labels"]
+        index, incarnation = int(labels[WORKER_LABEL]), int(labels[names.INCARNATION_LABEL])
+    except (KeyError, ValueError):
+        return None
+    containers = status.get("containerStatuses", [])
+    trainer: Object = next((one for one in containers if one["name"] == names.CONTAINER), {})
+    state, ip = trainer.get("state", {}), status.get("podIP")
+    has_run = ip and ("running" in state or "terminated" in state)
+    exit, disruption = _exit(status, state, job_uid), _disruption(status)
+    generation = metadata.get("annotations", {}).get(names.ROSTER_GENERATION, "")
+    return Worker(
+        index=index,
+        incarnation=incarnation,
+        node=pod["spec"].get("nodeName"),
+        address=f"{f'[{ip}]' if ':' in ip else ip}:{AGENT_PORT}" if has_run else None,
+        http=(ip, METRICS_PORT) if has_run else None,
+        warm=bool(trainer.get("started")),
+        waiting=None if has_run or exit else _waiting(status),
+        exit=exit,
+        lingering=bool(exit) and any("running" in one.get("state", {}) for one in containers),
+        delete_by=_time(metadata.get("deletionTimestamp")),
+        disruption=disruption,
+        node_lost=bool(disruption and disruption.reason in _NODE_LOST),
+        roster_generation=int(generation) if generation.isdecimal() else 0,
+    )
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
+def _why(item: Object, default: str) -> Why:
+    reason = item.get("reason") or default
+    return Why(reason, tail(item.get("message") or reason))
+
+
+def _waiting(status: Object) -> Why | None:
+    for condition in status.get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return _why(condition, "Unschedulable")
+    for container in [
+        *status.get("initContainerStatuses", ()),
+        *status.get("containerStatuses", ()),
+    ]:
+        waiting = container.get("state", {}).get("waiting")
+        if waiting and waiting.get("reason") not in _ORDINARY_WAITS:
+            return _why(waiting, "Waiting")
+    return None
+
+
+def _exit(status: Object, state: Object, job_uid: str) -> Exit | None:
+    """The trainer alone decides, unless the pod ended before it could run."""
+    ended, prefix = state.get("terminated"), ""
+    if not ended and status.get("phase") not in ("Failed", "Succeeded"):
+        return None
+    for container in [] if ended else status.get("initContainerStatuses", ()):
+        if container.get("state", {}).get("terminated", {}).get("exitCode"):
+            ended, prefix = (
+                container["state"]["terminated"],
+                f"init container {container['name']}: ",
+            )
+            break
+    ended = ended or {"exitCode": int(status["phase"] == "Failed")}
+    message = status.get("message") or ended.get("message", "")
+    report = Report.parse(ended.get("message", ""), job_uid)
+    return Exit(
+        code=ended["exitCode"],
+        at=_time(ended.get("finishedAt")) or _NEVER,
+        reason=status.get("reason") or ended.get("reason") or "Error",
+        message="" if report else prefix + tail(message),
+        report=report,
+    )
+
+
+def _disruption(status: Object) -> Why | None:
+    for condition in status.get("conditions", ()):
+        # The second is Kueue's word for it.
+        is_target = condition["type"] in ("DisruptionTarget", "TerminationTarget")
+        if is_target and condition["status"] == "True":
+            return _why(condition, "Disrupted")
+    # A pod that outgrew its own disk limit is "Evicted" too, and would do so again.
+    own_fault = status.get("reason") == "DeadlineExceeded" or (
+        status.get("reason") == "Evicted" and "limit" in status.get("message", "")
+    )
+    return _why(status, "") if status.get("reason") and not own_fault else None

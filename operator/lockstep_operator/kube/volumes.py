@@ -1,0 +1,83 @@
+"""What is mounted in a worker, and where its results go."""
+
+from lockstep_api.job import Job
+from lockstep_operator.kube import names
+from lockstep_operator.kube.client import Object
+
+RUN_DIR = "/lockstep/run"
+WORK_DIR = "/lockstep/work"
+JOB_FILE = "/lockstep/job/job.json"
+ROSTER_FILE = "/lockstep/roster/roster"
+
+
+def _run_path(job: Job) -> str:
+    return (job.spec.storage and job.spec.storage.path) or f"{job.name}-{job.uid[:8]}"
+
+
+def run_folder(job: Job) -> str | None:
+    """For people. A worker sees a claim's folder as RUN_DIR."""
+    if (storage := job.spec.storage) is None:
+        return None
+    root = storage.url.rstrip("/") if storage.url else f"pvc://{storage.claim_name}"
+    return f"{root}/{_run_path(job)}"
+
+
+def file_keys(job: Job) -> dict[str, str]:
+    """A ConfigMap's keys cannot hold slashes."""
+    return {path: f"file-{number}" for number, path in enumerate(sorted(job.spec.files))}
+
+
+class Volumes:
+    def __init__(self, job: Job) -> None:
+        self.volumes: list[Object] = []
+        self._mounts: dict[str, Object] = {}
+        self._claims: dict[str, str] = {}
+        spec, config_map = job.spec, names.name_for(job)
+        self._mount(self._volume("shm", emptyDir={"medium": "Memory"}), "/dev/shm")
+        if spec.storage and spec.storage.claim_name:
+            self._mount(self._claim(spec.storage.claim_name), RUN_DIR, subPath=_run_path(job))
+        elif not spec.storage:
+            self._mount(self._volume("run", emptyDir={}), RUN_DIR)
+        if spec.train:
+            self._add_agent_files(config_map)
+        if spec.files:
+            self._add_files(job, config_map)
+        for mount in spec.mounts:
+            options = mount.model_dump(include={"sub_path", "read_only"}, exclude_defaults=True)
+            self._mount(self._claim(mount.claim_name), mount.mount_path.rstrip("/"), **options)
+
+    @property
+    def mounts(self) -> list[Object]:
+        return list(self._mounts.values())
+
+    def _add_agent_files(self, config_map: str) -> None:
+        source = {"name": config_map, "items": [{"key": "job.json", "path": "job.json"}]}
+        self._mount(self._volume("job", configMap=source), JOB_FILE.rpartition("/")[0])
+        field = {"fieldPath": f"metadata.annotations['{names.ROSTER}']"}
+        roster = self._volume(
+            "roster", downwardAPI={"items": [{"path": "roster", "fieldRef": field}]}
+        )
+        self._mount(roster, ROSTER_FILE.rpartition("/")[0])
+
+    def _add_files(self, job: Job, config_map: str) -> None:
+        """One by one into an empty folder, so that the working directory stays writable."""
+        items = [{"key": key, "path": path} for path, key in file_keys(job).items()]
+        source = {"name": config_map, "items": items, "defaultMode": 0o755}
+        self._mount(self._volume("work", emptyDir={}), WORK_DIR)
+        files = self._volume("files", configMap=source)
+        for entry in sorted({path.partition("/")[0] for path in job.spec.files}):
+            self._mount(files, f"{WORK_DIR}/{entry}", subPath=entry)
+
+    def _claim(self, claim: str) -> str:
+        """One volume for each: some drivers hang on a claim that a pod lists twice."""
+        if claim not in self._claims:
+            name = f"claim-{len(self._claims)}"
+            self._claims[claim] = self._volume(name, persistentVolumeClaim={"claimName": claim})
+        return self._claims[claim]
+
+    def _volume(self, name: str, **source: object) -> str:
+        self.volumes.append({"name": f"lockstep-{name}", **source})
+        return f"lockstep-{name}"
+
+    def _mount(self, volume: str, path: str, **options: object) -> None:
+        self._mounts[path] = {"name": volume, "mountPath": path, **options}
