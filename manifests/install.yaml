@@ -155,7 +155,7 @@ spec:
                 description: As on a container.
               files:
                 type: object
-                maxProperties: 200
+                maxProperties: 100
                 description: Text by relative path, 200 KiB in all. It fills the working directory and
                   is importable.
                 additionalProperties:
@@ -826,18 +826,18 @@ spec:
                 properties:
                   step:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     default: 0
                     description: Updates finished.
                   totalSteps:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     description: Updates in all.
                   epoch:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     description: Epochs finished.
                   loss:
@@ -860,7 +860,7 @@ spec:
                     description: Recent throughput over all workers.
                   etaSeconds:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     description: The time left at the recent pace.
                   metrics:

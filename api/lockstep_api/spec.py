@@ -10,7 +10,7 @@ from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
 from lockstep_api.train import Count, Text, Train, Whole
 
 MAX_WORKERS = 1024
-MAX_FILES = 200
+MAX_FILES = 100  # any more, and the rule on their total size is over the cost limit of CEL
 MAX_FILE_BYTES = 200 * 1024
 
 # Segments of ordinary characters; none is "." or starts with "..".

@@ -14,7 +14,7 @@ from lockstep_api.text import printable
 State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
-_INT64 = 2**63 - 1
+_LARGEST = 2**53  # the API server compares bounds as floats
 
 # The Prometheus name, field and help of the figures that workers and the operator both export.
 PROGRESS_METRICS = (
@@ -31,11 +31,11 @@ PROGRESS_METRICS = (
 
 
 class Progress(Record):
-    step: int = Field(default=0, ge=0, le=_INT64)
+    step: int = Field(default=0, ge=0, le=_LARGEST)
     """Updates finished."""
-    total_steps: int | None = Field(default=None, ge=0, le=_INT64)
+    total_steps: int | None = Field(default=None, ge=0, le=_LARGEST)
     """Updates in all."""
-    epoch: int | None = Field(default=None, ge=0, le=_INT64)
+    epoch: int | None = Field(default=None, ge=0, le=_LARGEST)
     """Epochs finished."""
     loss: float | None = None
     """The step's mean loss over all workers. Absent if it is not finite."""
@@ -49,7 +49,7 @@ class Progress(Record):
     """The last evaluation's top-1 accuracy."""
     samples_per_second: float | None = None
     """Recent throughput over all workers."""
-    eta_seconds: int | None = Field(default=None, ge=0, le=_INT64)
+    eta_seconds: int | None = Field(default=None, ge=0, le=_LARGEST)
     """The time left at the recent pace."""
     metrics: dict[str, float] = Field(default={}, max_length=MAX_METRICS)
     """Further figures, the recipe's own among them."""

@@ -136,7 +136,7 @@ spec:
                 description: As on a container.
               files:
                 type: object
-                maxProperties: 200
+                maxProperties: 100
                 description: Text by relative path, 200 KiB in all. It fills the working directory and
                   is importable.
                 additionalProperties:
@@ -807,18 +807,18 @@ spec:
                 properties:
                   step:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     default: 0
                     description: Updates finished.
                   totalSteps:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     description: Updates in all.
                   epoch:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     description: Epochs finished.
                   loss:
@@ -841,7 +841,7 @@ spec:
                     description: Recent throughput over all workers.
                   etaSeconds:
                     type: integer
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     description: The time left at the recent pace.
                   metrics:

@@ -40,7 +40,9 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
     }
     # What the operator relies on, whatever the template says.
     fixed = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
-    pod: Object = merge(merge(ours, job.spec.template or {}), fixed | {"spec": {"restartPolicy": "Never"}})
+    pod: Object = merge(
+        merge(ours, job.spec.template or {}), fixed | {"spec": {"restartPolicy": "Never"}}
+    )
     try:
         _set_threads(trainer_of(pod), job.spec.processes)
     except (LookupError, TypeError, AttributeError, StopIteration):

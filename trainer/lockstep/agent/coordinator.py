@@ -28,7 +28,7 @@ class Coordinator:
         self._down_since: float | None = None
         self._last_order: Order | None = None
         self._unexplained = 0
-        self._informed = False
+        self._informed = self._fell_back = False
 
     def note(self, standing: Standing) -> None:
         """Keeps what a later standing of the same worker might no longer say."""
@@ -62,8 +62,10 @@ class Coordinator:
         if newest and (known is None or _age(newest) >= _age(known)):
             self._figures = newest
             if (known is None or newest.round > known.round) and newest.round == self._ledger.round:
-                self._ledger.steps_lost += max(0, self._step - newest.first_step)
-                self._step = newest.first_step
+                # Otherwise a step that only the dead rank had finished would count.
+                if self._fell_back:
+                    self._ledger.steps_lost += max(0, self._step - newest.first_step)
+                self._step, self._fell_back = newest.first_step, False
             if self._is_training() and newest.progress.step > newest.first_step:
                 self._recovered(now)
         if self._is_training() or not self._rounds.order.running:
@@ -118,6 +120,7 @@ class Coordinator:
         after = self._rounds.order
         if after.running and after.running == before.running:
             return
+        self._fell_back |= bool(after.round and after.round.resume)
         planned = before.pause or (before.round and before.round.farewell)
         broke = before.running and not planned
         inherited_broken = self._last_order is None and not after.pause

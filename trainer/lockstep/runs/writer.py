@@ -94,6 +94,8 @@ class Writer:
 
     def log(self, entry: dict[str, Any]) -> None:
         self._journal.add(entry)
+        if not self._folder.is_remote:
+            self._file_lane.wake()
 
     def log_images(self, step: int, images: torch.Tensor) -> None:
         if images.dim() != 4 or images.shape[1] not in (1, 3):
@@ -103,9 +105,12 @@ class Writer:
             )
         self._journal.add_images(step, images)
 
-    def write_weights(self, name: str, model: nn.Module) -> None:
+    def queue_weights(self, name: str, model: nn.Module) -> None:
         weights = packing.map_tensors(model.state_dict(), lambda _, tensor: tensor.cpu())
         self._queue(name, packing.to_bytes(weights))
+
+    def settle(self) -> None:
+        """Waits for the log and the queued files, unless the store is known to be in trouble."""
         self._file_lane.wake()
         if not self._file_lane.error:
             self._file_lane.settle()
@@ -142,7 +147,7 @@ class Writer:
         """Waits for as long as it takes: the trained weights exist nowhere else."""
         self.save(step, export)
         self._wait_until_written(sleep)
-        self.write_weights("model.pt", model)
+        self.queue_weights("model.pt", model)
         self._queue(_RESULT, json.dumps(result, indent=2).encode() + b"\n")
         self._wait_until_written(sleep)
 

@@ -71,8 +71,9 @@ class Loop:
         if self._writer and self._monitor:
             self._monitor.log_evaluation(scores)
             if best:
-                with group.pulse.during(Activity.WAITING_FOR_STORAGE):
-                    self._writer.write_weights("best.pt", state.exported_model)
+                self._writer.queue_weights("best.pt", state.exported_model)
+            with group.pulse.during(Activity.WAITING_FOR_STORAGE):
+                self._writer.settle()
         # No rank may count this evaluation as done while its results are only in one's memory.
         group.barrier()
         self._books.commit_evaluation(scores.figures, best)

@@ -1,0 +1,72 @@
+"""Workers run users' code, so nothing that one says is trusted to be small, prompt or harmless."""
+
+import asyncio
+import json
+
+import pytest
+
+from lockstep_api.ledger import Failure
+from lockstep_api.report import Report
+from lockstep_api.status import Progress
+from lockstep_operator import polling
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"jobUid": "another"},
+        {"progress": {"step": -1}},
+        {"progress": {"step": 10**30}},
+        {"progress": {"metrics": {str(number): 0 for number in range(65)}}},
+        {"padding": "x" * 70_000},
+    ],
+)
+def test_a_report_out_of_bounds_is_ignored(fields):
+    assert Report.parse(json.dumps({"jobUid": "uid"} | fields), "uid") is None
+
+
+def test_text_is_cut_and_disarmed_and_newer_fields_are_ignored():
+    text = json.dumps({"jobUid": "uid", "message": "x" * 9000 + "\x1b[2J\x07end", "novelty": 1})
+    message = Report.parse(text, "uid").message
+    assert len(message) == 2000 and message.endswith("?[2J?end")
+
+
+def test_the_largest_report_still_fits_a_termination_message():
+    text, metrics = '\n"é' * 2000 + "the end", {"é" * 60 + str(n): 1 / 3 for n in range(64)}
+    failure = Failure(worker=0, reason="Exception", message=text)
+    report = Report(
+        job_uid="uid",
+        message=text,
+        last_failure=failure,
+        notices=[text] * 8,
+        progress=Progress(step=3, metrics=metrics),
+    )
+    message = report.termination_message()
+    kept = Report.parse(message, "uid")
+    assert len(message.encode()) <= 4096
+    assert kept.progress.step == 3 and kept.last_failure.message.endswith("the end")
+
+
+@pytest.mark.parametrize(
+    ("answer", "hangs_up", "expected"),
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\nbody", True, b"body"),
+        (b"HTTP/1.0 302 Found\r\nLocation: /\r\n\r\n", True, None),
+        (b"HTTP/1.0 200 OK\r\n\r\n" + bytes(100_000), True, None),
+        (b"HTTP/1.0 200 OK\r\n\r\nand then nothing", False, None),
+    ],
+    ids=["plain", "redirect", "endless", "slow"],
+)
+def test_a_poll_is_bounded(answer, hangs_up, expected):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(answer)
+        if not hangs_up:
+            await reader.read()
+        writer.close()
+
+    async def ask():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+            return await polling.get(server.sockets[0].getsockname(), "/report")
+
+    assert asyncio.run(ask()) == expected

@@ -1,0 +1,76 @@
+"""The README's route: `helm install`, `kubectl apply`, `kubectl get`."""
+
+import time
+
+from tests.harness.prometheus import prometheus
+from tests.harness.tools import ROOT
+
+EXAMPLE = ROOT / "manifests/examples/digits.yaml"
+KINDS = "pods,services,configmaps,networkpolicies"
+
+
+def test_the_example_trains_on_two_nodes_and_leaves_nothing(restricted_namespace):
+    namespace, rows = restricted_namespace, []
+    namespace.kubectl("apply", "-f", EXAMPLE)
+    job = namespace.job("digits")
+
+    def watch():
+        head, row = namespace.kubectl("get", "tj").stdout.splitlines()
+        assert head.split() == [
+            "NAME",
+            "STATE",
+            "WORKERS",
+            "STEP",
+            "LOSS",
+            "ACCURACY",
+            "ETA",
+            "REASON",
+            "AGE",
+        ]
+        if len(row.split()) == len(head.split()):
+            rows.append(dict(zip(head.split(), row.split(), strict=True)))
+        time.sleep(0.3)
+        return job.status().get("completionTime")
+
+    job.wait_for(watch, "the end", 240)
+    status = job.wait_status(state="Succeeded", failures=0, disruptions=0)
+    assert status["progress"]["validationAccuracy"] >= 0.97
+    assert len({pod["spec"]["nodeName"] for pod in job.pods()}) == 2
+    assert {(row["STATE"], row["WORKERS"], row["REASON"]) for row in rows} == {
+        ("Running", "2", "Training")
+    }
+    assert len({row["STEP"] for row in rows}) > 1 and len({row["LOSS"] for row in rows}) > 1
+    assert all(0 <= float(row["ACCURACY"]) <= 1 for row in rows)
+    assert "validation accuracy" in namespace.logs(job.pods()[1])
+    reasons = {"Starting", "Training", "Completed"}
+    job.wait_for(lambda: reasons <= {event["reason"] for event in job.events()}, "the Events")
+
+    namespace.kubectl("delete", "-f", EXAMPLE)
+
+    def only_the_clusters_own():
+        return namespace.kubectl("get", KINDS, "-oname").stdout.split() == [
+            "configmap/kube-root-ca.crt"
+        ]
+
+    job.wait_for(only_the_clusters_own, "the clean-up")
+
+
+def test_prometheus_scrapes_the_same_figures_from_every_worker(cluster, kube, namespace, tmp_path):
+    endless = EXAMPLE.read_text().replace("epochs: 30", "epochs: 100000")
+    namespace.kubectl("apply", "-f-", input=endless)
+    job, labels = namespace.job("digits"), f'{{namespace="{namespace.name}",training_job="digits"}}'
+    with prometheus(kube, tmp_path) as query:
+        for name in (
+            "train_loss",
+            "train_accuracy_ratio",
+            "learning_rate",
+            "validation_accuracy_ratio",
+        ):
+            job.wait_for(lambda name=name: len(query(f"lockstep_{name}{labels}")) == 2, name)
+        rates = [float(series["value"][1]) for series in query(f"lockstep_learning_rate{labels}")]
+        assert all(0.04 < rate <= 0.05 for rate in rates)
+        job.wait_for(lambda: query(f"lockstep_job_step{labels} > 0"), "the operator's copy")
+        assert sorted(series["value"][1] for series in query("lockstep_operator_leader")) == [
+            "0",
+            "1",
+        ]

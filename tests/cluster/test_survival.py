@@ -1,0 +1,97 @@
+"""One job with no storage goes through every kind of loss that a cluster can inflict."""
+
+import pytest
+
+from tests.harness.jobs import manifest, paced
+from tests.harness.kube import attempt_of, index_of
+
+STEPS = 2000
+
+
+class Ordeal:
+    def __init__(self, job):
+        self.job, self._step = job, 0
+
+    def _status(self):
+        status = self.job.status()
+        step = status.get("progress", {}).get("step", 0)
+        assert step >= self._step and status.get("state") != "Failed", self.job.describe()
+        self._step = step
+        return status
+
+    def trains_with(self, count, *, without=()):
+        """Waits for that many members, and then for a step that they all took."""
+        gone = {(index_of(pod), attempt_of(pod)) for pod in without}
+
+        def whole():
+            status = self._status()
+            members = status.get("bookkeeping", {}).get("members", [])
+            ids = {(member["worker"], member["incarnation"]) for member in members}
+            return len(ids) == count and not ids & gone and status["state"] == "Running"
+
+        self.job.wait_for(whole, f"{count} members", 150)
+        before = self._step
+        self.job.wait_for(lambda: whole() and self._step > before + 8, "headway")
+
+    def pods_on(self, node):
+        return [pod for pod in self.job.live_pods() if pod["spec"].get("nodeName") == node]
+
+
+@pytest.mark.timeout(900)
+def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
+    cluster, kube, namespace, tmp_path, start
+):
+    tmp_path.chmod(0o755)
+    shared = {
+        "containers": [{"name": "trainer", "volumeMounts": [{"name": "t", "mountPath": "/test"}]}],
+        "volumes": [{"name": "t", "hostPath": {"path": str(tmp_path)}}],
+    }
+    spec = paced(STEPS, params={"seconds": 0.3}, workers=3, minWorkers=1)
+    hurry = [{"name": "HURRY", "value": "/test/hurry"}]
+    job = namespace.submit(manifest(env=hurry, template={"spec": shared}, **spec))
+    ordeal = Ordeal(job)
+    ordeal.trains_with(3)
+
+    lost = job.pods()[:1]
+    namespace.delete_pod(lost[0], grace=0)
+    ordeal.trains_with(3, without=lost)
+
+    lost = ordeal.pods_on("node2")
+    kube.kubectl("drain", "node2", "--delete-emptydir-data", "--pod-selector=lockstep.dev/job")
+    ordeal.trains_with(3, without=lost)
+    kube.kubectl("uncordon", "node2")
+    disruptions = 1 + len(lost)
+
+    for size in (2, 4):
+        namespace.kubectl("scale", "tj/job", f"--replicas={size}")
+        ordeal.trains_with(size)
+    assert job.status()["disruptions"] == disruptions
+
+    lost = ordeal.pods_on("node1")  # the oldest, so the leader is among them
+    assert len(lost) == 2
+    cluster.control("node-stop", "node1")
+    ordeal.trains_with(4, without=lost)
+    cluster.control("node-start", "node1")
+    job.wait_for(lambda: len(job.pods()) == 4, "the node to clear its pods")
+    job.wait_for(lambda: not kube.get("/api/v1/nodes/node1")["spec"].get("taints"), "the node")
+    namespace.evict(moved := job.pods()[0])
+    ordeal.trains_with(4, without=[moved])
+    disruptions += len(lost) + 1
+
+    # The leader is on the far side, where it trains on for nothing until the link is back.
+    lost = ordeal.pods_on("node2")
+    assert len(lost) == 3
+    cluster.control("node-link", "node2", "down")
+    ordeal.trains_with(4, without=lost)
+    cluster.control("node-link", "node2", "up")
+    job.wait_for(lambda: len(job.pods()) == 4, "the cut-off workers to leave")
+    ordeal.trains_with(4)
+
+    (tmp_path / "hurry").touch()
+    status = job.wait_status(
+        240, state="Succeeded", failures=0, disruptions=disruptions + len(lost)
+    )
+    calm = start(spec | {"workers": 1}, env={"HURRY": str(tmp_path)}).finish().status["progress"]
+    assert status["bookkeeping"]["ledger"]["stepsLost"] == 0
+    for figure in ("step", "loss", "validationLoss"):
+        assert status["progress"][figure] == pytest.approx(calm[figure], rel=1e-4)

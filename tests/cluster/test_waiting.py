@@ -1,0 +1,90 @@
+"""Jobs that mostly wait. All start together, so that their waits overlap."""
+
+from datetime import datetime
+
+import pytest
+
+from tests.harness.jobs import manifest, paced, source, train
+
+SECRET = {"secretKeyRef": {"name": "absent", "key": "key"}}
+SECRET_VOLUME = {
+    "containers": [{"name": "trainer", "volumeMounts": [{"name": "s", "mountPath": "/s"}]}],
+    "volumes": [{"name": "s", "secret": {"secretName": "absent"}}],
+}
+STUCK = {
+    "gpus": ({"gpusPerWorker": 999}, "Insufficient nvidia.com/gpu"),
+    "claim": ({"storage": {"claimName": "absent"}}, 'persistentvolumeclaim "absent" not found'),
+    "secret": ({"env": [{"name": "A", "valueFrom": SECRET}]}, 'secret "absent" not found'),
+    "volume": ({"template": {"spec": SECRET_VOLUME}}, 'secret "absent" not found'),
+    "image": ({"image": "localhost/absent:1"}, "localhost/absent:1"),
+}
+
+
+@pytest.fixture(scope="module")
+def namespace(module_namespace, images):
+    for name, (spec, _) in STUCK.items():
+        module_namespace.submit(manifest(name, train=train(), hangTimeoutSeconds=1, **spec))
+    index = {"fieldRef": {"fieldPath": "metadata.labels['lockstep.dev/worker']"}}
+    delay = {
+        "name": "delay",
+        "image": images["trainer"],
+        "env": [{"name": "WORKER", "valueFrom": index}],
+        "command": ["sh", "-c", "test $WORKER != 0 || sleep 30"],
+    }
+    late = {
+        "workers": 2,
+        "hangTimeoutSeconds": 5,
+        "template": {"spec": {"initContainers": [delay]}},
+    }
+    module_namespace.submit(manifest("late-train", train=train(), **late))
+    script = {"files": source("all_reduce"), "command": ["python", "all_reduce.py"]}
+    module_namespace.submit(manifest("late-command", **script, **late))
+    return module_namespace
+
+
+def test_a_45_second_save_completes_after_sigterm_and_is_resumed(
+    cluster, kube, namespace, tmp_path
+):
+    tmp_path.chmod(0o777)
+    access = {"accessModes": ["ReadWriteMany"], "storageClassName": namespace.name}
+    volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(tmp_path)}, **access}
+    kube.call(
+        "POST", "/api/v1/persistentvolumes", {"metadata": {"name": namespace.name}, "spec": volume}
+    )
+    claim = {"resources": {"requests": {"storage": "1Gi"}}, **access}
+    namespace.create("persistentvolumeclaims", {"metadata": {"name": "runs"}, "spec": claim})
+    storage = {"claimName": "runs", "path": "my run"}
+    job = namespace.submit(manifest("saver", **paced(params={"save_seconds": 45}, storage=storage)))
+    job.wait_for(job.step, "a step")
+    before = job.step()
+    namespace.delete_pod(job.pods()[0])
+    job.wait_status(state="Recovering", saying="to finish saving")
+    job.wait_status(state="Running", failures=0, disruptions=1)
+
+    (manifest_file,) = tmp_path.glob("my run/checkpoints/*/manifest.json")
+    saved = int(manifest_file.parent.name[5:14])
+    assert saved >= before and job.status()["bookkeeping"]["ledger"]["stepsLost"] == 0
+    assert f"resuming from the checkpoint of step {saved}" in namespace.logs(job.live_pods()[0])
+    job.delete()
+
+
+@pytest.mark.parametrize("name", STUCK)
+def test_a_job_that_cannot_start_says_why_until_its_deadline(namespace, name):
+    job, message = namespace.job(name), STUCK[name][1]
+    job.wait_status(state="Pending", saying=message)
+    job.edit(startDeadlineSeconds=1)
+    job.wait_status(
+        state="Failed", reason="StartDeadlineExceeded", saying=message, failures=0, disruptions=0
+    )
+    job.wait_pods(0)
+
+
+@pytest.mark.parametrize("name", ["late-train", "late-command"])
+def test_a_late_worker_0_causes_no_restart(namespace, name):
+    job = namespace.job(name)
+    job.wait_status(state="Succeeded", failures=0, disruptions=0)
+    late, prompt = (pod["status"]["containerStatuses"][0]["state"] for pod in job.pods())
+    began = [
+        datetime.fromisoformat(next(iter(state.values()))["startedAt"]) for state in (late, prompt)
+    ]
+    assert (began[0] - began[1]).total_seconds() > 20

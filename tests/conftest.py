@@ -1,0 +1,41 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.harness.local import Run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tests of one folder share a server, so they go to one process.
+_SHARING = ("cluster", "kube")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in _SHARING:
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+    items.sort(key=lambda item: item.path.parent.name != "cluster")
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skips a test that this machine cannot run. In CI, where every test must run, it fails."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `lockstep run`, each time in a new folder, and ends what is left afterwards."""
+    runs, numbers = [], itertools.count()
+
+    def start(spec, **options):
+        runs.append(Run(tmp_path / str(next(numbers)), spec, **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.close()

@@ -1,0 +1,36 @@
+"""Manifests for tests."""
+
+from tests.harness.tools import ROOT
+
+SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.9}
+
+
+def manifest(name="job", **spec):
+    metadata = {"name": name}
+    return {
+        "apiVersion": "lockstep.dev/v1",
+        "kind": "TrainingJob",
+        "metadata": metadata,
+        "spec": spec,
+    }
+
+
+def train(**fields):
+    defaults = {"recipe": "classifier", "batchSize": 64, "optimizer": SGD}
+    if "recipe" not in fields:
+        defaults["params"] = {"model": "mlp"}
+    if "epochs" not in fields:
+        defaults["steps"] = 20
+    return {key: value for key, value in (defaults | fields).items() if value is not None}
+
+
+def source(name):
+    """A module of `tests/recipes` as `spec.files`."""
+    return {f"{name}.py": (ROOT / f"tests/recipes/{name}.py").read_text()}
+
+
+def paced(steps=100_000, *, params=None, **spec):
+    settings = train(
+        recipe="paced:build", params=params or {}, steps=steps, evaluate={"everySteps": 100}
+    )
+    return {"files": source("paced"), "train": settings, **spec}

@@ -1,0 +1,158 @@
+from datetime import timedelta
+
+import pytest
+
+from lockstep_api.ledger import Failure, Ledger
+from lockstep_api.report import Report
+from lockstep_api.status import Progress
+from lockstep_operator.policy.gang import HOLD_SECONDS
+from lockstep_operator.policy.model import Why
+from tests.policy.world import COMMAND, TRAIN, World, running
+
+
+def roster(world):
+    published = world.rosters[-1]
+    members = [(*m.id, "leaving") if m.leaving else m.id for m in published.roster.members]
+    return published.leader, members, published.roster.quorum
+
+
+def test_retries_back_off():
+    world, waits = World(backoffLimit=12, **COMMAND), []
+    world.settle()
+    for _ in range(11):
+        world.end(world.live()[0], 1)
+        wake_at = world.settle().wake_at or world.now
+        waits.append((wake_at - world.now).total_seconds())
+        world.settle(waits[-1])
+    assert waits == [0, 1, 3, 7, 15, 31, 63, 127, 255, 300, 300]
+
+
+def test_headway_renews_the_budget():
+    world = running(backoffLimit=1, **TRAIN)
+    for step, state in [(5, "Recovering"), (6, "Recovering"), (6, "Failed")]:
+        world.know(report=Report(job_uid="uid", phase="Training", progress=Progress(step=step)))
+        world.run()
+        world.settle()
+        world.end(world.live()[0], 137)
+        world.settle()
+        assert world.status.state == state
+    assert world.status.failures == 3
+
+
+@pytest.mark.parametrize(
+    ("exits", "culprit"),
+    [
+        ([{"after": 1}, {"after": 0}], 1),
+        ([{"message": "Connection closed by peer"}, {"after": 1}], 1),
+        ([{}, {"code": 139}], 1),
+        ([{}, {"reason": "OOMKilled", "message": "Broken pipe"}], 1),
+        ([{}, {}], 0),
+    ],
+)
+def test_the_first_culprit(exits, culprit):
+    world = running(workers=2, **COMMAND)
+    for index, exit in enumerate(map(dict, exits)):
+        at = world.now + timedelta(seconds=exit.pop("after", 0))
+        world.end((index, 0), exit.pop("code", 1), at=at, **exit)
+    world.settle()
+    world.settle(2)
+    assert (world.status.last_failure.worker, world.status.failures) == (culprit, 1)
+
+
+def test_exiting_0_on_eviction_is_not_success():
+    world = running(**COMMAND)
+    world.delete((0, 0))
+    world.end((0, 0), 0)
+    world.settle()
+    assert (world.status.state, world.status.disruptions, world.live()) == (
+        "Recovering",
+        1,
+        [(0, 1)],
+    )
+
+
+def test_scaling_a_command_job_restarts_it_once_the_old_workers_have_stopped():
+    world = running(**COMMAND)
+    world.edit(workers=2)
+    world.settle()
+    assert world.live() == []
+    world.end((0, 0), 143)
+    world.settle()
+    assert (world.live(), world.status.failures, world.status.disruptions) == (
+        [(0, 1), (1, 1)],
+        0,
+        0,
+    )
+
+
+def test_only_the_lost_worker_is_replaced_and_it_stays_on_the_roster_while_it_runs():
+    world = running(workers=3, minWorkers=2, **TRAIN)
+    world.delete((0, 0))
+    world.settle()
+    assert world.live() == [(0, 1), (1, 0), (2, 0)]
+    assert roster(world) == ((1, 0), [(0, 0, "leaving"), (1, 0), (2, 0)], 2)
+    world.end((0, 0), 143)
+    world.run((0, 1), warm=False)
+    world.settle()
+    assert roster(world) == ((1, 0), [(1, 0), (2, 0)], 2)
+    world.run((0, 1))
+    world.settle()
+    assert roster(world) == ((1, 0), [(1, 0), (2, 0), (0, 1)], 2)
+    assert (world.status.state, world.status.failures, world.status.disruptions) == (
+        "Running",
+        0,
+        1,
+    )
+
+
+def test_a_worker_that_is_cut_off_is_replaced_elsewhere_and_never_heard_again():
+    world = running(workers=2, **TRAIN)
+    world.know(cut_off=frozenset({(0, 0)}))
+    world.settle()
+    assert world.created[-1].avoid_node == "node" and roster(world) == ((1, 0), [(1, 0)], 2)
+    world.know(cut_off=frozenset())
+    world.end((0, 0), 0, report=Report(job_uid="uid", phase="Succeeded"))
+    world.settle()
+    assert (world.status.state, world.status.disruptions) == ("Recovering", 1)
+
+
+def test_a_job_that_is_scaled_up_trains_on_while_the_newcomer_is_pending():
+    world = running(workers=2, **TRAIN)
+    world.edit(workers=3)
+    world.settle()
+    world.change((2, 1), waiting=Why("Unschedulable", "no GPUs"))
+    world.settle(10 * HOLD_SECONDS)
+    assert (
+        world.status.state == "Running" and "on 2 of 3; worker 2: no GPUs" in world.status.message
+    )
+
+
+def test_part_of_a_gang_is_not_held_for_ever():
+    world = World(workers=2, **COMMAND)
+    world.settle()
+    world.run((0, 0))
+    world.settle()
+    world.settle(HOLD_SECONDS)
+    assert world.live() == [] and "only 1 of 2 workers found a node" in world.status.message
+    world.end((0, 0), 143)
+    world.settle(60)
+    assert (world.live(), world.status.failures, world.status.disruptions) == (
+        [(0, 1), (1, 1)],
+        0,
+        0,
+    )
+
+
+def test_reports_count_once_and_in_any_order():
+    world, failure = running(**TRAIN), Failure(worker=0, reason="Hang")
+    for step, failures in [(9, 2), (4, 1), (9, 2)]:
+        ledger, progress = Ledger(process_failures=failures), Progress(step=step, loss=float("nan"))
+        world.know(
+            report=Report(job_uid="uid", ledger=ledger, progress=progress, last_failure=failure)
+        )
+        world.settle()
+        assert (world.status.failures, world.status.progress.step, world.status.progress.loss) == (
+            2,
+            9,
+            None,
+        )

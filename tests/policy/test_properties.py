@@ -1,0 +1,136 @@
+"""Random pod events, edits, stale views and operator deaths, against what must always hold."""
+
+from datetime import timedelta
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from lockstep_operator.policy.model import Why
+from tests.policy.world import COMMAND, TRAIN, World
+
+PICK = st.integers(0, 11)
+
+
+class Cluster(RuleBasedStateMachine):
+    @initialize(
+        kind=st.sampled_from([COMMAND, TRAIN, TRAIN | {"minWorkers": 1}]), size=st.integers(1, 3)
+    )
+    def submit(self, kind, size):
+        self.world = World(workers=size, backoffLimit=2, **kind)
+        self.cache, self.final = {}, None
+        self.crashed, self.disrupted = set(), set()
+        self.reconcile(stale=set(), dies_after=99)
+
+    def pick(self, number, wanted):
+        ids = sorted(id for id, worker in self.world.workers.items() if wanted(worker))
+        return [ids[number % len(ids)]] if ids else []
+
+    def incident(self, id):
+        """Whatever happens to the workers of one attempt is one incident."""
+        return id[1] if self.world.job.spec.command else id
+
+    @rule(stale=st.sets(st.integers(0, 3)), dies_after=st.sampled_from([0, 1, 2, 99, 99, 99]))
+    def reconcile(self, stale, dies_after):
+        """The view of the `stale` indices lags, but never goes back, and has the operator's own writes."""
+        world = self.world
+        lagging = {id: worker for id, worker in self.cache.items() if id[0] in stale}
+        self.cache = world.workers | lagging
+        decision = world.decide(self.cache)
+        for action in decision.actions[:dies_after]:
+            before = dict(world.workers)
+            world.apply(action)
+            for id in before.keys() - world.workers.keys():
+                del self.cache[id]
+            self.cache |= {id: w for id, w in world.workers.items() if w is not before.get(id)}
+        if dies_after < len(decision.actions):
+            self.cache = {}
+
+    @rule()
+    def start_all(self):
+        self.world.run()
+
+    @rule(number=PICK, warm=st.booleans())
+    def start(self, number, warm):
+        for id in self.pick(number, lambda w: not (w.exit or w.deleting or w.warm)):
+            self.world.run(id, warm=warm)
+
+    @rule(number=PICK, code=st.sampled_from([0, 1, 137]))
+    def exit(self, number, code):
+        for id in self.pick(number, lambda w: w.running and not w.node_lost):
+            worker = self.world.workers[id]
+            if (code or self.world.job.spec.train) and not (worker.deleting or worker.disruption):
+                self.crashed.add(self.incident(id))
+            self.world.end(id, code)
+
+    @rule(number=PICK, how=st.sampled_from(["delete", "force", "preempt", "node"]))
+    def disrupt(self, number, how):
+        for id in self.pick(number, lambda w: not w.deleting):
+            self.disrupted.add(self.incident(id))
+            if how == "force":
+                del self.world.workers[id]
+            elif how == "delete":
+                self.world.delete(id)
+            else:
+                self.world.change(id, disruption=Why("Gone", ""), node_lost=how == "node")
+
+    @rule(number=PICK)
+    def collect(self, number):
+        for id in self.pick(number, lambda w: w.deleting and not w.running):
+            del self.world.workers[id]
+
+    @rule(
+        edit=st.sampled_from(
+            [{"suspend": True}, {"suspend": False}, *({"workers": n} for n in (1, 2, 4))]
+        )
+    )
+    def edit(self, edit):
+        self.world.edit(**edit)
+
+    @rule(seconds=st.sampled_from([1, 3, 45, 400]))
+    def wait(self, seconds):
+        self.world.now += timedelta(seconds=seconds)
+
+    @precondition(lambda self: not self.world.job.spec.suspend)
+    @rule()
+    def calm_down(self):
+        """Left in peace, a job that has not ended gets all its workers and runs."""
+        world = self.world
+        for _ in range(4):
+            world.workers = {id: w for id, w in world.workers.items() if not w.deleting}
+            world.run()
+            world.settle(100)
+            world.settle(3)
+        self.cache = {}
+        assert world.status.finished or world.status.state == "Running"
+
+    @invariant()
+    def one_live_pod_for_each_index(self):
+        indices = [id[0] for id in self.world.live() if not self.world.workers[id].node_lost]
+        assert len(indices) == len(set(indices))
+
+    @invariant()
+    def attempts_never_overlap(self):
+        def may_run(worker):
+            given_up = worker.node_lost or (worker.deleting and worker.delete_by < self.world.now)
+            return not (worker.exit or given_up)
+
+        if self.world.job.spec.command:
+            assert len({w.incarnation for w in self.world.workers.values() if may_run(w)}) <= 1
+
+    @invariant()
+    def a_finished_job_stays_finished(self):
+        status = self.world.status
+        now = status.state, status.failures, status.disruptions, len(self.world.created)
+        assert self.final in (None, now)
+        self.final = now if status.finished else None
+
+    @invariant()
+    def no_incident_counts_twice(self):
+        status = self.world.status
+        assert status.failures <= len(self.crashed) and status.disruptions <= len(self.disrupted)
+        assert status.failures + status.disruptions <= len(self.crashed | self.disrupted)
+
+
+TestCluster = Cluster.TestCase
+TestCluster.settings = settings(max_examples=300, stateful_step_count=40)

@@ -1,0 +1,127 @@
+"""A recipe with dropout, batch norm and an EMA, which hurts itself as $FAULTS/faults.json says."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import lockstep
+from lockstep.data.arrays import digits
+
+
+def _inside(function):
+    return any(
+        frame.f_code.co_name == function for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+class Saboteur:
+    """Part of the training state, so that it knows the step and sees saves and transfers."""
+
+    def __init__(self):
+        self.folder = Path(os.environ["FAULTS"]) if "FAULTS" in os.environ else None
+        plan = json.loads((self.folder / "faults.json").read_text()) if self.folder else []
+        self.faults, self.step = dict(enumerate(plan)), 0
+
+    def reach(self, when):
+        rank = int(os.environ["RANK"]) if self.faults else None
+        for number, fault in list(self.faults.items()):
+            due = fault["step"] == self.step if fault.get("always") else fault["step"] <= self.step
+            if (
+                due
+                and fault["when"] == when
+                and fault.get("rank") in (None, rank)
+                and self._claim(number)
+            ):
+                self._strike(fault)
+
+    def _claim(self, number):
+        if self.faults[number].get("always") or self.faults[number]["how"] == "slow":
+            return True
+        del self.faults[number]
+        try:
+            (self.folder / f"fired-{number}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def _strike(self, fault):
+        how = fault["how"]
+        if how == "raise":
+            raise ValueError("a planned fault")
+        if how == "exit":
+            sys.exit(fault["code"])
+        if how in ("sleep", "slow"):
+            time.sleep(fault["seconds"])
+            return
+        strike = (os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+        if fault["when"] in ("soon", "saving"):
+            threading.Timer(fault.get("delay", 0), os.kill, strike).start()
+        else:
+            os.kill(*strike)
+
+    def commit(self, context):
+        self.step = context.step
+        self.reach("commit")
+        if self.folder:
+            with (self.folder / "commits").open("a") as log:
+                log.write(f"{os.getpid()} {self.step} {time.monotonic()}\n")
+
+    def state_dict(self):
+        if _inside("save"):
+            self.reach("saving")
+        elif _inside("_take_part"):
+            self.reach("sending")
+        return {"step": self.step}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+        if not _inside("_resume"):
+            self.reach("receiving")
+
+
+def build(width=32, dropout=0.2, norm=True):
+    saboteur, data = Saboteur(), digits()
+    model = nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(64, width),
+        nn.BatchNorm1d(width) if norm else nn.Identity(),
+        nn.ReLU(),
+        nn.Dropout(dropout),
+        nn.Linear(width, 10),
+    )
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    ema.register_state_dict_pre_hook(
+        lambda *_: saboteur.reach("finish") if _inside("finish") else None
+    )
+
+    def loss(model, batch):
+        logits = model(batch[0])
+        saboteur.reach("forward" if model.training else "validation")
+        if model.training:
+            saboteur.reach("soon")
+            logits.register_hook(lambda _: saboteur.reach("backward"))
+        accuracy = (logits.argmax(1) == batch[1]).float().mean()
+        return {"loss": torch.nn.functional.cross_entropy(logits, batch[1]), "accuracy": accuracy}
+
+    def on_step(context):
+        ema.update_parameters(model)
+        saboteur.commit(context)
+
+    return lockstep.Recipe(
+        model=model,
+        train_data=data.train,
+        validation_data=data.validation,
+        loss=loss,
+        on_step=on_step,
+        state={"ema": ema, "saboteur": saboteur},
+        evaluation_model=ema,
+    )

@@ -1,0 +1,124 @@
+"""Failures are counted once, named, and bounded by the budget."""
+
+import pytest
+
+from tests.harness import chaos
+from tests.harness.jobs import train
+from tests.harness.local import same_bits
+
+
+@pytest.mark.parametrize("when", ["forward", "commit"])
+def test_a_recipe_that_always_raises_at_step_7_fails_after_its_retries(start, tmp_path, when):
+    fault = {"step": 6 + (when == "commit"), "when": when, "how": "raise", "always": True}
+    spec = chaos.spec(20, workers=1, ranks=3) | {"backoffLimit": 2}
+    run = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1)
+
+    status = run.status
+    assert (status["reason"], status["failures"]) == ("BackoffLimitExceeded", 3)
+    assert status["lastFailure"]["message"].startswith("Traceback")
+    assert status["lastFailure"]["message"].endswith("ValueError: a planned fault")
+    assert run.log.count("ValueError: a planned fault") == 1
+    assert list(run.output.glob(f"checkpoints/step-00000000{6 if when == 'forward' else 5}*"))
+
+
+def test_a_fatal_exit_code_fails_at_once_with_the_culprit_and_not_its_peers(start, tmp_path):
+    fault = {"step": 3, "when": "backward", "how": "exit", "code": 42, "rank": 2}
+    spec = chaos.spec(20) | {"fatalExitCodes": [42]}
+    status = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1).status
+    assert (status["reason"], status["failures"]) == ("FatalExitCode", 1)
+    assert {"worker": 1, "rank": 2, "exitCode": 42}.items() <= status["lastFailure"].items()
+
+
+def test_a_recipe_that_cannot_be_built_says_so_once(start):
+    files = {"broken.py": "def build():\n    raise KeyError('\\x1b[2Jno such thing')\n"}
+    spec = {"workers": 2, "backoffLimit": 1, "files": files, "train": train(recipe="broken:build")}
+    run = start(spec).finish(1)
+    assert run.status["failures"] == 2
+    assert run.log.count("Traceback") == 1 and 'broken.py", line 2' in run.log
+
+
+def test_a_corrupt_image_is_named_once_with_no_traceback(start, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        (tmp_path / "images" / name / "cut.png").write_bytes(b"\x89PNG")
+    settings = train(params={"data": str(tmp_path / "images"), "image_size": 8}, loaderWorkers=1)
+    log = start({"processesPerWorker": 3, "train": settings}).finish(2).log
+    assert log.count("cut.png is not a readable image") == 1 and len(log.splitlines()) == 1
+
+
+@pytest.mark.parametrize("how", ["stop", "sleep"])
+def test_a_hung_rank_is_named_with_its_stack_and_replaced(start, tmp_path, how):
+    fault = {"step": 8, "when": "forward", "how": how, "seconds": 600, "rank": 1}
+    spec = chaos.spec(20, workers=1, ranks=3) | {"hangTimeoutSeconds": 4}
+    run = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish()
+    failure = run.status["lastFailure"]
+    assert (run.status["failures"], failure["rank"], failure["reason"]) == (1, 1, "Hang")
+    assert failure["message"].splitlines()[-2].endswith("in _strike")
+    assert "resuming" not in run.log
+
+
+def test_a_slow_rank_is_only_named(start, tmp_path):
+    faults = [
+        {
+            "step": 0,
+            "when": "forward",
+            "how": "slow",
+            "seconds": 0.15 if rank == 1 else 0.05,
+            "rank": rank,
+        }
+        for rank in range(3)
+    ]
+    spec = chaos.spec(100_000, workers=1, ranks=3) | {"hangTimeoutSeconds": 600}
+    run = start(spec, env=chaos.arm(tmp_path / "faults", faults))
+    run.wait_for(
+        lambda: "rank 1 (worker 0) takes over 2 times" in run.report().get("message", ""),
+        "its name",
+    )
+    run.wait_for(lambda: run.metrics().values("lockstep_straggler") == [0, 1, 0], "the metric")
+    assert run.report()["ledger"]["processFailures"] == 0
+
+
+def test_a_long_validation_and_the_wait_for_it_are_no_hang(start, tmp_path):
+    # Rank 1 takes 8 s over its 8 batches, and rank 0 waits for nearly all of that.
+    slow = [{"step": 0, "when": "validation", "how": "slow", "seconds": 1, "rank": 1}]
+    spec = chaos.spec(5, workers=1, ranks=2) | {"hangTimeoutSeconds": 4}
+    assert start(spec, env=chaos.arm(tmp_path / "faults", slow)).finish().status["failures"] == 0
+
+
+def test_ranks_that_wait_for_each_other_are_a_hang(start):
+    code = """
+import os, torch.distributed as dist
+from lockstep.recipes import classifier
+from lockstep.training import reducer
+
+def build():
+    recipe = classifier.build(model="mlp")
+    def on_step(context):
+        # Each then waits for a message that no rank sends.
+        reducer.Reducer._all_reduce = lambda self, flat: dist.irecv(flat, 1 - dist.get_rank())
+    recipe.on_step = on_step
+    return recipe
+"""
+    spec = {
+        "processesPerWorker": 2,
+        "hangTimeoutSeconds": 2,
+        "backoffLimit": 1,
+        "files": {"r.py": code},
+    }
+    status = start(spec | {"train": train(recipe="r:build")}).finish(1).status
+    assert status["failures"] == 2 and "every rank has waited" in status["lastFailure"]["message"]
+
+
+def test_a_group_that_cannot_form_fails_and_says_why(start):
+    spec = {"processesPerWorker": 2, "backoffLimit": 0, "train": train()}
+    status = start(spec, env={"GLOO_SOCKET_IFNAME": "absent0"}).finish(1).status
+    assert "absent0" in status["lastFailure"]["message"]
+
+
+def test_the_switch_to_plain_restarts_resumes_from_the_checkpoint(start, tmp_path):
+    fault = {"step": 13, "when": "forward", "how": "kill", "rank": 1}
+    spec = chaos.spec(20, workers=1, ranks=2, recovery="checkpoint") | {"hangTimeoutSeconds": 0}
+    calm, hurt = start(spec), start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish()
+    assert hurt.status["failures"] == 1
+    assert len({pid for pid, _, _ in chaos.commits(tmp_path / "faults")}) == 4
+    assert same_bits(hurt.weights(), calm.finish().weights())
