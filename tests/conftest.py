@@ -6,6 +6,9 @@ from hypothesis import settings
 
 from tests.harness.local import Run
 
+# Tests run side by side, and OpenMP threads that share a core slow each other down a hundredfold.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -15,6 +15,8 @@ class Member(Record):
     address: str = ""
     """host:port of its agent."""
     leaving: bool | None = None
+    relieved: bool | None = None
+    """Its successor has a node, and nothing is known to be in its way."""
 
     @property
     def id(self) -> WorkerId:

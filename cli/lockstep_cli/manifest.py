@@ -19,9 +19,7 @@ MAX_MANIFEST_BYTES = 3 * 1024 * 1024  # the API server's limit
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _TOP_FIELDS = {"apiVersion", "kind", "metadata", "spec", "status"}
 _METADATA_FIELDS = set(
-    "name generateName namespace labels annotations uid resourceVersion generation selfLink"
-    " creationTimestamp deletionTimestamp deletionGracePeriodSeconds finalizers managedFields"
-    " ownerReferences".split()
+    ["name", "generateName", "namespace", "labels", "annotations", "uid", "resourceVersion", "generation", "selfLink", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds", "finalizers", "managedFields", "ownerReferences"]
 )
 
 

@@ -13,15 +13,20 @@ from lockstep_api.roster import Member, Roster
 ABSENT = None
 
 
-def worker(step=None, *, state="ready", round=1, leaving=False, **fields):
+def worker(step=None, *, state="ready", round=1, leaving=None, **fields):
     mark = None if step is None else Mark(step, False, round)
     return Standing(
-        ranks=[RankStanding(state=state, mark=mark, **fields)], leaving=leaving, ledger=Ledger()
+        ranks=[RankStanding(state=state, mark=mark, round=round, **fields)],
+        leaving_seconds=leaving,
+        ledger=Ledger(),
     )
 
 
-def order_for(*workers, quorum=1, durable=False, successor=False, waited=0):
-    members = [Member(worker=i, incarnation=0, address="host:1") for i in range(len(workers))]
+def order_for(*workers, quorum=1, durable=False, successor=False, waited=0, relieved=None):
+    members = [
+        Member(worker=i, incarnation=0, address="host:1", relieved=relieved)
+        for i in range(len(workers))
+    ]
     limits = Limits(backoff_limit=3, fatal_exit_codes=[], hang_timeout_seconds=0)
     roster = Roster(generation=1, members=members, quorum=quorum, limits=limits, ledger=Ledger())
     present = {(i, 0): standing for i, standing in enumerate(workers) if standing}
@@ -40,7 +45,7 @@ def order_for(*workers, quorum=1, durable=False, successor=False, waited=0):
         ([worker(5, round=1), worker(5, round=2)], {}, [0, 1], 1, [0]),
         ([ABSENT, worker(5)], {}, [1], 0, []),
         ([worker(state="building"), worker(5)], {"waited": PATIENCE_SECONDS}, [1], 0, []),
-        ([worker(5, leaving=True), worker(5)], {}, [1], 0, []),
+        ([worker(5, leaving=0), worker(5)], {}, [1], 0, []),
     ],
 )
 def test_a_round_starts_from_the_furthest_state(workers, options, seated, source, receivers):
@@ -55,10 +60,10 @@ def test_a_round_starts_from_the_furthest_state(workers, options, seated, source
         ([worker(state="building"), worker(5)], {}),
         ([ABSENT, worker(5)], {"quorum": 2}),
         ([ABSENT, worker()], {"waited": 999}),
-        ([worker(5, leaving=True), worker(state="building")], {"waited": 999}),
-        ([worker(5, leaving=True)], {"successor": True}),
+        ([worker(5, leaving=0), worker(state="building")], {"waited": 999}),
+        ([worker(5, leaving=0)], {"successor": True}),
         (
-            [worker(5, leaving=True, saves=Saves(begun_step=5))],
+            [worker(5, leaving=0, saves=Saves(begun_step=5))],
             {"durable": True, "successor": True},
         ),
     ],
@@ -68,13 +73,37 @@ def test_it_waits_rather_than_lose_a_state_or_change_the_size(workers, options):
     assert (order.round, order.released) == (None, [])
 
 
+@pytest.mark.parametrize(
+    ("seconds", "relieved", "successor", "seated"),
+    [
+        (1, None, "building", [0, 1]),
+        (3, None, "building", []),
+        (29, True, "building", [0, 1]),
+        (31, True, "building", []),
+        (1, True, "ready", [1, 2]),
+    ],
+)
+def test_a_needed_leaver_trains_on_for_a_while_until_its_successor_is_warm(
+    seconds, relieved, successor, seated
+):
+    order = order_for(
+        worker(5, leaving=seconds),
+        worker(5),
+        worker(state=successor, round=0),
+        quorum=2,
+        relieved=relieved,
+    )
+    assert [seat.worker[0] for seat in order.seats] == seated
+    assert order.released == ([] if 0 in seated else [(0, 0)])
+
+
 def test_a_leaver_hands_over_or_saves_before_it_may_go():
-    handover = order_for(worker(5, leaving=True), worker(), quorum=2)
+    handover = order_for(worker(5, leaving=0), worker(), quorum=2)
     assert (handover.round.farewell, handover.round.receivers, handover.released) == (True, [1], [])
-    assert order_for(worker(5, leaving=True), durable=True).round.farewell
-    saved = worker(5, leaving=True, saves=Saves(begun_step=5, saved_step=5))
+    assert order_for(worker(5, leaving=0), durable=True).round.farewell
+    saved = worker(5, leaving=0, saves=Saves(begun_step=5, saved_step=5))
     assert order_for(saved, durable=True, successor=True).released == [(0, 0)]
-    assert order_for(worker(5, leaving=True)).released == [(0, 0)]
+    assert order_for(worker(5, leaving=0)).released == [(0, 0)]
 
 
 @pytest.mark.parametrize(("size", "running"), [(2, 3), (3, 0)])

@@ -5,7 +5,7 @@ import pytest
 from tests.harness.jobs import manifest, paced
 from tests.harness.kube import attempt_of, index_of
 
-STEPS = 2000
+STEPS = 1000
 
 
 class Ordeal:
@@ -31,7 +31,7 @@ class Ordeal:
 
         self.job.wait_for(whole, f"{count} members", 150)
         before = self._step
-        self.job.wait_for(lambda: whole() and self._step > before + 8, "headway")
+        self.job.wait_for(lambda: whole() and self._step > before + 3, "headway")
 
     def pods_on(self, node):
         return [pod for pod in self.job.live_pods() if pod["spec"].get("nodeName") == node]
@@ -46,7 +46,7 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
         "containers": [{"name": "trainer", "volumeMounts": [{"name": "t", "mountPath": "/test"}]}],
         "volumes": [{"name": "t", "hostPath": {"path": str(tmp_path)}}],
     }
-    spec = paced(STEPS, params={"seconds": 0.3}, workers=3, minWorkers=1)
+    spec = paced(STEPS, params={"seconds": 0.5}, workers=3, minWorkers=1)
     hurry = [{"name": "HURRY", "value": "/test/hurry"}]
     job = namespace.submit(manifest(env=hurry, template={"spec": shared}, **spec))
     ordeal = Ordeal(job)

@@ -1,5 +1,6 @@
 """Jobs that mostly wait. All start together, so that their waits overlap."""
 
+import json
 from datetime import datetime
 
 import pytest
@@ -42,9 +43,7 @@ def namespace(module_namespace, images):
     return module_namespace
 
 
-def test_a_45_second_save_completes_after_sigterm_and_is_resumed(
-    cluster, kube, namespace, tmp_path
-):
+def test_a_45_second_save_completes_after_sigterm(cluster, kube, namespace, tmp_path):
     tmp_path.chmod(0o777)
     access = {"accessModes": ["ReadWriteMany"], "storageClassName": namespace.name}
     volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(tmp_path)}, **access}
@@ -58,13 +57,14 @@ def test_a_45_second_save_completes_after_sigterm_and_is_resumed(
     job.wait_for(job.step, "a step")
     before = job.step()
     namespace.delete_pod(job.pods()[0])
-    job.wait_status(state="Recovering", saying="to finish saving")
-    job.wait_status(state="Running", failures=0, disruptions=1)
+    job.wait_pods(1, attempt=1)
+    job.wait_for(lambda: len(job.pods()) == 1, "the old worker's end")
 
-    (manifest_file,) = tmp_path.glob("my run/checkpoints/*/manifest.json")
-    saved = int(manifest_file.parent.name[5:14])
-    assert saved >= before and job.status()["bookkeeping"]["ledger"]["stepsLost"] == 0
-    assert f"resuming from the checkpoint of step {saved}" in namespace.logs(job.live_pods()[0])
+    # The successor took the state from memory, so only the first writer has saved.
+    (saved,) = tmp_path.glob("my run/checkpoints/*_round-1/manifest.json")
+    assert json.loads(saved.read_text())["step"] >= before
+    status = job.wait_status(state="Running", failures=0, disruptions=1)
+    assert status["bookkeeping"]["ledger"]["stepsLost"] == 0
     job.delete()
 
 

@@ -24,7 +24,7 @@ class KubeError(Exception):
 
 class Kube:
     def __init__(self, kubeconfig, prefix=()):
-        self._prefix, self.kubeconfig = list(prefix), str(kubeconfig)
+        self.prefix, self.kubeconfig = list(prefix), str(kubeconfig)
         self._scratch = tempfile.TemporaryDirectory()
         self._socket = f"{self._scratch.name}/api"
         self._env = os.environ | {
@@ -43,7 +43,7 @@ class Kube:
         self._scratch.cleanup()
 
     def command(self, program, *arguments):
-        return [*self._prefix, tool(program), *map(str, arguments)]
+        return [*self.prefix, tool(program), *map(str, arguments)]
 
     def run(self, program, *arguments, input=None, check=True):
         command = self.command(program, *arguments)

@@ -3,10 +3,14 @@
 import contextlib
 import json
 import subprocess
+import sys
+from urllib.parse import quote
 
+from tests.harness.tools import ROOT
 from tests.harness.waiting import wait_for
 
-_URL = "http://127.0.0.1:19090"
+_PORT = 19090
+_GET = f"import sys; from tests.harness.web import get; print(get({_PORT}, sys.argv[1])[1])"
 
 
 @contextlib.contextmanager
@@ -24,13 +28,14 @@ def prometheus(kube, folder):
         "relabel_configs": [only_metrics],
     }
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    command = kube.command("prometheus", f"--web.listen-address={_URL.removeprefix('http://')}")
+    command = kube.command("prometheus", f"--web.listen-address=127.0.0.1:{_PORT}")
     with (folder / "prometheus.log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
 
     def query(expression):
-        done = kube.run("promtool", "query", "instant", "-ojson", _URL, expression, check=False)
-        return json.loads(done.stdout) if done.returncode == 0 else []
+        path = f"/api/v1/query?query={quote(expression)}"
+        answer = subprocess.check_output([*kube.prefix, sys.executable, "-c", _GET, path], cwd=ROOT)
+        return json.loads(answer)["data"]["result"] if answer.startswith(b"{") else []
 
     try:
         wait_for(lambda: query("up"), "Prometheus", 60, (folder / "prometheus.log").read_text)

@@ -113,6 +113,20 @@ def test_scaling_restarts_nobody_and_counts_nothing(live, tmp_path):
     assert job.metrics().value("lockstep_recoveries_total") == 0
 
 
+def test_a_fixed_size_job_trains_on_with_a_leaver_until_its_successor_is_warm(live):
+    job = live(paced(params={"seconds": 0.02}, workers=2))
+    job.trains_on(2)
+    leaver = job.worker(0)
+    leaver.process.terminate(120)
+    job.wait_for(lambda: job.worker(0) is not leaver, "a successor")
+    step = job.steps[-1]
+    job.wait_for(lambda: job.worker(0).warm, "its warm-up")
+    assert job.steps[-1] > step + 20
+    job.wait_for(lambda: leaver.process.exit, "the leaver's exit")
+    job.trains_on(2)
+    assert (leaver.process.exit.code, job.status.failures, job.status.disruptions) == (143, 0, 1)
+
+
 def test_a_lone_worker_counts_the_steps_that_it_loses(live):
     job = live(paced(params={"seconds": 0.02}))
     job.trains_on(1)

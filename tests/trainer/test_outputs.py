@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lockstep_api.status import Progress
 from tests.harness.jobs import paced, train
 from tests.harness.local import lockstep
+from tests.harness.tools import ROOT
 
 
 def test_a_recipe_with_every_argument(start):
@@ -88,3 +89,8 @@ def test_evaluate_scores_one_run_as_training_did_and_several_together(start):
     assert together["validationSamples"] == 360 and together["validationLoss"] < sum(alone) / 2
     missing = lockstep("evaluate", folders[0].parent)
     assert missing.returncode == 2 and "has no run.json" in missing.stderr
+
+
+def test_the_example_of_an_own_recipe_learns(tmp_path):
+    done = lockstep("run", ROOT / "manifests/examples/own-recipe.yaml", "--json", cwd=tmp_path)
+    assert json.loads(done.stdout)["status"]["progress"]["metrics"]["validationDistance"] < 0.05

@@ -164,7 +164,8 @@ class RankStanding(Record):
 class Standing(Record):
     kind: Literal["standing"] = "standing"
     ranks: list[RankStanding]
-    leaving: bool = False
+    leaving_seconds: float | None = None
+    """Set once it has been told to stop."""
     ledger: Ledger
     incidents: list[Incident] = Field(default=[])
     figures: Figures | None = None

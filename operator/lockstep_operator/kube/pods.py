@@ -113,7 +113,7 @@ def _placement(job: Job, create: Create, settings: Settings) -> Object:
     if job.spec.gpus_per_worker:
         gpu = job.spec.gpu_resource or settings.gpu_resource
         placement["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
-    elif job.spec.train:
+    elif job.spec.train and not create.avoid_node:
         # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
         placement["topologySpreadConstraints"] = [
             {

@@ -26,13 +26,12 @@ def is_running(plan: Plan) -> bool:
     if plan.spec.command:
         slots = plan.books.slots
         return sum(w.running for w in crew) + sum(bool(s.done) for s in slots) >= len(slots)
-    members = [plan.workers.get(member.id) for member in membership.staying(plan.books.members)]
-    if len(members) < gang.needed(plan):
-        return False
+    members, needed = plan.books.members, gang.needed(plan)
     if plan.facts.report:
-        return plan.facts.report.phase in ("Training", "Succeeded")
+        return len(members) >= needed and plan.facts.report.phase in ("Training", "Succeeded")
     # Training does not depend on the operator's poll, so neither does the state.
-    return all(worker and worker.warm for worker in members)
+    stayers = [plan.workers.get(member.id) for member in membership.staying(members)]
+    return sum(bool(worker and worker.warm) for worker in stayers) >= needed
 
 
 def obstacle(plan: Plan) -> Why:

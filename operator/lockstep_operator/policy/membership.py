@@ -39,10 +39,16 @@ def _remaining(plan: Plan) -> list[Member]:
     """A worker on its way out stays while it runs, since it may alone hold the state."""
     wanted = {worker.id for worker in plan.crew()}
     return [
-        member if member.id in wanted else member.model_copy(update={"leaving": True})
+        member if member.id in wanted else _as_leaver(plan, member)
         for member in plan.books.members
         if (worker := plan.workers.get(member.id)) and worker.running and not plan.is_lost(worker)
     ]
+
+
+def _as_leaver(plan: Plan, member: Member) -> Member:
+    successor = plan.current(member.worker) if member.worker < len(plan.books.slots) else None
+    relieved = successor and successor.node and not (successor.waiting or successor.exit)
+    return member.model_copy(update={"leaving": True, "relieved": bool(relieved) or None})
 
 
 def _quorum(plan: Plan, members: list[Member]) -> int:

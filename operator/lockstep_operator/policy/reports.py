@@ -16,7 +16,7 @@ def absorb(plan: Plan) -> None:
         if worker.id not in members or not worker.exit or not (report := worker.exit.report):
             continue
         _take_figures(plan, report)
-        if report.phase == "Succeeded" or report.phase == "Failed":  # noqa: SIM109
+        if report.phase == "Succeeded" or report.phase == "Failed":
             plan.finish(report.phase, Why(report.reason, report.message))
             return
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import socket
 import time
@@ -69,7 +70,8 @@ class Agent:
         self._figures: Figures | None = None
         self._notices: list[str] = []
         self._outcome: Outcome | None = None
-        self._leaving = self._released = False
+        self._leaving_since: float | None = None
+        self._released = False
         self._changed = asyncio.Event()
         self._commentary = Commentary()
 
@@ -105,7 +107,7 @@ class Agent:
         standings = [slot.standing() for slot in self.slots]
         has_state = any(rank.mark or rank.state == "seated" for rank in standings)
         alone = self._uplink is None and not (has_state and self._expects_successor())
-        return self._leaving and alone
+        return self._leaving_since is not None and alone
 
     def _expects_successor(self) -> bool:
         return time.monotonic() - self.polled_at < _POLL_VALID_SECONDS
@@ -113,9 +115,9 @@ class Agent:
     def _leave(self) -> None:
         if self._settings.lifeline is not None:
             asyncio.get_running_loop().remove_reader(self._settings.lifeline)
-        if not self._leaving:
-            log.info("told to stop: leaving at the next step boundary")
-            self._leaving, self.polled_at = True, time.monotonic()
+        if self._leaving_since is None:
+            log.info("told to stop: leaving at a step boundary")
+            self._leaving_since = self.polled_at = time.monotonic()
             self.changed()
 
     async def _stop_ranks(self, ranks: list[asyncio.Task[None]]) -> None:
@@ -172,7 +174,9 @@ class Agent:
             self._commentary.say(message.report)
         elif isinstance(message, Order):
             self.ledger.round = max(self.ledger.round, message.running)
-            self._released |= self._leaving and self._settings.worker in message.released
+            self._released |= (
+                bool(self._leaving_since) and self._settings.worker in message.released
+            )
             for slot in self.slots:
                 slot.obey(message)
         elif isinstance(message, Put):
@@ -211,9 +215,10 @@ class Agent:
         incidents = [incident for slot in self.slots for incident in slot.incidents]
         for slot in self.slots:
             slot.incidents = [one for one in slot.incidents if one.key > self.ledger.incident]
+        leaving = self._leaving_since and time.monotonic() - self._leaving_since
         return Standing(
             ranks=[slot.standing() for slot in self.slots],
-            leaving=self._leaving,
+            leaving_seconds=math.inf if self._released else leaving,
             ledger=self.ledger,
             incidents=incidents,
             figures=self._figures,

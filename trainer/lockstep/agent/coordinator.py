@@ -10,6 +10,8 @@ from lockstep_api.report import MAX_NOTICES, Phase
 
 # Rounds may break this often in a row with nobody to blame before that counts as a failure.
 UNEXPLAINED_BREAKS = 3
+# A planned change of members that is over this soon is not worth calling a recovery.
+RESIZE_SECONDS = 3
 STRAGGLER_RATIO = 2
 # Below this, differences between ranks are the operating system's noise.
 STRAGGLER_SECONDS = 0.02
@@ -27,6 +29,7 @@ class Coordinator:
         self._step: int | None = None
         self._down_since: float | None = None
         self._last_order: Order | None = None
+        self._paused_at: float | None = None
         self._unexplained = 0
         self._informed = self._fell_back = False
 
@@ -50,7 +53,7 @@ class Coordinator:
         if not self._outcome:
             self._break_deadlock(crew)
             self._advance(crew, now)
-        self.summary = self._summarise(crew)
+        self.summary = self._summarise(crew, now)
         return Order() if self._outcome else self._rounds.order
 
     def _take_figures(self, crew: Crew, now: float) -> None:
@@ -123,6 +126,8 @@ class Coordinator:
         self._fell_back |= bool(after.round and after.round.resume)
         planned = before.pause or (before.round and before.round.farewell)
         broke = before.running and not planned
+        if before.pause or broke:
+            self._paused_at = None if broke else now
         inherited_broken = self._last_order is None and not after.pause
         pauses = [r.seconds_since_step for r in crew.ranks.values() if r.seconds_since_step]
         if (broke or inherited_broken) and pauses and self._down_since is None:
@@ -142,11 +147,12 @@ class Coordinator:
             if self._unexplained >= UNEXPLAINED_BREAKS:
                 self._blame(crew, last, errors[0][0], "GroupError", errors[0][1])
 
-    def _summarise(self, crew: Crew) -> Summary:
+    def _summarise(self, crew: Crew, now: float) -> Summary:
         seats = self._rounds.order.seats
         saves = crew.ranks[crew.last_writer(crew.ranks)].saves if crew.ranks else None
         straggler = self._straggler(crew) if self._is_training() else None
-        phase, reason, message = self._describe(saves, straggler)
+        resizing = self._paused_at is not None and now - self._paused_at < RESIZE_SECONDS
+        phase, reason, message = self._describe(saves, straggler, resizing)
         report = self.summary.report.model_copy(
             update={
                 "phase": phase,
@@ -178,7 +184,9 @@ class Coordinator:
         lags = slowest > STRAGGLER_RATIO * usual and slowest - usual > STRAGGLER_SECONDS
         return work.index(slowest) if lags else None
 
-    def _describe(self, saves: Saves | None, straggler: int | None) -> tuple[Phase, str, str]:
+    def _describe(
+        self, saves: Saves | None, straggler: int | None, resizing: bool
+    ) -> tuple[Phase, str, str]:
         if self._outcome:
             return self._outcome.phase, self._outcome.reason, self._outcome.message
         waiting: Phase = "Recovering" if self._figures else "Starting"
@@ -188,7 +196,7 @@ class Coordinator:
             worker = self._rounds.order.seats[straggler].worker[0]
             slower = f"over {STRAGGLER_RATIO} times as long as the others"
             return "Training", "Straggler", f"rank {straggler} (worker {worker}) takes {slower}"
-        if self._is_training():
+        if self._is_training() or (resizing and self._figures):
             return "Training", "Training", ""
         cause = self._rounds.waiting_for or "the ranks to connect and share their state"
         return waiting, waiting, f"waiting for {cause}"

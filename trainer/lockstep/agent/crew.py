@@ -7,6 +7,10 @@ from functools import cached_property
 from lockstep.protocol import Mark, RankStanding, Seat, Standing
 from lockstep_api.roster import Roster, WorkerId
 
+# How long a leaver that is still needed waits to hear of a successor, and then for it to be warm.
+SUCCESSOR_NEWS_SECONDS = 2
+OVERSTAY_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class Crew:
@@ -29,7 +33,32 @@ class Crew:
     @cached_property
     def leavers(self) -> set[WorkerId]:
         listed = {member.id for member in self.roster.members if member.leaving}
-        return {id for id, standing in self.present.items() if standing.leaving or id in listed}
+        told = {id for id, standing in self.present.items() if standing.leaving_seconds is not None}
+        leavers = told | (listed & self.present.keys())
+        return set() if leavers and self._should_overstay(leavers) else leavers
+
+    def _should_overstay(self, leavers: set[WorkerId]) -> bool:
+        """Leavers train on until their successors are warm, if training would otherwise stop.
+
+        Never when they alone hold the state: their grace period is then for saving it.
+        """
+        others = self.present.keys() - leavers - self.cold
+        ranks = [self.ranks[seat] for seat in self.seats_of(others)]
+        if not any(rank.mark or rank.step for rank in ranks if rank.state != "building"):
+            return False
+        relieved = {member.id for member in self.roster.members if member.relieved}
+        in_time = all(
+            (self.present[id].leaving_seconds or 0)
+            < (OVERSTAY_SECONDS if id in relieved else SUCCESSOR_NEWS_SECONDS)
+            for id in leavers
+        )
+        return in_time and len(others) < self.roster.quorum <= len(others) + len(leavers)
+
+    @cached_property
+    def cold(self) -> set[WorkerId]:
+        """Newcomers that are still building for the first time."""
+        ranks = self.ranks.items()
+        return {seat.worker for seat, rank in ranks if rank.state == "building" and not rank.round}
 
     @cached_property
     def stayers(self) -> set[WorkerId]:

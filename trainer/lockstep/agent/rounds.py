@@ -88,7 +88,7 @@ class Rounds:
         enough = len(crew.ready) >= max(crew.roster.quorum, 1)
         has_state = best is not None and _same_step(crew.furthest(crew.seats_of(crew.ready)), best)
         patient = now - (self._waiting_since or now) < PATIENCE_SECONDS
-        if building and (patient or not enough or not has_state):
+        if building and ((patient and building - crew.cold) or not enough or not has_state):
             return f"{_names(building)} to build the recipe"
         # Before falling back to a checkpoint, hear from everyone who might hold more.
         if crew.absent and not (enough and has_state):

@@ -8,11 +8,13 @@ import torch._dynamo  # noqa: F401  (every optimizer imports it on first use)
 import lockstep.rank.main
 import lockstep.recipes.classifier  # noqa: F401
 from lockstep import protocol
+from lockstep_api.base import Record
 from lockstep_api.job import Assignment
 from lockstep_api.train import Train
 
 protocol.decode(protocol.encode(protocol.Join()))
-for model in (Assignment, Train, *typing.get_args(protocol.AnyMessage)):
+models: list[type[Record]] = [Assignment, Train, *typing.get_args(protocol.AnyMessage)]
+for model in models:
     model.model_rebuild()
 
 # Collections would touch every page of the parent's heap, and so copy it into each rank.

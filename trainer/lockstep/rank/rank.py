@@ -39,6 +39,7 @@ class Rank:
         self._state = build_state(train, device)
         self._synced_in: int | None = None
         self._writer: Writer | None = None
+        self._retired: list[Writer] = []
         self._wrote_in = 0
 
     def run(self) -> None:
@@ -52,9 +53,11 @@ class Rank:
                 books = self._state.books
                 join.mark = Mark(books.step, books.evaluated, self._synced_in)
             self._link.send(join)
+        if self._writer and self._link.save_at_exit and self._synced_in is not None:
+            self._writer.save(self._state.books.step, self._state.export)
+        for retired in self._retired:
+            retired.wait()
         if self._writer:
-            if self._link.save_at_exit and self._synced_in is not None:
-                self._writer.save(self._state.books.step, self._state.export)
             self._writer.close()
 
     def _attempt(self, group: Group) -> Join:
@@ -105,7 +108,8 @@ class Rank:
         round = group.signals.round
         appointed = group.rank == round.writer
         if self._writer and (not appointed or round.resume or self._wrote_in != round.number - 1):
-            self._writer.close(wait=False)
+            self._writer.retire()
+            self._retired = [one for one in (*self._retired, self._writer) if one.busy]
             self._writer = None
         if appointed:
             self._wrote_in = round.number

@@ -66,11 +66,14 @@ class Occupancy:
                 return latest is not None
         return False
 
-    def release(self) -> None:
+    def unlock(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
-        elif self._renewed_at:
+
+    def release(self) -> None:
+        self.unlock()
+        if self._renewed_at:
             self._folder.remove(f"{DIRECTORY}/{self._name}")
 
 

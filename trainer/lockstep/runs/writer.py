@@ -166,15 +166,25 @@ class Writer:
             lane.settle()
         return [lane.error for lane in lanes if lane.error]
 
-    def close(self, *, wait: bool = True) -> None:
-        if wait:
-            self._flush()
-        self._retired = not wait
+    def close(self) -> None:
+        self._flush()
+        self.retire()
+        with contextlib.suppress(Exception):
+            self._occupancy.release()
+
+    def retire(self) -> None:
+        """Another rank takes over. A save that is under way still runs to its end."""
+        self._retired = True
         self._file_lane.close()
         self._save_lane.close()
-        if wait or not self._folder.is_remote:
-            with contextlib.suppress(Exception):
-                self._occupancy.release()
+        self._occupancy.unlock()
+
+    @property
+    def busy(self) -> bool:
+        return self._save_lane.busy or self._file_lane.busy
+
+    def wait(self) -> None:
+        self._save_lane.settle()
 
     def _fences(self, first_step: int) -> tuple[Fence, list[Fence]]:
         with self._fence_lock:
@@ -224,9 +234,8 @@ class Writer:
     def _report(self) -> None:
         with self._lock:
             error = self._read_error or self._save_lane.error or self._file_lane.error
-            busy = self._save_lane.busy or self._file_lane.busy
             saves = self._saves.model_copy(
-                update={"busy": busy, "trouble": error and self._describe(error)}
+                update={"busy": self.busy, "trouble": error and self._describe(error)}
             )
             if self._retired:
                 saves.trouble = None

@@ -1,0 +1,19 @@
+"""`make bench ARGS="recovery soak"`. Each benchmark needs the machine to itself."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+NAMES = ["recovery", "goodput", "soak", "pod_loss", "operator_speed", "operator_size"]
+
+parser = argparse.ArgumentParser("benchmarks")
+parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
+names = parser.parse_args().names or NAMES
+if unknown := set(names) - set(NAMES):
+    parser.error(f"there is no {min(unknown)}: choose from {', '.join(NAMES)}")
+for name in names:
+    benchmark = importlib.import_module(f"benchmarks.{name}")
+    print(f"\n{name}: {benchmark.__doc__.splitlines()[0]}", flush=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        benchmark.main(Path(folder))

@@ -1,0 +1,86 @@
+"""Three local ranks of the same workload, under Lockstep and under torchrun."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+from tests.harness.chaos import commits
+from tests.harness.jobs import train
+from tests.harness.local import Run
+from tests.harness.tools import ROOT
+from tests.harness.waiting import wait_for
+
+RANKS = 3
+
+
+def settings(megabytes, recipe="benchmarks.workload:build"):
+    optimizer = {"name": "sgd", "lr": 0.001, "momentum": 0.9}
+    return train(
+        recipe=recipe,
+        params={"megabytes": megabytes},
+        batchSize=48,
+        steps=10**9,
+        optimizer=optimizer,
+    )
+
+
+@contextlib.contextmanager
+def lockstep(folder, megabytes):
+    run = Run(folder, {"workers": RANKS, "train": settings(megabytes)}, env={"SHARED": str(folder)})
+    try:
+        yield run
+    finally:
+        run.close()
+
+
+@contextlib.contextmanager
+def torchrun(folder, megabytes):
+    folder.mkdir(parents=True)
+    options = [f"--nproc-per-node={RANKS}", "--max-restarts=1000", "--local-addr=127.0.0.1"]
+    options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *options,
+        ROOT / "benchmarks/workload.py",
+        str(megabytes),
+    ]
+    env = {"SHARED": str(folder), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    # With a shared store, restarted gloo ranks read their dead predecessors' addresses.
+    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    with (folder / "log").open("w") as log:
+        process = psutil.Popen(command, env=os.environ | env, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        yield None
+    finally:
+        process.suspend()
+        for one in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.Error):
+                one.kill()
+        process.wait()
+
+
+def wait_for_steps(folder, count):
+    seen = len(commits(folder))
+    wait_for(lambda: time.sleep(0.3) or len(commits(folder)) >= seen + count * RANKS, "steps", 300)
+
+
+def kill_a_rank(folder, number):
+    """The seconds from SIGKILL to the first step that a new process finishes."""
+    before = commits(folder)
+    known = {pid for pid, _, _ in before}
+    alive = sorted(list(dict.fromkeys(pid for pid, _, _ in reversed(before)))[:RANKS])
+    killed_at = time.monotonic()
+    os.kill(alive[number % RANKS], signal.SIGKILL)
+
+    def newcomers():
+        time.sleep(0.5)  # so that looking does not slow the recovery down
+        return [at for pid, _, at in commits(folder) if pid not in known]
+
+    return min(wait_for(newcomers, "the recovery", 300)) - killed_at

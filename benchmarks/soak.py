@@ -1,0 +1,80 @@
+"""300 seeded faults of every kind on 4 ranks: the bits, the stalls, and what the processes hold."""
+
+import contextlib
+import itertools
+import os
+import time
+from statistics import median
+
+import psutil
+
+from tests.harness import chaos
+from tests.harness.local import Run, same_bits
+
+FAULTS = 300
+
+
+def holdings(run):
+    """Of the agents, and of the ranks."""
+    groups = list(run.agents().values()), [rank for w in (0, 1) for rank in run.ranks(w)]
+    if len(groups[1]) != chaos.RANKS:
+        raise psutil.Error
+    return [
+        sum(map(measure, group))
+        for group in groups
+        for measure in (
+            lambda p: p.memory_info().rss / 1e6,
+            psutil.Process.num_threads,
+            psutil.Process.num_fds,
+        )
+    ]
+
+
+def main(folder):
+    seed = int(os.environ.get("SEED", 1))
+    faults, steps = chaos.plan(seed, FAULTS)
+    log, samples = folder / "faults", []
+    with contextlib.closing(
+        Run(folder / "wild", chaos.spec(steps), env=chaos.arm(log, faults))
+    ) as wild:
+        while wild.process.poll() is None:
+            time.sleep(0.5)
+            with contextlib.suppress(psutil.Error):
+                samples += [holdings(wild)] if chaos.fired(log) >= 20 else []
+        wild.finish()
+    with contextlib.closing(Run(folder / "calm", chaos.spec(steps))) as calm:
+        calm.finish()
+
+    same, redone = same_bits(wild.weights(), calm.weights()), chaos.redone(log)
+    print(
+        f"  seed {seed}: {chaos.fired(log)} faults, {wild.status['failures']} incidents, {steps} steps"
+    )
+    print(
+        f"  same bits: {same}; steps redone: {len(redone)}; resumed from disk: {'resuming' in wild.log}"
+    )
+    ends = {step: at for _, step, at in reversed(chaos.commits(log))}
+    gaps = {step: ends[step] - ends[before] for before, step in itertools.pairwise(sorted(ends))}
+    stopped = {fault["step"] for fault in faults if fault["how"] == "stop"}
+    for name, wanted in (
+        ("kills and exceptions", False),
+        ("SIGSTOP, with a 2 s hang timeout", True),
+    ):
+        starts = {fault["step"] for fault in faults if (fault["step"] in stopped) == wanted} - {
+            steps
+        }
+        worst = [max(gaps.get(step + n, 0) for n in range(chaos.SPACING)) for step in starts]
+        print(
+            f"  time between steps at {name}: median {median(worst):.2f} s, worst {max(worst):.2f} s"
+        )
+    quarter = len(samples) // 4
+    names = [
+        f"{who} {what}"
+        for who in ("agents'", "ranks'")
+        for what in ("MB", "threads", "descriptors")
+    ]
+    for name, values in zip(names, zip(*samples, strict=True), strict=True):
+        print(
+            f"  {name}, first and last quarter: {median(values[:quarter]):.0f}, {median(values[-quarter:]):.0f}"
+        )
+    if not same or redone:
+        raise SystemExit(wild.log)
