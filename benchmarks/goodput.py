@@ -16,9 +16,8 @@ def main(folder):
             for number in range(KILLS):
                 down += contenders.kill_a_rank(place, number)
                 time.sleep(max(began + (number + 1) * INTERVAL - time.monotonic(), 0.5))
-            print(
-                f"  {contender.__name__}: {1 - down / (time.monotonic() - began):.1%} outside recoveries"
-            )
+            share = 1 - down / (time.monotonic() - began)
+            print(f"  {contender.__name__}: {share:.1%} outside recoveries")
             if run:
                 print(
                     f"  lockstep_goodput_ratio: {run.metrics().value('lockstep_goodput_ratio'):.1%}"

@@ -31,7 +31,7 @@ def writes_during(server, seconds):
 
 
 def pretend_to_train(namespace, server):
-    """Each job's pods get a loopback address of their own, where a report with a new step is served."""
+    """Gives each job a loopback address, where every report has a new step."""
     jobs = {
         job["metadata"]["uid"]: f"127.78.{n // 250}.{n % 250 + 1}"
         for n, job in enumerate(namespace.jobs())
@@ -62,9 +62,7 @@ def main(folder):
     ):
         seconds = fleet.time_to_all_pods(namespace, fleet.submit_training_job, JOBS)
         wait_for(lambda: not writes_during(server, 3), "calm", 300)
-        print(
-            f"  {seconds:.0f} s to 8,000 pods, at {fleet.writes(server) / JOBS - 1:.1f} writes a job"
-        )
+        print(f"  {seconds:.0f} s to all pods, {fleet.writes(server) / JOBS - 1:.1f} writes a job")
         print(f"  writes in {IDLE_SECONDS} idle seconds: {writes_during(server, IDLE_SECONDS):.0f}")
         print(f"  peak memory: {peak_megabytes(operator):.0f} MB", flush=True)
 
@@ -72,9 +70,8 @@ def main(folder):
         before = fleet.writes(server)
         operator.start().wait_until_leading()
         time.sleep(30)
-        print(
-            f"  writes on a restart: {fleet.writes(server) - before:.0f}; peak memory {peak_megabytes(operator):.0f} MB"
-        )
+        print(f"  writes on a restart: {fleet.writes(server) - before:.0f}")
+        print(f"  peak memory: {peak_megabytes(operator):.0f} MB", flush=True)
 
         pretend_to_train(namespace, server)
         wait_for(

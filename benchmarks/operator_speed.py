@@ -36,7 +36,6 @@ def main(folder):
     ]
     ours, theirs = map(median, zip(*rounds, strict=True))
     print(f"  Lockstep {ours:.1f} s; the Job controller with its rate limit lifted {theirs:.1f} s")
-    print(
-        f"  {ours / theirs:.2f} times as long; by round {', '.join(f'{a / b:.2f}' for a, b in rounds)}"
-    )
+    ratios = ", ".join(f"{a / b:.2f}" for a, b in rounds)
+    print(f"  {ours / theirs:.2f} times as long; by round {ratios}")
     print(f"  the Job controller at its default rate limit: {job_controller(folder / 'c'):.1f} s")

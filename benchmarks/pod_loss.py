@@ -47,7 +47,7 @@ def lockstep(namespace, folder, image, elastic):
 
 
 def indexed_job(namespace, folder, image, elastic):
-    """Tuned to recover quickly: an address instead of a name, short heartbeats, restarts in place."""
+    """Tuned to recover quickly: no DNS, short heartbeats, restarts in place."""
     (folder / "workload.py").write_text(WORKLOAD)
     index = "batch.kubernetes.io/job-completion-index"
     service = {
@@ -59,10 +59,10 @@ def indexed_job(namespace, folder, image, elastic):
         "clusterIP"
     ]
     command = (
-        f"exec torchrun --nnodes={'2:3' if elastic else 3} --max-restarts=100 --local-addr=$(hostname -i)"
+        f"exec torchrun --nnodes={'2:3' if elastic else 3} --max-restarts=100"
         f" --rdzv-backend=c10d --rdzv-id=job --rdzv-endpoint={address}:29400"
-        " --rdzv-conf=last_call_timeout=1,keep_alive_interval=1,is_host=$((JOB_COMPLETION_INDEX == 0))"
-        " /shared/workload.py 3"
+        " --rdzv-conf=last_call_timeout=1,keep_alive_interval=1"
+        ",is_host=$((JOB_COMPLETION_INDEX == 0)) --local-addr=$(hostname -i) /shared/workload.py 3"
     )
     pod = pod_spec(folder, image=image, command=["sh", "-c", command]) | {
         "restartPolicy": "OnFailure"
@@ -129,6 +129,5 @@ def main(folder):
                 print(
                     f"  {contender.__name__}: {', '.join(f'{s:.2f}' for s in stalls)} s", flush=True
                 )
-            print(
-                f"  {'2 to 3 workers' if elastic else '3 workers'}: {medians[0] / medians[1]:.3f} of the stall"
-            )
+            size = "2 to 3" if elastic else "3"
+            print(f"  {size} workers: {medians[0] / medians[1]:.3f} of the stall")

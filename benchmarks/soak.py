@@ -46,12 +46,8 @@ def main(folder):
         calm.finish()
 
     same, redone = same_bits(wild.weights(), calm.weights()), chaos.redone(log)
-    print(
-        f"  seed {seed}: {chaos.fired(log)} faults, {wild.status['failures']} incidents, {steps} steps"
-    )
-    print(
-        f"  same bits: {same}; steps redone: {len(redone)}; resumed from disk: {'resuming' in wild.log}"
-    )
+    print(f"  seed {seed}: {chaos.fired(log)} faults, {wild.status['failures']} incidents")
+    print(f"  same bits: {same}; steps redone: {len(redone)}; from disk: {'resuming' in wild.log}")
     ends = {step: at for _, step, at in reversed(chaos.commits(log))}
     gaps = {step: ends[step] - ends[before] for before, step in itertools.pairwise(sorted(ends))}
     stopped = {fault["step"] for fault in faults if fault["how"] == "stop"}
@@ -63,9 +59,7 @@ def main(folder):
             steps
         }
         worst = [max(gaps.get(step + n, 0) for n in range(chaos.SPACING)) for step in starts]
-        print(
-            f"  time between steps at {name}: median {median(worst):.2f} s, worst {max(worst):.2f} s"
-        )
+        print(f"  stall at {name}: median {median(worst):.2f} s, worst {max(worst):.2f} s")
     quarter = len(samples) // 4
     names = [
         f"{who} {what}"
@@ -73,8 +67,7 @@ def main(folder):
         for what in ("MB", "threads", "descriptors")
     ]
     for name, values in zip(names, zip(*samples, strict=True), strict=True):
-        print(
-            f"  {name}, first and last quarter: {median(values[:quarter]):.0f}, {median(values[-quarter:]):.0f}"
-        )
+        first, last = median(values[:quarter]), median(values[-quarter:])
+        print(f"  {name}, first and last quarter: {first:.0f}, {last:.0f}")
     if not same or redone:
         raise SystemExit(wild.log)

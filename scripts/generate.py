@@ -86,8 +86,8 @@ def reference_file():
         f"<!-- {NOTE} -->",
         "# TrainingJob reference",
         "",
-        "`apiVersion: lockstep.dev/v1`, `kind: TrainingJob`, short name `tj`. The name has at most 63",
-        "characters. `kubectl explain tj.spec` gives the same text.",
+        "`apiVersion: lockstep.dev/v1`, `kind: TrainingJob`, short name `tj`. The name has at",
+        "most 63 characters. `kubectl explain tj.spec` gives the same text.",
         "",
     ]
     return "\n".join(

@@ -80,7 +80,7 @@ class Ledger(Record):
             self.forgiven, self.furthest_step = self.failures, step
 
     def verdict(self, failure: Failure, limits: Limits) -> tuple[str, str] | None:
-        """The reason and message with which `failure`, already counted, ends the job, if it does."""
+        """The reason and message with which a counted `failure` ends the job, if it does."""
         if failure.is_bad_input:
             return BAD_INPUT, failure.message
         if failure.exit_code in limits.fatal_exit_codes:

@@ -17,7 +17,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--output",
         metavar="DIR",
-        help="the run's folder or s3:// URL; an existing run is resumed (default: new, under runs/)",
+        help="the run's folder or s3:// URL; a run in it is resumed (default: new, under runs/)",
     )
     command.add_argument(
         "--set",

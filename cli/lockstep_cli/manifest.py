@@ -18,8 +18,10 @@ from lockstep_cli.errors import UsageError
 MAX_MANIFEST_BYTES = 3 * 1024 * 1024  # the API server's limit
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _TOP_FIELDS = {"apiVersion", "kind", "metadata", "spec", "status"}
-_METADATA_FIELDS = set(
-    ["name", "generateName", "namespace", "labels", "annotations", "uid", "resourceVersion", "generation", "selfLink", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds", "finalizers", "managedFields", "ownerReferences"]
+_METADATA_FIELDS = (
+    "name generateName namespace labels annotations uid resourceVersion generation selfLink"
+    " creationTimestamp deletionTimestamp deletionGracePeriodSeconds finalizers managedFields"
+    " ownerReferences"
 )
 
 
@@ -87,7 +89,7 @@ def _check_envelope(document: dict[str, Any], path: str) -> tuple[str, str]:
         if not isinstance(document.get(field), dict):
             raise UsageError(f"{path}: {field}: required, as a mapping")
     metadata = document["metadata"]
-    for field in sorted(metadata.keys() - _METADATA_FIELDS):
+    for field in sorted(metadata.keys() - set(_METADATA_FIELDS.split())):
         raise UsageError(f"{path}: metadata.{field}: unknown field")
     name = metadata.get("name") or str(metadata.get("generateName") or "").rstrip("-")
     if not (isinstance(name, str) and _NAME.fullmatch(name) and len(name) <= MAX_NAME_LENGTH):

@@ -23,7 +23,7 @@ class Poll(NamedTuple):
 
 
 async def get(address: Address, path: str) -> bytes | None:
-    """The body of a 200. Bounded in size and time, and follows no redirect: workers run users' code."""
+    """The body of a 200. Bounded in size and time, with no redirects: workers run users' code."""
     with contextlib.suppress(OSError):
         async with asyncio.timeout(TIMEOUT_SECONDS):
             reader, writer = await asyncio.open_connection(*address)

@@ -42,7 +42,7 @@ def git_url(folder):
 def test_the_example_reaches_97_percent(tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    # The dependencies are borrowed. The link to the checkout is a .pth file there, which is not read.
+    # The dependencies are borrowed. The .pth file there that links to the checkout is not read.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     options = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]

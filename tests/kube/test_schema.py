@@ -1,4 +1,4 @@
-"""With no operator running, the API server and `lockstep run` take and refuse the same manifests."""
+"""With no operator running, the API server and `lockstep run` agree on every manifest."""
 
 import json
 

@@ -32,7 +32,7 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(stale=st.sets(st.integers(0, 3)), dies_after=st.sampled_from([0, 1, 2, 99, 99, 99]))
     def reconcile(self, stale, dies_after):
-        """The view of the `stale` indices lags, but never goes back, and has the operator's own writes."""
+        """The view of `stale` indices lags, but never goes back, and has its own writes."""
         world = self.world
         lagging = {id: worker for id, worker in self.cache.items() if id[0] in stale}
         self.cache = world.workers | lagging

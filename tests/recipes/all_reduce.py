@@ -8,8 +8,8 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.tensor(dist.get_rank() + 1)
 dist.all_reduce(total)
-line = f"rank {dist.get_rank()} of {dist.get_world_size()}: sum {total}, threads {torch.get_num_threads()}"
-print(f"{line}\n", end="")
+line = f"rank {dist.get_rank()} of {dist.get_world_size()}: sum {total}"
+print(f"{line}, threads {torch.get_num_threads()}\n", end="")
 if os.environ.get("DIE") == f"{os.environ['LOCKSTEP_ATTEMPT']}:{dist.get_rank()}":
     raise ValueError("the first to fall")
 dist.barrier()

@@ -87,7 +87,8 @@ def test_an_image_folder_may_be_untidy(tmp_path):
         "train/dog/e.jpeg": Image.new("RGB", (16, 16), (128, 128, 128)).convert("CMYK"),
         "Val/dog/f.png": Image.new("LA", (16, 16), (128, 255)),
     }
-    strays = "train/README train/cat/Thumbs.db train/cat/._A.JPG train/.ipynb_checkpoints/a.png train/empty/a.txt"
+    strays = "train/README train/cat/Thumbs.db train/cat/._A.JPG"
+    strays += " train/.ipynb_checkpoints/a.png train/empty/a.txt"
     for name in [*grey, *strays.split()]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         grey[name].save(tmp_path / name) if name in grey else (tmp_path / name).write_text("?")

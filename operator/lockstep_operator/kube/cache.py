@@ -1,4 +1,4 @@
-"""What the operator knows of jobs and pods: a few hundred bytes for each, never the whole object."""
+"""What the operator knows of jobs and pods. Of a pod it keeps only a small record."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics. Finished pods are not scraped, so last figures live on here."""
+"""The operator's metrics. Finished pods are not scraped, so last figures live on here."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator

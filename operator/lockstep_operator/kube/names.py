@@ -1,4 +1,4 @@
-"""Names, labels and owner references. Each name ends in part of the job's UID, so none is reused."""
+"""Names, labels and owner references. Part of the job's UID keeps names from being reused."""
 
 from lockstep_api import API_VERSION, GROUP, JOB_LABEL, KIND
 from lockstep_api.job import Job

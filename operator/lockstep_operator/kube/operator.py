@@ -1,4 +1,4 @@
-"""Puts the parts together. If any of them ends, the process ends, and the kubelet starts another."""
+"""Puts the parts together. If any of them ends, so does the process, and it is restarted."""
 
 import asyncio
 import logging

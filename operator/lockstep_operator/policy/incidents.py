@@ -44,7 +44,7 @@ def count_disruption(plan: Plan, index: int, why: Why) -> None:
 
 
 def first_culprit(failed: list[tuple[Worker, Exit]]) -> tuple[Worker, Exit]:
-    """Exit times have one-second precision, and a culprit may be slower to exit than its victims."""
+    """Exit times are in whole seconds, and a culprit may be slower to exit than its victims."""
 
     def order(candidate: tuple[Worker, Exit]) -> tuple[object, ...]:
         worker, exit = candidate

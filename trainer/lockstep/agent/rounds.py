@@ -1,4 +1,4 @@
-"""When a round ends, and who is in the next. First start, crash, eviction and resize are all this."""
+"""When a round ends, and who is in the next. The same for start, crash, eviction and resize."""
 
 from lockstep.agent.crew import Crew
 from lockstep.protocol import Mark, Order, Round, Seat

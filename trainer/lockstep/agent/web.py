@@ -1,4 +1,4 @@
-"""The worker's HTTP port: /metrics for Prometheus, /report for the operator, /ready for the kubelet."""
+"""Serves /metrics for Prometheus, /report for the operator, /ready for the kubelet."""
 
 import socket
 import threading

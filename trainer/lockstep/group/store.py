@@ -1,4 +1,4 @@
-"""The rendezvous store, relayed by the leader's agent. Unlike torch's, a wait in it can be aborted."""
+"""The rendezvous store, relayed by the leader. Unlike torch's, a wait in it can be aborted."""
 
 import base64
 from collections.abc import Callable

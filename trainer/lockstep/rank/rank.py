@@ -1,4 +1,4 @@
-"""The recovery protocol as a rank sees it: join, agree on a state, train, and on any error again."""
+"""The recovery protocol as a rank sees it: join, agree on a state, train, and start over."""
 
 import contextlib
 import os

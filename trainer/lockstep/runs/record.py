@@ -51,9 +51,9 @@ def changes(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> list[st
     for field in _FIXED:
         if before.get(field) != after.get(field):
             raise BadInput(
-                f"{folder.location} holds a run with spec.train.{field} {json.dumps(before[field])},"
-                f" not {json.dumps(after[field])}: change it back, or use a new folder"
-                " (spec.train.initFrom takes weights along)"
+                f"{folder.location} holds a run with spec.train.{field}"
+                f" {json.dumps(before[field])}, not {json.dumps(after[field])}: change it back,"
+                " or use a new folder (spec.train.initFrom takes weights along)"
             )
     before, after = before | {"ranks": old.get("ranks")}, after | {"ranks": new["ranks"]}
     return _differences(before, after, "")

@@ -67,7 +67,7 @@ def _score_together(
                 logits = torch.stack([state.exported_model(inputs).float() for state in states])
             except (RuntimeError, AttributeError) as error:
                 raise BadInput(
-                    f"an ensemble needs classifiers that all fit the data of {locations[0]}: {error}"
+                    f"an ensemble needs classifiers that fit the data of {locations[0]}: {error}"
                 ) from None
             tally.add(ensemble_figures(logits, targets, averaging), batch.size)
     return tally

@@ -61,7 +61,7 @@ class Monitor:
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         if self._skips_in_a_row == _SKIPS_WORTH_A_NOTICE:
             text = (
-                f"{_SKIPS_WORTH_A_NOTICE} steps in a row were skipped up to step {self._books.step},"
+                f"{_SKIPS_WORTH_A_NOTICE} steps in a row were skipped by step {self._books.step},"
                 f" with a gradient norm of {self._gradient_norm:.3g}: try a lower learning rate"
             )
             self._tell(Notice(text=text))
