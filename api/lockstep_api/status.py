@@ -106,7 +106,12 @@ class Bookkeeping(Record):
 
     slots: list[Slot] = Field(default=[])
     next_incarnation: int = 0
+    gang: int = 0
+    """The incarnation with which all the workers last started together."""
     culprit: Member | None = None
+    crashed_at: datetime | None = None
+    crashed_below: int = 0
+    """The pods that existed at that crash have lower incarnations."""
     members: list[Member] = Field(default=[])
     quorum: int = 0
     roster_generation: int = 0

@@ -9,7 +9,7 @@ from lockstep_cli.errors import UsageError
 
 
 def _is_source_folder(path: Path) -> bool:
-    generated = (path / "pyvenv.cfg").exists() or (path / ".writers").exists()
+    generated = any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", ".writers"))
     return not (generated or path.name.startswith(".") or path.name == "__pycache__")
 
 
@@ -42,7 +42,7 @@ def read_folder(folder: Path) -> dict[str, str]:
 
 
 def _read_text(path: Path) -> bytes | None:
-    if not path.is_file():
+    if not os.path.isfile(path):
         return None
     try:
         with path.open("rb") as stream:

@@ -78,7 +78,7 @@ def parse(text: str, source: str) -> list[Any]:
         raise UsageError(f"{source}{line}: not valid YAML: {error.problem}{cure}") from None
     except RecursionError:
         raise UsageError(f"{source}: not valid YAML: it is nested too deeply") from None
-    except (yaml.YAMLError, ValueError, TypeError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise UsageError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 

@@ -116,6 +116,9 @@ def apply_setting(document: dict[str, Any], setting: str) -> None:
             raise UsageError(f"--set {path}: {'.'.join(keys[:depth])} has no {name}")
         if depth == len(keys) - 1:
             place[key] = value
-        elif isinstance(place, dict) and place.get(key) is None:
+            if value is None:
+                del place[key]
+            return
+        if isinstance(place, dict) and place.get(key) is None:
             place[key] = {}
         place = place[key]

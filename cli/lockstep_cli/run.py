@@ -75,7 +75,7 @@ def _run_folder(output: str | None, name: str) -> str:
             raise UsageError(f"--output {output}: name a folder or an s3:// URL")
         return output
     try:
-        path = Path(output).expanduser() if output else _new_folder(name)
+        path = Path(os.path.expanduser(output)) if output else _new_folder(name)
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         problem = f"cannot make the folder {error.filename}: {error.strerror}"

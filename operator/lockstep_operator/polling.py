@@ -46,7 +46,8 @@ async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
 
     async def ask(id: WorkerId) -> Report | None:
         # "active" tells a worker that holds the only state to wait for its successor.
-        path = REPORT_PATH if job.spec.suspend else f"{REPORT_PATH}?active"
+        futile = job.spec.suspend or job.spec.uses_kueue
+        path = REPORT_PATH if futile else f"{REPORT_PATH}?active"
         body = await get(running[id], path)
         return Report.parse(body, job.uid) if body else None
 

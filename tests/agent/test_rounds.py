@@ -119,6 +119,9 @@ def test_a_new_leader_lets_a_whole_round_reach_its_step_boundary(size, running):
     ("activity", "step", "silent", "stopped", "timeout", "hung"),
     [
         (Activity.WORKING, 1, 600, 0, 600, True),
+        (Activity.BUILDING, 1, 600, 0, 5, True),
+        (Activity.BUILDING, 1, 599, 0, 5, False),
+        (Activity.BUILDING, 0, 9999, 0, 5, False),
         (Activity.WORKING, 1, 599, 0, 600, False),
         (Activity.WORKING, 0, 9999, 0, 600, False),
         (Activity.WAITING_FOR_PEERS, 1, 9999, 0, 600, False),
@@ -129,3 +132,10 @@ def test_a_new_leader_lets_a_whole_round_reach_its_step_boundary(size, running):
 )
 def test_what_is_a_hang(activity, step, silent, stopped, timeout, hung):
     assert bool(hangs.hang(hangs.Vitals(activity, step, silent, stopped, 0), timeout)) == hung
+
+
+@pytest.mark.parametrize("heard", [False, True])
+def test_collectives_are_broken_off_only_once_every_rank_knows_of_the_abort(heard):
+    ranks = [worker(state="seated", round_size=3, aborted=aborted) for aborted in (True, heard)]
+    order = order_for(*ranks, worker(state="building"))
+    assert (order.running, order.unblock) == (0, heard)

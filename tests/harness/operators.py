@@ -11,7 +11,10 @@ IMAGE = "example.test/trainer:1"
 
 
 class OperatorProcess:
-    def __init__(self, server, namespace, folder, *, identity="first", proxy=None):
+    def __init__(
+        self, server, namespace, folder, *, identity="first", proxy=None, also_watching=""
+    ):
+        self._also_watching = also_watching
         self._namespace, self._identity, self.port = namespace, identity, free_port()
         self._address = (proxy.url, None) if proxy else (server.url, server.certificate)
         self._kubeconfig, self._log = folder / f"{identity}.kubeconfig", folder / f"{identity}.log"
@@ -26,7 +29,7 @@ class OperatorProcess:
             *(sys.executable, "-m", "lockstep_operator.kube"),
             f"--kubeconfig={self._kubeconfig}",
             f"--trainer-image={image}",
-            f"--namespaces={self._namespace.name}",
+            f"--namespaces={self._also_watching},{self._namespace.name}",
             f"--lease-namespace={self._namespace.name}",
             "--lease-name=lockstep-operator",
             f"--identity={self._identity}",

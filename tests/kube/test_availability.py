@@ -1,13 +1,14 @@
 """The operator is killed, cut off and lied to."""
 
 import contextlib
+import json
 import random
 import time
 
 from tests.harness import pod_status
 from tests.harness.apiserver import ApiServer
 from tests.harness.jobs import manifest, train
-from tests.harness.kube import KubeError, attempt_of, index_of, is_live
+from tests.harness.kube import JOBS, KubeError, attempt_of, index_of, is_live
 from tests.harness.operators import OperatorProcess
 from tests.harness.waiting import wait_for
 
@@ -169,3 +170,23 @@ def test_it_outlives_the_api_server_and_catches_up(tmp_path):
             assert operator.process.poll() is None
         finally:
             operator.kill()
+
+
+def test_neither_an_absurd_job_nor_a_forbidden_namespace_stops_it(namespace, start_operator):
+    deep = json.dumps(manifest("deep", command=["x"], template={"a": "HERE"}))
+    namespace.kubectl(
+        "create",
+        "--raw",
+        JOBS.format(namespace.name),
+        "-f-",
+        input=deep.replace('"HERE"', "[" * 3000 + "]" * 3000),
+    )
+    huge = namespace.submit(
+        manifest("huge", command=["x"], resources={"limits": {"cpu": "1e5000"}})
+    )
+    operator = start_operator(also_watching="absent")
+    assert namespace.submit(manifest(command=["x"])).wait_pods(1)
+    huge.wait_for(lambda: huge.pods() or huge.status().get("completionTime"), "an answer")
+    namespace.kubectl("wait", "tj/deep", "--for=jsonpath={.status.reason}=InvalidSpec")
+    assert operator.probe("/readyz") == 200
+    namespace.kubectl("delete", "tj/deep")

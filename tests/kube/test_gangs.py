@@ -65,7 +65,9 @@ def test_a_pod_group_comes_first_and_follows_the_size(kube, namespace):
         job.wait_for(lambda path=path: kube.get(path)["spec"]["minMember"] == 2, "a smaller group")
 
 
-def test_kueue_gets_one_group_and_its_quota_back_after_a_final_failure(kube, namespace):
+def test_kueue_gets_a_group_for_each_attempt_and_its_quota_back_after_a_final_failure(
+    kube, namespace
+):
     install(kube, "kueue.x-k8s.io/v1beta1", "Workload")
     scheduling = {"provider": "kueue", "queue": "team-a"}
     job = namespace.submit(
@@ -80,10 +82,8 @@ def test_kueue_gets_one_group_and_its_quota_back_after_a_final_failure(kube, nam
     pod_status.set_status(kube, first[0], conditions=[preempted])
     pods = job.wait_pods(2, attempt=1)
 
-    assert (
-        len({pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] for pod in first + pods})
-        == 1
-    )
+    groups = [pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] for pod in first + pods]
+    assert groups[0] == groups[1] != groups[2] == groups[3]
     assert pods[0]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team-a"
     assert pods[0]["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "2"
     pod_status.end(kube, pods[0], 1)

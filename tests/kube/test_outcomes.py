@@ -88,8 +88,12 @@ def preempt(namespace, pod):
     pod_status.set_status(namespace.kube, pod, conditions=[condition])
 
 
+def reboot(namespace, pod):
+    pod_status.end(namespace.kube, pod, 255, reason="Unknown")
+
+
 def test_a_disruption_uses_no_budget_even_if_the_peers_crash_first(kube, namespace):
-    ways = [type(namespace).evict, type(namespace).delete_pod, preempt]
+    ways = [type(namespace).evict, type(namespace).delete_pod, preempt, reboot]
     for number, take_away in enumerate(ways):
         job, pods = running(namespace, name=f"job-{number}", backoffLimit=0)
         pod_status.end(kube, pods[0], 1, message=PEER_ERROR)

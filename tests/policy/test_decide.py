@@ -156,3 +156,28 @@ def test_reports_count_once_and_in_any_order():
             9,
             None,
         )
+
+
+def test_pods_that_crash_together_are_one_incident_however_their_exits_arrive():
+    world = running(workers=4, **TRAIN)
+    for index in range(4):
+        world.end((index, 0), 137, reason="OOMKilled")
+        world.settle(1)
+    assert (world.status.failures, len(world.live())) == (1, 4)
+    world.end(world.live()[0], 137)
+    world.settle()
+    assert world.status.failures == 2
+
+
+def test_under_kueue_a_successor_waits_for_its_place_and_a_lost_node_starts_a_new_group():
+    world = running(workers=2, scheduling={"provider": "kueue", "queue": "a"}, **TRAIN)
+    world.delete((0, 0))
+    world.settle()
+    assert world.live() == [(1, 0)]
+    world.end((0, 0), 143)
+    world.settle()
+    assert (world.live(), world.status.bookkeeping.gang) == ([(0, 1), (1, 0)], 0)
+    world.change((1, 0), node_lost=True)
+    world.settle()
+    gang = world.status.bookkeeping.gang
+    assert world.live() == [(0, gang), (1, gang)] and world.created[-1].avoid_node is None

@@ -1,6 +1,8 @@
 """The rules of the run's folder, one writer at a time."""
 
+import errno
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -102,3 +104,18 @@ def test_a_model_without_checkpoints_is_not_overwritten(folder):
     folder.write("model.pt", b"precious")
     with pytest.raises(BadInput, match="use a new folder"):
         newest(folder)
+
+
+def test_a_store_that_stumbles_is_not_taken_for_damage(folder, saved):
+    stumble = OSError(errno.EIO, "try again")
+    with mock.patch.object(checkpoints.dcp, "load", side_effect=stumble), pytest.raises(OSError):
+        newest(folder)
+
+
+def test_deleting_the_logs_does_not_hold_up_the_results(folder):
+    writer = writer_from(folder, 0)
+    folder.remove("tensorboard")
+    writer.log({"step": 1, "loss": 1.0})
+    writer.queue_weights("best.pt", torch.nn.Linear(1, 1))
+    writer.close()
+    assert folder.exists("best.pt")

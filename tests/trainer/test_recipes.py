@@ -11,6 +11,8 @@ from tests.harness.ranks import state_of, take_steps
 from tests.recipes import awkward
 
 DATA = awkward.data(8, 0)
+HALF_FROZEN = awkward.Network(norm=False)
+HALF_FROZEN.never.requires_grad_(False)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,7 @@ class Unsafe(nn.Module):
             {},
             "label 7 is out of range",
         ),
+        ({"model": HALF_FROZEN, "on_step": lambda c: c.model.requires_grad_()}, {}, "unfroze"),
         ({"model": nn.LazyLinear(3)}, {}, "lazy parameters"),
         ({"state": {"a": 1}}, {}, r"state\['a'\] needs state_dict"),
         ({"state": {"a": Unsafe()}}, {}, "may hold only tensors"),

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import Dataset
 
-from lockstep import Recipe
+from lockstep import Recipe, packing
 from lockstep.errors import Interrupted
 from lockstep.training.batches import training_batches
 from lockstep.training.reducer import Reducer
@@ -203,3 +203,18 @@ def test_a_compiled_model_trains_as_the_plain_one_and_keeps_its_names(unavailabl
 
     torch.testing.assert_close(trained(compile=True), trained())
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
+
+
+def test_state_keeps_its_layout_and_survives_numpy_numbers_on_its_way():
+    def make():
+        model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Conv2d(2, 3, 3), nn.Flatten())
+        return recipe(model=model.to(memory_format=torch.channels_last))()
+
+    state, newcomer = state_of(make), state_of(make)
+    take_steps(state, 1)
+    state.optimizer.param_groups[0]["lr"] = np.cos(1)
+    skeleton, tensors = packing.pack(state.export())
+    newcomer.load(packing.unpack(skeleton, lambda name, _: packing.cpu_copy(name, tensors[name])))
+    weight = newcomer.model[1].weight
+    assert newcomer.optimizer.state[weight]["momentum_buffer"].stride() == weight.stride()
+    assert newcomer.optimizer.param_groups[0]["lr"] == math.cos(1)

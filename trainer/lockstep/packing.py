@@ -2,12 +2,16 @@
 
 import copy
 import io
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from lockstep.errors import BadInput
 
 Visit = Callable[[str, Tensor], Tensor]
 
@@ -15,6 +19,8 @@ Visit = Callable[[str, Tensor], Tensor]
 def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
     if isinstance(tree, Tensor):
         return visit(name, tree.detach())
+    if isinstance(tree, np.generic):
+        return tree.item()  # such as a learning rate from np.cos, which would not load
     prefix = f"{name}/" if name else ""
     if isinstance(tree, Mapping):
         # A module's state dict carries its versions as an attribute.
@@ -55,5 +61,11 @@ def unpack(skeleton: bytes, fetch: Visit) -> dict[str, Any]:
     def put_back(name: str, tensor: Tensor) -> Tensor:
         return fetch(name, tensor) if tensor.is_meta else tensor
 
-    tree: dict[str, Any] = torch.load(io.BytesIO(skeleton), weights_only=True)
+    try:
+        tree: dict[str, Any] = torch.load(io.BytesIO(skeleton), weights_only=True)
+    except pickle.UnpicklingError:
+        raise BadInput(
+            "the state dicts of the model, the optimizer and Recipe.state may hold only tensors,"
+            " numbers, strings, lists and dicts"
+        ) from None
     return dict(map_tensors(tree, put_back))

@@ -78,6 +78,13 @@ class Raised(Record):
     """A peer was lost while this rank was changing its state."""
 
 
+class Aborted(Record):
+    """The rank will commit nothing more in this round."""
+
+    kind: Literal["aborted"] = "aborted"
+    round: int
+
+
 class Figures(Record):
     kind: Literal["figures"] = "figures"
     round: int
@@ -121,7 +128,7 @@ class Start(Record):
 
 class Command(Record):
     kind: Literal["command"] = "command"
-    verb: Literal["pause", "abort", "stop", "saveAndStop"]
+    verb: Literal["pause", "abort", "unblock", "stop", "saveAndStop"]
 
 
 class Put(Record):
@@ -150,6 +157,7 @@ class RankStanding(Record):
     error: str | None = None
     round: int = 0
     round_size: int = 0
+    aborted: bool = False
     last_wrote: int = 0
     """The last round in which it was the writer."""
     step: int = 0
@@ -188,6 +196,9 @@ class Order(Record):
     kind: Literal["order"] = "order"
     running: int = 0
     """The round that may go on. Every other is to be aborted."""
+    unblock: bool = True
+    """Whether ranks may break off their collectives. On NCCL that can end a neighbour's with stale
+    data, so it waits until every rank knows of the abort."""
     round: Round | None = None
     seats: list[Seat] = Field(default=[])
     pause: bool = False
@@ -210,7 +221,7 @@ class Summary(Record):
 
 
 AnyMessage = (
-    (Join | Raised | Figures | Saves | Notice | Finished)
+    (Join | Raised | Aborted | Figures | Saves | Notice | Finished)
     | (Start | Command | Put)
     | (Standing | Hello | Order | Summary)
 )

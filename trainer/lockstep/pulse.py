@@ -15,6 +15,7 @@ class Activity(enum.IntEnum):
     WORKING = 1
     WAITING_FOR_PEERS = 2
     WAITING_FOR_STORAGE = 3
+    BUILDING = 4
 
 
 class Pulse(ctypes.Structure):

@@ -12,6 +12,8 @@ from lockstep_operator.kube.operator import Operator
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("lockstep_operator").setLevel(logging.INFO)
+    # The API server stores JSON up to 10,000 levels deep, and one such job is in every listing.
+    sys.setrecursionlimit(40_000)
     try:
         asyncio.run(Operator(settings.parse()).run())
     except LeaseLost as loss:

@@ -31,9 +31,7 @@ class Lister:
         """Until it succeeds."""
         while True:
             try:
-                for scope in self._scopes:
-                    await self._sync_jobs(scope)
-                    await self._sync_pods(scope)
+                await self._sync_scopes()
             except ApiError as error:
                 missing = error.code == 404
                 self.trouble = "the TrainingJob CRD is not installed" if missing else str(error)
@@ -52,6 +50,19 @@ class Lister:
                 await asyncio.sleep(1)
             await self.sync()
             self._cache.forget_old_deletions()
+
+    async def _sync_scopes(self) -> None:
+        """A namespace that was deleted takes its Role along, and must not stop the others."""
+        forbidden = 0
+        for scope in self._scopes:
+            try:
+                await self._sync_jobs(scope)
+                await self._sync_pods(scope)
+            except ApiError as error:
+                forbidden += 1
+                if error.code != 403 or forbidden == len(self._scopes):
+                    raise
+                log.warning("skipping namespace %s: %s", scope, error)
 
     async def _sync_jobs(self, scope: str | None) -> None:
         cache, first = self._cache, self.synced_at is None

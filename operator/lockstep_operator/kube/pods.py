@@ -63,8 +63,11 @@ def requests_of(container: Object) -> dict[str, Decimal]:
     for name, amount in (
         (resources.get("limits") or {}) | (resources.get("requests") or {})
     ).items():
-        with contextlib.suppress(ValueError):  # the API server has the better message
-            amounts[name] = parse_quantity(str(amount))
+        # The API server has the better message. Arithmetic on 1e99999999 would take hours.
+        with contextlib.suppress(ValueError, ArithmeticError):
+            value = parse_quantity(str(amount))
+            if value.is_finite() and abs(value.adjusted()) < 30:
+                amounts[name] = value
     return amounts
 
 
@@ -74,7 +77,7 @@ def _set_threads(container: Object, processes: int) -> None:
     if all(variable.get("name") != "OMP_NUM_THREADS" for variable in env):
         limits = {"resources": {"limits": (container.get("resources") or {}).get("limits")}}
         cpus = (requests_of(container) | requests_of(limits)).get("cpu", Decimal(1))
-        threads = max(1, int(cpus) // processes) if cpus.is_finite() else 1
+        threads = max(1, int(cpus) // processes)
         container["env"] = [{"name": "OMP_NUM_THREADS", "value": str(threads)}, *env]
 
 

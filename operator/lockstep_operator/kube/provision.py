@@ -142,6 +142,8 @@ class Provisioner:
         quota = await self._client.get(path_of("v1", "resourcequotas", job.namespace, match[1]))
         status: Object = quota["status"] if quota else {}
         hard, used = status.get("hard", {}), status.get("used", {})
+        if not refusal.why.message.startswith("exceeded"):
+            missing_pods = 1  # it was something else, such as the job's one Service
         each = dict(pair.split("=") for pair in match[2].split(","))
         return all(
             parse_quantity(used.get(name, 0)) + parse_quantity(amount) * missing_pods

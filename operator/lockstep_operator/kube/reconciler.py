@@ -12,10 +12,11 @@ from lockstep_operator.kube import companions, names, volumes
 from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord, version_of
 from lockstep_operator.kube.client import ApiError, Client, Object, jobs_path, path_of, pods_path
 from lockstep_operator.kube.events import EventSender
-from lockstep_operator.kube.gangs import kueue, minimum
+from lockstep_operator.kube.gangs import kueue
 from lockstep_operator.kube.provision import Provisioner, Refused
 from lockstep_operator.kube.queue import WorkQueue
 from lockstep_operator.kube.settings import Settings
+from lockstep_operator.policy import gang
 from lockstep_operator.policy.decide import decide, refuse
 from lockstep_operator.policy.model import (
     Action,
@@ -27,6 +28,7 @@ from lockstep_operator.policy.model import (
     Why,
     Worker,
 )
+from lockstep_operator.polling import Poll
 
 _REFUSAL_SECONDS = 5
 _STUCK_SECONDS = 10
@@ -56,7 +58,9 @@ class Reconciler:
 
         job, version, now = record.job, record.version, datetime.now(UTC)
         pods = self._cache.pods_of(job)
-        if record.problem:
+        if job.spec.suspend or not job.status.bookkeeping.members:
+            record.poll = Poll()  # it spoke of workers that are gone
+        if record.problem and not job.status.finished:
             decision = refuse(job, now, Why("InvalidSpec", record.problem))
         else:
             decision = decide(job, self._workers(record, pods), now, self._facts(record))
@@ -65,7 +69,7 @@ class Reconciler:
         self._events.add(job, decision.events)
         if decision.wake_at:
             self._queue.add_after(key, (decision.wake_at - datetime.now(UTC)).total_seconds())
-        if not record.problem:
+        if not record.problem or job.status.finished:
             after = dataclasses.replace(job, status=decision.status)
             await self._act(record, after, pods, decision.actions)
             await self._tidy(record, job, after)
@@ -109,7 +113,7 @@ class Reconciler:
             alive = [
                 p for p in self._cache.pods_of(job) if not (p.worker.exit or p.worker.deleting)
             ]
-            missing = max(1, minimum.members(job) - len(alive))
+            missing = max(1, gang.needed(job.spec, job.status.bookkeeping) - len(alive))
             if await self._provisioner.may_have_passed(job, refusal, missing):
                 await self._retry_creation(record)
         self._queue.add_after(record.key, record.refused_at + _REFUSAL_SECONDS - time.monotonic())
@@ -168,8 +172,9 @@ class Reconciler:
         self, record: JobRecord, job: Job, pods: list[PodRecord], actions: list[Action]
     ) -> None:
         by_id = {pod.worker.id: pod for pod in pods}
-        if job.spec.uses_kueue and (job.status.finished or job.spec.suspend):
-            for pod in filter(lambda pod: pod.retriable, pods):
+        for pod in pods if job.spec.uses_kueue else ():
+            outdated = pod.worker.incarnation < job.status.bookkeeping.gang
+            if pod.retriable and (outdated or job.status.finished or job.spec.suspend):
                 await self._annotate(job, pod, {kueue.RETRIABLE: "false"})
         # The roster first: the survivors are waiting for it.
         for action in sorted(actions, key=lambda action: not isinstance(action, Publish)):

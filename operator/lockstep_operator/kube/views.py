@@ -26,7 +26,7 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
     trainer: Object = next((one for one in containers if one["name"] == names.CONTAINER), {})
     state, ip = trainer.get("state", {}), status.get("podIP")
     has_run = ip and ("running" in state or "terminated" in state)
-    exit, disruption = _exit(status, state, job_uid), _disruption(status)
+    exit, disruption = _exit(status, state, job_uid), _disruption(status, state)
     generation = metadata.get("annotations", {}).get(names.ROSTER_GENERATION, "")
     return Worker(
         index=index,
@@ -92,7 +92,7 @@ def _exit(status: Object, state: Object, job_uid: str) -> Exit | None:
     )
 
 
-def _disruption(status: Object) -> Why | None:
+def _disruption(status: Object, state: Object) -> Why | None:
     for condition in status.get("conditions", ()):
         # The second is Kueue's word for it.
         is_target = condition["type"] in ("DisruptionTarget", "TerminationTarget")
@@ -102,4 +102,8 @@ def _disruption(status: Object) -> Why | None:
     own_fault = status.get("reason") == "DeadlineExceeded" or (
         status.get("reason") == "Evicted" and "limit" in status.get("message", "")
     )
-    return _why(status, "") if status.get("reason") and not own_fault else None
+    if status.get("reason"):
+        return None if own_fault else _why(status, "")
+    if state.get("terminated", {}).get("reason") in ("Unknown", "ContainerStatusUnknown"):
+        return Why("NodeRestarted", "the kubelet lost its container, as after a reboot")
+    return None

@@ -27,8 +27,8 @@ from lockstep_operator.policy.model import (
     Why,
 )
 
-_TICK_SECONDS = 0.03
-_POLL_SECONDS = 0.1
+_TICK_SECONDS = 0.05
+_POLL_SECONDS = 0.2
 
 
 class Observer(Protocol):

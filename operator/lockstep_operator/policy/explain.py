@@ -26,7 +26,7 @@ def is_running(plan: Plan) -> bool:
     if plan.spec.command:
         slots = plan.books.slots
         return sum(w.running for w in crew) + sum(bool(s.done) for s in slots) >= len(slots)
-    members, needed = plan.books.members, gang.needed(plan)
+    members, needed = plan.books.members, gang.needed(plan.spec, plan.books)
     if plan.facts.report:
         return len(members) >= needed and plan.facts.report.phase in ("Training", "Succeeded")
     # Training does not depend on the operator's poll, so neither does the state.
@@ -42,7 +42,9 @@ def _hindrance(plan: Plan) -> Why | None:
     if plan.facts.refusal:
         return plan.facts.refusal.why
     for worker in plan.crew():
-        if worker.waiting:
+        if worker.waiting and not (
+            plan.spec.uses_kueue and worker.waiting.reason == "SchedulingGated"
+        ):
             return Why(worker.waiting.reason, f"worker {worker.index}: {worker.waiting.message}")
     return None
 
@@ -54,12 +56,13 @@ def _waiting_for(plan: Plan) -> Why:
         return Why("WorkerExited", f"worker {worker.index} exited with code {exit.code}")
     if books.retry_at:
         return Why("BackOff", f"next try at {books.retry_at:%H:%M:%S} UTC")
-    if not crew and (old := [worker for worker in plan.retired() if worker.exit is None]):
+    old = [worker for worker in plan.retired() if worker.exit is None]
+    if old and (not crew or (plan.spec.uses_kueue and len(crew) < plan.spec.workers)):
         return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")
     if plan.spec.scheduling and crew and not any(worker.node for worker in crew):
         return Why("Queued", f"waiting for {plan.spec.scheduling.provider} to place the workers")
     running = sum(worker.running for worker in crew)
-    if running < gang.needed(plan):
+    if running < gang.needed(plan.spec, plan.books):
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
     report = plan.facts.report
     if report and report.message:

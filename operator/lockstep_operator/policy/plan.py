@@ -39,7 +39,7 @@ class Plan:
         return self.books.next_incarnation - 1
 
     def renew_all_slots(self) -> None:
-        incarnation = self.take_incarnation()
+        incarnation = self.books.gang = self.take_incarnation()
         self.books.slots = [Slot(incarnation=incarnation) for _ in range(self.spec.workers)]
         self.books.failing_since = self.books.partial_since = None
 

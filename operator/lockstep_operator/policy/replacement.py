@@ -2,10 +2,16 @@
 
 from lockstep_api.status import Slot
 from lockstep_operator.policy import incidents
+from lockstep_operator.policy.model import Exit, Worker
 from lockstep_operator.policy.plan import Plan
+
+# Pods that crash this close together, as when all run out of memory, are one incident.
+SAME_INCIDENT_SECONDS = 10
 
 
 def review(plan: Plan) -> None:
+    if not plan.books.slots:
+        plan.renew_all_slots()
     slots = plan.books.slots
     del slots[plan.spec.workers :]
     if missing := plan.spec.workers - len(slots):
@@ -21,27 +27,47 @@ def review(plan: Plan) -> None:
             # Until Kubernetes notices, a dead node looks like the emptiest one.
             dead_node = gone.node if gone and plan.is_lost(gone) else None
             slots[index] = Slot(incarnation=plan.take_incarnation(), avoid_node=dead_node)
+    if any(map(plan.is_lost, _holding_a_kueue_place(plan))):
+        plan.renew_all_slots()
     _replace_crashed(plan)
 
 
 def _replace_crashed(plan: Plan) -> None:
     """An agent that exits without a verdict has crashed, whatever its exit code."""
+    books = plan.books
     crashed = [(worker, worker.exit) for worker in plan.crew() if worker.exit]
     if not crashed:
         return
-    incidents.count_failure(plan, *incidents.first_culprit(crashed))
+    if news := [crash for crash in crashed if not _is_counted(plan, *crash)]:
+        culprit, exit = incidents.first_culprit(news)
+        incidents.count_failure(plan, culprit, exit)
+        books.crashed_at, books.crashed_below = exit.at, books.next_incarnation
     if plan.status.finished:
         return
-    if not plan.books.started:
+    if not books.started:
         # The others are about to crash for the same cause, and have no state to lose.
         plan.renew_all_slots()
         return
     incarnation = plan.take_incarnation()
     for worker, _ in crashed:
-        plan.books.slots[worker.index] = Slot(incarnation=incarnation)
+        books.slots[worker.index] = Slot(incarnation=incarnation)
+
+
+def _is_counted(plan: Plan, worker: Worker, exit: Exit) -> bool:
+    books = plan.books
+    if books.crashed_at is None or exit.code in plan.spec.fatal_exit_codes:
+        return False
+    apart = abs((exit.at - books.crashed_at).total_seconds())
+    return worker.incarnation < books.crashed_below and apart <= SAME_INCIDENT_SECONDS
+
+
+def _holding_a_kueue_place(plan: Plan) -> list[Worker]:
+    """Kueue deletes a successor as excess until these have exited, which a lost one never does."""
+    retired = plan.retired() if plan.spec.uses_kueue else []
+    return [w for w in retired if w.node and not w.exit and w.incarnation >= plan.books.gang]
 
 
 def may_create(plan: Plan) -> set[int]:
     """As soon as the predecessor is on its way out: it may have state to hand over."""
-    live = {w.index for w in plan.retired() if w.exit is None and not w.deleting}
-    return set(range(plan.spec.workers)) - live
+    live = [worker for worker in plan.retired() if worker.exit is None and not worker.deleting]
+    return set(range(plan.spec.workers)) - {w.index for w in live + _holding_a_kueue_place(plan)}

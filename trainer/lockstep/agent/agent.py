@@ -61,7 +61,7 @@ class Agent:
         ]
         self.summary = Summary(report=Report(job_uid=self.assignment.uid))
         self.ledger = Ledger()
-        self.hang_timeout = 0
+        self.hang_timeout = self.step = 0
         self.polled_at = 0.0
         self._leader: Leader | None = None
         self._uplink: Channel | None = None
@@ -102,7 +102,8 @@ class Agent:
         return report
 
     def _is_done(self) -> bool:
-        if self.summary.outcome or self._released:
+        # Its release may come before its SIGTERM, and an exit before that would look like a crash.
+        if self.summary.outcome or (self._released and self._leaving_since):
             return True
         standings = [slot.standing() for slot in self.slots]
         has_state = any(rank.mark or rank.state == "seated" for rank in standings)
@@ -171,12 +172,11 @@ class Agent:
         if isinstance(message, Summary):
             self.summary, self.ledger = message, self.ledger.merged(message.report.ledger)
             self.hang_timeout = message.limits.hang_timeout_seconds if message.limits else 0
+            self.step = message.figures.progress.step if message.figures else 0
             self._commentary.say(message.report)
         elif isinstance(message, Order):
             self.ledger.round = max(self.ledger.round, message.running)
-            self._released |= (
-                bool(self._leaving_since) and self._settings.worker in message.released
-            )
+            self._released |= self._settings.worker in message.released
             for slot in self.slots:
                 slot.obey(message)
         elif isinstance(message, Put):

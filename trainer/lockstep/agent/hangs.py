@@ -8,6 +8,8 @@ from lockstep.pulse import Activity
 STOPPED_SECONDS = 10
 # An abort frees a rank that waits for its peers within milliseconds, unless a library is stuck.
 REJOIN_SECONDS = 30
+# A timeout that suits steps may be far too short for loading data.
+BUILD_SECONDS = 600
 
 
 class Vitals(NamedTuple):
@@ -26,6 +28,9 @@ def hang(vitals: Vitals, timeout: int) -> str | None:
         return f"stopped by a signal for {vitals.stopped_seconds:.0f} s"
     if vitals.step and vitals.activity == Activity.WORKING and vitals.silent_seconds >= timeout:
         return f"no headway for {vitals.silent_seconds:.0f} s after step {vitals.step}"
+    building = vitals.activity == Activity.BUILDING
+    if vitals.step and building and vitals.silent_seconds >= max(timeout, BUILD_SECONDS):
+        return f"still building the recipe after {vitals.silent_seconds:.0f} s"
     return None
 
 

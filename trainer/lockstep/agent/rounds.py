@@ -34,7 +34,11 @@ class Rounds:
                 self.order = self.order.model_copy(update={"pause": True})
             self._released |= crew.leavers - seated
         self._released &= crew.present.keys()
-        self.order = self.order.model_copy(update={"released": sorted(self._released)})
+        unaware = any(rank.state == "seated" and not rank.aborted for rank in crew.ranks.values())
+        unblock = bool(self.order.running) or not unaware
+        self.order = self.order.model_copy(
+            update={"released": sorted(self._released), "unblock": unblock}
+        )
 
     def end(self) -> None:
         self.order = Order()

@@ -10,6 +10,7 @@ from typing import Protocol
 from lockstep.agent import hangs
 from lockstep.agent.process import RankProcess, count_oom_kills
 from lockstep.protocol import (
+    Aborted,
     AnyMessage,
     Command,
     Incident,
@@ -36,6 +37,7 @@ _MAX_REBUILD_DELAY_SECONDS = 30
 class Owner(Protocol):
     ledger: Ledger
     hang_timeout: int
+    step: int
 
     def hear(self, message: AnyMessage) -> None: ...
     def changed(self) -> None: ...
@@ -50,8 +52,9 @@ class Slot:
         self._stopping = asyncio.Event()
         self._step_at = 0.0
         self._last_key = (0, 0)
-        self._aborted_at: float | None = None
-        self._paused = self._built = self._explained = self._condemned = False
+        self._error: str | None = None
+        self._unblocked_at: float | None = None
+        self._paused = self._aborted = self._built = self._explained = self._condemned = False
         self.rank = worker[0] * assignment.processes + index
         self.incidents: list[Incident] = []
         self.warm = False
@@ -117,7 +120,7 @@ class Slot:
     def _withdraw(self) -> None:
         self._standing.state, self._standing.mark, self._standing.error = "building", None, None
         self._standing.ticket += 1
-        self._aborted_at = None
+        self._unblocked_at, self._aborted, self._standing.aborted = None, False, False
         self._owner.changed()
 
     async def _listen(self) -> None:
@@ -130,6 +133,9 @@ class Slot:
                 if not message.blameless:
                     self._record(message.reason, message.message, 1)
                 self._explained = message.exiting
+            elif isinstance(message, Aborted):
+                self._standing.aborted = self._aborted and message.round == self._standing.round
+                self._owner.changed()
             elif isinstance(message, Saves):
                 self._standing.saves = message
                 self._owner.changed()
@@ -138,12 +144,13 @@ class Slot:
 
     def _join(self, join: Join) -> None:
         self._built = self.warm = True
+        self._error = join.error or self._error
         if not (join.orderly or self._keeps_state):
             self._discard()
             return
         self._withdraw()
         self._standing.state = "ready"
-        self._standing.mark, self._standing.error = join.mark, join.error
+        self._standing.mark, self._standing.error, self._error = join.mark, self._error, None
 
     def _discard(self) -> None:
         self._condemned = self._explained = True
@@ -151,7 +158,7 @@ class Slot:
 
     async def _watch(self) -> None:
         process, running_at = self._process, time.monotonic()
-        while True:
+        while not self._condemned:
             await asyncio.sleep(0.2)
             if not process.is_stopped():
                 running_at = time.monotonic()
@@ -164,13 +171,14 @@ class Slot:
     def _vitals(self, running_at: float) -> hangs.Vitals:
         pulse, now = self._process.pulse, time.monotonic()
         activity = Activity(pulse.activity)
-        aborted = now - (self._aborted_at or now)
-        return hangs.Vitals(activity, pulse.step, now - pulse.beat_at, now - running_at, aborted)
+        aborted = now - (self._unblocked_at or now)
+        step = self._owner.step if activity == Activity.BUILDING else pulse.step
+        return hangs.Vitals(activity, step, now - pulse.beat_at, now - running_at, aborted)
 
     async def _put_down(self, problem: str, *, at_once: bool) -> None:
-        if not at_once:
+        if not at_once and self._standing.state == "seated":
             ticket = self._standing.ticket
-            self._abort()
+            self._abort(unblock=True)
             await asyncio.sleep(_LAST_CHANCE_SECONDS)
             if self._standing.ticket != ticket:
                 return
@@ -179,10 +187,13 @@ class Slot:
         self._record("Hang", f"{stack}\n{problem}", None)
         self._discard()
 
-    def _abort(self) -> None:
-        if self._aborted_at is None:
-            self._aborted_at = time.monotonic()
+    def _abort(self, *, unblock: bool) -> None:
+        if not self._aborted:
+            self._aborted = True
             self.send(Command(verb="abort"))
+        if unblock and self._unblocked_at is None:
+            self._unblocked_at = time.monotonic()
+            self.send(Command(verb="unblock"))
 
     def obey(self, order: Order) -> None:
         standing = self._standing
@@ -198,7 +209,7 @@ class Slot:
             return
         if standing.round != order.running:
             if self._keeps_state or self._paused:
-                self._abort()
+                self._abort(unblock=order.unblock)
             else:
                 self._discard()
         elif order.pause and not self._paused:

@@ -35,7 +35,9 @@ _GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNO
 
 def is_group_error(error: BaseException) -> bool:
     from_torch = type(error) is RuntimeError and bool(_GROUP_ERROR.search(str(error)))
-    return from_torch or isinstance(error, dist.DistError)
+    # After NCCL's abort there is no default group any more.
+    is_gone = isinstance(error, ValueError) and "process group has not been init" in str(error)
+    return from_torch or is_gone or isinstance(error, dist.DistError)
 
 
 def backend_for(device: torch.device) -> str:
@@ -55,7 +57,7 @@ class Group:
         patience = timedelta(seconds=3 + self.size / 10)
         self._stores = [RelayedStore(self.signals, send)]
         self._others, excepthook = sockets.open_sockets(), sys.excepthook
-        self.signals.on_abort(self._abort)
+        self.signals.on_unblock(self._unblock)
         with self.waiting():
             on_gpu = self.device.type == "cuda"
             if on_gpu:
@@ -83,7 +85,7 @@ class Group:
         relayed.set("port", str(store.port))
         return store
 
-    def _abort(self) -> None:
+    def _unblock(self) -> None:
         """Runs on the listener's thread, while the training thread may be in a collective."""
         if self.device.type == "cuda" and self._sockets is not None:
             if dist.is_initialized():
@@ -92,8 +94,8 @@ class Group:
             sockets.shut_down(self._sockets or sockets.open_sockets() - self._others)
 
     def drop(self) -> None:
-        self.signals.abort()
-        self.signals.on_abort(None)
+        self.signals.unblock()
+        self.signals.on_unblock(None)
         remains: list[object] = [dist.group.WORLD, *c10d._world.pg_map, *self._stores]
         if dist.is_initialized():
             dist.destroy_process_group()

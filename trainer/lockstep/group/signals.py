@@ -12,7 +12,7 @@ class RoundSignals:
         self.round, self.rank = start.round, start.rank
         self.paused = self.aborted = False
         self.entries: dict[str, bytes] = {}
-        self._on_abort: Callable[[], None] | None = None
+        self._on_unblock: Callable[[], None] | None = None
         self._news = threading.Condition()
 
     def put(self, key: str, value: bytes) -> None:
@@ -29,12 +29,16 @@ class RoundSignals:
         with self._news:
             self.aborted = True
             self._news.notify_all()
-            if self._on_abort:
-                self._on_abort()
 
-    def on_abort(self, action: Callable[[], None] | None) -> None:
+    def unblock(self) -> None:
         with self._news:
-            self._on_abort = action
+            self.abort()
+            if self._on_unblock:
+                self._on_unblock()
+
+    def on_unblock(self, action: Callable[[], None] | None) -> None:
+        with self._news:
+            self._on_unblock = action
 
     def check(self) -> None:
         if self.aborted:

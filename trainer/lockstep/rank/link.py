@@ -10,7 +10,7 @@ import threading
 
 from lockstep import protocol
 from lockstep.group.signals import RoundSignals
-from lockstep.protocol import AnyMessage, Command, Put, Start
+from lockstep.protocol import Aborted, AnyMessage, Command, Put, Start
 
 
 class AgentLink:
@@ -51,5 +51,10 @@ class AgentLink:
             if message.verb in ("stop", "saveAndStop"):
                 self.save_at_exit = message.verb == "saveAndStop"
                 self._rounds.put(None)
-            if current:
-                current.pause() if message.verb == "pause" else current.abort()
+            if current and message.verb == "pause":
+                current.pause()
+            elif current and message.verb == "abort":
+                current.abort()
+                self.send(Aborted(round=current.round.number))
+            elif current:
+                current.unblock()

@@ -36,7 +36,9 @@ class Rank:
         self, job: Assignment, train: Train, device: torch.device, link: AgentLink, pulse: Pulse
     ) -> None:
         self._job, self._link, self._pulse = job, link, pulse
+        pulse.beat(Activity.BUILDING)
         self._state = build_state(train, device)
+        pulse.beat(Activity.IDLE)
         self._synced_in: int | None = None
         self._writer: Writer | None = None
         self._retired: list[Writer] = []
@@ -47,6 +49,7 @@ class Rank:
         while signals := self._link.next_round():
             group = Group(signals, self._state.device, self._pulse)
             join = self._attempt(group)
+            self._pulse.beat(Activity.WAITING_FOR_PEERS)
             group.drop()
             self._pulse.beat(Activity.IDLE)
             if self._synced_in is not None:

@@ -1,6 +1,7 @@
 """Checkpoints: immutable folders that exist once their manifest does, which is written last."""
 
 import contextlib
+import errno
 import json
 import re
 import warnings
@@ -67,6 +68,7 @@ def _unwrapped_errors() -> Iterator[None]:
 
 def write(folder: Folder, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
     skeleton, tensors = packing.pack(state)
+    packing.unpack(skeleton, lambda _, tensor: tensor)  # better to hear now that it would not load
     url = folder.url(checkpoint.path)
     try:
         if folder.is_remote:
@@ -106,7 +108,16 @@ def read(folder: Folder, checkpoint: Checkpoint) -> dict[str, Any]:
             dcp.load(tensors, storage_reader=storage, no_dist=True)
     except Exception as error:
         from_the_store = type(error).__module__.startswith(("botocore", "aiohttp"))
-        if from_the_store or isinstance(error, PermissionError | ConnectionError | TimeoutError):
+        passing = isinstance(error, OSError) and error.errno not in (
+            None,
+            errno.ENOENT,
+            errno.EINVAL,
+        )
+        if (
+            from_the_store
+            or passing
+            or isinstance(error, PermissionError | ConnectionError | TimeoutError)
+        ):
             raise
         folder.names(checkpoint.path)  # raises if the store has gone away meanwhile
         raise Damaged("its tensors cannot be read") from None

@@ -43,6 +43,9 @@ class _GrowingFile:
             self._folder.write(self._name, bytes(self._content + self._unwritten))
             self._content += self._unwritten
         else:
+            if not self._folder.exists(self._name):  # someone has tidied up
+                self._folder.write(self._name, b"")
+                self._written = 0
             # At the known end, which overwrites half a line that a full disk may have left.
             with Path(self._folder.url(self._name)).open("r+b") as stream:
                 stream.seek(self._written)

@@ -146,7 +146,12 @@ class Writer:
     ) -> None:
         """Waits for as long as it takes: the trained weights exist nowhere else."""
         self.save(step, export)
-        self._wait_until_written(sleep)
+        try:
+            self._wait_until_written(sleep)
+        except BadInput:
+            self.queue_weights("model.pt", model)  # even if the rest cannot be saved
+            self._flush()
+            raise
         self.queue_weights("model.pt", model)
         self._queue(_RESULT, json.dumps(result, indent=2).encode() + b"\n")
         self._wait_until_written(sleep)

@@ -65,15 +65,15 @@ def _index_at_once(data: Dataset[Any], indices: Indices) -> list[torch.Tensor] |
 
 
 def _to_device(data: Any, device: torch.device) -> Any:
-    if isinstance(data, Mapping) and not hasattr(data, "to"):
-        return {key: _to_device(value, device) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        items = [_to_device(item, device) for item in data]
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if isinstance(data, torch.Tensor):
         return data.to(device, non_blocking=True)
     if hasattr(data, "to"):
         return data.to(device)
+    if isinstance(data, Mapping):
+        return {key: _to_device(value, device) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        items = [_to_device(item, device) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         return dataclasses.replace(data, **_to_device(vars(data), device))
     return data

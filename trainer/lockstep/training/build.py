@@ -71,7 +71,7 @@ def _check_model(recipe: Recipe) -> None:
             raise BadInput(f"Recipe.state[{name!r}] needs state_dict and load_state_dict methods")
         try:
             packing.unpack(packing.pack(dict(item.state_dict()))[0], lambda _, tensor: tensor)
-        except (pickle.PickleError, TypeError):
+        except (BadInput, pickle.PickleError, TypeError):
             raise BadInput(
                 f"Recipe.state[{name!r}].state_dict() may hold only tensors, Python numbers,"
                 " strings, lists and dicts"
@@ -97,6 +97,10 @@ def _optimizer(recipe: Recipe, train: Train) -> torch.optim.Optimizer:
     if isinstance(recipe.optimizer, torch.optim.Optimizer):
         raise BadInput("Recipe.optimizer must be a function of the model: lambda model: ...")
     optimizer = recipe.optimizer(recipe.model)
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise BadInput(
+            "Recipe.optimizer: gradients are summed densely, so use Adam, not SparseAdam"
+        )
     known = set(recipe.model.parameters())
     if any(p not in known for group in optimizer.param_groups for p in group["params"]):
         raise BadInput("Recipe.optimizer holds parameters that are not in Recipe.model: add them")

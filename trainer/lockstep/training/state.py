@@ -126,6 +126,12 @@ class TrainingState:
                 if value != then["groups"][index].get(key) or (key == "lr" and new_schedule):
                     group[key] = json.loads(value)
         self.optimizer.load_state_dict(saved)
+        # Tensors travel contiguously, and fused kernels need them laid out like their parameter.
+        for parameter, moments in self.optimizer.state.items():
+            for key, moment in moments.items():
+                alike = isinstance(moment, torch.Tensor) and moment.shape == parameter.shape
+                if alike and moment.stride() != parameter.stride():
+                    moments[key] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
 
     def load_initial_weights(self) -> None:
         if source := self.train.init_from:

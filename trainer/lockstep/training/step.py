@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.errors import BadInput
 from lockstep.group.group import Group
 from lockstep.nn.sync_batch_norm import SyncBatchNorm
 from lockstep.recipe import StepContext
@@ -30,6 +31,7 @@ class Stepper:
         # A model's own collectives must not be overtaken by a bucket's on some ranks only.
         overlap = state.train.strategy.reduction != "blocking" and not self._norms
         self._reducer = Reducer(state.parameters, state.buffers, group, overlap=overlap)
+        self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
 
     def step(self, batches: Iterator[Batch]) -> StepResult:
@@ -111,6 +113,11 @@ class Stepper:
             metrics=dict(books.figures),
         )
         state.recipe.on_step(context)
+        if any(parameter.requires_grad for parameter in self._frozen):
+            raise BadInput(
+                "Recipe.on_step unfroze a parameter, which a replaced process would not know:"
+                " keep it trainable from the start, with a learning rate of 0 until its time"
+            )
 
     def close(self) -> None:
         self._reducer.close()

@@ -8,9 +8,8 @@ RETRIABLE = f"{API_GROUP}/retriable-in-group"
 
 
 def pod_fields(job: Job, queue: str | None) -> Object:
-    # A group that has ended cannot be joined, so a resumed job gets a new one.
-    since = job.status.bookkeeping.active_since
-    group = names.name_for(job, f"{int(since.timestamp() * 1000) if since else 0:x}")
+    # In the old group, a pod that exited with 0 would keep its place for ever.
+    group = names.name_for(job, "gang", job.status.bookkeeping.gang)
     return {
         "metadata": {
             "labels": {f"{API_GROUP}/queue-name": queue, f"{API_GROUP}/pod-group-name": group},
