@@ -52,6 +52,7 @@ def torchrun(folder, megabytes):
         str(megabytes),
     ]
     env = {"SHARED": str(folder), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # as Lockstep sets it
     # With a shared store, restarted gloo ranks read their dead predecessors' addresses.
     env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     with (folder / "log").open("w") as log:

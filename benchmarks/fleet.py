@@ -4,12 +4,18 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from lockstep_api.job import Job
+from lockstep_api.spec import Spec
+from lockstep_operator.kube.pods import build_pod
+from lockstep_operator.kube.settings import Settings
+from lockstep_operator.policy.model import Create
 from tests.harness import web
 from tests.harness.jobs import manifest, train
-from tests.harness.operators import OperatorProcess
+from tests.harness.operators import IMAGE, OperatorProcess
 from tests.harness.waiting import wait_for
 
 WORKERS = 8
+BARE_POD = {"restartPolicy": "Never", "containers": [{"name": "trainer", "image": IMAGE}]}
 _ONLY_METADATA = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
 
 
@@ -27,8 +33,14 @@ def submit_training_job(namespace, number):
     namespace.submit(manifest(f"job-{number}", workers=WORKERS, train=train()))
 
 
-def submit_indexed_job(namespace, number):
-    pod = {"restartPolicy": "Never", "containers": [{"name": "trainer", "image": "image"}]}
+def same_pod():
+    """As Lockstep makes it. The API server's work grows with a pod's size."""
+    job = Job("job", "default", "uid", Spec.model_validate({"train": train()}))
+    job.status.image = IMAGE
+    return build_pod(job, Create(0, 0), Settings(IMAGE))["spec"]
+
+
+def submit_indexed_job(pod, namespace, number):
     spec = {
         "completionMode": "Indexed",
         "completions": WORKERS,

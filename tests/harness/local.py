@@ -97,7 +97,7 @@ class Run:
         return found
 
     def ranks(self, worker):
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error, OSError, KeyError):
             family = self.agents()[worker].children(recursive=True)
             return [process for process in family if os.getpgid(process.pid) == process.pid]
         return []

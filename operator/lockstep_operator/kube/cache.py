@@ -48,6 +48,7 @@ class JobRecord:
     refused_at: float = 0
     unsure_of_pods: bool = False
     stuck: tuple[str, float, Why | None] | None = None
+    unsaved_since: float | None = None
     gang_outdated: bool = False
 
     @property

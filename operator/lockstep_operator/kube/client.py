@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 from urllib.parse import urlencode
+from urllib.request import getproxies
 
 import aiohttp
 from kubernetes.aio import config
@@ -18,6 +19,7 @@ from lockstep_operator.kube import metrics
 Object = dict[str, Any]
 
 TIMEOUT_SECONDS = 15
+_CONNECTIONS = 48
 _PAGE = 500
 _RELOAD_SECONDS = 60
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -46,7 +48,9 @@ def pods_path(namespace: str | None, name: str = "") -> str:
 
 async def load_configuration(kubeconfig: str | None) -> tuple[Configuration, str | None]:
     """Also the Authorization header, read afresh."""
-    configuration = Configuration()
+    # Unless it is off, aiohttp looks for a proxy and a .netrc on a thread, for every request.
+    configuration = Configuration(connection_pool_maxsize=_CONNECTIONS)
+    configuration.client_session_kwargs = {"trust_env": "https" in getproxies()}
     if kubeconfig:
         await config.load_kube_config(kubeconfig, client_configuration=configuration)
     else:

@@ -46,7 +46,7 @@ class EventSender:
     async def run(self) -> None:
         while True:
             added_at, body = await self._waiting.get()
-            while self._work.busy and time.monotonic() - added_at < _MAX_DELAY_SECONDS:
+            while self._work.load and time.monotonic() - added_at < _MAX_DELAY_SECONDS:
                 await asyncio.sleep(0.1)
             with contextlib.suppress(ApiError):
                 path = path_of("v1", "events", body["metadata"]["namespace"])

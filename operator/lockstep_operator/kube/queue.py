@@ -25,8 +25,8 @@ class WorkQueue:
         self._active = 0
 
     @property
-    def busy(self) -> bool:
-        return bool(self._active or self._ready.qsize())
+    def load(self) -> int:
+        return self._active + self._ready.qsize()
 
     def add(self, key: Key) -> None:
         if key not in self._wanted and key not in self._held:

@@ -21,6 +21,7 @@ from lockstep_operator.policy.decide import decide, refuse
 from lockstep_operator.policy.model import (
     Action,
     Create,
+    Decision,
     Delete,
     DeleteJob,
     Facts,
@@ -32,6 +33,7 @@ from lockstep_operator.polling import Poll
 
 _REFUSAL_SECONDS = 5
 _STUCK_SECONDS = 10
+_RUSH_JOBS, _RUSH_SECONDS = 4, 5
 
 
 class Reconciler:
@@ -64,8 +66,14 @@ class Reconciler:
             decision = refuse(job, now, Why("InvalidSpec", record.problem))
         else:
             decision = decide(job, self._workers(record, pods), now, self._facts(record))
-        if decision.status != job.status and not await self._store(job, version, decision.status):
-            return
+        if decision.status != job.status or record.unsaved_since:
+            if self._can_wait(record, decision):
+                record.job = dataclasses.replace(job, status=decision.status)
+                self._queue.add_after(key, 1)
+                return
+            if not await self._store(job, version, decision.status):
+                return
+            record.unsaved_since = None
         self._events.add(job, decision.events)
         if decision.wake_at:
             self._queue.add_after(key, (decision.wake_at - datetime.now(UTC)).total_seconds())
@@ -73,6 +81,16 @@ class Reconciler:
             after = dataclasses.replace(job, status=decision.status)
             await self._act(record, after, pods, decision.actions)
             await self._tidy(record, job, after)
+
+    def _can_wait(self, record: JobRecord, decision: Decision) -> bool:
+        """In a rush, other jobs' pods come before the note that this job's have been seen."""
+        old, new = record.job.status.copy_for_edit(), decision.status.copy_for_edit()
+        for slot in (*old.bookkeeping.slots, *new.bookkeeping.slots):
+            slot.seen = None
+        if decision.actions or old != new or self._queue.load < _RUSH_JOBS:
+            return False
+        record.unsaved_since = record.unsaved_since or time.monotonic()
+        return time.monotonic() - record.unsaved_since < _RUSH_SECONDS
 
     def _facts(self, record: JobRecord) -> Facts:
         return Facts(

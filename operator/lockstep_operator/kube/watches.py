@@ -25,9 +25,17 @@ class _EndlessBackoffs:
         return itertools.chain([0.2, 1, 2], itertools.repeat(3))
 
 
+class _NoDiffs(kopf.StatusDiffBaseStorage):
+    """No handler needs kopf's diffs, and copying each object for them is most of its work."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.posting.enabled = False
     settings.watching.label_selectors["", "v1", "pods"] = names.UID_LABEL
     # Together these bound how long a connection can be dead without anyone noticing.

@@ -35,6 +35,8 @@ def main() -> int:
     level = logging.CRITICAL if options.quiet else logging.INFO
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
     logging.getLogger("lockstep").setLevel(level)
+    # For the ranks. Huge pages spare a new one most of the page faults of filling its memory.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     settings = Settings(
         assignment=Assignment.model_validate_json(options.job.read_bytes()),
         worker=(int(os.environ["NODE_RANK"]), int(os.environ["LOCKSTEP_ATTEMPT"])),
