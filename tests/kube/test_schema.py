@@ -149,3 +149,8 @@ def test_the_usual_roles_cover_jobs_but_not_their_status(namespace):
     namespace.job("none").wait_for(lambda: can("edit", "create", "tj"), "the roles")
     assert can("view", "list", "tj") and not can("view", "create", "tj")
     assert not can("edit", "update", "tj", "--subresource=status")
+
+
+def test_the_plain_install_manifest_applies_without_warnings(kube):
+    applied = kube.kubectl("apply", "-f", ROOT / "manifests/install.yaml")
+    assert "deployment.apps/lockstep-operator created" in applied.stdout and not applied.stderr
