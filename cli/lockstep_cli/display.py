@@ -64,7 +64,8 @@ class Display:
                 and not (failure and failure.is_bad_input)
             ):
                 self.say(event.message, "yellow")
-        if failure and failure.reason in ("Exception", "Hang", "GroupError"):
+        # When a whole worker fails, its message is the end of the output above.
+        if failure and not failure.is_bad_input and not status.bookkeeping.ledger.pod_failures:
             self.say_once(failure.message)
         line = status.progress.line() if status.progress and status.progress.step else ""
         usual = status.finished or status.reason in ("Training", "Running")

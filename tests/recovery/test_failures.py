@@ -122,3 +122,9 @@ def test_the_switch_to_plain_restarts_resumes_from_the_checkpoint(start, tmp_pat
     assert hurt.status["failures"] == 1
     assert len({pid for pid, _, _ in chaos.commits(tmp_path / "faults")}) == 4
     assert same_bits(hurt.weights(), calm.finish().weights())
+
+
+def test_a_broken_installation_is_named(start, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('no libtorch')")
+    log = start({"train": train()}, env={"PYTHONPATH": str(tmp_path)}).finish(2).log
+    assert "cannot start (no libtorch)" in log and "Traceback" not in log

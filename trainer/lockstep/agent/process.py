@@ -16,8 +16,10 @@ from typing import Any
 import psutil
 
 from lockstep.agent.channel import Channel
+from lockstep.protocol import Raised, encode
 from lockstep.pulse import Pulse
 from lockstep_api.job import Assignment
+from lockstep_api.ledger import BAD_INPUT
 
 # Forking after importing torch is unsafe on macOS, so a restart there takes seconds.
 _CONTEXT: ForkServerContext | SpawnContext
@@ -32,9 +34,15 @@ _STARTER = ThreadPoolExecutor(1)
 _STACK_SECONDS = 0.5
 
 
-def _enter_rank(*arguments: Any) -> None:
+def _enter_rank(connection: socket.socket, *arguments: Any) -> None:
     os.setpgid(0, 0)
-    importlib.import_module("lockstep.rank.main").main(*arguments)
+    try:
+        rank = importlib.import_module("lockstep.rank.main")
+    except ImportError as error:
+        message = f"the trainer cannot start ({error}): install Lockstep with its [trainer] extra"
+        connection.sendall(encode(Raised(reason=BAD_INPUT, message=message, exiting=True)))
+        return
+    rank.main(connection, *arguments)
 
 
 class RankProcess:
@@ -49,7 +57,7 @@ class RankProcess:
         ours, theirs = socket.socketpair()
         self._stacks, their_stacks = socket.socketpair()
         self._stacks.setblocking(False)
-        arguments = (assignment.to_json(), worker, local_rank, theirs, their_stacks, self.pulse)
+        arguments = (theirs, assignment.to_json(), worker, local_rank, their_stacks, self.pulse)
         self._process = _CONTEXT.Process(target=_enter_rank, args=arguments)
         with theirs, their_stacks:
             await loop.run_in_executor(_STARTER, self._process.start)

@@ -26,10 +26,10 @@ from lockstep_api.train import Train
 
 
 def main(
+    connection: socket.socket,
     job: str,
     worker: int,
     local_rank: int,
-    connection: socket.socket,
     stacks: socket.socket,
     pulse: Pulse,
 ) -> NoReturn:
