@@ -14,13 +14,18 @@ PICK = st.integers(0, 11)
 
 class Cluster(RuleBasedStateMachine):
     @initialize(
-        kind=st.sampled_from([COMMAND, TRAIN, TRAIN | {"minWorkers": 1}]), size=st.integers(1, 3)
+        kind=st.sampled_from([COMMAND, TRAIN, TRAIN | {"minWorkers": 1}]),
+        size=st.integers(1, 3),
+        budget=st.sampled_from([0, 2]),
+        started=st.booleans(),
     )
-    def submit(self, kind, size):
-        self.world = World(workers=size, backoffLimit=2, **kind)
+    def submit(self, kind, size, budget, started):
+        self.world = World(workers=size, backoffLimit=budget, **kind)
         self.cache, self.final = {}, None
         self.crashed, self.disrupted = set(), set()
         self.reconcile(stale=set(), dies_after=99)
+        if started:
+            self.calm_down()
 
     def pick(self, number, wanted):
         ids = sorted(id for id, worker in self.world.workers.items() if wanted(worker))
@@ -47,6 +52,10 @@ class Cluster(RuleBasedStateMachine):
             self.cache = {}
 
     @rule()
+    def catch_up(self):
+        self.reconcile(stale=set(), dies_after=99)
+
+    @rule()
     def start_all(self):
         self.world.run()
 
@@ -62,6 +71,11 @@ class Cluster(RuleBasedStateMachine):
             if (code or self.world.job.spec.train) and not (worker.deleting or worker.disruption):
                 self.crashed.add(self.incident(id))
             self.world.end(id, code)
+
+    @rule(code=st.sampled_from([0, 1]))
+    def exit_all(self, code):
+        for _ in self.world.workers:
+            self.exit(0, code)
 
     @rule(number=PICK, how=st.sampled_from(["delete", "force", "preempt", "node"]))
     def disrupt(self, number, how):
@@ -133,4 +147,4 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=300, stateful_step_count=40)
+TestCluster.settings = settings(max_examples=600, stateful_step_count=40)
