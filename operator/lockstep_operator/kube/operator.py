@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import time
+from collections.abc import Coroutine
 
 from prometheus_client import REGISTRY
 
@@ -19,6 +20,17 @@ from lockstep_operator.kube.reconciler import Reconciler
 from lockstep_operator.kube.settings import Settings
 
 log = logging.getLogger(__name__)
+
+
+async def _until_one_ends(*parts: Coroutine[object, object, object]) -> None:
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class Operator:
@@ -39,16 +51,9 @@ class Operator:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        tasks = [
-            asyncio.create_task(part) for part in (self._lease.run(), self._lead(), stop.wait())
-        ]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            await _until_one_ends(self._lease.run(), self._lead(), stop.wait())
         finally:
-            for task in tasks:
-                task.cancel()
             await self._lease.release()
             await asyncio.gather(server.cleanup(), self._client.close(), self._lease_client.close())
 
@@ -60,20 +65,13 @@ class Operator:
         log.info("%s leads, with %d jobs", self._settings.identity, len(self._cache.jobs))
         events = EventSender(self._client, self._queue)
         reconciler = Reconciler(self._client, self._cache, self._queue, events, self._settings)
-        parts = (
+        await _until_one_ends(
             self._queue.run(reconciler.reconcile),
             self._lister.run(),
             events.run(),
             ProgressPoller(self._cache, self._queue).run(),
             watches.watch(self._cache, self._settings, self._lister.ask),
         )
-        tasks = [asyncio.create_task(part) for part in parts]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
 
     def _trouble(self) -> str | None:
         if time.monotonic() - self._lease_client.answered_at > VALID_SECONDS:

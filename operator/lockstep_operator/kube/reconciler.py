@@ -84,10 +84,12 @@ class Reconciler:
 
     def _can_wait(self, record: JobRecord, decision: Decision) -> bool:
         """In a rush, other jobs' pods come before the note that this job's have been seen."""
+        if decision.actions or self._queue.load < _RUSH_JOBS:
+            return False
         old, new = record.job.status.copy_for_edit(), decision.status.copy_for_edit()
         for slot in (*old.bookkeeping.slots, *new.bookkeeping.slots):
             slot.seen = None
-        if decision.actions or old != new or self._queue.load < _RUSH_JOBS:
+        if old != new:
             return False
         record.unsaved_since = record.unsaved_since or time.monotonic()
         return time.monotonic() - record.unsaved_since < _RUSH_SECONDS

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep.agent import web
-from lockstep.agent.channel import HEARTBEAT_SECONDS, SILENCE_SECONDS, Channel
+from lockstep.agent.channel import SILENCE_SECONDS, Channel, next_heartbeat
 from lockstep.agent.commentary import Commentary
 from lockstep.agent.leader import Leader
 from lockstep.agent.process import reap_orphans
@@ -105,10 +105,11 @@ class Agent:
         # Its release may come before its SIGTERM, and an exit before that would look like a crash.
         if self.summary.outcome or (self._released and self._leaving_since):
             return True
+        if self._leaving_since is None or self._uplink:
+            return False
         standings = [slot.standing() for slot in self.slots]
         has_state = any(rank.mark or rank.state == "seated" for rank in standings)
-        alone = self._uplink is None and not (has_state and self._expects_successor())
-        return self._leaving_since is not None and alone
+        return not (has_state and self._expects_successor())
 
     def _expects_successor(self) -> bool:
         return time.monotonic() - self.polled_at < _POLL_VALID_SECONDS
@@ -202,10 +203,7 @@ class Agent:
 
     async def _beat(self) -> None:
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    await self._changed.wait()
-            self._changed.clear()
+            await next_heartbeat(self._changed)
             if self._uplink:
                 self._uplink.send(self._standing())
             reap_orphans()

@@ -1,6 +1,7 @@
 """A connection that carries protocol messages."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import AsyncIterator
 from typing import Self
@@ -10,6 +11,14 @@ from lockstep.protocol import MAX_LINE_BYTES, AnyMessage
 
 HEARTBEAT_SECONDS = 0.25
 SILENCE_SECONDS = 5.0
+
+
+async def next_heartbeat(changed: asyncio.Event) -> None:
+    """Returns early when something has changed."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(HEARTBEAT_SECONDS):
+            await changed.wait()
+    changed.clear()
 
 
 class Channel:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from lockstep import protocol
-from lockstep.agent.channel import HEARTBEAT_SECONDS, SILENCE_SECONDS, Channel
+from lockstep.agent.channel import HEARTBEAT_SECONDS, SILENCE_SECONDS, Channel, next_heartbeat
 from lockstep.agent.coordinator import Coordinator
 from lockstep.agent.crew import Crew
 from lockstep.protocol import AnyMessage, Hello, Order, Put, Standing, Summary
@@ -105,10 +105,7 @@ class Leader:
     async def _steer(self) -> None:
         told_at = 0.0
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    await self._changed.wait()
-            self._changed.clear()
+            await next_heartbeat(self._changed)
             now, before = time.monotonic(), self._coordinator.summary
             order = self._coordinator.decide(self._crew(now), now)
             if order and order != self._order:

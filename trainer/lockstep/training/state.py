@@ -36,7 +36,8 @@ class TrainingState:
         self.parameters = [p for p in self.model.parameters() if p.requires_grad]
         self.buffers = Buffers(self.model)
         self.objective = Objective(recipe, self.train.label_smoothing)
-        self.model_communicates = any(isinstance(m, SyncBatchNorm) for m in self.model.modules())
+        self.synced_norms = [m for m in self.model.modules() if isinstance(m, SyncBatchNorm)]
+        self.model_communicates = bool(self.synced_norms)
         self.books = Books(loss_scale=self._initial_loss_scale)
         self.torn = False
         """Whether a change was begun and not finished. Such a state is of no use to anyone."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lockstep.errors import BadInput
 from lockstep.group.group import Group
-from lockstep.nn.sync_batch_norm import SyncBatchNorm
 from lockstep.recipe import StepContext
 from lockstep.training import seeds
 from lockstep.training.batches import Batch
@@ -27,9 +26,8 @@ class StepResult(NamedTuple):
 class Stepper:
     def __init__(self, state: TrainingState, group: Group) -> None:
         self._state, self._train, self._group = state, state.train, group
-        self._norms = [m for m in state.model.modules() if isinstance(m, SyncBatchNorm)]
         # A model's own collectives must not be overtaken by a bucket's on some ranks only.
-        overlap = state.train.strategy.reduction != "blocking" and not self._norms
+        overlap = state.train.strategy.reduction != "blocking" and not state.model_communicates
         self._reducer = Reducer(state.parameters, state.buffers, group, overlap=overlap)
         self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
@@ -74,7 +72,7 @@ class Stepper:
             self.clock.lap("data")
             if batch.data is None:
                 continue
-            for norm in self._norms:
+            for norm in state.synced_norms:
                 norm.stand_in = batch.size == 0
             seeds.seed_all(self._train.seed, seeds.STEP, step, self._group.rank, number)
             with state.autocast():
