@@ -27,7 +27,9 @@ async def _until_one_ends(*parts: Coroutine[object, object, object]) -> None:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
-            task.result()
+            # On its way out, kopf cancels every task that is younger than itself, ours included.
+            if not task.cancelled():
+                task.result()
     finally:
         for task in tasks:
             task.cancel()
