@@ -5,7 +5,16 @@ import importlib
 import tempfile
 from pathlib import Path
 
-NAMES = ["recovery", "goodput", "soak", "pod_loss", "operator_speed", "operator_size"]
+NAMES = [
+    "recovery",
+    "goodput",
+    "soak",
+    "pod_loss",
+    "operator_speed",
+    "operator_size",
+    "sharded_head",
+    "bmuf",
+]
 
 parser = argparse.ArgumentParser("benchmarks")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")

@@ -4,11 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
 
+from benchmarks.launch import environment, torchrun_command
 from tests.harness.chaos import commits
 from tests.harness.jobs import train
 from tests.harness.local import Run
@@ -41,22 +41,15 @@ def lockstep(folder, megabytes):
 @contextlib.contextmanager
 def torchrun(folder, megabytes):
     folder.mkdir(parents=True)
-    options = [f"--nproc-per-node={RANKS}", "--max-restarts=1000", "--local-addr=127.0.0.1"]
-    options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *options,
-        ROOT / "benchmarks/workload.py",
-        str(megabytes),
-    ]
-    env = {"SHARED": str(folder), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # as Lockstep sets it
+    script = ROOT / "benchmarks/workload.py"
+    command, env = (
+        torchrun_command(RANKS, "--max-restarts=1000", script, megabytes),
+        environment(folder),
+    )
     # With a shared store, restarted gloo ranks read their dead predecessors' addresses.
     env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     with (folder / "log").open("w") as log:
-        process = psutil.Popen(command, env=os.environ | env, stdout=log, stderr=subprocess.STDOUT)
+        process = psutil.Popen(command, env=env, stdout=log, stderr=subprocess.STDOUT)
     try:
         yield None
     finally:

@@ -523,11 +523,13 @@ spec:
                     type: object
                     properties:
                       name:
-                        type: string
-                        default: ddp
-                        description: ddp averages gradients at every step.
                         enum:
                         - ddp
+                        - bmuf
+                        type: string
+                        default: ddp
+                        description: ddp averages gradients at every step; bmuf merges models after each
+                          block of steps.
                       reduction:
                         enum:
                         - overlapped
@@ -535,6 +537,58 @@ spec:
                         type: string
                         description: 'For ddp: reduce gradients during the backward pass (the default),
                           or after it.'
+                      syncEverySteps:
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 1
+                        description: 'For bmuf: the length of a block. Default: 50.'
+                      blockMomentum:
+                        type: number
+                        minimum: 0
+                        exclusiveMaximum: true
+                        description: 'For bmuf: the momentum over blocks. Default: 1 - 1 / ranks.'
+                        maximum: 1
+                      blockLr:
+                        type: number
+                        exclusiveMinimum: true
+                        description: 'For bmuf: scales a block''s mean change. Default: 1.'
+                        minimum: 0
+                      nesterov:
+                        type: boolean
+                        description: 'For bmuf: look ahead along the block momentum.'
+                      nesterovRule:
+                        enum:
+                        - fairseq
+                        - textbook
+                        type: string
+                        description: With nesterov. fairseq, the default, moves 1 + blockMomentum times
+                          as far as textbook.
+                      warmupSteps:
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 0
+                        description: 'For bmuf: ranks train apart for this long, and then all take rank
+                          0''s model. Default: 0.'
+                      averageMoments:
+                        type: boolean
+                        description: 'For bmuf: average the optimizer''s moments at each merge too.'
+                    x-kubernetes-validations:
+                    - rule: '!has(self.reduction) || self.name in [''ddp'']'
+                      message: 'reduction applies only to ddp: remove it or change name'
+                    - rule: '!has(self.syncEverySteps) || self.name in [''bmuf'']'
+                      message: 'syncEverySteps applies only to bmuf: remove it or change name'
+                    - rule: '!has(self.blockMomentum) || self.name in [''bmuf'']'
+                      message: 'blockMomentum applies only to bmuf: remove it or change name'
+                    - rule: '!has(self.blockLr) || self.name in [''bmuf'']'
+                      message: 'blockLr applies only to bmuf: remove it or change name'
+                    - rule: '!has(self.nesterov) || self.name in [''bmuf'']'
+                      message: 'nesterov applies only to bmuf: remove it or change name'
+                    - rule: '!has(self.warmupSteps) || self.name in [''bmuf'']'
+                      message: 'warmupSteps applies only to bmuf: remove it or change name'
+                    - rule: '!has(self.averageMoments) || self.name in [''bmuf'']'
+                      message: 'averageMoments applies only to bmuf: remove it or change name'
+                    - rule: '!has(self.nesterovRule) || has(self.nesterov) && self.nesterov'
+                      message: 'nesterovRule needs nesterov: true'
                     description: How the workers' updates are combined.
                   syncBatchNorm:
                     type: boolean
@@ -647,6 +701,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.epochs) != has(self.steps)
                   message: set exactly one of epochs and steps
+                - rule: '!self.syncBatchNorm || !has(self.strategy) || self.strategy.name == ''ddp'''
+                  message: 'syncBatchNorm needs all ranks at every step: remove it, or use the ddp strategy'
                 description: Train a recipe with Lockstep's loop.
             x-kubernetes-validations:
             - rule: has(self.command) != has(self.train)

@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.harness.live import LiveJob
 from tests.harness.local import Run
 
 # Tests run side by side, and OpenMP threads that share a core slow each other down a hundredfold.
@@ -42,3 +43,13 @@ def start(tmp_path):
     yield start
     for run in runs:
         run.close()
+
+
+@pytest.fixture
+def live(tmp_path):
+    jobs = []
+    yield lambda spec: jobs.append(LiveJob(tmp_path, spec)) or jobs[-1]
+    for job in jobs:
+        job.driver.interrupt()
+        job.driver.interrupt()
+        job.thread.join()

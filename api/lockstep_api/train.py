@@ -90,10 +90,39 @@ class Schedule(Input):
 
 
 class Strategy(Input):
-    name: Literal["ddp"] = "ddp"
-    """ddp averages gradients at every step."""
+    name: Literal["ddp", "bmuf"] = "ddp"
+    """ddp averages gradients at every step; bmuf merges models after each block of steps."""
     reduction: Literal["overlapped", "blocking"] | None = None
     """For ddp: reduce gradients during the backward pass (the default), or after it."""
+    sync_every_steps: Count | None = None
+    """For bmuf: the length of a block. Default: 50."""
+    block_momentum: Decay | None = None
+    """For bmuf: the momentum over blocks. Default: 1 - 1 / ranks."""
+    block_lr: Positive | None = None
+    """For bmuf: scales a block's mean change. Default: 1."""
+    nesterov: bool | None = None
+    """For bmuf: look ahead along the block momentum."""
+    nesterov_rule: Literal["fairseq", "textbook"] | None = None
+    """With nesterov. fairseq, the default, moves 1 + blockMomentum times as far as textbook."""
+    warmup_steps: Whole | None = None
+    """For bmuf: ranks train apart for this long, and then all take rank 0's model. Default: 0."""
+    average_moments: bool | None = None
+    """For bmuf: average the optimizer's moments at each merge too."""
+
+    rules = (
+        only_for("reduction", "ddp"),
+        only_for("syncEverySteps", "bmuf"),
+        only_for("blockMomentum", "bmuf"),
+        only_for("blockLr", "bmuf"),
+        only_for("nesterov", "bmuf"),
+        only_for("warmupSteps", "bmuf"),
+        only_for("averageMoments", "bmuf"),
+        Rule(
+            "nesterovRule needs nesterov: true",
+            "!has(self.nesterovRule) || has(self.nesterov) && self.nesterov",
+            lambda self: self.nesterov or not self.nesterov_rule,
+        ),
+    )
 
 
 class InitFrom(Input):
@@ -176,4 +205,11 @@ class Train(Input):
     recovery: Literal["live", "checkpoint"] = "live"
     """After a fault, carry on from the survivors' memory, or restart from the last checkpoint."""
 
-    rules = (exactly_one("epochs", "steps"),)
+    rules = (
+        exactly_one("epochs", "steps"),
+        Rule(
+            "syncBatchNorm needs all ranks at every step: remove it, or use the ddp strategy",
+            "!self.syncBatchNorm || !has(self.strategy) || self.strategy.name == 'ddp'",
+            lambda self: not self.sync_batch_norm or self.strategy.name == "ddp",
+        ),
+    )

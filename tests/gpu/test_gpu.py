@@ -58,3 +58,18 @@ def test_a_survivor_aborts_nccl_and_ends_with_the_same_bits(start, tmp_path, rec
     hurt = start(spec, env=DETERMINISTIC | chaos.arm(tmp_path / "faults", faults)).finish()
     assert ("resuming" in hurt.log) == (recovery == "checkpoint")
     assert same_bits(hurt.weights(), calm.weights())
+
+
+@pytest.mark.parametrize("gpus", [pytest.param(n, marks=needs_gpus(n)) for n in (1, 2)])
+@pytest.mark.parametrize(
+    "fields",
+    [{"params": {"sharded": True}}, {"strategy": {"name": "bmuf", "syncEverySteps": 4}}],
+    ids=["head", "bmuf"],
+)
+def test_a_state_in_parts_resumes_to_the_same_bits(start, tmp_path, gpus, fields):
+    spec = chaos.spec(60, workers=1, ranks=gpus, precision="bf16", **fields)
+    spec |= {"gpusPerWorker": gpus, "hangTimeoutSeconds": 60}
+    kill = chaos.arm(tmp_path / "faults", [{"step": 33, "when": "forward", "how": "kill"}])
+    calm = start(spec, env=DETERMINISTIC).finish()
+    hurt = start(spec, env=DETERMINISTIC | kill).finish()
+    assert same_bits(hurt.weights(), calm.weights())

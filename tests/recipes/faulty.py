@@ -15,6 +15,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import lockstep
 from lockstep.data.arrays import digits
+from lockstep.nn import MagFace, ShardedMarginHead
+from lockstep.recipes.embedding import Embedder
 
 
 def _inside(function):
@@ -84,11 +86,11 @@ class Saboteur:
 
     def load_state_dict(self, state):
         self.step = state["step"]
-        if not _inside("_resume"):
+        if not (_inside("_resume") or _inside("_train_in_parts")):
             self.reach("receiving")
 
 
-def build(width=32, dropout=0.2, norm=True):
+def build(width=32, dropout=0.2, norm=True, sharded=False):
     saboteur, data = Saboteur(), digits()
     model = nn.Sequential(
         nn.Flatten(),
@@ -98,9 +100,15 @@ def build(width=32, dropout=0.2, norm=True):
         nn.Dropout(dropout),
         nn.Linear(width, 10),
     )
+    if sharded:
+        model = Embedder(model, ShardedMarginHead(10, 11, MagFace(), sample_rate=0.8))
     ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
     ema.register_state_dict_pre_hook(
-        lambda *_: saboteur.reach("finish") if _inside("finish") else None
+        lambda *_: (
+            saboteur.reach("finish")
+            if _inside("_exported_weights") and _inside("_finish")
+            else None
+        )
     )
 
     def loss(model, batch):
@@ -109,6 +117,8 @@ def build(width=32, dropout=0.2, norm=True):
         if model.training:
             saboteur.reach("soon")
             logits.register_hook(lambda _: saboteur.reach("backward"))
+        if sharded:
+            return getattr(model, "module", model).head(logits, batch[1])
         accuracy = (logits.argmax(1) == batch[1]).float().mean()
         return {"loss": torch.nn.functional.cross_entropy(logits, batch[1]), "accuracy": accuracy}
 

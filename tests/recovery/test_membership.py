@@ -1,72 +1,10 @@
-"""Workers come and go. These use the driver directly, since only it can edit a running job."""
+"""Workers come and go."""
 
-import asyncio
 import signal
-import threading
 
 import psutil
-import pytest
 
-from lockstep_api.job import Job
-from lockstep_api.spec import Spec
-from lockstep_operator.local.driver import LocalDriver
-from tests.harness import web
 from tests.harness.jobs import paced
-from tests.harness.waiting import wait_for
-
-
-class LiveJob:
-    def __init__(self, folder, spec):
-        self.driver = LocalDriver(
-            Job("job", "default", "uid", Spec.model_validate(spec)), str(folder), self
-        )
-        self.notices, self.steps, self.lines = set(), [0], []
-        self.thread = threading.Thread(target=lambda: asyncio.run(self.driver.run()))
-        self.thread.start()
-
-    def output(self, worker, line):
-        self.lines.append(line)
-
-    def update(self, status, events, notices):
-        self.notices.update(notices)
-        self.steps.append(status.progress.step if status.progress else 0)
-
-    @property
-    def status(self):
-        return self.driver.job.status
-
-    def worker(self, index):
-        return max(
-            (w for w in list(self.driver.workers.values()) if w.index == index),
-            key=lambda w: w.incarnation,
-        )
-
-    def metrics(self, index=0):
-        return web.Metrics(web.get(self.worker(index).http_port, "/metrics")[1])
-
-    def scale(self, workers):
-        self.driver.job.spec = self.driver.job.spec.model_copy(update={"workers": workers})
-
-    def wait_for(self, check, what):
-        wait_for(check, what, 90, lambda: f"{self.status.to_json()}\n{self.lines}")
-
-    def trains_on(self, ranks, asking=0):
-        self.wait_for(lambda: self.driver.workers, "a worker")
-        self.wait_for(
-            lambda: self.metrics(asking).value("lockstep_ranks") == ranks, f"{ranks} ranks"
-        )
-        step = self.steps[-1]
-        self.wait_for(lambda: self.steps[-1] > step + 5, "headway")
-
-
-@pytest.fixture
-def live(tmp_path):
-    jobs = []
-    yield lambda spec: jobs.append(LiveJob(tmp_path, spec)) or jobs[-1]
-    for job in jobs:
-        job.driver.interrupt()
-        job.driver.interrupt()
-        job.thread.join()
 
 
 def test_an_elastic_job_trains_on_at_each_size(live):

@@ -1,8 +1,5 @@
 """Numbers from reference implementations; `golden.json` says where each case came from."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -12,21 +9,8 @@ from lockstep.optim.schedules import learning_rate_factor
 from lockstep.training.ensemble import ensemble_figures
 from lockstep.training.objective import classification
 from lockstep_api.train import Schedule
+from tests.harness.golden import case, close, tensor
 from tests.harness.ranks import on_ranks
-
-CASES = json.loads(Path(__file__).with_name("golden.json").read_text())["cases"]
-
-
-def case(name):
-    return CASES[name]["inputs"], CASES[name]["hyper"], CASES[name]["expected"]
-
-
-def tensor(values):
-    return torch.as_tensor(values, dtype=torch.float64)
-
-
-def close(found, expected):
-    torch.testing.assert_close(tensor(found), tensor(expected), rtol=1e-7, atol=1e-9)
 
 
 @pytest.mark.parametrize(

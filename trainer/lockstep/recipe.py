@@ -52,5 +52,7 @@ class Recipe:
     """Further objects to checkpoint and to send to newcomers."""
     evaluation_model: nn.Module | None = None
     """What is evaluated and exported in place of `model`."""
+    score: Callable[[Any], Mapping[str, Any]] | None = None
+    """`fn(model)`: further figures for each evaluation, which need not be means over batches."""
     sample: Callable[[Any], Tensor] | None = None
     """`fn(model)`: NCHW images with values from 0 to 1, for TensorBoard."""

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
 
-from lockstep.data.splits import Splits
+from lockstep.data.splits import Labelled, Splits
 from lockstep.errors import BadInput
 
 MAX_CLASSES = 10_000_000
@@ -30,7 +29,7 @@ _NPZ_VALIDATION = [
 ]
 
 
-class ArrayImages(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+class ArrayImages(Labelled):
     """Bytes stay bytes in memory, and become values from 0 to 1 a batch at a time."""
 
     def __init__(self, inputs: NDArray[Any], labels: NDArray[Any], source: str) -> None:
@@ -43,9 +42,6 @@ class ArrayImages(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         elif inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
             inputs = inputs.transpose(0, 3, 1, 2)
         self.inputs = inputs
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def batch(self, indices: NDArray[np.int64]) -> list[torch.Tensor]:
         inputs = torch.from_numpy(np.ascontiguousarray(self.inputs[indices], dtype=np.float32))

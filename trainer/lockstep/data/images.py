@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch.utils.data import Dataset
 
-from lockstep.data.splits import Splits
+from lockstep.data.splits import Labelled, Splits
 from lockstep.errors import BadInput
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
@@ -76,7 +75,7 @@ def _open_rgb(path: str) -> Image.Image:
         raise BadInput(f"{path} is not a readable image: replace or remove it") from None
 
 
-class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
+class ImageFiles(Labelled):
     def __init__(
         self, files: dict[str, list[str]], classes: list[str], size: int, crop: float | None
     ) -> None:
@@ -84,11 +83,8 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         numbers = {name: number for number, name in enumerate(classes)}
         # Arrays, not lists: reference counts would copy a million paths into every loader.
         self._paths = np.array([os.fsencode(path) for paths in files.values() for path in paths])
-        self._labels = np.array([numbers[name] for name, paths in files.items() for _ in paths])
+        self.labels = np.array([numbers[name] for name, paths in files.items() for _ in paths])
         self._size, self._crop = size, crop
-
-    def __len__(self) -> int:
-        return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         image = _open_rgb(os.fsdecode(bytes(self._paths[index])))
@@ -97,7 +93,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         if self._crop is None and random.random() < 0.5:
             image = ImageOps.mirror(image)
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
-        return (pixels - _MEAN) / _DEVIATION, int(self._labels[index])
+        return (pixels - _MEAN) / _DEVIATION, int(self.labels[index])
 
 
 def image_folder(root: Path, size: int, *, augment: bool) -> Splits:

@@ -1,6 +1,7 @@
 """Forms and drops torch's default process group, and turns its errors into `Interrupted`."""
 
 import contextlib
+import copy
 import json
 import re
 import sys
@@ -30,6 +31,7 @@ NCCL_SETTINGS = {
 
 # The agents decide what is a hang, so a formed group never times out by itself.
 _NEVER = timedelta(days=20)
+_FRAME_BYTES = 512
 _GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNORECASE)
 
 
@@ -129,16 +131,26 @@ class Group:
         if self.size == 1:
             return [value]
         data = json.dumps(value).encode()
+        # Most values fit a frame, and then need one round trip.
+        framed = (len(data).to_bytes(4) + data)[:_FRAME_BYTES]
+        frames = self._all_gather(framed.ljust(_FRAME_BYTES))
+        longest = max(int.from_bytes(frame[:4]) for frame in frames)
+        if longest + 4 > _FRAME_BYTES:
+            return [json.loads(text) for text in self._all_gather(data.ljust(longest))]
+        return [json.loads(frame[4:]) for frame in frames]
+
+    def _all_gather(self, data: bytes) -> list[bytes]:
         with self.waiting():
-            longest = torch.tensor([len(data)], device=self.device)
-            dist.all_reduce(longest, dist.ReduceOp.MAX)
-            length = int(longest.item())
-            self.signals.check()
-            mine = self.bytes_tensor(data.ljust(length))
+            mine = self.bytes_tensor(data)
             parts = [torch.empty_like(mine) for _ in range(self.size)]
             dist.all_gather(parts, mine)
-            texts = [part.cpu().numpy().tobytes() for part in parts]
-        return [json.loads(text) for text in texts]
+            return [part.cpu().numpy().tobytes() for part in parts]
+
+    def alone(self) -> "Group":
+        """This rank as a group of one, which hears the same signals."""
+        single = copy.copy(self)
+        single.rank, single.size = 0, 1
+        return single
 
     def bytes_tensor(self, data: bytes) -> torch.Tensor:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)

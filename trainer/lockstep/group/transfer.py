@@ -20,6 +20,15 @@ def takes_part(group: Group) -> bool:
     )
 
 
+def share(group: Group, state: dict[str, Any]) -> dict[str, Any]:
+    """For a round in which all ranks receive: the source's state, on each of them."""
+    if group.rank != group.signals.round.source:
+        return receive(group)
+    if group.size > 1:
+        send(group, state)
+    return state
+
+
 def send(group: Group, state: dict[str, Any]) -> None:
     skeleton, tensors = packing.pack(state, inline_bytes=_INLINE_BYTES)
     _move(group, torch.tensor([len(skeleton)], device=group.device))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from lockstep.nn.shards import whole_norms
+
 
 class Lamb(Optimizer):
     """The defaults follow timm's variant, without its clipping.
@@ -57,8 +59,9 @@ class Lamb(Optimizer):
     def _clipping_divisor(self) -> Tensor | None:
         if (limit := self.defaults["max_grad_norm"]) is None:
             return None
-        gradients = [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None]
-        divisor: Tensor = (torch.nn.utils.get_total_norm(gradients) / limit).clamp(min=1)
+        parameters = (p for group in self.param_groups for p in group["params"])
+        norms = [whole_norms(p, p.grad)[0] for p in parameters if p.grad is not None]
+        divisor: Tensor = (torch.nn.utils.get_total_norm(norms) / limit).clamp(min=1)
         return divisor
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
@@ -77,7 +80,7 @@ class Lamb(Optimizer):
             parameter, alpha=group["weight_decay"]
         )
         if group["weight_decay"] or group["always_adapt"]:
-            length, norm = update.norm(), parameter.norm()
+            length, norm = whole_norms(parameter, update, parameter)
             if group["weight_norm_cap"] is not None:
                 norm = norm.clamp(max=group["weight_norm_cap"])
             update *= torch.where((norm > 0) & (length > 0), norm / length, 1)

@@ -11,13 +11,18 @@ import lockstep
 from lockstep.errors import BadInput, Interrupted
 from lockstep.group import transfer
 from lockstep.group.group import Group, is_group_error
+from lockstep.nn.shards import Place
 from lockstep.protocol import Join, Mark, Notice, Raised
 from lockstep.pulse import Activity, Pulse
 from lockstep.rank.link import AgentLink
+from lockstep.rank.parted import NeedsFreshProcess, PartedStart
 from lockstep.runs.fences import Author
+from lockstep.runs.folder import Folder
+from lockstep.runs.parts import PartWriter
 from lockstep.runs.writer import Writer
 from lockstep.training.build import build_state
 from lockstep.training.loop import Loop
+from lockstep.training.saving import PartSaver, Saver
 from lockstep_api.job import Assignment
 from lockstep_api.train import Train
 
@@ -68,7 +73,7 @@ class Rank:
             self._take_part(group)
         except (Exception, Interrupted) as error:
             by_peer = isinstance(error, Interrupted) or is_group_error(error)
-            if by_peer and self._state.torn:
+            if (by_peer and self._state.torn) or isinstance(error, NeedsFreshProcess):
                 self._link.send(Raised(reason="", message="", exiting=True, blameless=True))
                 raise SystemExit(1) from None
             if by_peer:
@@ -86,6 +91,9 @@ class Rank:
         os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), MASTER_ADDR=round.host)
         writer = self._take_desk(group)
         group.form(self._link.send)
+        if state.parted:
+            self._train_in_parts(group, writer)
+            return
         if round.resume and writer:
             self._resume(writer, group)
         if transfer.takes_part(group):
@@ -99,12 +107,38 @@ class Rank:
         if writer:
             writer.begin(state.books.step, ranks=None if round.farewell else group.size)
         if not round.farewell:
-            Loop(state, group, writer, self._link.send).run()
+            Loop(state, group, writer, Saver(state, group, writer), self._link.send).run()
             return
         if writer and self._job.durable:
             writer.save(state.books.step, state.export)
         with contextlib.suppress(Interrupted):
             group.barrier()
+
+    def _train_in_parts(self, group: Group, writer: Writer | None) -> None:
+        """Such a rank never offers its state, so each of its rounds is one that resumes."""
+        state, job, round = self._state, self._job, group.signals.round
+        shared = job.durable or group.size <= job.processes
+        folder = Folder(os.environ["LOCKSTEP_RUN_DIR"]) if shared else None
+        with self._pulse.during(Activity.WAITING_FOR_STORAGE):
+            for retired in self._retired:
+                retired.wait()  # it may be completing the checkpoint to resume from
+        PartedStart(state, group, writer, folder, self._notice).run()
+        state.books.begin_job(job.uid)
+        self._pulse.step = state.books.step
+        if writer:
+            writer.begin(state.books.step, ranks=group.size)
+        author = Author(job.uid, round.generation, round.number)
+        parts = PartWriter(folder, author, Place(group.rank, group.size)) if folder else None
+        try:
+            Loop(
+                state, group, writer, PartSaver(state, group, writer, parts), self._link.send
+            ).run()
+        finally:
+            if parts:
+                parts.close()
+
+    def _notice(self, text: str) -> None:
+        self._link.send(Notice(text=text))
 
     def _take_desk(self, group: Group) -> Writer | None:
         """A writer carries on only if no other has been appointed in between."""
@@ -127,5 +161,5 @@ class Rank:
         if saved is None:
             self._state.load_initial_weights()
         for notice in self._state.load(saved) if saved else []:
-            self._link.send(Notice(text=notice))
+            self._notice(notice)
         self._state.books.begin_job(self._job.uid)

@@ -9,7 +9,10 @@ from typing import Any
 from lockstep.errors import BadInput
 from lockstep.recipe import Recipe
 
-BUILT_IN = {"classifier": "lockstep.recipes.classifier:build"}
+BUILT_IN = {
+    name: f"lockstep.recipes.{name}:build"
+    for name in ("classifier", "embedding", "relation", "binary")
+}
 
 
 def _find(name: str) -> Callable[..., object]:

@@ -4,10 +4,14 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 from torch import Tensor, nn
 
+from lockstep.errors import BadInput
+
 Shape = tuple[int, ...]
+Name = Literal["mlp", "cnn", "resnet18", "resnet50"]
 
 
 def _with_head(body: list[nn.Module], features: int, classes: int, dropout: float) -> nn.Module:
@@ -84,9 +88,15 @@ def resnet(
     return network
 
 
-NETWORKS: dict[str, Callable[[Shape, int, int | None, float], nn.Module]] = {
+_NETWORKS: dict[str, Callable[[Shape, int, int | None, float], nn.Module]] = {
     "mlp": mlp,
     "cnn": cnn,
     "resnet18": partial(resnet, (2, 2, 2, 2), False),
     "resnet50": partial(resnet, (3, 4, 6, 3), True),
 }
+
+
+def build(name: Name, shape: Shape, outputs: int, width: int | None, dropout: float) -> nn.Module:
+    if name != "mlp" and len(shape) != 3:
+        raise BadInput(f"params.model: {name} needs images, and the data are vectors: use mlp")
+    return _NETWORKS[name](shape, outputs, width, dropout)

@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from lockstep.runs.folder import Folder
 
 FORMAT_VERSION = 1
 DIRECTORY = "checkpoints"
+PART_PREFIX = "part-"
 _MANIFEST, _SKELETON, _METADATA = "manifest.json", "skeleton.pt", ".metadata"
 _NAME = re.compile(r"step-(\d+)_run-(\d+)_generation-(\d+)_round-(\d+)")
 
@@ -49,7 +50,11 @@ def _listed(folder: Folder) -> list[Checkpoint]:
 def usable(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     """The newest first."""
     followed = [one for one in _listed(folder) if is_followed(one.term, one.step, fences)]
-    return [one for one in followed if folder.exists(f"{one.path}/{_MANIFEST}")]
+    return [one for one in followed if exists(folder, one.path)]
+
+
+def exists(folder: Folder, path: str) -> bool:
+    return folder.exists(f"{path}/{_MANIFEST}")
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -66,10 +71,10 @@ def _unwrapped_errors() -> Iterator[None]:
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
-def write(folder: Folder, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
+def write(folder: Folder, path: str, step: int, state: dict[str, Any]) -> None:
     skeleton, tensors = packing.pack(state)
     packing.unpack(skeleton, lambda _, tensor: tensor)  # better to hear now that it would not load
-    url = folder.url(checkpoint.path)
+    url = folder.url(path)
     try:
         if folder.is_remote:
             storage: dcp.FileSystemWriter = FsspecWriter(url, sync_files=False, **folder.options)
@@ -77,49 +82,51 @@ def write(folder: Folder, checkpoint: Checkpoint, state: dict[str, Any]) -> None
             storage = dcp.FileSystemWriter(url)
         with _unwrapped_errors():
             dcp.save(tensors, storage_writer=storage, no_dist=True)
-        folder.write(f"{checkpoint.path}/{_SKELETON}", skeleton)
-        metadata = folder.read(f"{checkpoint.path}/{_METADATA}") or b""
+        folder.write(f"{path}/{_SKELETON}", skeleton)
+        metadata = folder.read(f"{path}/{_METADATA}") or b""
         manifest = {
             "formatVersion": FORMAT_VERSION,
-            "step": checkpoint.step,
+            "step": step,
             "files": {_SKELETON: zlib.crc32(skeleton), _METADATA: zlib.crc32(metadata)},
             "tensors": {name: _checksum(tensor) for name, tensor in tensors.items()},
         }
-        folder.write(f"{checkpoint.path}/{_MANIFEST}", json.dumps(manifest, indent=1).encode())
+        folder.write(f"{path}/{_MANIFEST}", json.dumps(manifest, indent=1).encode())
         folder.sync(Path(url).parent)
     except Exception:
         with contextlib.suppress(Exception):
-            _remove(folder, checkpoint)
+            _remove(folder, path, with_parts=False)
         raise
 
 
-def read(folder: Folder, checkpoint: Checkpoint) -> dict[str, Any]:
+def may_pass(error: Exception) -> bool:
+    """Whether the store is in trouble, as opposed to what it holds."""
+    lasting = (None, errno.ENOENT, errno.EINVAL)
+    return (
+        type(error).__module__.startswith(("botocore", "aiohttp"))
+        or (isinstance(error, OSError) and error.errno not in lasting)
+        or isinstance(error, PermissionError | ConnectionError | TimeoutError)
+    )
+
+
+def read(folder: Folder, path: str, only: Callable[[str], bool] = lambda _: True) -> dict[str, Any]:
     """Raises Damaged for a bad checkpoint, and the store's own error if it cannot be asked."""
-    checksums, skeleton = _read_manifest(folder, checkpoint)
+    checksums, skeleton = _read_manifest(folder, path)
     tensors: dict[str, torch.Tensor] = {}
 
     def allocate(name: str, like: torch.Tensor) -> torch.Tensor:
-        return tensors.setdefault(name, torch.empty_like(like, device="cpu"))
+        return (
+            tensors.setdefault(name, torch.empty_like(like, device="cpu")) if only(name) else like
+        )
 
-    state, url = packing.unpack(skeleton, allocate), folder.url(checkpoint.path)
+    state, url = packing.unpack(skeleton, allocate), folder.url(path)
     storage = FsspecReader(url, **folder.options) if folder.is_remote else dcp.FileSystemReader(url)
     try:
         with _unwrapped_errors():
             dcp.load(tensors, storage_reader=storage, no_dist=True)
     except Exception as error:
-        from_the_store = type(error).__module__.startswith(("botocore", "aiohttp"))
-        passing = isinstance(error, OSError) and error.errno not in (
-            None,
-            errno.ENOENT,
-            errno.EINVAL,
-        )
-        if (
-            from_the_store
-            or passing
-            or isinstance(error, PermissionError | ConnectionError | TimeoutError)
-        ):
+        if may_pass(error):
             raise
-        folder.names(checkpoint.path)  # raises if the store has gone away meanwhile
+        folder.names(path)  # raises if the store has gone away meanwhile
         raise Damaged("its tensors cannot be read") from None
     for name, tensor in tensors.items():
         if _checksum(tensor) != checksums.get(name):
@@ -127,29 +134,31 @@ def read(folder: Folder, checkpoint: Checkpoint) -> dict[str, Any]:
     return state
 
 
-def _read_manifest(folder: Folder, checkpoint: Checkpoint) -> tuple[dict[str, int], bytes]:
-    text = folder.read(f"{checkpoint.path}/{_MANIFEST}") or b""
+def _read_manifest(folder: Folder, path: str) -> tuple[dict[str, int], bytes]:
+    text = folder.read(f"{path}/{_MANIFEST}") or b""
     try:
         manifest = json.loads(text)
         if manifest["formatVersion"] > FORMAT_VERSION:
-            raise BadInput(f"{folder.url(checkpoint.path)} is from a newer Lockstep: upgrade")
+            raise BadInput(f"{folder.url(path)} is from a newer Lockstep: upgrade")
         expected = {name: manifest["files"][name] for name in (_METADATA, _SKELETON)}
         checksums = dict(manifest["tensors"])
     except (ValueError, KeyError, TypeError):
         raise Damaged(f"{_MANIFEST} cannot be read") from None
-    files = {name: folder.read(f"{checkpoint.path}/{name}") or b"" for name in expected}
+    files = {name: folder.read(f"{path}/{name}") or b"" for name in expected}
     for name, data in files.items():
         if zlib.crc32(data) != expected[name]:
             raise Damaged(f"{name} fails its checksum")
     return checksums, files[_SKELETON]
 
 
-def prune(folder: Folder, fences: list[Fence], keep: int) -> None:
+def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> None:
     """Call only after a save, and only as the newest writer."""
     kept, listed = usable(folder, fences)[:keep], _listed(folder)
     for checkpoint in listed:
-        if checkpoint not in kept:
-            _remove(folder, checkpoint)
+        # A rank that is ahead may be writing its part of the next one.
+        under_way = checkpoint.term == saved.term and checkpoint.step > saved.step
+        if checkpoint not in kept and not under_way:
+            _remove(folder, checkpoint.path)
     # A fence matters while an earlier writer may still be alive, or its checkpoints exist.
     oldest = min(checkpoint.term for checkpoint in listed)
     for fence in fences[:-100]:
@@ -157,6 +166,8 @@ def prune(folder: Folder, fences: list[Fence], keep: int) -> None:
             folder.remove(fence.file)
 
 
-def _remove(folder: Folder, checkpoint: Checkpoint) -> None:
-    folder.remove(f"{checkpoint.path}/{_MANIFEST}")
-    folder.remove(checkpoint.path)
+def _remove(folder: Folder, path: str, *, with_parts: bool = True) -> None:
+    folder.remove(f"{path}/{_MANIFEST}")
+    names = [] if with_parts else folder.names(path)
+    if not any(name.startswith(PART_PREFIX) for name in names):
+        folder.remove(path)

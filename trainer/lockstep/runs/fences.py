@@ -41,11 +41,15 @@ def read_fences(folder: Folder) -> list[Fence]:
     return sorted(Fence((int(m[1]), int(m[2]), int(m[3])), int(m[4]), m[5]) for m in matches)
 
 
-def put_up(folder: Folder, author: Author, step: int) -> Fence:
+def term_of(folder: Folder, author: Author) -> Term:
     fences = read_fences(folder)
     ours = [fence.term[0] for fence in fences if fence.job_uid == author.job_uid]
     run = ours[-1] if ours else 1 + max((fence.term[0] for fence in fences), default=0)
-    fence = Fence((run, author.generation, author.round), step, author.job_uid)
+    return run, author.generation, author.round
+
+
+def put_up(folder: Folder, author: Author, step: int) -> Fence:
+    fence = Fence(term_of(folder, author), step, author.job_uid)
     folder.write(fence.file, b"")
     return fence
 

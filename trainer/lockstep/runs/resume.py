@@ -1,6 +1,6 @@
 """Finds the state from which a run goes on, without changing anything in its folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lockstep.errors import BadInput
@@ -10,8 +10,12 @@ from lockstep.runs.folder import Folder
 
 
 def newest_state(
-    folder: Folder, wanted: dict[str, Any], notice: Callable[[str], None]
+    folder: Folder,
+    wanted: dict[str, Any],
+    notice: Callable[[str], None],
+    damaged: Mapping[str, str] = {},
 ) -> dict[str, Any] | None:
+    """`damaged` has what other ranks found wrong with their parts, by checkpoint."""
     candidates, before = checkpoints.usable(folder, read_fences(folder)), record.read(folder)
     if not candidates:
         is_ours = before is not None and before.get("uid") == wanted["uid"]
@@ -24,7 +28,9 @@ def newest_state(
     changes = record.changes(folder, before, wanted) if before else []
     for checkpoint in candidates:
         try:
-            state = checkpoints.read(folder, checkpoint)
+            if checkpoint.path in damaged:
+                raise checkpoints.Damaged(damaged[checkpoint.path])
+            state = checkpoints.read(folder, checkpoint.path) | {"path": checkpoint.path}
         except checkpoints.Damaged as damage:
             notice(f"warning: skipping the damaged checkpoint {checkpoint.path}: {damage}")
             continue

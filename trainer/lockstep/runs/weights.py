@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lockstep.errors import BadInput
+from lockstep.nn.margin_head import ShardedMarginHead
 from lockstep.runs.folder import Folder
 
 
@@ -34,6 +35,10 @@ def load_weights(model: nn.Module, location: str, exclude: list[str], field: str
         return {k: v for k, v in tensors.items() if not str(k).startswith(tuple(exclude))}
 
     weights, own = wanted(_read(location, field)), wanted(model.state_dict())
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        name = f"{prefix}.weight".lstrip(".")
+        if isinstance(module, ShardedMarginHead) and name in own:
+            own[name] = torch.empty(module.classes, module.features, device="meta")
     misfits = [f"{name} is not in the file" for name in own if name not in weights]
     for name, tensor in weights.items():
         if name not in own:

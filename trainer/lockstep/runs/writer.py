@@ -4,11 +4,10 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from lockstep import packing
 from lockstep.errors import BadInput
@@ -20,7 +19,6 @@ from lockstep.runs.journal import Journal
 from lockstep.runs.lane import Lane
 from lockstep.runs.occupancy import Occupancy
 from lockstep_api.job import Assignment
-from lockstep_api.train import Checkpoint
 
 Export = Callable[[], dict[str, Any]]
 Sleep = Callable[[float], None]
@@ -30,19 +28,25 @@ _RETRY_SECONDS = 2
 _RESULT = "result.json"
 
 
+class _Snapshot(NamedTuple):
+    step: int
+    state: dict[str, Any]
+    await_parts: Callable[[str], None] | None
+
+
 class Writer:
     def __init__(
         self, location: str, job: Assignment, author: Author, tell: Callable[[AnyMessage], None]
     ) -> None:
         self._folder, self._job, self._author, self._tell = Folder(location), job, author, tell
-        self._keep = job.train().checkpoint.keep
+        self._policy = job.train().checkpoint
         self._journal, self._occupancy = Journal(self._folder), Occupancy(self._folder, job.uid)
         self._lock = threading.RLock()
         self._fence_lock = threading.Lock()
         self._first_step: int | None = None
         self._fence: Fence | None = None
         self._files: dict[str, bytes] = {}
-        self._snapshot: tuple[int, dict[str, Any]] | None = None
+        self._snapshot: _Snapshot | None = None
         self._saves, self._told = Saves(), Saves()
         self._saved_clock = time.monotonic()
         self._read_error: Exception | None = None
@@ -52,13 +56,15 @@ class Writer:
         self._file_lane = Lane(self._write_files, interval, self._report)
         self._save_lane = Lane(self._write_checkpoint, _RETRY_SECONDS, self._report)
 
-    def resume(self, ranks: int, *, sleep: Sleep) -> dict[str, Any] | None:
+    def resume(
+        self, ranks: int, *, sleep: Sleep, damaged: Mapping[str, str] | None = None
+    ) -> dict[str, Any] | None:
         """Waits for a store that is down: starting afresh could bury a run that is there."""
         while True:
             try:
                 self._check_access(sleep)
                 wanted = record.describe(self._job, ranks)
-                state = resume.newest_state(self._folder, wanted, self._notice)
+                state = resume.newest_state(self._folder, wanted, self._notice, damaged or {})
             except BadInput:
                 with contextlib.suppress(Exception):
                     self._occupancy.release()
@@ -105,9 +111,8 @@ class Writer:
             )
         self._journal.add_images(step, images)
 
-    def queue_weights(self, name: str, model: nn.Module) -> None:
-        weights = packing.map_tensors(model.state_dict(), lambda _, tensor: tensor.cpu())
-        self._queue(name, packing.to_bytes(weights))
+    def queue_weights(self, name: str, weights: dict[str, Any]) -> None:
+        self._queue(name, packing.to_bytes(packing.map_tensors(weights, lambda _, t: t.cpu())))
 
     def settle(self) -> None:
         """Waits for the log and the queued files, unless the store is known to be in trouble."""
@@ -119,44 +124,40 @@ class Writer:
         with self._lock:
             self._files[name] = data
 
-    def is_due(self, step: int, policy: Checkpoint) -> bool:
-        if step <= self._saves.begun_step:
-            return False
-        if policy.every_steps and step % policy.every_steps == 0:
-            return True
+    def is_overdue(self) -> bool:
+        policy = self._policy
         seconds = policy.every_seconds or (not policy.every_steps and _DEFAULT_SAVE_SECONDS)
         overdue = bool(seconds) and time.monotonic() - self._saved_clock >= seconds
         return overdue and not self._save_lane.busy
 
-    def save(self, step: int, export: Export) -> None:
+    def save(
+        self, step: int, export: Export, await_parts: Callable[[str], None] | None = None
+    ) -> None:
         """Returns once the state is copied. A copy that could not be written yet gives way."""
         if step <= self._saves.begun_step:
             return
         if not (self._save_lane.error or self._file_lane.error):
             self._save_lane.settle()
-        snapshot = packing.map_tensors(export(), packing.cpu_copy)
+        snapshot = _Snapshot(step, packing.map_tensors(export(), packing.cpu_copy), await_parts)
         with self._lock:
-            self._snapshot, self._saves.begun_step = (step, snapshot), step
+            self._snapshot, self._saves.begun_step = snapshot, step
         self._saved_clock = time.monotonic()
         self._save_lane.wake()
         self._report()
 
-    def finish(
-        self, step: int, export: Export, model: nn.Module, result: dict[str, Any], *, sleep: Sleep
-    ) -> None:
+    def finish(self, weights: dict[str, Any], result: dict[str, Any], *, sleep: Sleep) -> None:
         """Waits for as long as it takes: the trained weights exist nowhere else."""
-        self.save(step, export)
         try:
-            self._wait_until_written(sleep)
+            self.wait_until_written(sleep)
         except BadInput:
-            self.queue_weights("model.pt", model)  # even if the rest cannot be saved
+            self.queue_weights("model.pt", weights)  # even if the rest cannot be saved
             self._flush()
             raise
-        self.queue_weights("model.pt", model)
+        self.queue_weights("model.pt", weights)
         self._queue(_RESULT, json.dumps(result, indent=2).encode() + b"\n")
-        self._wait_until_written(sleep)
+        self.wait_until_written(sleep)
 
-    def _wait_until_written(self, sleep: Sleep) -> None:
+    def wait_until_written(self, sleep: Sleep) -> None:
         while errors := self._flush():
             if isinstance(errors[0], BadInput):
                 raise errors[0]
@@ -220,13 +221,15 @@ class Writer:
     def _write_checkpoint(self) -> None:
         if (snapshot := self._snapshot) is None or self._first_step is None:
             return
-        step, state = snapshot
-        ours, standing = self._fences(self._first_step)
+        step, (ours, standing) = snapshot.step, self._fences(self._first_step)
+        checkpoint = checkpoints.Checkpoint(step, ours.term)
         if all(one.step != step for one in checkpoints.usable(self._folder, standing)):
-            checkpoints.write(self._folder, checkpoints.Checkpoint(step, ours.term), state)
+            if snapshot.await_parts:
+                snapshot.await_parts(checkpoint.path)
+            checkpoints.write(self._folder, checkpoint.path, step, snapshot.state)
         ours, standing = self._fences(self._first_step)
         if standing[-1] == ours:
-            checkpoints.prune(self._folder, standing, self._keep)
+            checkpoints.prune(self._folder, standing, self._policy.keep, checkpoint)
         with self._lock:
             self._saves.saved_step, self._saves.saved_at = step, time.time()
             if self._snapshot is snapshot:

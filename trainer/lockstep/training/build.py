@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 
 from lockstep import packing
 from lockstep.errors import BadInput
+from lockstep.nn.margin_head import deferred_weights, heads_in
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
@@ -21,7 +22,8 @@ from lockstep_api.train import Train
 def build_state(train: Train, device: torch.device) -> TrainingState:
     torch.manual_seed(train.seed)
     seeds.seed_host(train.seed)
-    recipe = load_recipe(train.recipe, train.params)
+    with deferred_weights():
+        recipe = load_recipe(train.recipe, train.params)
     _check_model(recipe)
     _check_against_spec(recipe, train)
     plan = Plan(
@@ -69,6 +71,8 @@ def _check_model(recipe: Recipe) -> None:
     for name, item in recipe.state.items():
         if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise BadInput(f"Recipe.state[{name!r}] needs state_dict and load_state_dict methods")
+        if heads_in(item):
+            continue  # asking for its state dict would make the whole weight
         try:
             packing.unpack(packing.pack(dict(item.state_dict()))[0], lambda _, tensor: tensor)
         except (BadInput, pickle.PickleError, TypeError):
@@ -81,6 +85,10 @@ def _check_model(recipe: Recipe) -> None:
 def _check_against_spec(recipe: Recipe, train: Train) -> None:
     if train.label_smoothing and recipe.loss:
         raise BadInput("spec.train.labelSmoothing is for the default loss; this recipe has its own")
+    if train.strategy.name != "ddp" and heads_in(recipe.model):
+        raise BadInput("a ShardedMarginHead needs all ranks at every step: use the ddp strategy")
+    if recipe.score and recipe.validation_data is None:
+        raise BadInput("Recipe.score runs with each evaluation, so it needs validation_data too")
     if train.sample_every_epochs and not recipe.sample:
         raise BadInput("spec.train.sampleEveryEpochs is set, but the recipe has no sample function")
     if recipe.validation_data is None and (train.evaluate.best or train.evaluate.every_steps):

@@ -47,7 +47,7 @@ def evaluate_runs(
     if not states[0].plan.validates:
         raise BadInput(f"the recipe of {locations[0]} has no validation data")
     if len(states) == 1:
-        sums = evaluation.score_shard(states[0], 0, 1, lambda: None)
+        sums = evaluation.score_shard(states[0], 0, 1, lambda _: None)
     else:
         sums = _score_together(states, locations, averaging).to_host()
     scores = evaluation.combine([sums])

@@ -11,6 +11,7 @@ import torch
 from lockstep.errors import BadInput
 from lockstep.training import seeds
 from lockstep.training.batches import Batch, Fetcher, Request, load
+from lockstep.training.objective import checked_figures
 from lockstep.training.state import TrainingState
 from lockstep.training.tally import Sums, Tally, means
 
@@ -43,9 +44,13 @@ def validation_batches(state: TrainingState, rank: int, ranks: int) -> Iterator[
     train, data = state.train, state.recipe.validation_data
     if data is None:
         return
-    indices = np.arange(rank, len(data), ranks)  # type: ignore[arg-type]
+    count = len(data)  # type: ignore[arg-type]
+    indices = np.arange(rank, count, ranks)
     size = train.micro_batch_size or math.ceil(train.batch_size / ranks)
-    requests = [Request(0, indices[i : i + size]) for i in range(0, len(indices), size)]
+    # As many on every rank, since a sharded head needs them all.
+    shards = [indices[i : i + size] for i in range(0, math.ceil(count / ranks), size)]
+    stand_in = Request(0, np.arange(int(bool(state.heads))), counts=False)
+    requests = [Request(0, shard) if len(shard) else stand_in for shard in shards]
     fetcher = Fetcher(data, state.recipe.collate, train.seed)
     for number, batch in enumerate(load(fetcher, requests, train.loader_workers, state.device)):
         seeds.seed_all(train.seed, seeds.EVALUATION, rank, number)
@@ -53,13 +58,19 @@ def validation_batches(state: TrainingState, rank: int, ranks: int) -> Iterator[
 
 
 def score_shard(
-    state: TrainingState, rank: int, ranks: int, between_batches: Callable[[], None]
+    state: TrainingState, rank: int, ranks: int, after_batch: Callable[[int], None]
 ) -> Sums:
-    tally = Tally()
+    tally, model = Tally(), state.exported_model
     with evaluating(state):
-        for batch in validation_batches(state, rank, ranks):
-            tally.add(state.objective(state.exported_model, batch.data, training=False), batch.size)
-            between_batches()
+        for number, batch in enumerate(validation_batches(state, rank, ranks)):
+            if batch.data is not None:
+                tally.add(state.objective(model, batch.data, training=False), batch.size)
+            after_batch(number)
+        if state.recipe.score and rank == 0:
+            figures = checked_figures(state.recipe.score(model), state.device, "Recipe.score")
+            if taken := figures.keys() & tally.sums.keys():
+                raise BadInput(f"Recipe.score and the loss both give {min(taken)!r}: rename one")
+            tally.add(figures, 1)
     return tally.to_host()
 
 

@@ -63,19 +63,23 @@ class Objective:
         loss = figures.get("loss")
         if not isinstance(loss, Tensor):
             raise BadInput("Recipe.loss must return a tensor, or a dict with a tensor under 'loss'")
-        if len(figures) > MAX_FIGURES:
-            raise BadInput(
-                f"Recipe.loss returned {len(figures)} figures: at most {MAX_FIGURES} fit"
-            )
-        return {name: _scalar(name, value, loss.device) for name, value in figures.items()}
+        return checked_figures(figures, loss.device, "Recipe.loss")
 
 
-def _scalar(name: object, value: object, device: torch.device) -> Tensor:
+def checked_figures(figures: object, device: torch.device, source: str) -> dict[str, Tensor]:
+    if not isinstance(figures, Mapping):
+        raise BadInput(f"{source} must return a dict of figures, not {type(figures).__name__}")
+    if len(figures) > MAX_FIGURES:
+        raise BadInput(f"{source} returned {len(figures)} figures: at most {MAX_FIGURES} fit")
+    return {name: _scalar(name, value, device, source) for name, value in figures.items()}
+
+
+def _scalar(name: object, value: object, device: torch.device, source: str) -> Tensor:
     if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
-        raise BadInput(f"Recipe.loss: name figures with 1 to {_MAX_NAME} characters, not {name!r}")
+        raise BadInput(f"{source}: name figures with 1 to {_MAX_NAME} characters, not {name!r}")
     if isinstance(value, Real):
         return torch.full((), float(value), dtype=torch.float64, device=device)
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise BadInput(f"Recipe.loss must give the batch's mean for {name!r}, not {found}")
+        raise BadInput(f"{source} must give one number, such as a mean, for {name!r}, not {found}")
     return value.reshape(()).to(device)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.nn.shards import Place
 from lockstep_api.train import Train
 
 Indices = NDArray[np.int64]
@@ -18,10 +19,8 @@ def _shuffled(seed: int, epoch: int, samples: int) -> Indices:
 
 
 def _part(indices: Indices, number: int, parts: int) -> Indices:
-    """The larger parts come first, so rank 0's shard is never empty."""
-    size, extra = divmod(len(indices), parts)
-    start = number * size + min(number, extra)
-    return indices[start : start + size + (number < extra)]
+    rows = Place(number, parts).rows_of(len(indices))
+    return indices[rows.start : rows.stop]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Sums the gradients over ranks, and with them everything else that a step must agree on.
 
 The buckets never change, so the order of summation depends on the world size alone. The last one
-has a tail that carries the figures, the pause flag, which parameters were used, and rank 0's
-buffers. So a step has no collective beyond its buckets, and waits for the device once.
+has a tail that carries the figures, the wishes to pause or save, which parameters were used, the
+norm of sharded gradients, and rank 0's buffers. So a step has no collective beyond its buckets, and
+waits for the device once.
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +30,7 @@ class Reduced(NamedTuple):
     figures: dict[str, float]
     buffers: Tensor | None
     pause: bool
+    save: bool
 
 
 class _Bucket:
@@ -73,12 +77,24 @@ def _sort_into_buckets(parameters: list[nn.Parameter]) -> list[list[nn.Parameter
 
 class Reducer:
     def __init__(
-        self, parameters: list[nn.Parameter], buffers: Buffers, group: Group, *, overlap: bool
+        self,
+        parameters: list[nn.Parameter],
+        buffers: Buffers,
+        group: Group,
+        *,
+        overlap: bool,
+        shards: Sequence[nn.Parameter] = (),
     ) -> None:
+        """The gradients of `shards` stay on their rank, and only count towards the norm."""
+        self._shards = shards
         self._group, self._parameters, self._buffers = group, parameters, buffers
         self._alone = group.size == 1
         shared = [] if self._alone else parameters
-        sizes = [MAX_FIGURES, 2 + MAX_FIGURES + len(shared), 0 if self._alone else buffers.length]
+        sizes = [
+            MAX_FIGURES + 1,
+            3 + MAX_FIGURES + len(shared),
+            0 if self._alone else buffers.length,
+        ]
         *early, last = _sort_into_buckets(shared)
         self._buckets = [_Bucket(members, group.device) for members in early]
         self._buckets.append(_Bucket(last, group.device, tail=sum(sizes)))
@@ -124,10 +140,13 @@ class Reducer:
         work: dist.Work = dist.all_reduce(flat, async_op=True)
         return work
 
-    def finish(self, tally: Tally) -> Reduced:
+    def finish(self, tally: Tally, *, save: bool) -> Reduced:
         """Returns only if the host has seen every collective end with the round not aborted."""
         self._armed = False
-        self._write_tail(tally)
+        own = [p.grad for p in self._shards if p.grad is not None]
+        if self._shards:
+            self._sums[MAX_FIGURES:] = self._norm(own).square()
+        self._write_tail(tally, save)
         with self._group.waiting():
             if self._alone:
                 gradients = [p.grad for p in self._parameters if p.grad is not None]
@@ -139,7 +158,7 @@ class Reducer:
                 gradients = [bucket.gradients for bucket in self._buckets if bucket.parameters]
             # On a GPU the waits above only order the streams. This is where the host waits.
             *tail, norm = torch.cat([self._readable, self._norm(gradients)]).tolist()
-        sums, (pause, new_names, *rest) = tail[:MAX_FIGURES], tail[MAX_FIGURES:]
+        sums, (own_squares, pause, save, new_names, *rest) = tail[:MAX_FIGURES], tail[MAX_FIGURES:]
         self._set_gradients(used=rest[MAX_FIGURES:])
         if new_names:
             figures = means(self._group.gather(tally.to_host()))
@@ -147,15 +166,17 @@ class Reducer:
         else:
             figures = {name: sums[i] / rest[i] for i, name in enumerate(self._names) if rest[i]}
         buffers = None if self._alone else self._shared_buffers
-        return Reduced(gradients, norm, figures, buffers, bool(pause))
+        norm = math.hypot(norm, math.sqrt(own_squares))
+        return Reduced([*gradients, *own], norm, figures, buffers, bool(pause), bool(save))
 
-    def _write_tail(self, tally: Tally) -> None:
+    def _write_tail(self, tally: Tally, save: bool) -> None:
         if self._names:
             sums = [tally.sums.get(name, self._zero) for name in self._names]
             self._sums[: len(sums)] = torch.stack(sums)
         weights = [tally.weights.get(name, 0) for name in self._names]
         flags = [
             self._group.signals.paused,
+            save,
             any(name not in self._names for name in tally.sums),
             *weights,
             *[0] * (MAX_FIGURES - len(weights)),
@@ -185,5 +206,5 @@ class Reducer:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for parameter in self._parameters:
+        for parameter in (*self._parameters, *self._shards):
             parameter.grad = None

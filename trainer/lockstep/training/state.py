@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep import packing
 from lockstep.errors import BadInput
 from lockstep.nn.sync_batch_norm import SyncBatchNorm
 from lockstep.optim.schedules import learning_rate_factor
 from lockstep.recipe import Recipe
 from lockstep.runs.weights import load_weights
+from lockstep.strategies import STRATEGIES
 from lockstep.training.books import INITIAL_LOSS_SCALE, Books
 from lockstep.training.buffers import Buffers
+from lockstep.training.heads import Heads
 from lockstep.training.objective import Objective
 from lockstep.training.plan import Plan
 from lockstep_api.train import Train
@@ -37,8 +40,14 @@ class TrainingState:
         self.buffers = Buffers(self.model)
         self.objective = Objective(recipe, self.train.label_smoothing)
         self.synced_norms = [m for m in self.model.modules() if isinstance(m, SyncBatchNorm)]
-        self.model_communicates = bool(self.synced_norms)
+        self.heads = Heads(recipe)
+        self.model_communicates = bool(self.synced_norms or self.heads)
+        self.parted = bool(self.heads) or STRATEGIES[self.train.strategy.name].ranks_differ
+        """Whether each rank holds something that no other does."""
+        self.strategy_tensors: dict[str, list[torch.Tensor]] = {}
         self.books = Books(loss_scale=self._initial_loss_scale)
+        self.changed = False
+        """Whether it is no longer as the recipe built it."""
         self.torn = False
         """Whether a change was begun and not finished. Such a state is of no use to anyone."""
         self._settings = [_settings_of(group) for group in optimizer.param_groups]
@@ -58,7 +67,7 @@ class TrainingState:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        self.torn = True
+        self.torn = self.changed = True
         yield
         self.torn = False
 
@@ -77,6 +86,7 @@ class TrainingState:
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "state": {name: item.state_dict() for name, item in self.recipe.state.items()},
+            "strategy": {self.train.strategy.name: self.strategy_tensors},
             "books": dataclasses.asdict(self.books),
             "settings": {
                 "optimizer": self._optimizer_shape(),
@@ -112,9 +122,12 @@ class TrainingState:
             if settings["optimizer"] == self._optimizer_shape():
                 self._load_optimizer(saved["optimizer"], settings)
             else:
+                self.optimizer.state.clear()
                 notices.append("the optimizer is a different one, so its state starts afresh")
             for name, item in self.recipe.state.items():
                 item.load_state_dict(saved["state"][name])
+            kept = saved.get("strategy", {}).get(self.train.strategy.name, {})
+            self.strategy_tensors = packing.map_tensors(kept, lambda _, t: t.to(self.device))
             vars(self.books).update(saved["books"])
             if settings["precision"] != self.train.precision:
                 self.books.loss_scale = self._initial_loss_scale

@@ -10,10 +10,11 @@ from torch import Tensor
 from lockstep.errors import BadInput
 from lockstep.group.group import Group
 from lockstep.recipe import StepContext
+from lockstep.strategies import STRATEGIES
 from lockstep.training import seeds
 from lockstep.training.batches import Batch
 from lockstep.training.clock import PhaseClock
-from lockstep.training.reducer import Reduced, Reducer
+from lockstep.training.reducer import Reduced
 from lockstep.training.state import TrainingState
 from lockstep.training.tally import Tally
 
@@ -21,30 +22,30 @@ from lockstep.training.tally import Tally
 class StepResult(NamedTuple):
     gradient_norm: float
     pause: bool
+    save: bool
 
 
 class Stepper:
     def __init__(self, state: TrainingState, group: Group) -> None:
         self._state, self._train, self._group = state, state.train, group
-        # A model's own collectives must not be overtaken by a bucket's on some ranks only.
-        overlap = state.train.strategy.reduction != "blocking" and not state.model_communicates
-        self._reducer = Reducer(state.parameters, state.buffers, group, overlap=overlap)
+        self.strategy = STRATEGIES[state.train.strategy.name](state, group)
+        self._reducer = self.strategy.reducer
         self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
 
-    def step(self, batches: Iterator[Batch]) -> StepResult:
-        state, books = self._state, self._state.books
+    def step(self, batches: Iterator[Batch], *, wants_save: bool = False) -> StepResult:
+        state, books, step = self._state, self._state.books, self._state.books.step + 1
         state.buffers.remember()
         try:
             tally = self._accumulate(batches)
-            reduced = self._reducer.finish(tally)
+            reduced = self._reducer.finish(tally, save=wants_save)
         except BaseException:
             state.buffers.roll_back()
             raise
         self.clock.lap("reduction")
 
         with state.changing():
-            rate = state.set_learning_rate(books.step + 1)
+            rate = state.set_learning_rate(step)
             norm = reduced.gradient_norm / books.loss_scale
             skip = not math.isfinite(norm) or norm > (self._train.skip_grad_norm or math.inf)
             if skip:
@@ -53,12 +54,15 @@ class Stepper:
                 self._update(reduced, norm)
             if self._train.precision == "fp16":
                 books.adjust_loss_scale(overflowed=not math.isfinite(norm))
-            books.commit_step(state.plan.size_of(books.step + 1), reduced.figures, rate, skip)
+            self.clock.lap("update")
+            agreed = self.strategy.conclude(step, reduced, tally, wants_save)
+            self.clock.lap("reduction")
+            books.commit_step(state.plan.size_of(step), agreed.figures, rate, skip)
             self._call_on_step(skip)
         self.clock.lap("update")
         books.kept_seconds += self.clock.end_step()
-        self._group.pulse.commit(books.step, self.clock.work_seconds)
-        return StepResult(norm, reduced.pause)
+        self._group.pulse.commit(step, self.clock.work_seconds)
+        return StepResult(norm, agreed.pause, agreed.save)
 
     def _accumulate(self, batches: Iterator[Batch]) -> Tally:
         state, step, tally = self._state, self._state.books.step + 1, Tally()
@@ -82,7 +86,8 @@ class Stepper:
             self.clock.lap("forward")
             if number == passes - 1:
                 self._reducer.arm()
-            torch.autograd.backward(figures["loss"] * (share * state.books.loss_scale))
+            weight = share * self.strategy.loss_weight * state.books.loss_scale
+            torch.autograd.backward(figures["loss"] * weight)
             self.clock.lap("backward")
         return tally
 

@@ -1,0 +1,46 @@
+"""Tensors whose rows are split over the ranks."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_SPREAD = "_lockstep_spread"
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    ranks: int = 1
+
+    def rows_of(self, total: int) -> range:
+        """The larger shares come first, so rank 0's is never empty."""
+        size, extra = divmod(total, self.ranks)
+        start = self.rank * size + min(self.rank, extra)
+        return range(start, start + size + (self.rank < extra))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if self.ranks > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        stacked = tensor.new_zeros(self.ranks, *tensor.shape)
+        stacked[self.rank] = tensor
+        return self.sum(stacked)
+
+
+def mark(parameter: Tensor, place: Place) -> None:
+    setattr(parameter, _SPREAD, place.ranks > 1)
+
+
+def whole_norms(parameter: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """The norms that `tensors`, each laid out like `parameter`, have over all shards."""
+    norms = [torch.linalg.vector_norm(tensor) for tensor in tensors]
+    if not getattr(parameter, _SPREAD, False):
+        return norms
+    squares = torch.stack(norms).square()
+    dist.all_reduce(squares)
+    return list(squares.sqrt())

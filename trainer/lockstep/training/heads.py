@@ -1,0 +1,76 @@
+"""The sharded heads of a training state: placing them, and telling their rows from the rest."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lockstep.errors import BadInput
+from lockstep.group.group import Group
+from lockstep.nn.margin_head import heads_in
+from lockstep.nn.shards import Place
+from lockstep.recipe import Recipe
+
+
+def _identity(tensor: Tensor) -> int:
+    """Survives `detach`, and unlike an address tells empty tensors apart."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Heads:
+    def __init__(self, recipe: Recipe) -> None:
+        self._heads = heads_in(recipe.model, recipe.evaluation_model, *recipe.state.values())
+        self.weights = [weight for head in self._heads for weight in head.parameters()]
+        self.class_counts = {head.classes for head in self._heads}
+
+    def __bool__(self) -> bool:
+        return bool(self._heads)
+
+    def settle(self, place: Place) -> None:
+        for head in self._heads:
+            if head._place != place:
+                head._settle(place)
+
+    def whole_rows(self, tensor: Tensor, optimizer: torch.optim.Optimizer | None = None) -> int:
+        """The rows over all ranks, if `tensor` is a head's weight or one of its moments; or 0."""
+        for head in self._heads:
+            moments: dict[str, Any] = optimizer.state.get(head.weight, {}) if optimizer else {}
+            for known in (head.weight, *moments.values()):
+                if not (isinstance(known, Tensor) and known.dim()):
+                    continue
+                if known.shape != head.weight.shape:
+                    raise BadInput(
+                        f"{type(optimizer).__name__} keeps state that cannot be split by class:"
+                        " with a ShardedMarginHead use SGD, Adam, AdamW or LAMB"
+                    )
+                if _identity(known) == _identity(tensor):
+                    return head.classes
+        return 0
+
+    def whole_weights(self, model: nn.Module, group: Group) -> dict[str, Any]:
+        """The model's state dict. All ranks must call this, and only the writer's is whole."""
+        weights = model.state_dict()
+        for name, tensor in weights.items():
+            if self and isinstance(tensor, Tensor) and (rows := self.whole_rows(tensor)):
+                weights[name] = _collect(tensor, rows, group)
+        return weights
+
+
+def _collect(shard: Tensor, total: int, group: Group) -> Tensor:
+    """In host memory, since the whole may not fit a GPU."""
+    writer = group.signals.round.writer
+    if group.rank != writer:
+        with group.waiting():
+            if len(shard):
+                dist.send(shard.contiguous(), writer)
+        return shard
+    whole = torch.empty(total, *shard.shape[1:], dtype=shard.dtype)
+    for rank in range(group.size):
+        rows = Place(rank, group.size).rows_of(total)
+        with group.waiting():
+            piece = shard if rank == writer else shard.new_empty(len(rows), *shard.shape[1:])
+            if rank != writer and rows:
+                dist.recv(piece, rank)
+            whole[rows.start : rows.stop] = piece
+    return whole
