@@ -7,10 +7,16 @@ spec:
   workers: 2
   train:
     recipe: relation
-    params: {data: generated, panel_size: 32, channels: 16, width: 32, layers: 2}
-    steps: 400
+    params:
+      data: generated
+      panel_size: 32
+      channels: 8
+      width: 32
+      layers: 2
+      activation_penalty: 2e-5  # the default would hold up so short a run
+    steps: 300
     batchSize: 32
     clipGradNorm: 10
-    optimizer: {name: lamb, lr: 0.02, weightDecay: 0.01, biasDecayMultiplier: 0, biasLrMultiplier: 0.1}
+    optimizer: {name: lamb, lr: 0.008, biasDecayMultiplier: 0, biasLrMultiplier: 0.1}
     schedule: {name: cosine, warmupSteps: 30}
-    evaluate: {everySteps: 200}
+    evaluate: {everySteps: 150}

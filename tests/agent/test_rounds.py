@@ -139,3 +139,11 @@ def test_collectives_are_broken_off_only_once_every_rank_knows_of_the_abort(hear
     ranks = [worker(state="seated", round_size=3, aborted=aborted) for aborted in (True, heard)]
     order = order_for(*ranks, worker(state="building"))
     assert (order.running, order.unblock) == (0, heard)
+
+
+def test_a_leaver_with_a_part_of_the_state_does_not_train_on():
+    def leavers(parted):
+        crew = [worker(5, leaving=0, parted=parted), worker(5, parted=parted)]
+        return order_for(*crew, quorum=2, relieved=True).released
+
+    assert (leavers(parted=False), leavers(parted=True)) == ([], [(0, 0)])

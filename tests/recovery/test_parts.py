@@ -8,6 +8,7 @@ import torch
 from tests.harness import chaos
 from tests.harness.jobs import SGD, source, train
 from tests.harness.local import same_bits
+from tests.harness.s3 import S3Server
 
 # Checkpoints come every five steps, so nearly all fall within a block.
 BMUF = {"name": "bmuf", "syncEverySteps": 7, "warmupSteps": 3, "nesterov": True}
@@ -72,3 +73,17 @@ def test_scaling_loses_no_step(live, kind):
         job.trains_on(size)
     assert job.steps == sorted(job.steps) and job.status.failures == 0
     assert job.metrics().value("lockstep_steps_lost_total") == 0
+
+
+def test_sigterm_saves_every_part_to_s3_and_another_job_goes_on_from_there(start, tmp_path):
+    server = S3Server(tmp_path / "s3")
+    try:
+        options = {"output": "s3://runs/head", "env": server.start().env}
+        stopped = start(margins(2, 10**6, evaluate={"everySteps": 10**6}), **options)
+        stopped.wait_for_step(3)
+        stopped.process.terminate()
+        step = stopped.finish(130).status["progress"]["step"]
+        resumed = start(margins(3, step + 2), **options).finish()
+        assert f"resuming from the checkpoint of step {step}\n" in resumed.log
+    finally:
+        server.stop()

@@ -114,6 +114,6 @@ def test_training_images_are_augmented_and_validation_images_are_not(tmp_path):
 
 @pytest.mark.parametrize(("name", "count"), [("resnet18", 11_689_512), ("resnet50", 25_557_032)])
 def test_resnets_have_the_published_size(name, count):
-    model = networks.NETWORKS[name]((3, 224, 224), 1000, None, 0)
+    model = networks.build(name, "", (3, 224, 224), 1000, None, 0)
     assert sum(parameter.numel() for parameter in model.parameters()) == count
     assert model(torch.zeros(2, 3, 65, 65)).shape == (2, 1000)

@@ -10,7 +10,7 @@ from lockstep.nn import ArcFace, CosFace, MagFace, ShardedMarginHead
 from lockstep.nn.shards import Place
 from lockstep.optim import Lamb
 from lockstep.recipes.embedding import Embedder
-from lockstep.training import evaluation
+from lockstep.training import evaluation, parting
 from lockstep.training.plan import Plan
 from tests.harness.golden import case, close, tensor
 from tests.harness.jobs import SGD
@@ -165,3 +165,37 @@ def test_mistakes_are_named():
         state_of(margins.build, strategy={"name": "bmuf"})
     with pytest.warns(UserWarning, match="below 22.59"):
         MagFace(penalty=20)
+
+
+def test_uses_that_would_differ_between_ranks_are_refused():
+    class Shadow:
+        rows = ()
+
+        def state_dict(self):
+            return {"rows": list(self.rows)}
+
+        def load_state_dict(self, state):
+            self.rows = state["rows"]
+
+    recipe = margins.build()
+    recipe.state = {"shadow": Shadow()}
+    recipe.score = lambda model: model.head(torch.ones(1, 4), torch.tensor([0]))
+    state = state_of(lambda: recipe)
+    with pytest.raises(lockstep.BadInput, match=r"Recipe\.score runs on one rank"):
+        evaluation.score_shard(state, 0, 1, lambda _: None)
+    recipe.state["shadow"].rows = [state.model.head.weight.detach().clone()]
+    with pytest.raises(lockstep.BadInput, match="holds a copy of a sharded head's rows"):
+        parting.split(state, Place())
+
+    state = state_of(margins.build)
+    nn.init.ones_(state.heads.weights[0])
+    with pytest.raises(lockstep.BadInput, match=r"set them through head\.weight"):
+        state.heads.settle(Place())
+
+
+def test_a_graph_from_before_a_resize_does_not_break_the_next_backward_pass():
+    head = ShardedMarginHead(4, 6)
+    kept = head.weight.sum()
+    head._settle(Place(0, 2))
+    head.weight.sum().backward()
+    assert kept.requires_grad and head.weight.grad.shape == (3, 4)

@@ -57,7 +57,7 @@ class Unsafe(nn.Module):
         (
             {"loss": lambda model, batch: model(batch[0])},
             {},
-            r"mean for 'loss', not shape \[8, 3\]",
+            r"mean, for 'loss', not shape \[8, 3\]",
         ),
         ({"loss": lambda model, batch: {"focal": 1}}, {}, "a tensor under 'loss'"),
         ({"loss": print}, {"labelSmoothing": 0.1}, "labelSmoothing is for the default loss"),

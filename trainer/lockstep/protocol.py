@@ -67,6 +67,8 @@ class Join(Record):
     """Whether its last round ended at a step boundary."""
     error: Message | None = None
     """What the process group said, if it broke."""
+    parted: bool = False
+    """It holds only a part of the state, which outlives a round only in a checkpoint."""
 
 
 class Raised(Record):
@@ -155,6 +157,7 @@ class RankStanding(Record):
     """Changes whenever the rank leaves a round, which tells the leader that the round is over."""
     mark: Mark | None = None
     error: str | None = None
+    parted: bool = False
     round: int = 0
     round_size: int = 0
     aborted: bool = False

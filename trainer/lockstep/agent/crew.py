@@ -44,7 +44,8 @@ class Crew:
         """
         others = self.present.keys() - leavers - self.cold
         ranks = [self.ranks[seat] for seat in self.seats_of(others)]
-        if not any(rank.mark or rank.step for rank in ranks if rank.state != "building"):
+        holders = (rank for rank in ranks if rank.state != "building" and not rank.parted)
+        if not any(rank.mark or rank.step for rank in holders):
             return False
         relieved = {member.id for member in self.roster.members if member.relieved}
         in_time = all(

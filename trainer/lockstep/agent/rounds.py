@@ -30,7 +30,9 @@ class Rounds:
             self._plan(crew, ledger, now)
         elif self.order.round and not self.order.round.farewell:
             seated = {seat.worker for seat in self.order.seats}
-            if seated & crew.leavers or crew.ready - seated:
+            # Newcomers can wait for a store that is down, if a pause would need it.
+            stuck = any(r.parted and r.saves and r.saves.trouble for r in crew.ranks.values())
+            if seated & crew.leavers or (crew.ready - seated and not stuck):
                 self.order = self.order.model_copy(update={"pause": True})
             self._released |= crew.leavers - seated
         self._released &= crew.present.keys()

@@ -144,6 +144,7 @@ class Slot:
 
     def _join(self, join: Join) -> None:
         self._built = self.warm = True
+        self._standing.parted |= join.parted
         self._error = join.error or self._error
         if not (join.orderly or self._keeps_state):
             self._discard()

@@ -76,10 +76,17 @@ class ShardedMarginHead(nn.Module):
     def _settle(self, place: Place) -> None:
         """Keeps the values of a whole weight. Any other starts afresh."""
         rows, weight = place.rows_of(self.classes), self._rows
-        if len(weight) == self.classes:
-            weight.data = weight.data[rows.start : rows.stop].clone()
+        if self._place is None and weight._version:
+            raise BadInput(
+                "a ShardedMarginHead has no rows in model.parameters() while the recipe is built:"
+                " leave it its own initial weights, or set them through head.weight"
+            )
+        # Another type in between makes autograd forget the old shape.
+        old, weight.data = weight.data, weight.new_empty(0, dtype=torch.complex64)
+        if len(old) == self.classes:
+            weight.data = old[rows.start : rows.stop].clone()
         else:
-            weight.data = weight.new_empty(len(rows), self.features)
+            weight.data = old.new_empty(len(rows), self.features)
             for start in range(rows.start - rows.start % _BLOCK_ROWS, rows.stop, _BLOCK_ROWS):
                 generator = torch.Generator().manual_seed(self._seed + start // _BLOCK_ROWS)
                 block = torch.randn(_BLOCK_ROWS, self.features, generator=generator) * 0.01

@@ -1,12 +1,28 @@
 """Tensors whose rows are split over the ranks."""
 
+import contextlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+Guard = Callable[[], contextlib.AbstractContextManager[object]]
+
 _SPREAD = "_lockstep_spread"
+_guard: Guard = contextlib.nullcontext
+
+
+def guard_collectives(guard: Guard) -> None:
+    """Global like the process group itself: a backward pass may run on another thread."""
+    global _guard
+    _guard = guard
+
+
+def _sum_over_ranks(tensor: Tensor) -> None:
+    with _guard():
+        dist.all_reduce(tensor)
 
 
 class Place(NamedTuple):
@@ -22,7 +38,7 @@ class Place(NamedTuple):
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
         if self.ranks > 1:
-            dist.all_reduce(tensor)
+            _sum_over_ranks(tensor)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -42,5 +58,5 @@ def whole_norms(parameter: Tensor, *tensors: Tensor) -> list[Tensor]:
     if not getattr(parameter, _SPREAD, False):
         return norms
     squares = torch.stack(norms).square()
-    dist.all_reduce(squares)
+    _sum_over_ranks(squares)
     return list(squares.sqrt())

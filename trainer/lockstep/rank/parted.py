@@ -10,7 +10,6 @@ from lockstep.nn.shards import Place
 from lockstep.pulse import Activity
 from lockstep.runs import checkpoints
 from lockstep.runs.folder import Folder
-from lockstep.runs.parts import part_path
 from lockstep.runs.writer import Writer
 from lockstep.training import parting
 from lockstep.training.state import TrainingState
@@ -71,7 +70,9 @@ class PartedStart:
         def read(rank: int, only: Callable[[str], bool] = lambda _: True) -> dict[str, Any]:
             while True:
                 try:
-                    return checkpoints.read(folder, part_path(common["path"], rank), only)
+                    return checkpoints.read(
+                        folder, checkpoints.part_path(common["path"], rank), only
+                    )
                 except Exception as error:
                     if not checkpoints.may_pass(error):
                         raise

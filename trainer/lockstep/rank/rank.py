@@ -11,7 +11,6 @@ import lockstep
 from lockstep.errors import BadInput, Interrupted
 from lockstep.group import transfer
 from lockstep.group.group import Group, is_group_error
-from lockstep.nn.shards import Place
 from lockstep.protocol import Join, Mark, Notice, Raised
 from lockstep.pulse import Activity, Pulse
 from lockstep.rank.link import AgentLink
@@ -50,7 +49,7 @@ class Rank:
         self._wrote_in = 0
 
     def run(self) -> None:
-        self._link.send(Join())
+        self._link.send(Join(parted=self._state.parted))
         while signals := self._link.next_round():
             group = Group(signals, self._state.device, self._pulse)
             join = self._attempt(group)
@@ -128,7 +127,7 @@ class Rank:
         if writer:
             writer.begin(state.books.step, ranks=group.size)
         author = Author(job.uid, round.generation, round.number)
-        parts = PartWriter(folder, author, Place(group.rank, group.size)) if folder else None
+        parts = PartWriter(folder, author, group.signals, self._notice) if folder else None
         try:
             Loop(
                 state, group, writer, PartSaver(state, group, writer, parts), self._link.send

@@ -16,5 +16,5 @@ def build(
     augment: bool = True,
 ) -> Recipe:
     splits = open_data(data, image_size=image_size, augment=augment)
-    network = networks.build(model, splits.shape, splits.classes, width, dropout)
+    network = networks.build(model, data, splits.shape, splits.classes, width, dropout)
     return Recipe(model=network, train_data=splits.train, validation_data=splits.validation)

@@ -47,7 +47,7 @@ def build(
     chosen: Margin = _MARGINS[margin](scale=scale)
     head = ShardedMarginHead(features, splits.classes, chosen, sample_rate=sample_rate)
     return Recipe(
-        model=Embedder(networks.build(model, splits.shape, features, width, dropout), head),
+        model=Embedder(networks.build(model, data, splits.shape, features, width, dropout), head),
         train_data=splits.train,
         validation_data=splits.validation,
         loss=lambda model, batch: model.head(model(batch[0]), batch[1]),

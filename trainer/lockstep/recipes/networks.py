@@ -96,7 +96,9 @@ _NETWORKS: dict[str, Callable[[Shape, int, int | None, float], nn.Module]] = {
 }
 
 
-def build(name: Name, shape: Shape, outputs: int, width: int | None, dropout: float) -> nn.Module:
+def build(
+    name: Name, data: str, shape: Shape, outputs: int, width: int | None, dropout: float
+) -> nn.Module:
     if name != "mlp" and len(shape) != 3:
-        raise BadInput(f"params.model: {name} needs images, and the data are vectors: use mlp")
+        raise BadInput(f"params.model: {name} needs images, and {data} holds vectors: use mlp")
     return _NETWORKS[name](shape, outputs, width, dropout)

@@ -61,6 +61,13 @@ class RelationNetwork(nn.Module):
             *(Relations(2 * width, *[width] * 3) for _ in range(layers - 1)),
         )
         self.head = nn.Sequential(*_layers(width, width, width), nn.Linear(width, 1))
+        # With torch's default the signal fades over this many layers, and learning may not start.
+        after_sums = [self.head[0], *(layer.first for layer in self.relations[1:].children())]
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+                layer.weight.data /= _OBJECTS if layer in after_sums else 1
+        self.head.get_parameter("0.weight").data /= _OBJECTS  # it follows two sums
 
     def forward(self, puzzles: Tensor) -> tuple[Tensor, Tensor]:
         """From bytes of shape [N, 16, size, size]: each candidate's score, and its summary."""

@@ -21,7 +21,7 @@ from lockstep.runs.folder import Folder
 
 FORMAT_VERSION = 1
 DIRECTORY = "checkpoints"
-PART_PREFIX = "part-"
+_PART_PREFIX = "part-"
 _MANIFEST, _SKELETON, _METADATA = "manifest.json", "skeleton.pt", ".metadata"
 _NAME = re.compile(r"step-(\d+)_run-(\d+)_generation-(\d+)_round-(\d+)")
 
@@ -50,11 +50,17 @@ def _listed(folder: Folder) -> list[Checkpoint]:
 def usable(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     """The newest first."""
     followed = [one for one in _listed(folder) if is_followed(one.term, one.step, fences)]
-    return [one for one in followed if exists(folder, one.path)]
+    return [one for one in followed if folder.exists(f"{one.path}/{_MANIFEST}")]
 
 
-def exists(folder: Folder, path: str) -> bool:
-    return folder.exists(f"{path}/{_MANIFEST}")
+def part_path(checkpoint: str, rank: int) -> str:
+    return f"{checkpoint}/{_PART_PREFIX}{rank:05}"
+
+
+def has_part(folder: Folder, checkpoint: str, rank: int) -> bool:
+    """By listing: NFS would remember for 30 s that a name was not there."""
+    path = part_path(checkpoint, rank)
+    return Path(path).name in folder.names(checkpoint) and _MANIFEST in folder.names(path)
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -166,8 +172,15 @@ def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> 
             folder.remove(fence.file)
 
 
+def remove_unfinished(folder: Folder, before: Checkpoint) -> None:
+    """Parts that never became a checkpoint could otherwise fill the disk."""
+    for checkpoint in _listed(folder):
+        if checkpoint < before and not folder.exists(f"{checkpoint.path}/{_MANIFEST}"):
+            _remove(folder, checkpoint.path)
+
+
 def _remove(folder: Folder, path: str, *, with_parts: bool = True) -> None:
     folder.remove(f"{path}/{_MANIFEST}")
     names = [] if with_parts else folder.names(path)
-    if not any(name.startswith(PART_PREFIX) for name in names):
+    if not any(name.startswith(_PART_PREFIX) for name in names):
         folder.remove(path)

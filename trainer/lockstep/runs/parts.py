@@ -5,10 +5,11 @@ checkpoint's manifest once every part has its own.
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from lockstep import packing
-from lockstep.nn.shards import Place
+from lockstep.group.signals import RoundSignals
 from lockstep.runs import checkpoints, fences
 from lockstep.runs.fences import Author
 from lockstep.runs.folder import Folder
@@ -20,16 +21,19 @@ _PATIENCE_SECONDS = 30
 _PATIENCE_AFTER_ROUND_SECONDS = 0.5
 
 
-def part_path(checkpoint: str, rank: int) -> str:
-    return f"{checkpoint}/{checkpoints.PART_PREFIX}{rank:05}"
-
-
 class PartWriter:
-    def __init__(self, folder: Folder, author: Author, place: Place) -> None:
-        self._folder, self._author, self._place = folder, author, place
+    def __init__(
+        self, folder: Folder, author: Author, signals: RoundSignals, notice: Callable[[str], None]
+    ) -> None:
+        self._folder, self._author, self._signals, self._notice = folder, author, signals, notice
         self._snapshots: list[tuple[int, dict[str, Any]]] = []
-        self._closed_at = float("inf")
-        self._lane = Lane(self._write, _RETRY_SECONDS, lambda: None)
+        self._told = ""
+        self._lane = Lane(self._write, _RETRY_SECONDS, self._tell_trouble)
+
+    def _tell_trouble(self) -> None:
+        if (trouble := str(self._lane.error or "")) and trouble != self._told:
+            self._notice(f"warning: rank {self._signals.rank} cannot save its part: {trouble}")
+        self._told = trouble
 
     def save(self, step: int, part: dict[str, Any]) -> None:
         """Returns once the part is copied. A copy that could not be written yet gives way."""
@@ -43,7 +47,7 @@ class PartWriter:
             return
         step, part = snapshots[0]
         term = fences.term_of(self._folder, self._author)
-        path = part_path(checkpoints.Checkpoint(step, term).path, self._place.rank)
+        path = checkpoints.part_path(checkpoints.Checkpoint(step, term).path, self._signals.rank)
         checkpoints.write(self._folder, path, step, part)
         snapshots.clear()
 
@@ -58,11 +62,11 @@ class PartWriter:
         if error := self._lane.error:
             raise error
         deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.002
-        for rank in range(self._place.ranks):
-            while not checkpoints.exists(self._folder, part_path(checkpoint, rank)):
-                if time.monotonic() > min(
-                    deadline, self._closed_at + _PATIENCE_AFTER_ROUND_SECONDS
-                ):
+        for rank in range(self._signals.round.size):
+            while not checkpoints.has_part(self._folder, checkpoint, rank):
+                if self._signals.aborted:
+                    deadline = min(deadline, time.monotonic() + _PATIENCE_AFTER_ROUND_SECONDS)
+                if time.monotonic() > deadline:
                     raise TimeoutError(
                         f"rank {rank} has not written its part of {checkpoint};"
                         " all workers need the same storage"
@@ -71,5 +75,4 @@ class PartWriter:
 
     def close(self) -> None:
         """A write that is under way still runs to its end."""
-        self._closed_at = time.monotonic()
         self._lane.close()

@@ -225,6 +225,8 @@ class Writer:
         checkpoint = checkpoints.Checkpoint(step, ours.term)
         if all(one.step != step for one in checkpoints.usable(self._folder, standing)):
             if snapshot.await_parts:
+                if standing[-1] == ours:
+                    checkpoints.remove_unfinished(self._folder, checkpoint)
                 snapshot.await_parts(checkpoint.path)
             checkpoints.write(self._folder, checkpoint.path, step, snapshot.state)
         ours, standing = self._fences(self._first_step)

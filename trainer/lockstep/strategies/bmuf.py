@@ -35,10 +35,14 @@ class Bmuf(Strategy):
         self._spec = state.train.strategy
         self._block = self._spec.sync_every_steps or DEFAULT_BLOCK_STEPS
         self._warmup = self._spec.warmup_steps or 0
-        self._weights = [parameter.data for parameter in state.parameters]
         self._catch_up_to = 0
         if not state.strategy_tensors:
             self._start_afresh()
+
+    @property
+    def _weights(self) -> list[Tensor]:
+        """Looked up each time, since a recipe may give a parameter new data."""
+        return [parameter.data for parameter in self._state.parameters]
 
     def _start_afresh(self) -> None:
         self._state.strategy_tensors = {
@@ -52,7 +56,13 @@ class Bmuf(Strategy):
 
     def conclude(self, step: int, reduced: Reduced, tally: Tally, wants_save: bool) -> Agreed:
         merges, paused = self._merges_after(step), self._group.signals.paused
-        due = merges or step % self._block == 0 or self._state.plan.evaluates_after(step)
+        # Before anything for which one rank waits for another, or a pause could deadlock them.
+        intervals = self._block, self._state.train.checkpoint.every_steps or self._block
+        due = (
+            merges
+            or any(step % n == 0 for n in intervals)
+            or self._state.plan.evaluates_after(step)
+        )
         if not (due or step == self._catch_up_to or (paused and step > self._catch_up_to)):
             return Agreed(reduced.figures)
         mine = {"step": step, "pause": paused, "save": wants_save, "sums": tally.to_host()}

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lockstep.group.group import Group
+from lockstep.nn import shards
 from lockstep.strategies.strategy import Strategy
 from lockstep.training.reducer import Reducer
 
@@ -15,6 +16,7 @@ class Ddp(Strategy):
         super().__init__(state, group)
         # A model's own collectives must not be overtaken by a bucket's on some ranks only.
         overlap = state.train.strategy.reduction != "blocking" and not state.model_communicates
+        shards.guard_collectives(group.waiting)
         sharded = set(state.heads.weights)
         self.reducer = Reducer(
             [p for p in state.parameters if p not in sharded],

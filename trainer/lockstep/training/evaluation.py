@@ -67,7 +67,8 @@ def score_shard(
                 tally.add(state.objective(model, batch.data, training=False), batch.size)
             after_batch(number)
         if state.recipe.score and rank == 0:
-            figures = checked_figures(state.recipe.score(model), state.device, "Recipe.score")
+            with state.heads.off_limits("Recipe.score"):
+                figures = checked_figures(state.recipe.score(model), state.device, "Recipe.score")
             if taken := figures.keys() & tally.sums.keys():
                 raise BadInput(f"Recipe.score and the loss both give {min(taken)!r}: rename one")
             tally.add(figures, 1)

@@ -1,11 +1,14 @@
 """The sharded heads of a training state: placing them, and telling their rows from the rest."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lockstep import packing
 from lockstep.errors import BadInput
 from lockstep.group.group import Group
 from lockstep.nn.margin_head import heads_in
@@ -31,6 +34,31 @@ class Heads:
         for head in self._heads:
             if head._place != place:
                 head._settle(place)
+
+    @contextlib.contextmanager
+    def off_limits(self, function: str) -> Iterator[None]:
+        """Around a function of the recipe that only one rank runs."""
+
+        def refuse(*_: object) -> None:
+            raise BadInput(f"{function} runs on one rank, so it cannot call a ShardedMarginHead")
+
+        with contextlib.ExitStack() as hooks:
+            for head in self._heads:
+                hooks.enter_context(head.register_forward_pre_hook(refuse))
+            yield
+
+    def refuse_loose_copies(self, recipe: Recipe) -> None:
+        """They differ between ranks, and only one rank's would be saved."""
+        shapes = {weight.shape for weight in self.weights}
+        for name, item in recipe.state.items():
+            tensors = (
+                {} if isinstance(item, nn.Module) else packing.pack(dict(item.state_dict()))[1]
+            )
+            if any(t.shape in shapes and not self.whole_rows(t) for t in tensors.values()):
+                raise BadInput(
+                    f"Recipe.state[{name!r}] holds a copy of a sharded head's rows: keep it in a"
+                    " module, as copy.deepcopy(model) and torch's AveragedModel do"
+                )
 
     def whole_rows(self, tensor: Tensor, optimizer: torch.optim.Optimizer | None = None) -> int:
         """The rows over all ranks, if `tensor` is a head's weight or one of its moments; or 0."""

@@ -106,7 +106,7 @@ class Loop:
         state = self._state
         if state.recipe.sample:
             seeds.seed_all(state.train.seed, seeds.SAMPLE)
-            with evaluation.evaluating(state):
+            with evaluation.evaluating(state), state.heads.off_limits("Recipe.sample"):
                 images = state.recipe.sample(state.exported_model)
             writer.log_images(self._books.step, torch.as_tensor(images))
 

@@ -27,6 +27,7 @@ def split(state: "TrainingState", place: Place) -> tuple[dict[str, Any], dict[st
     if not state.heads:
         own = {key: value for key, value in exported.items() if key != "strategy"}
         return exported | {"parts": {"ranks": place.ranks}}, own
+    state.heads.refuse_loose_copies(state.recipe)
     totals: dict[str, int] = {}
     blocks: dict[str, Tensor] = {}
 
