@@ -273,8 +273,8 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 default: 600
-                description: Replace a process that makes no headway for this long. Armed by the first
-                  step; 0 is off.
+                description: Replace what makes no headway for this long. Armed by the first step or report;
+                  0 is off.
               startDeadlineSeconds:
                 type: integer
                 maximum: 2147483647
@@ -1071,6 +1071,7 @@ spec:
       labels:
         app.kubernetes.io/name: lockstep
         app.kubernetes.io/instance: "lockstep"
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
       serviceAccountName: lockstep-operator
       securityContext:
@@ -1094,6 +1095,7 @@ spec:
             - --network-policy
             - "--image-pull-secrets="
             - "--namespaces="
+            - "--worker-defaults={}"
             - --lease-namespace=lockstep
             - --lease-name=lockstep-operator
           env:

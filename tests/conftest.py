@@ -1,5 +1,7 @@
 import itertools
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings
@@ -29,6 +31,18 @@ def pytest_collection_modifyitems(items):
 def unavailable():
     """Skips a test that this machine cannot run. In CI, where every test must run, it fails."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def promtool(unavailable):
+    if not shutil.which("promtool"):
+        unavailable("needs promtool; .ci/run shows where to get it")
+
+    def run(*arguments, **options):
+        done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
 
 
 @pytest.fixture

@@ -7,7 +7,9 @@ KIND = "TrainingJob"
 PLURAL = "trainingjobs"
 
 JOB_LABEL = f"{GROUP}/job"
+JOB_UID_LABEL = f"{GROUP}/job-uid"
 WORKER_LABEL = f"{GROUP}/worker"
+CONTAINER = "trainer"
 
 METRICS_PORT = 9090
 AGENT_PORT = 29400

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
+from lockstep_api import METRICS_PORT
 from lockstep_api.base import Record
 from lockstep_api.ledger import Counter, Failure, Ledger
 from lockstep_api.roster import WorkerId
@@ -21,6 +22,22 @@ TERMINATION_MESSAGE_BYTES = 4096  # the kubelet's limit
 Phase = Literal["Starting", "Training", "Recovering", "Succeeded", "Failed", "Left"]
 
 
+class ReporterSettings(Record):
+    """What a `command` worker needs for `lockstep.report`. It comes as one variable."""
+
+    name: str
+    namespace: str
+    uid: str
+    worker: WorkerId
+    socket: str
+    host: str = ""
+    port: int = METRICS_PORT
+    termination_file: str = "/dev/termination-log"
+
+    def as_variables(self) -> dict[str, str]:
+        return {"LOCKSTEP_REPORTER": self.model_dump_json(exclude_defaults=True)}
+
+
 class Report(Record):
     version: int = REPORT_VERSION
     job_uid: str = Field(max_length=64)
@@ -34,6 +51,10 @@ class Report(Record):
     """Members whose heartbeat has stopped."""
     notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)
     """Things to tell the user once, such as where training resumed."""
+    worker: tuple[Counter, Counter] | None = None
+    """In a `command` job, who speaks."""
+    silent_seconds: Counter = 0
+    """In a `command` job, the time since the last call; `last_failure` then says where it is."""
 
     @classmethod
     def parse(cls, text: str | bytes, job_uid: str) -> Self | None:

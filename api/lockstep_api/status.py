@@ -125,6 +125,7 @@ class Bookkeeping(Record):
     partial_since: datetime | None = None
     retry_at: datetime | None = None
     retry_cause: str | None = None
+    loss_curve: list[tuple[int, float]] | None = None
 
 
 class Status(Record):

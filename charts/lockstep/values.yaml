@@ -15,6 +15,32 @@ trainer:
   gpuResource: nvidia.com/gpu
   # Give each job a NetworkPolicy that admits only its own pods, and anyone to the metrics port.
   networkPolicy: true
+  # For every worker. A job's own template overrides them.
+  tolerations: []
+  nodeSelector: {}
+  # The group that owns mounted volumes. null: 65532, for the default image with a storage claim.
+  fsGroup: null
+
+monitoring:
+  # A PodMonitor, a ServiceMonitor and a PrometheusRule. auto: if the cluster has their CRDs.
+  prometheusOperator: auto
+  # Labels by which Prometheus selects those. Empty: what the cluster's Prometheus asks for, or
+  # where Helm cannot look that up, release: kube-prometheus-stack.
+  labels: {}
+  interval: 15s
+  alerts:
+    enabled: true
+    # Names of alerts to leave out.
+    disabled: []
+    # Where you publish docs/runbook.md. Each alert links to its section.
+    runbookURL: docs/runbook.md
+  dashboards:
+    # As ConfigMaps, for Grafana's sidecar.
+    enabled: true
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+    # Empty: the release's.
+    namespace: ""
 
 # Names of Secrets, for the operator and for workers. They must exist in each job's namespace too.
 imagePullSecrets: []

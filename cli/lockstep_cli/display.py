@@ -1,4 +1,4 @@
-"""Shows a local run: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows a run: a live bar on a terminal, and plain lines anywhere else."""
 
 import time
 from typing import Self, TextIO
@@ -67,6 +67,9 @@ class Display:
         # When a whole worker fails, its message is the end of the output above.
         if failure and not failure.is_bad_input and not status.bookkeeping.ledger.pod_failures:
             self.say_once(failure.message)
+        self.show(status)
+
+    def show(self, status: Status) -> None:
         line = status.progress.line() if status.progress and status.progress.step else ""
         usual = status.finished or status.reason in ("Training", "Running")
         news = "" if usual else f"{status.reason}: {status.message}"

@@ -1,5 +1,11 @@
 SUCCEEDED, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
-class UsageError(Exception):
-    """Shown without a traceback, and the exit status is 2."""
+class CommandError(Exception):
+    """Shown without a traceback."""
+
+    code = FAILED
+
+
+class UsageError(CommandError):
+    code = BAD_INPUT

@@ -24,7 +24,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 
-def _scalar(text: str) -> object:
+def scalar(text: str) -> object:
     if text in _WORDS:
         return _WORDS[text]
     digits = text if text.startswith("_") else text.replace("_", "")
@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
-_Loader.add_constructor("!plain", lambda loader, node: _scalar(node.value))
+_Loader.add_constructor("!plain", lambda loader, node: scalar(node.value))
 
 
 def _as_json(document: Any) -> Any:

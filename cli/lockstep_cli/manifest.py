@@ -5,7 +5,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -25,8 +25,16 @@ _METADATA_FIELDS = (
 )
 
 
-def load_job(path: str, settings: Sequence[str] = (), folder: Path | None = None) -> Job:
-    document = _find_job(kubeyaml.parse(_read(path), path), path)
+class Manifest(NamedTuple):
+    job: Job
+    document: dict[str, Any]
+    others: int
+    """Further objects in the file."""
+
+
+def load_manifest(path: str, settings: Sequence[str] = (), folder: Path | None = None) -> Manifest:
+    objects = read_objects(path)
+    document = find_object(objects, path, KIND)
     for setting in settings:
         apply_setting(document, setting)
     name, namespace = _check_envelope(document, path)
@@ -45,7 +53,8 @@ def load_job(path: str, settings: Sequence[str] = (), folder: Path | None = None
         raise UsageError("\n".join(f"{path}: {line}" for line in lines)) from None
     if clash := spec.file_clash:
         raise UsageError(f"{path}: {clash}")
-    return Job(name=name, namespace=namespace, uid=str(uuid.uuid4()), spec=spec)
+    job = Job(name=name, namespace=namespace, uid=str(uuid.uuid4()), spec=spec)
+    return Manifest(job, document, len(objects) - 1)
 
 
 def _drop_nulls(value: Any) -> None:
@@ -62,22 +71,25 @@ def _read(path: str) -> str:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as stream:
             data = stream.read(MAX_MANIFEST_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}; name a TrainingJob manifest") from None
+        raise UsageError(f"{path}: {error.strerror}; name a job's manifest") from None
     if len(data) > MAX_MANIFEST_BYTES:
         raise UsageError(f"{path}: a manifest may have 3 MiB at most")
     return kubeyaml.decode(data, path)
 
 
-def _find_job(documents: list[Any], path: str) -> dict[str, Any]:
+def read_objects(path: str) -> list[dict[str, Any]]:
+    documents = [one for one in kubeyaml.parse(_read(path), path) if isinstance(one, dict)]
+    lists = (one["items"] if isinstance(one.get("items"), list) else [one] for one in documents)
+    return [one for items in lists for one in items if isinstance(one, dict)]
+
+
+def find_object(objects: list[dict[str, Any]], path: str, *kinds: str) -> dict[str, Any]:
     """Other objects, such as a claim, may share the file."""
-    objects = [one for one in documents if isinstance(one, dict)]
-    objects += [
-        item for one in objects if isinstance(one.get("items"), list) for item in one["items"]
-    ]
-    jobs = [one for one in objects if isinstance(one, dict) and one.get("kind") == KIND]
-    if len(jobs) != 1:
-        raise UsageError(f"{path} must hold one object with kind: {KIND}, and has {len(jobs)}")
-    return jobs[0]
+    found = [one for one in objects if one.get("kind") in kinds]
+    if len(found) != 1:
+        wanted = " or ".join(kinds)
+        raise UsageError(f"{path} must hold one object with kind: {wanted}, and has {len(found)}")
+    return found[0]
 
 
 def _check_envelope(document: dict[str, Any], path: str) -> tuple[str, str]:

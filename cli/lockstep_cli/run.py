@@ -21,7 +21,7 @@ from lockstep_api.text import printable
 from lockstep_cli import errors
 from lockstep_cli.display import Display
 from lockstep_cli.errors import UsageError
-from lockstep_cli.manifest import load_job
+from lockstep_cli.manifest import load_manifest
 from lockstep_operator.local.adapt import adapt
 from lockstep_operator.local.driver import LocalDriver
 from lockstep_operator.local.launcher import HOST
@@ -36,7 +36,7 @@ def require_trainer() -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    job = load_job(options.manifest, options.set, options.files)
+    job = load_manifest(options.manifest, options.set, options.files).job
     job.spec, notices = adapt(job.spec)
     if job.spec.train:
         require_trainer()

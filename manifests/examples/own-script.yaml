@@ -6,15 +6,22 @@ metadata:
 spec:
   workers: 2
   processesPerWorker: 2
-  command: [torchrun, hello.py]
+  command: [torchrun, train.py]
   files:
-    hello.py: |
+    train.py: |
       import torch
       import torch.distributed as dist
 
+      import lockstep
+
       dist.init_process_group("gloo")
-      total = torch.tensor(dist.get_rank())
-      dist.all_reduce(total)
-      if dist.get_rank() == 0:
-          print(f"the {dist.get_world_size()} ranks add up to {total}")
+      model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+      for step in range(1, 501):
+          inputs = torch.randn(32, 8)
+          loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+          optimizer.zero_grad()
+          loss.backward()
+          optimizer.step()
+          lockstep.report(step=step, total_steps=500, loss=loss)
       dist.destroy_process_group()

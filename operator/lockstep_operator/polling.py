@@ -1,4 +1,4 @@
-"""Asks a `train` job's leader how things are. Training never depends on this."""
+"""Asks a job's leading worker how things are. Training never depends on this."""
 
 import asyncio
 import contextlib
@@ -40,13 +40,15 @@ async def get(address: Address, path: str) -> bytes | None:
 async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
     running = {worker.id: worker.http for worker in workers if worker.running and worker.http}
     roster = sorted(job.status.bookkeeping.members, key=lambda member: bool(member.leaving))
-    members = [member.id for member in roster if member.id in running]
+    slots = enumerate(job.status.bookkeeping.slots)
+    ids = [m.id for m in roster] if job.spec.train else [(i, s.incarnation) for i, s in slots]
+    members = [id for id in ids if id in running]
     if not members:
         return Poll()
 
     async def ask(id: WorkerId) -> Report | None:
         # "active" tells a worker that holds the only state to wait for its successor.
-        futile = job.spec.suspend or job.spec.uses_kueue
+        futile = job.spec.train and (job.spec.suspend or job.spec.uses_kueue)
         path = REPORT_PATH if futile else f"{REPORT_PATH}?active"
         body = await get(running[id], path)
         return Report.parse(body, job.uid) if body else None

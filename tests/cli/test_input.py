@@ -3,7 +3,7 @@
 import pytest
 
 from lockstep_cli.errors import UsageError
-from lockstep_cli.manifest import load_job
+from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
 from tests.harness.tools import ROOT
 

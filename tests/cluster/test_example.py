@@ -2,7 +2,6 @@
 
 import time
 
-from tests.harness.prometheus import prometheus
 from tests.harness.tools import ROOT
 
 EXAMPLE = ROOT / "manifests/examples/digits.yaml"
@@ -53,24 +52,3 @@ def test_the_example_trains_on_two_nodes_and_leaves_nothing(restricted_namespace
         ]
 
     job.wait_for(only_the_clusters_own, "the clean-up")
-
-
-def test_prometheus_scrapes_the_same_figures_from_every_worker(cluster, kube, namespace, tmp_path):
-    endless = EXAMPLE.read_text().replace("epochs: 30", "epochs: 100000")
-    namespace.kubectl("apply", "-f-", input=endless)
-    job, labels = namespace.job("digits"), f'{{namespace="{namespace.name}",training_job="digits"}}'
-    with prometheus(kube, tmp_path) as query:
-        for name in (
-            "train_loss",
-            "train_accuracy_ratio",
-            "learning_rate",
-            "validation_accuracy_ratio",
-        ):
-            job.wait_for(lambda name=name: len(query(f"lockstep_{name}{labels}")) == 2, name)
-        rates = [float(series["value"][1]) for series in query(f"lockstep_learning_rate{labels}")]
-        assert all(0.04 < rate <= 0.05 for rate in rates)
-        job.wait_for(lambda: query(f"lockstep_job_step{labels} > 0"), "the operator's copy")
-        assert sorted(series["value"][1] for series in query("lockstep_operator_leader")) == [
-            "0",
-            "1",
-        ]

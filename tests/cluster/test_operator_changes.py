@@ -52,3 +52,13 @@ def test_jobs_go_on_through_an_outage_and_an_upgrade(kube, namespace, images, up
     assert successor["spec"]["containers"][0]["image"] == images["trainer"]
     assert step_in(namespace, successor) >= before
     assert job.status()["bookkeeping"]["ledger"]["stepsLost"] == 0
+
+
+def test_uninstalling_keeps_the_jobs_and_their_workers(kube, namespace, images):
+    job = namespace.submit(manifest(command=["sleep", "infinity"]))
+    job.wait_status(state="Running")
+    try:
+        kube.run("helm", "uninstall", "lockstep", "--namespace=lockstep", "--wait")
+        assert job.status()["state"] == "Running" and len(job.live_pods()) == 1
+    finally:
+        install_chart(kube, images)

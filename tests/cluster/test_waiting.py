@@ -45,13 +45,7 @@ def namespace(module_namespace, images):
 
 def test_a_45_second_save_completes_after_sigterm(cluster, kube, namespace, tmp_path):
     tmp_path.chmod(0o777)
-    access = {"accessModes": ["ReadWriteMany"], "storageClassName": namespace.name}
-    volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(tmp_path)}, **access}
-    kube.call(
-        "POST", "/api/v1/persistentvolumes", {"metadata": {"name": namespace.name}, "spec": volume}
-    )
-    claim = {"resources": {"requests": {"storage": "1Gi"}}, **access}
-    namespace.create("persistentvolumeclaims", {"metadata": {"name": "runs"}, "spec": claim})
+    namespace.claim("runs", tmp_path)
     storage = {"claimName": "runs", "path": "my run"}
     job = namespace.submit(manifest("saver", **paced(params={"save_seconds": 45}, storage=storage)))
     job.wait_for(job.step, "a step")

@@ -82,6 +82,9 @@ class ApiServer:
         )
         self.kube = Kube(self.kubeconfig)
         self.start_api()
+        self.install_crd()
+
+    def install_crd(self):
         shared = ["--show-only=templates/crd.yaml", "--show-only=templates/user-roles.yaml"]
         self.kube.kubectl("apply", "-f-", input=self._render(*shared))
         self.kube.kubectl("wait", "--for=condition=Established", "crd/trainingjobs.lockstep.dev")

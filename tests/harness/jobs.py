@@ -1,5 +1,6 @@
 """Manifests for tests."""
 
+from lockstep_cli.manifest import load_manifest
 from tests.harness.tools import ROOT
 
 SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.9}
@@ -34,3 +35,7 @@ def paced(steps=100_000, *, params=None, **spec):
         recipe="paced:build", params=params or {}, steps=steps, evaluate={"everySteps": 100}
     )
     return {"files": source("paced"), "train": settings, **spec}
+
+
+def load_job(*arguments, **options):
+    return load_manifest(*arguments, **options).job

@@ -10,6 +10,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+from tests.harness.local import LOCKSTEP
 from tests.harness.tools import tool
 from tests.harness.waiting import wait_for
 
@@ -94,6 +95,24 @@ class Namespace:
 
     def kubectl(self, *arguments, **options):
         return self.kube.kubectl(f"--namespace={self.name}", *arguments, **options)
+
+    def lockstep(self, *arguments, code=0, **options):
+        command = [*self.kube.prefix, LOCKSTEP, *map(str, arguments), "-n", self.name]
+        env = os.environ | {"KUBECONFIG": self.kube.kubeconfig}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def claim(self, name, folder):
+        """A ReadWriteMany claim on a folder of this machine."""
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o777)
+        access = {"accessModes": ["ReadWriteMany"], "storageClassName": self.name}
+        volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}, **access}
+        body = {"metadata": {"name": self.name}, "spec": volume}
+        self.kube.call("POST", "/api/v1/persistentvolumes", body)
+        claim = {"resources": {"requests": {"storage": "1Gi"}}, **access}
+        self.create("persistentvolumeclaims", {"metadata": {"name": name}, "spec": claim})
 
     def path(self, plural, name="", group="/api/v1"):
         return f"{group}/namespaces/{self.name}/{plural}/{name}".rstrip("/")

@@ -7,8 +7,7 @@ import yaml
 
 from lockstep_api.spec import Spec
 from lockstep_cli.errors import UsageError
-from lockstep_cli.manifest import load_job
-from tests.harness.jobs import SGD, manifest, train
+from tests.harness.jobs import SGD, load_job, manifest, train
 from tests.harness.kube import KubeError
 from tests.harness.tools import ROOT
 

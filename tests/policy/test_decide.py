@@ -1,3 +1,4 @@
+import itertools
 from datetime import timedelta
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from lockstep_api.ledger import Failure, Ledger
 from lockstep_api.report import Report
 from lockstep_api.status import Progress
+from lockstep_operator.policy import curve
 from lockstep_operator.policy.gang import HOLD_SECONDS
 from lockstep_operator.policy.model import Why
 from tests.policy.world import COMMAND, TRAIN, World, running
@@ -181,3 +183,52 @@ def test_under_kueue_a_successor_waits_for_its_place_and_a_lost_node_starts_a_ne
     world.settle()
     gang = world.status.bookkeeping.gang
     assert world.live() == [(0, gang), (1, gang)] and world.created[-1].avoid_node is None
+
+
+def spoken(worker=(0, 0), step=5, silent=0):
+    stack = Failure(worker=worker[0], reason="Hang", message="train.py, line 9")
+    progress = Progress(step=step, loss=worker[0] + 1 / step)
+    return Report(
+        job_uid="uid", worker=worker, progress=progress, silent_seconds=silent, last_failure=stack
+    )
+
+
+@pytest.mark.parametrize(
+    ("timeout", "report", "failures"),
+    [
+        (10, spoken(silent=9), 0),
+        (10, spoken(silent=10), 1),
+        (0, spoken(silent=10**6), 0),
+        (10, spoken(worker=(0, 7), silent=10), 0),
+        (10, None, 0),
+    ],
+)
+def test_a_scripts_silence_is_a_hang_once(timeout, report, failures):
+    world = running(hangTimeoutSeconds=timeout, **COMMAND)
+    world.know(report=report)
+    world.settle(3600)
+    assert world.status.failures == failures
+    if failures:
+        assert world.status.last_failure.message.startswith("train.py, line 9\nno report for 10 s")
+
+
+def test_a_script_speaks_for_its_figures_but_not_for_the_jobs_result():
+    world = running(workers=2, **COMMAND)
+    for report, shown in [(spoken(step=8), 8), (spoken((1, 0), 8), 8), (spoken(step=4), 4)]:
+        world.know(report=report.model_copy(update={"phase": "Training"}))
+        world.settle()
+        assert world.status.progress.loss == 1 / shown
+    world.end((0, 0), 1, report=spoken().model_copy(update={"phase": "Succeeded"}))
+    world.settle()
+    world.settle(2)
+    assert (world.status.state, world.status.failures) == ("Recovering", 1)
+
+
+def test_the_loss_curve_stays_small_and_even_and_forgets_steps_done_again():
+    points = []
+    for step in range(1, 5001):
+        points = curve.extended(points, step, 1 / step)
+    steps = [step for step, _ in points]
+    assert (len(steps), steps[0], steps[-1]) == (curve.MAX_POINTS, 1, 5000)
+    assert max(b - a for a, b in itertools.pairwise(steps)) < 3 * 5000 / curve.MAX_POINTS
+    assert max(curve.extended(points, 2000, 9)) == (2000, 9)

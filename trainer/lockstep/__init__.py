@@ -2,5 +2,6 @@
 
 from lockstep.errors import BadInput
 from lockstep.recipe import Recipe, StepContext
+from lockstep.reporting.client import report
 
-__all__ = ["BadInput", "Recipe", "StepContext"]
+__all__ = ["BadInput", "Recipe", "StepContext", "report"]

@@ -254,8 +254,8 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 default: 600
-                description: Replace a process that makes no headway for this long. Armed by the first
-                  step; 0 is off.
+                description: Replace what makes no headway for this long. Armed by the first step or report;
+                  0 is off.
               startDeadlineSeconds:
                 type: integer
                 maximum: 2147483647

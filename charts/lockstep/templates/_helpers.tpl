@@ -46,3 +46,39 @@ subjects:
     name: {{ include "lockstep.name" . }}
     namespace: {{ .Release.Namespace | quote }}
 {{- end }}
+
+{{- define "lockstep.workerDefaults" -}}
+{{- $pod := dict }}
+{{- with .Values.trainer.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
+{{- with .Values.trainer.nodeSelector }}{{ $_ := set $pod "nodeSelector" . }}{{ end }}
+{{- if not (kindIs "invalid" .Values.trainer.fsGroup) }}
+{{- $owner := dict "fsGroup" (int64 .Values.trainer.fsGroup) "fsGroupChangePolicy" "OnRootMismatch" }}
+{{- $_ := set $pod "securityContext" $owner }}
+{{- end }}
+{{- toJson $pod }}
+{{- end }}
+
+{{/* "true" if the Prometheus Operator's objects are wanted. */}}
+{{- define "lockstep.monitored" -}}
+{{- $wanted := toString .Values.monitoring.prometheusOperator }}
+{{- $possible := .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor" }}
+{{- if or (eq $wanted "true") (and (eq $wanted "auto") $possible) }}true{{ end }}
+{{- end }}
+
+{{/* Takes the root and the name of one of a Prometheus's selectors. */}}
+{{- define "lockstep.monitorMetadata" -}}
+{{- $root := first . }}
+{{- $selector := last . }}
+{{- $labels := deepCopy $root.Values.monitoring.labels }}
+{{- /* Whoever installs for some namespaces only may not be allowed to look. */}}
+{{- if not (or $labels $root.Values.namespaces) }}
+{{- range (lookup "monitoring.coreos.com/v1" "Prometheus" "" "").items }}
+{{- $labels = merge $labels (dig "spec" $selector "matchLabels" dict .) }}
+{{- end }}
+{{- end }}
+{{- $labels = $labels | default (dict "release" "kube-prometheus-stack") }}
+metadata:
+  name: {{ include "lockstep.name" $root }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  labels: {{- merge $labels (include "lockstep.labels" $root | fromYaml) | toYaml | nindent 4 }}
+{{- end }}

@@ -12,6 +12,7 @@ spec:
   template:
     metadata:
       labels: {{- include "lockstep.labels" . | nindent 8 }}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
       serviceAccountName: {{ $name }}
       securityContext:
@@ -45,6 +46,7 @@ spec:
             - {{ ternary "--network-policy" "--no-network-policy" .Values.trainer.networkPolicy }}
             - {{ printf "--image-pull-secrets=%s" (join "," .Values.imagePullSecrets) | quote }}
             - {{ printf "--namespaces=%s" (join "," (uniq .Values.namespaces)) | quote }}
+            - {{ printf "--worker-defaults=%s" (include "lockstep.workerDefaults" .) | quote }}
             - --lease-namespace={{ .Release.Namespace }}
             - --lease-name={{ $name }}
           env:

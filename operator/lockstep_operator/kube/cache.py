@@ -32,6 +32,7 @@ class PodRecord(NamedTuple):
     job_name: str
     worker: Worker
     retriable: bool
+    scrape_decided: bool
 
 
 @dataclass(slots=True)
@@ -101,8 +102,9 @@ class Cache:
         known = self.pods.get((namespace, owner[1]), {}).get(name)
         if (known and known.version >= version) or not (worker := views.worker_of(pod, owner[1])):
             return
-        retriable = RETRIABLE not in metadata.get("annotations", {})
-        record = PodRecord(name, metadata["uid"], version, owner[0], worker, retriable)
+        annotations = metadata.get("annotations", {})
+        marks = RETRIABLE not in annotations, names.SCRAPE_SWITCH in annotations
+        record = PodRecord(name, metadata["uid"], version, owner[0], worker, *marks)
         self.pods.setdefault((namespace, owner[1]), {})[name] = record
         if known is None or known.worker != worker:
             self._changed((namespace, owner[0]))

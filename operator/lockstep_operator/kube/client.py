@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any
 from urllib.parse import urlencode
 from urllib.request import getproxies
 
@@ -15,8 +14,7 @@ from kubernetes.aio.client.configuration import Configuration
 
 from lockstep_api import API_VERSION, PLURAL
 from lockstep_operator.kube import metrics
-
-Object = dict[str, Any]
+from lockstep_operator.kube.names import Object as Object
 
 TIMEOUT_SECONDS = 15
 _CONNECTIONS = 48

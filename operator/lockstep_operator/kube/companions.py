@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lockstep_api import MASTER_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api import JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Assignment, Job
 from lockstep_operator.kube import names, volumes
 from lockstep_operator.kube.client import Object, path_of
@@ -39,7 +39,7 @@ def config_map(job: Job) -> Companion:
 
 def network_policy(job: Job) -> Companion:
     """gloo and NCCL pick their own ports, so the job's pods may use any."""
-    own_pods = {"matchLabels": {names.UID_LABEL: job.uid}}
+    own_pods = {"matchLabels": {JOB_UID_LABEL: job.uid}}
     spec = {
         "podSelector": own_pods,
         "policyTypes": ["Ingress"],
@@ -51,7 +51,7 @@ def network_policy(job: Job) -> Companion:
 def service(job: Job, incarnation: int) -> Companion:
     """An address instead of a name, which DNS would cache; and a new one for each attempt."""
     selector = {
-        names.UID_LABEL: job.uid,
+        JOB_UID_LABEL: job.uid,
         WORKER_LABEL: "0",
         names.INCARNATION_LABEL: str(incarnation),
     }

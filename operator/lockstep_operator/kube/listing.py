@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 
+from lockstep_api import JOB_UID_LABEL
 from lockstep_operator.kube import names
 from lockstep_operator.kube.cache import Cache, key_of, version_of
 from lockstep_operator.kube.client import ApiError, Client, jobs_path, pods_path
@@ -84,7 +85,7 @@ class Lister:
         cache, first = self._cache, self.synced_at is None
         listed, as_of = set(), 0
         async for page in self._client.pages(
-            pods_path(scope), names.UID_LABEL, metadata_only=not first
+            pods_path(scope), JOB_UID_LABEL, metadata_only=not first
         ):
             as_of = version_of(page)
             for item in page["items"] or ():

@@ -44,6 +44,13 @@ class JobMetrics(Collector):
             )
         yield states
 
+        gpus = GaugeMetricFamily("lockstep_job_gpus", "GPUs of running workers.", labels=_LABELS)
+        for job in jobs:
+            gpus.add_metric(
+                [job.namespace, job.name], job.status.workers * job.spec.gpus_per_worker
+            )
+        yield gpus
+
         for field in ("failures", "disruptions"):
             counter = CounterMetricFamily(
                 f"lockstep_job_{field}", f"status.{field}", labels=_LABELS

@@ -1,14 +1,17 @@
 """Names, labels and owner references. Part of the job's UID keeps names from being reused."""
 
-from lockstep_api import API_VERSION, GROUP, JOB_LABEL, KIND
-from lockstep_api.job import Job
-from lockstep_operator.kube.client import Object
+from typing import Any
 
-CONTAINER = "trainer"
-UID_LABEL = f"{GROUP}/job-uid"
+from lockstep_api import API_VERSION, GROUP, JOB_LABEL, JOB_UID_LABEL, KIND, METRICS_PORT
+from lockstep_api.job import Job
+
+Object = dict[str, Any]
+
 INCARNATION_LABEL = f"{GROUP}/incarnation"
 ROSTER = f"{GROUP}/roster"
 ROSTER_GENERATION = f"{GROUP}/roster-generation"
+SCRAPE_SWITCH = "prometheus.io/scrape"
+SCRAPE = {SCRAPE_SWITCH: "true", "prometheus.io/port": str(METRICS_PORT)}
 
 
 def name_for(job: Job, *parts: object) -> str:
@@ -27,7 +30,7 @@ def metadata(job: Job, name: str) -> Object:
     return {
         "name": name,
         "namespace": job.namespace,
-        "labels": {JOB_LABEL: job.name, UID_LABEL: job.uid},
+        "labels": {JOB_LABEL: job.name, JOB_UID_LABEL: job.uid},
         "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
     }
 

@@ -5,9 +5,9 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from lockstep_api import MASTER_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api import CONTAINER, JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Job
-from lockstep_api.report import READY_PATH
+from lockstep_api.report import READY_PATH, ReporterSettings
 from lockstep_operator.kube import names, volumes
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.merge import merge
@@ -34,9 +34,10 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
     metadata = names.metadata(job, names.name_for(job, create.index, create.incarnation))
     metadata["labels"][WORKER_LABEL] = str(create.index)
     metadata["labels"][names.INCARNATION_LABEL] = str(create.incarnation)
+    annotations = {"kubectl.kubernetes.io/default-container": CONTAINER}
     ours = {
-        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": names.CONTAINER}},
-        "spec": _pod_spec(job, create, settings, master),
+        "metadata": {"annotations": annotations | (names.SCRAPE if job.spec.train else {})},
+        "spec": merge(_pod_spec(job, create, settings, master), settings.worker_defaults),
     }
     # What the operator relies on, whatever the template says.
     fixed = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
@@ -55,7 +56,7 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
 
 def trainer_of(pod: Object) -> Object:
     containers: list[Object] = pod["spec"]["containers"]
-    return next(one for one in containers if one["name"] == names.CONTAINER)
+    return next(one for one in containers if one["name"] == CONTAINER)
 
 
 def requests_of(container: Object) -> dict[str, Decimal]:
@@ -123,7 +124,7 @@ def _placement(job: Job, create: Create, settings: Settings) -> Object:
                 "maxSkew": 1,
                 "topologyKey": "kubernetes.io/hostname",
                 "whenUnsatisfiable": "ScheduleAnyway",
-                "labelSelector": {"matchLabels": {names.UID_LABEL: job.uid}},
+                "labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}},
             }
         ]
     if create.avoid_node:
@@ -142,7 +143,7 @@ def _container(job: Job, settings: Settings) -> Object:
         gpus = {spec.gpu_resource or settings.gpu_resource: spec.gpus_per_worker}
         resources = merge(resources, {"requests": gpus, "limits": gpus})
     container: Object = {
-        "name": names.CONTAINER,
+        "name": CONTAINER,
         "image": job.status.image,
         "command": spec.command or _AGENT,
         "resources": resources,
@@ -176,8 +177,14 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
     )
     if spec.train:
         variables["USER"] = "lockstep"  # torch looks the user up, and fails on an unknown uid
-    elif spec.files:
-        variables["PYTHONPATH"] = volumes.WORK_DIR
+    else:
+        worker = create.index, create.incarnation
+        socket = f"/dev/shm/{names.name_for(job, *worker)}"
+        variables |= ReporterSettings(
+            name=job.name, namespace=job.namespace, uid=job.uid, worker=worker, socket=socket
+        ).as_variables()
+        if spec.files:
+            variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}
     return [{"name": n, "value": v} for n, v in variables.items() if n not in taken] + theirs

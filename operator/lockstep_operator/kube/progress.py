@@ -18,6 +18,12 @@ def _news_in(poll: polling.Poll) -> object:
     return poll.cut_off, report and (report.phase, report.reason, report.ledger.failures)
 
 
+def _is_active(record: JobRecord) -> bool:
+    spec, status = record.job.spec, record.job.status
+    has_workers = status.bookkeeping.members if spec.train else status.workers
+    return bool(has_workers) and not (status.finished or spec.suspend or record.deleting)
+
+
 class ProgressPoller:
     def __init__(self, cache: Cache, queue: WorkQueue) -> None:
         self._cache, self._queue = cache, queue
@@ -32,14 +38,8 @@ class ProgressPoller:
                 self._allowance = min(
                     self._allowance + 0.2 * PROGRESS_WRITES_PER_SECOND, PROGRESS_WRITES_PER_SECOND
                 )
-                active = {
-                    record.job.uid: record
-                    for record in self._cache.jobs.values()
-                    if record.job.status.bookkeeping.members
-                    and not (
-                        record.job.status.finished or record.job.spec.suspend or record.deleting
-                    )
-                }
+                jobs = self._cache.jobs.values()
+                active = {record.job.uid: record for record in jobs if _is_active(record)}
                 self._next_poll = {uid: self._next_poll.get(uid, 0) for uid in active}
                 self._shown_at = {uid: self._shown_at.get(uid, 0) for uid in active}
                 due = sorted(

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from datetime import UTC, datetime
 
-from lockstep_api import API_VERSION, KIND
+from lockstep_api import API_VERSION, JOB_UID_LABEL, KIND
 from lockstep_api.job import Job
 from lockstep_api.status import Status
 from lockstep_api.text import tail
@@ -60,7 +60,7 @@ class Reconciler:
 
         job, version, now = record.job, record.version, datetime.now(UTC)
         pods = self._cache.pods_of(job)
-        if job.spec.suspend or not job.status.bookkeeping.members:
+        if job.spec.suspend or (job.spec.train and not job.status.bookkeeping.members):
             record.poll = Poll()  # it spoke of workers that are gone
         if record.problem and not job.status.finished:
             decision = refuse(job, now, Why("InvalidSpec", record.problem))
@@ -118,7 +118,7 @@ class Reconciler:
         slots = enumerate(job.status.bookkeeping.slots)
         missing = any(s.seen and not s.done and (i, s.incarnation) not in known for i, s in slots)
         if missing or record.unsure_of_pods:
-            selector = f"{names.UID_LABEL}={job.uid}"
+            selector = f"{JOB_UID_LABEL}={job.uid}"
             async for page in self._client.pages(pods_path(job.namespace), selector):
                 for pod in page["items"]:
                     self._cache.put_pod(pod)
@@ -196,6 +196,10 @@ class Reconciler:
             outdated = pod.worker.incarnation < job.status.bookkeeping.gang
             if pod.retriable and (outdated or job.status.finished or job.spec.suspend):
                 await self._annotate(job, pod, {kueue.RETRIABLE: "false"})
+        # A script that never reports has no metrics, and would count as a target that is down.
+        reporter = record.poll.report and by_id.get(record.poll.report.worker or (-1, -1))
+        if reporter and not reporter.scrape_decided:
+            await self._annotate(job, reporter, names.SCRAPE)
         # The roster first: the survivors are waiting for it.
         for action in sorted(actions, key=lambda action: not isinstance(action, Publish)):
             if isinstance(action, Publish):

@@ -1,9 +1,11 @@
 """The operator's command line, which the chart fills in."""
 
 import argparse
+import json
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from lockstep_api import METRICS_PORT
 
@@ -13,6 +15,8 @@ class Settings:
     trainer_image: str
     gpu_resource: str = "nvidia.com/gpu"
     image_pull_secrets: tuple[str, ...] = ()
+    worker_defaults: dict[str, Any] = field(default_factory=dict)
+    """Part of a pod's spec, which a job's own template overrides."""
     network_policy: bool = True
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
@@ -34,6 +38,7 @@ def parse() -> Settings:
     add("--trainer-image", required=True, help="for jobs that name no image")
     add("--gpu-resource", default=Settings.gpu_resource)
     add("--image-pull-secrets", type=_names, default=(), help="for workers, separated by commas")
+    add("--worker-defaults", type=json.loads, default={}, help="part of a pod spec, as JSON")
     add("--network-policy", action=argparse.BooleanOptionalAction, default=True)
     add("--namespaces", type=_names, default=(), help="separated by commas (default: all)")
     add("--lease-namespace", default=Settings.lease_namespace)

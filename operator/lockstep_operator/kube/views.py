@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime
 
-from lockstep_api import AGENT_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api import AGENT_PORT, CONTAINER, METRICS_PORT, WORKER_LABEL
 from lockstep_api.report import Report
 from lockstep_api.text import tail
 from lockstep_operator.kube import names
-from lockstep_operator.kube.client import Object
+from lockstep_operator.kube.names import Object
 from lockstep_operator.policy.model import Exit, Why, Worker
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
@@ -23,7 +23,7 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
     except (KeyError, ValueError):
         return None
     containers = status.get("containerStatuses", [])
-    trainer: Object = next((one for one in containers if one["name"] == names.CONTAINER), {})
+    trainer: Object = next((one for one in containers if one["name"] == CONTAINER), {})
     state, ip = trainer.get("state", {}), status.get("podIP")
     has_run = ip and ("running" in state or "terminated" in state)
     exit, disruption = _exit(status, state, job_uid), _disruption(status, state)
@@ -35,7 +35,7 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
         address=f"{f'[{ip}]' if ':' in ip else ip}:{AGENT_PORT}" if has_run else None,
         http=(ip, METRICS_PORT) if has_run else None,
         warm=bool(trainer.get("started")),
-        waiting=None if has_run or exit else _waiting(status),
+        waiting=None if has_run or exit else why_waiting(status),
         exit=exit,
         lingering=bool(exit) and any("running" in one.get("state", {}) for one in containers),
         delete_by=_time(metadata.get("deletionTimestamp")),
@@ -54,7 +54,7 @@ def _why(item: Object, default: str) -> Why:
     return Why(reason, tail(item.get("message") or reason))
 
 
-def _waiting(status: Object) -> Why | None:
+def why_waiting(status: Object) -> Why | None:
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             return _why(condition, "Unschedulable")

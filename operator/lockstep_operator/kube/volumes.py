@@ -2,7 +2,7 @@
 
 from lockstep_api.job import Job
 from lockstep_operator.kube import names
-from lockstep_operator.kube.client import Object
+from lockstep_operator.kube.names import Object
 
 RUN_DIR = "/lockstep/run"
 WORK_DIR = "/lockstep/work"

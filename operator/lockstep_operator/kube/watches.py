@@ -9,7 +9,7 @@ from typing import Any
 
 import kopf
 
-from lockstep_api import GROUP, PLURAL, VERSION
+from lockstep_api import GROUP, JOB_UID_LABEL, PLURAL, VERSION
 from lockstep_operator.kube import names
 from lockstep_operator.kube.cache import Cache, key_of
 from lockstep_operator.kube.client import load_configuration
@@ -37,7 +37,7 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True
     settings.persistence.diffbase_storage = _NoDiffs()
     settings.posting.enabled = False
-    settings.watching.label_selectors["", "v1", "pods"] = names.UID_LABEL
+    settings.watching.label_selectors["", "v1", "pods"] = JOB_UID_LABEL
     # Together these bound how long a connection can be dead without anyone noticing.
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.client_timeout = _WATCH_SECONDS + 5

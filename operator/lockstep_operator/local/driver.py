@@ -117,9 +117,9 @@ class LocalDriver:
             self.workers[action.leader].publish(action.roster)
 
     async def _keep_polling(self) -> None:
-        while self.job.spec.train:
+        while True:
             for worker in list(self.workers.values()):
-                if not (worker.warm or worker.process.exit):
+                if self.job.spec.train and not (worker.warm or worker.process.exit):
                     worker.warm = (
                         await polling.get((HOST, worker.http_port), READY_PATH) is not None
                     )

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lockstep_api.job import Assignment, Job
-from lockstep_api.roster import Roster
+from lockstep_api.report import ReporterSettings
+from lockstep_api.roster import Roster, WorkerId
 from lockstep_operator.local import adapt
 from lockstep_operator.local.process import WorkerProcess
 from lockstep_operator.policy.environment import rendezvous_variables
@@ -58,6 +59,9 @@ class Launcher:
             run_folder,
             metrics,
         )
+        self._metrics_port = metrics.getsockname()[1] if metrics else 0
+        if metrics and job.spec.command:
+            metrics.close()  # a script's launcher would not hand it down
         self._master_ports: dict[int, int] = {}
         self._gpus = adapt.visible_gpus() if job.spec.gpus_per_worker else []
         # Agents see this pipe close however this process ends.
@@ -80,20 +84,33 @@ class Launcher:
         variables = self._variables(index, incarnation)
         # Bound here and handed down, so that no other program can take a port in between.
         agent = socket.create_server((HOST, 0))
-        http = (
-            self._metrics.dup() if self._metrics and not index else socket.create_server((HOST, 0))
-        )
+        wanted = None if index else self._metrics
+        http = wanted.dup() if wanted and self._job.spec.train else socket.create_server((HOST, 0))
         with agent, http:
             inherit = [agent.fileno(), http.fileno(), self._lifeline]
+            ports = agent.getsockname()[1], http.getsockname()[1]
             if self._job.spec.command:
                 command, inherit = [adapt.expand(w, variables) for w in self._job.spec.command], []
+                ports = ports[0], self._metrics_port if wanted else ports[1]
+                variables |= self._reporter((index, incarnation), folder, ports[1])
             else:
                 command = self._agent_command(folder, *inherit)
             env = self._machine_defaults() | dict(os.environ) | variables
             env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")])
             process = WorkerProcess(command, cwd=self._cwd, env=env, inherit=inherit, relay=relay)
-            ports = agent.getsockname()[1], http.getsockname()[1]
         return LocalWorker(index, incarnation, process, folder, *ports)
+
+    def _reporter(self, worker: WorkerId, folder: Path, port: int) -> dict[str, str]:
+        return ReporterSettings(
+            name=self._job.name,
+            namespace=self._job.namespace,
+            uid=self._job.uid,
+            worker=worker,
+            socket=str(folder / "socket"),
+            host=HOST,
+            port=port,
+            termination_file=str(folder / "report"),
+        ).as_variables()
 
     def _agent_command(self, folder: Path, agent: int, http: int, lifeline: int) -> list[str]:
         return [

@@ -1,7 +1,8 @@
 """`command` jobs: the workers of an attempt start together, and any loss ends the attempt."""
 
-from lockstep_operator.policy import incidents
-from lockstep_operator.policy.model import Why
+from lockstep_api.ledger import Failure
+from lockstep_operator.policy import incidents, self_reports
+from lockstep_operator.policy.model import Why, Worker
 from lockstep_operator.policy.plan import Plan
 
 # Peers often crash before the eviction that caused it shows. The verdict waits this long for it.
@@ -36,13 +37,20 @@ def _restart_if_disrupted(plan: Plan) -> bool:
 def _restart_if_failed(plan: Plan) -> None:
     failed = incidents.failed_among(plan.crew())
     if not failed:
+        if hang := self_reports.hang(plan):
+            _restart(plan, hang, None)
         return
     fatal = [(worker, exit) for worker, exit in failed if exit.code in plan.spec.fatal_exit_codes]
     plan.books.failing_since = plan.books.failing_since or plan.now
     if fatal or plan.spec.workers == 1 or plan.passed(plan.books.failing_since, SETTLE_SECONDS):
-        incidents.count_failure(plan, *incidents.first_culprit(fatal or failed))
-        if not plan.status.finished:
-            plan.renew_all_slots()
+        culprit, exit = incidents.first_culprit(fatal or failed)
+        _restart(plan, incidents.failure_of(plan, culprit, exit), culprit)
+
+
+def _restart(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
+    incidents.count_failure(plan, failure, culprit)
+    if not plan.status.finished:
+        plan.renew_all_slots()
 
 
 def may_create(plan: Plan) -> set[int]:

@@ -13,6 +13,7 @@ from lockstep_operator.policy import (
     membership,
     replacement,
     reports,
+    self_reports,
     suspension,
 )
 from lockstep_operator.policy.model import Decision, Facts, Why, Worker
@@ -41,7 +42,7 @@ def refuse(job: Job, now: datetime, why: Why) -> Decision:
 
 
 def _advance(plan: Plan) -> None:
-    reports.absorb(plan)
+    (reports if plan.spec.train else self_reports).absorb(plan)
     if plan.status.finished:
         return
     if plan.spec.suspend:

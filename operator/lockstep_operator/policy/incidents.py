@@ -55,20 +55,24 @@ def first_culprit(failed: list[tuple[Worker, Exit]]) -> tuple[Worker, Exit]:
     return min(failed, key=order)
 
 
-def count_failure(plan: Plan, worker: Worker, exit: Exit) -> None:
-    """Ends the job if that is the verdict, and otherwise sets the time of the next try."""
-    failure = Failure(
+def failure_of(plan: Plan, worker: Worker, exit: Exit) -> Failure:
+    return Failure(
         worker=worker.index,
         rank=worker.index if plan.spec.processes == 1 else None,
         reason=exit.reason,
         exit_code=max(exit.code, 0),
         message=exit.message,
     )
+
+
+def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
+    """Ends the job or sets the time of the next try. The culprit's pod is kept for its log."""
     ledger = plan.books.ledger
     ledger.forgive_if_past(plan.status.progress.step if plan.status.progress else 0)
     ledger.pod_failures += 1
     plan.status.last_failure = failure
-    plan.books.culprit = Member(worker=worker.index, incarnation=worker.incarnation)
+    if culprit:
+        plan.books.culprit = Member(worker=culprit.index, incarnation=culprit.incarnation)
     plan.events.append(Event("WorkerFailed", failure.headline, warning=True))
     if verdict := ledger.verdict(failure, plan.job.limits):
         plan.finish("Failed", Why(*verdict))

@@ -40,7 +40,7 @@ def _replace_crashed(plan: Plan) -> None:
         return
     if news := [crash for crash in crashed if not _is_counted(plan, *crash)]:
         culprit, exit = incidents.first_culprit(news)
-        incidents.count_failure(plan, culprit, exit)
+        incidents.count_failure(plan, incidents.failure_of(plan, culprit, exit), culprit)
         books.crashed_at, books.crashed_below = exit.at, books.next_incarnation
     if plan.status.finished:
         return

@@ -2,6 +2,7 @@
 
 from lockstep_api.report import Report
 from lockstep_api.status import Progress
+from lockstep_operator.policy import curve
 from lockstep_operator.policy.model import Event, Why
 from lockstep_operator.policy.plan import Plan
 
@@ -33,7 +34,13 @@ def _take_figures(plan: Plan, report: Report) -> None:
     went_back = report.ledger.steps_lost > known.steps_lost
     shown = plan.status.progress
     if shown is None or report.progress.step >= shown.step or went_back:
-        plan.status.progress = _rounded(report.progress.finite())
+        show(plan, report.progress)
+
+
+def show(plan: Plan, progress: Progress) -> None:
+    shown = plan.status.progress = _rounded(progress.finite())
+    if shown.loss is not None:
+        plan.books.loss_curve = curve.extended(plan.books.loss_curve or [], shown.step, shown.loss)
 
 
 def _rounded(progress: Progress) -> Progress:

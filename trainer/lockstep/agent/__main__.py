@@ -6,6 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
+from lockstep import web
 from lockstep.agent.agent import Agent, Settings
 from lockstep_api import AGENT_PORT, METRICS_PORT
 from lockstep_api.job import Assignment
@@ -15,9 +16,7 @@ def _listener(inherited: int | None, port: int) -> socket.socket:
     if inherited is not None:
         os.set_inheritable(inherited, False)
         return socket.socket(fileno=inherited)
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
+    return web.listen("", port)
 
 
 def main() -> int:

@@ -10,10 +10,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.agent import web
+from lockstep import web
 from lockstep.agent.channel import SILENCE_SECONDS, Channel, next_heartbeat
 from lockstep.agent.commentary import Commentary
 from lockstep.agent.leader import Leader
+from lockstep.agent.metrics import WorkerMetrics
 from lockstep.agent.process import reap_orphans
 from lockstep.agent.roster_file import watch_roster
 from lockstep.agent.slot import Slot
@@ -62,7 +63,7 @@ class Agent:
         self.summary = Summary(report=Report(job_uid=self.assignment.uid))
         self.ledger = Ledger()
         self.hang_timeout = self.step = 0
-        self.polled_at = 0.0
+        self._polled_at = 0.0
         self._leader: Leader | None = None
         self._uplink: Channel | None = None
         self._hello: Hello | None = None
@@ -81,7 +82,7 @@ class Agent:
             loop.add_signal_handler(number, self._leave)
         if self._settings.lifeline is not None:
             loop.add_reader(self._settings.lifeline, self._leave)
-        web.serve(self._settings.http_socket, self)
+        web.serve(self._settings.http_socket, WorkerMetrics(self), self._answer, self._is_warm)
         server = await asyncio.start_server(
             self._follow, sock=self._settings.agent_socket, limit=MAX_LINE_BYTES
         )
@@ -112,14 +113,14 @@ class Agent:
         return not (has_state and self._expects_successor())
 
     def _expects_successor(self) -> bool:
-        return time.monotonic() - self.polled_at < _POLL_VALID_SECONDS
+        return time.monotonic() - self._polled_at < _POLL_VALID_SECONDS
 
     def _leave(self) -> None:
         if self._settings.lifeline is not None:
             asyncio.get_running_loop().remove_reader(self._settings.lifeline)
         if self._leaving_since is None:
             log.info("told to stop: leaving at a step boundary")
-            self._leaving_since = self.polled_at = time.monotonic()
+            self._leaving_since = self._polled_at = time.monotonic()
             self.changed()
 
     async def _stop_ranks(self, ranks: list[asyncio.Task[None]]) -> None:
@@ -223,6 +224,14 @@ class Agent:
             notices=self._notices,
             outcome=self.summary.outcome or self._outcome,
         )
+
+    def _is_warm(self) -> bool:
+        return all(slot.warm for slot in self.slots)
+
+    def _answer(self, by_operator: bool) -> Report:
+        if by_operator:
+            self._polled_at = time.monotonic()
+        return self.report()
 
     def report(self) -> Report:
         silent = time.monotonic() - self._heard_at >= SILENCE_SECONDS

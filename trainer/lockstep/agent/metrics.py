@@ -4,17 +4,16 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from lockstep.protocol import Summary
-from lockstep_api.status import PROGRESS_METRICS
+from lockstep.web import Families
 
 if TYPE_CHECKING:
     from lockstep.agent.agent import Agent
 
 Row = tuple[str, str, float | None]
-_LABELS = ["namespace", "training_job"]
 
 
 def _rows(summary: Summary) -> Iterator[Row]:
@@ -40,8 +39,6 @@ def _rows(summary: Summary) -> Iterator[Row]:
             time.time() - saves.saved_at,
         )
     if figures:
-        for name, field, meaning in PROGRESS_METRICS:
-            yield name, meaning, getattr(figures.progress, field)
         yield "samples_total", "Samples trained on, over all ranks.", figures.samples
         yield "skipped_steps_total", "Steps skipped for their gradient.", figures.skipped_steps
         yield "gradient_norm", "Global gradient norm before clipping.", figures.gradient_norm
@@ -51,27 +48,20 @@ def _rows(summary: Summary) -> Iterator[Row]:
 class WorkerMetrics(Collector):
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
-        self._job = [agent.assignment.namespace, agent.assignment.name]
+        self._families = Families(agent.assignment.namespace, agent.assignment.name)
 
     def collect(self) -> Iterator[Metric]:
-        summary, slots = self._agent.summary, self._agent.slots
+        summary, slots, families = self._agent.summary, self._agent.slots, self._families
         for name, meaning, value in _rows(summary):
             if value is not None:
-                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                family = kind(f"lockstep_{name}", meaning, labels=_LABELS)
-                family.add_metric(self._job, value)
-                yield family
+                yield families.single(name, meaning, value)
         if figures := summary.figures:
-            phases, own = figures.phase_seconds, figures.progress.metrics
-            yield self._by("phase", "phase_seconds", "Recent time per step in each phase.", phases)
-            yield self._by("name", "recipe_metric", "The recipe's own figures.", own)
+            yield from families.of(figures.progress)
+            phases = figures.phase_seconds
+            yield families.by(
+                "phase", "phase_seconds", "Recent time per step in each phase.", phases
+            )
         work = {str(slot.rank): slot.work_seconds for slot in slots if slot.work_seconds}
-        yield self._by("rank", "rank_step_seconds", "A rank's recent work per step.", work)
+        yield families.by("rank", "rank_step_seconds", "A rank's recent work per step.", work)
         slow = {str(slot.rank): float(slot.rank == summary.straggler) for slot in slots}
-        yield self._by("rank", "straggler", "1 for a rank that holds the others up.", slow)
-
-    def _by(self, label: str, name: str, meaning: str, values: dict[str, float]) -> Metric:
-        family = GaugeMetricFamily(f"lockstep_{name}", meaning, labels=[*_LABELS, label])
-        for key, value in values.items():
-            family.add_metric([*self._job, key], value)
-        return family
+        yield families.by("rank", "straggler", "1 for a rank that holds the others up.", slow)

@@ -1,0 +1,129 @@
+"""Reads a run's folder from a claim: through a running worker, or a pod made for the purpose."""
+
+import contextlib
+import io
+import json
+import tarfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lockstep_api import API_VERSION, CONTAINER, KIND
+from lockstep_cli.cluster import ApiError, Cluster, Object
+from lockstep_cli.errors import CommandError
+from lockstep_operator.kube.views import why_waiting
+from lockstep_operator.kube.volumes import RUN_DIR
+
+_START_SECONDS = 180
+_LIFE_SECONDS = 6 * 3600
+_AS_FOR_WORKERS = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccountName")
+_RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 65532,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_SMALL = {"cpu": "500m", "memory": "128Mi"}
+
+
+def _reader_spec(location: str, image: str, worker: Object | None) -> Object:
+    """With a worker's identity, so that it may read what that one wrote."""
+    claim, _, path = location.removeprefix("pvc://").partition("/")
+    like: Object = worker["spec"] if worker else {"securityContext": _RESTRICTED, "containers": []}
+    trainer: Object = next((one for one in like["containers"] if one["name"] == CONTAINER), {})
+    locked = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    container = {
+        "name": CONTAINER,
+        "image": image,
+        "command": ["sleep", str(_LIFE_SECONDS)],
+        "securityContext": trainer.get("securityContext", locked),
+        "resources": {"requests": _SMALL | {"cpu": "10m"}, "limits": _SMALL},
+        "volumeMounts": [{"name": "run", "mountPath": RUN_DIR, "subPath": path, "readOnly": True}],
+    }
+    return {key: like[key] for key in _AS_FOR_WORKERS if key in like} | {
+        "containers": [container],
+        "volumes": [
+            {"name": "run", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+        ],
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": 0,
+    }
+
+
+@contextlib.contextmanager
+def reader_pod(
+    cluster: Cluster, location: str, image: str, job: Object | None, worker: Object | None
+) -> Iterator[str]:
+    spec, metadata = (
+        _reader_spec(location, image, worker),
+        Object(generateName="lockstep-download-"),
+    )
+    claim = spec["volumes"][0]["persistentVolumeClaim"]["claimName"]
+    cluster.call("GET", cluster.path("persistentvolumeclaims", claim))
+    if job:
+        owner = {key: job["metadata"][key] for key in ("name", "uid")}
+        metadata["ownerReferences"] = [{"apiVersion": API_VERSION, "kind": KIND, **owner}]
+    pod = cluster.call("POST", cluster.path("pods"), {"metadata": metadata, "spec": spec})
+    path, deadline = (
+        cluster.path("pods", pod["metadata"]["name"]),
+        time.monotonic() + _START_SECONDS,
+    )
+    try:
+        while (phase := pod["status"]["phase"]) != "Running":
+            if phase != "Pending" or time.monotonic() > deadline:
+                why = why_waiting(pod["status"])
+                cause = why.message if why else f"it is {phase}"
+                raise CommandError(f"a pod to read {claim} did not start ({cause}): try --image")
+            time.sleep(0.3)
+            pod = cluster.call("GET", path)
+        yield pod["metadata"]["name"]
+    finally:
+        with contextlib.suppress(ApiError):
+            cluster.call("DELETE", path)
+
+
+class _Output(io.RawIOBase):
+    """A command's standard output as a file. The other channels are kept for later."""
+
+    def __init__(self, frames: Iterator[tuple[int, bytes]]) -> None:
+        self._frames, self._rest = frames, b""
+        self.others = {2: b"", 3: b""}
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._rest:
+            channel, data = next(self._frames, (0, b""))
+            if not channel:
+                return 0
+            if channel == 1:
+                self._rest = data
+            else:
+                self.others[channel] = (self.others[channel] + data)[-4000:]
+        piece, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+def _plain(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
+    """The pod runs users' code, so links and devices stay behind."""
+    return tarfile.data_filter(member, target) if member.isfile() or member.isdir() else None
+
+
+def copy_out(cluster: Cluster, pod: str, names: list[str], target: Path) -> None:
+    command = ["tar", "-c", "-f", "-", "-C", RUN_DIR, *([f"./{name}" for name in names] or ["."])]
+    output, problem = _Output(cluster.execute(pod, CONTAINER, command)), None
+    try:
+        with tarfile.open(fileobj=output, mode="r|") as archive:
+            archive.extractall(target, filter=_plain)
+        output.readall()
+    except tarfile.TarError as error:
+        problem = str(error)
+    status = json.loads(output.others[3] or b"{}")
+    complaints = output.others[2].decode(errors="replace").splitlines()
+    # A running job goes on writing, which tar reports as exit code 1.
+    real = [
+        line for line in complaints if "as we read" not in line and "before we read" not in line
+    ]
+    if problem or (status.get("status") != "Success" and (real or not complaints)):
+        cause = real[0] if real else status.get("message") or problem or "the connection broke"
+        raise CommandError(f"cannot copy from pod {pod}: {cause}")

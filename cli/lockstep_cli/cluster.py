@@ -1,0 +1,161 @@
+"""Calls the API server with the user's kubeconfig, and turns what goes wrong into one line."""
+
+import argparse
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+import websocket
+from kubernetes import client, config
+from kubernetes.stream import ws_client
+
+from lockstep_api import API_VERSION, JOB_UID_LABEL, PLURAL
+from lockstep_cli.errors import CommandError, UsageError
+
+Object = dict[str, Any]
+
+_TIMEOUT = urllib3.Timeout(connect=5, read=30)
+_NAME = re.compile(r"[a-z0-9][-a-z0-9.]*")
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_PREFIXES = re.compile(r"^(tj|trainingjobs?(\.lockstep\.dev)?)/")
+
+
+class ApiError(CommandError):
+    def __init__(self, status: int, message: str) -> None:
+        """Status 0: there was no answer."""
+        super().__init__(message)
+        self.status = status
+
+
+def _load(kubeconfig: str | None, context: str | None) -> tuple[Any, str]:
+    """The client's settings and the default namespace."""
+    settings = client.Configuration()
+    source = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    exists = any(os.path.exists(os.path.expanduser(one)) for one in source.split(os.pathsep))
+    if not exists and source == "~/.kube/config" and _OWN_NAMESPACE.exists():
+        config.load_incluster_config(settings)
+        return settings, _OWN_NAMESPACE.read_text().strip()
+    if not exists:
+        raise CommandError(
+            f"no cluster: {source} does not exist; set KUBECONFIG or --kubeconfig,"
+            " or train on this machine with `lockstep run`"
+        )
+    try:
+        config.load_kube_config(source, context, settings)
+        loader = config.kube_config._get_kube_config_loader(source, active_context=context)
+        return settings, loader.current_context["context"].get("namespace") or "default"
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise CommandError(
+            f"no cluster: cannot use {source} ({cause}); choose one with --context"
+        ) from None
+
+
+class Cluster:
+    def __init__(self, options: argparse.Namespace, namespace: str | None = None) -> None:
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        urllib3.disable_warnings()
+        self._settings, usual = _load(options.kubeconfig, options.context)
+        self._pool = client.ApiClient(self._settings).rest_client.pool_manager
+        self.namespace = _checked(options.namespace or namespace or usual, "namespace")
+
+    def path(self, plural: str, name: str = "") -> str:
+        root = f"/apis/{API_VERSION}" if plural == PLURAL else "/api/v1"
+        return f"{root}/namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
+
+    def _headers(self) -> dict[str, str]:
+        return {one["key"]: one["value"] for one in self._settings.auth_settings().values()}
+
+    def open(
+        self, method: str, path: str, body: Object | None = None, **query: object
+    ) -> urllib3.BaseHTTPResponse:
+        try:
+            response: urllib3.BaseHTTPResponse = self._pool.request(
+                method,
+                f"{self._settings.host}{path}?{urlencode(query)}",
+                body=None if body is None else json.dumps(body),
+                headers=self._headers() | {"Content-Type": "application/json"},
+                timeout=urllib3.Timeout(connect=5, read=None) if "follow" in query else _TIMEOUT,
+                retries=False,
+                preload_content="follow" not in query,
+            )
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise self._unreachable(error) from None
+        if response.status >= 300:
+            raise self._refusal(response.status, response.data, path)
+        return response
+
+    def _unreachable(self, error: BaseException) -> ApiError:
+        cause = error.__cause__ or error
+        return ApiError(
+            0,
+            f"no cluster answers at {self._settings.host}"
+            f" ({getattr(cause, 'strerror', None) or cause}); check the network, or --context",
+        )
+
+    def _refusal(self, status: int, body: bytes, path: str) -> ApiError:
+        try:
+            answer = json.loads(body)
+            message, name = str(answer["message"]), (answer.get("details") or {}).get("name")
+        except (ValueError, LookupError, TypeError):
+            message, name = body.decode(errors="replace")[:200], None
+        message = " ".join(message.split())
+        if status == 401:
+            message = f"{self._settings.host} does not accept your credentials: log in again"
+        elif status == 403 and " cannot " in message:
+            message = f"no permission: {message}; ask for the edit role there, or use another -n"
+        elif status == 404 and PLURAL in path and not name:
+            message = "the cluster has no TrainingJob CRD: helm install Lockstep's chart first"
+        elif status == 404 and path.endswith(f"/{PLURAL}/{name}"):
+            message = (
+                f"there is no job {name} in namespace {self.namespace}:"
+                " list the jobs with `lockstep status`, or use another -n"
+            )
+        return ApiError(status, message)
+
+    def call(self, method: str, path: str, body: Object | None = None, **query: object) -> Object:
+        try:
+            answer: Object = json.loads(self.open(method, path, body, **query).data)
+        except ValueError:
+            raise ApiError(0, f"{self._settings.host} is no API server: check --context") from None
+        return answer
+
+    def job(self, name: str) -> Object:
+        return self.call("GET", self.path(PLURAL, _checked(_PREFIXES.sub("", name), "job")))
+
+    def jobs(self) -> list[Object]:
+        return list(self.call("GET", self.path(PLURAL))["items"])
+
+    def pods(self, job: Object) -> list[Object]:
+        selector = f"{JOB_UID_LABEL}={job['metadata']['uid']}"
+        return list(self.call("GET", self.path("pods"), labelSelector=selector)["items"])
+
+    def execute(self, pod: str, container: str, command: list[str]) -> Iterator[tuple[int, bytes]]:
+        """Pieces of output by channel: 1 is standard output, 2 errors, and 3 the final status."""
+        query = {"container": container, "command": command, "stdout": "true", "stderr": "true"}
+        path = f"{self.path('pods', pod)}/exec"
+        url = f"ws{self._settings.host.removeprefix('http')}{path}?{urlencode(query, doseq=True)}"
+        headers = self._headers() | {"sec-websocket-protocol": "v4.channel.k8s.io"}
+        try:
+            connection = ws_client.create_websocket(self._settings, url, headers)
+            connection.settimeout(120)
+            while frame := connection.recv():
+                yield frame[0], frame[1:]
+        except websocket.WebSocketBadStatusException as error:
+            raise self._refusal(error.status_code, error.resp_body or b"", path) from None
+        except (websocket.WebSocketException, OSError) as error:
+            raise self._unreachable(error) from None
+
+
+def _checked(name: str, kind: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} cannot be a {kind}'s name: use lower-case letters, digits and -"
+        )
+    return name

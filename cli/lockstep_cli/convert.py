@@ -1,0 +1,39 @@
+"""`lockstep convert`: a Kubeflow job as a TrainingJob, and a list of what did not come along."""
+
+import argparse
+import sys
+
+from pydantic import ValidationError
+
+from lockstep_api import API_VERSION, KIND, problems
+from lockstep_api.spec import Spec
+from lockstep_api.text import printable
+from lockstep_cli import errors, kubeflow
+from lockstep_cli.errors import UsageError
+from lockstep_cli.manifest import find_object, read_objects
+from lockstep_cli.output import print_object
+
+
+def convert(options: argparse.Namespace) -> int:
+    path = options.manifest
+    objects = read_objects(path)
+    source = find_object(objects, path, *kubeflow.CONVERTERS)
+    conversion = kubeflow.Conversion()
+    try:
+        metadata = conversion.run(source)
+        Spec.model_validate(conversion.spec)
+    except ValidationError as error:
+        details = problems.describe(error, Spec, "spec")
+        raise UsageError(f"{path} does not fit a TrainingJob: {details}") from None
+    except kubeflow.Unfit as error:
+        raise UsageError(f"{path}: {error}") from None
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise UsageError(
+            f"{path} is not a valid {source['kind']}: check it with kubectl apply --dry-run=server"
+        ) from None
+    job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": conversion.spec}
+    print_object(job, options.format or "yaml")
+    others = [one for one in objects if one is not source]
+    for note in (*conversion.notes, *(f"not carried over: the {o.get('kind')}" for o in others)):
+        print(printable(note), file=sys.stderr)
+    return errors.SUCCEEDED

@@ -1,0 +1,103 @@
+"""`lockstep download`: a run's folder, from the cluster to this machine."""
+
+import argparse
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from lockstep_api.spec import RELATIVE_PATH
+from lockstep_api.text import plural, printable
+from lockstep_cli import claims, errors
+from lockstep_cli.cluster import Cluster, Object
+from lockstep_cli.errors import CommandError, UsageError
+from lockstep_cli.follow import status_of
+from lockstep_operator.kube.views import worker_of
+
+
+def download(options: argparse.Namespace) -> int:
+    target = options.output or Path(options.job.rstrip("/").rpartition("/")[2])
+    options.only = [name.rstrip("/") for name in options.only]
+    for name in options.only:
+        if not re.fullmatch(RELATIVE_PATH, name):
+            raise UsageError(f"--only {name}: name a file in the run's folder, such as model.pt")
+    try:
+        there = [target / name for name in options.only] if options.only else target.glob("*")
+        if not options.force and (taken := next((path for path in there if path.exists()), None)):
+            raise UsageError(f"{taken} exists: choose another --output, or add --force")
+        target.absolute().parent.mkdir(parents=True, exist_ok=True)
+        # Aside first, so that a broken download replaces nothing.
+        beside = target if target.is_dir() else target.absolute().parent
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=beside) as aside:
+            _fetch(options, Path(aside))
+            files = [path for path in Path(aside).rglob("*") if path.is_file()]
+            if not files:
+                raise CommandError(f"{options.job} has written nothing yet")
+            megabytes = sum(path.stat().st_size for path in files) / 1e6
+            for path in files:
+                (place := target / path.relative_to(aside)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                path.replace(place)
+    except OSError as error:
+        raise UsageError(f"cannot write to {target}: {error.strerror}; use --output") from None
+    print(printable(f"{plural(len(files), 'file')}, {megabytes:.1f} MB, in {target}"))
+    return errors.SUCCEEDED
+
+
+def _fetch(options: argparse.Namespace, target: Path) -> None:
+    if options.job.startswith("s3://"):
+        _from_s3(options.job, options.only, target)
+        return
+    cluster = Cluster(options)
+    if not options.job.startswith("pvc://"):
+        _from_job(cluster, cluster.job(options.job), options, target)
+        return
+    if not (options.image and re.fullmatch(r"pvc://[a-z0-9][-a-z0-9.]*/.+", options.job)):
+        raise UsageError("to read a claim with no job, give pvc://CLAIM/FOLDER and an --image")
+    with claims.reader_pod(cluster, options.job, options.image, None, None) as pod:
+        claims.copy_out(cluster, pod, options.only, target)
+
+
+def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target: Path) -> None:
+    status = status_of(job)
+    if status.run_folder and status.run_folder.startswith("s3://"):
+        _from_s3(status.run_folder, options.only, target)
+        return
+    pods = cluster.pods(job)
+    workers = {
+        p["metadata"]["name"]: w for p in pods if (w := worker_of(p, job["metadata"]["uid"]))
+    }
+    running = sorted((w.id, name) for name, w in workers.items() if w.running and not w.deleting)
+    if running and not (status.finished or options.image):
+        claims.copy_out(cluster, running[0][1], options.only, target)
+    elif not job["spec"].get("storage"):
+        raise CommandError(f"{options.job} kept no results: submit it with spec.storage")
+    elif not (status.run_folder and status.image):
+        raise CommandError(f"{options.job} has not started: `lockstep status` says why")
+    else:
+        image, worker = options.image or status.image, next(iter(pods), None)
+        with claims.reader_pod(cluster, status.run_folder, image, job, worker) as pod:
+            claims.copy_out(cluster, pod, options.only, target)
+
+
+def _from_s3(location: str, names: list[str], target: Path) -> None:
+    """With the caller's own credentials."""
+    import fsspec
+
+    store, root = fsspec.filesystem("s3"), location.removeprefix("s3://").rstrip("/")
+    try:
+        found = {name: store.find(f"{root}/{name}".rstrip("/")) for name in names or [""]}
+        for key in (key for keys in found.values() for key in keys if not key.endswith("/")):
+            path = target / key.removeprefix(root).lstrip("/")
+            if path.resolve().is_relative_to(target.resolve()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with store.open(key) as source, path.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
+    except Exception as error:
+        raise CommandError(
+            f"cannot copy {location}: {error}; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY"
+            " and AWS_ENDPOINT_URL here"
+        ) from None
+    if missing := [name for name, keys in found.items() if not keys]:
+        raise CommandError(f"there is nothing at {location}/{missing[0]}")

@@ -1,0 +1,63 @@
+"""Shows a job on the cluster until it ends."""
+
+import sys
+import time
+
+from lockstep_api.status import Status
+from lockstep_cli import errors
+from lockstep_cli.cluster import ApiError, Cluster, Object
+from lockstep_cli.display import Display
+from lockstep_cli.output import print_object
+
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 60
+_UNSEEN_SECONDS = 15
+NO_OPERATOR = "no operator has seen this job: check that Lockstep runs, and watches this namespace"
+
+
+def status_of(job: Object) -> Status:
+    return Status.model_validate(job.get("status", {}))
+
+
+def follow(cluster: Cluster, job: Object, format: str | None) -> int:
+    name = job["metadata"]["name"]
+    with Display(sys.stderr if format else sys.stdout, workers=1) as display:
+        try:
+            job = _watch(cluster, job, display)
+        except KeyboardInterrupt:
+            display.say(f"The job goes on: lockstep status {name} -n {cluster.namespace}")
+            raise
+    status = status_of(job)
+    if format:
+        print_object(job, format)
+    if status.state != "Succeeded":
+        display.say(f"Failed ({status.reason}): {status.message}", "red")
+        return errors.FAILED
+    display.say(f"Succeeded: {status.message}", "green")
+    if status.run_folder:
+        display.say(f"For the results: lockstep download {name} -n {cluster.namespace}")
+    return errors.SUCCEEDED
+
+
+def _watch(cluster: Cluster, job: Object, display: Display) -> Object:
+    began = answered_at = time.monotonic()
+    incidents = status_of(job).failures
+    while True:
+        status = status_of(job)
+        if (failure := status.last_failure) and status.failures > incidents:
+            display.say(failure.headline, "yellow")
+            display.say_once("" if failure.is_bad_input else failure.message)
+        incidents = status.failures
+        if status.state:
+            display.show(status)
+        elif time.monotonic() - began > _UNSEEN_SECONDS:
+            display.say_once(NO_OPERATOR, "yellow")
+        if status.finished:
+            return job
+        time.sleep(_POLL_SECONDS)
+        try:
+            job, answered_at = cluster.job(job["metadata"]["name"]), time.monotonic()
+        except ApiError as error:
+            may_pass = error.status in (0, 429) or error.status >= 500
+            if not may_pass or time.monotonic() - answered_at > _PATIENCE_SECONDS:
+                raise

@@ -1,0 +1,149 @@
+"""The command line's grammar. It imports little, so that help and completion are quick."""
+
+from argparse import SUPPRESS, Action, ArgumentParser
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata
+
+        print(metadata.version("lockstep"))
+        parser.exit()
+
+
+def _add_manifest(command: ArgumentParser) -> None:
+    command.add_argument("manifest", metavar="JOB.yaml", help="a TrainingJob; - for standard input")
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="spec.path=value",
+        help="change a field; an empty value removes it",
+    )
+    command.add_argument(
+        "--files", type=Path, metavar="DIR", help="add its text files to spec.files"
+    )
+
+
+def _add_cluster(command: ArgumentParser, default: str | None = SUPPRESS) -> None:
+    """As with kubectl, these may stand before the subcommand or after it."""
+    add = command.add_argument_group("cluster").add_argument
+    add("-n", "--namespace", default=default, help="default: the context's")
+    add("--context", default=default, help="default: the kubeconfig's current one")
+    add("--kubeconfig", metavar="FILE", default=default, help="default: as for kubectl")
+
+
+def _add_format(command: ArgumentParser, *formats: str) -> None:
+    command.add_argument("-o", "--output", dest="format", choices=formats, help="print the object")
+
+
+def _add_run(command: ArgumentParser) -> None:
+    _add_manifest(command)
+    command.add_argument(
+        "--output",
+        metavar="DIR",
+        help="the run's folder or s3:// URL; a run in it is resumed (default: new, under runs/)",
+    )
+    command.add_argument(
+        "--metrics-port", type=int, metavar="PORT", help="serve /metrics there, on 127.0.0.1"
+    )
+    command.add_argument(
+        "--json", action="store_true", help="print only the final object on standard output"
+    )
+
+
+def _add_submit(command: ArgumentParser) -> None:
+    _add_manifest(command)
+    command.add_argument("--follow", action="store_true", help="show its progress until it ends")
+    command.add_argument("--dry-run", action="store_true", help="only have the cluster check it")
+    _add_format(command, "json", "yaml", "name")
+    _add_cluster(command)
+
+
+def _add_status(command: ArgumentParser) -> None:
+    command.add_argument("job", nargs="?", metavar="NAME", help="default: list the jobs")
+    command.add_argument("--follow", action="store_true", help="show its progress until it ends")
+    _add_format(command, "json", "yaml")
+    _add_cluster(command)
+
+
+def _add_logs(command: ArgumentParser) -> None:
+    command.add_argument("job", metavar="NAME")
+    command.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    command.add_argument("--worker", type=int, metavar="INDEX", help="only this worker's")
+    command.add_argument(
+        "--tail", type=int, metavar="LINES", help="only the last lines of each pod"
+    )
+    command.add_argument("--timestamps", action="store_true", help="start each line with its time")
+    _add_cluster(command)
+
+
+def _add_download(command: ArgumentParser) -> None:
+    command.add_argument("job", metavar="NAME", help="a job, or a status.runFolder")
+    command.add_argument("--output", type=Path, metavar="DIR", help="default: the job's name")
+    command.add_argument(
+        "--only", action="append", default=[], metavar="FILE", help="such as model.pt; repeatable"
+    )
+    command.add_argument("--force", action="store_true", help="replace files that are there")
+    command.add_argument("--image", help="with tar, to read a claim (default: the job's)")
+    _add_cluster(command)
+
+
+def _add_convert(command: ArgumentParser) -> None:
+    command.add_argument(
+        "manifest", metavar="JOB.yaml", help="a PyTorchJob or a TrainJob; - for standard input"
+    )
+    _add_format(command, "json", "yaml")
+
+
+def _add_completion(command: ArgumentParser) -> None:
+    command.add_argument("shell", choices=["bash", "zsh", "fish"])
+
+
+def _add_evaluate(command: ArgumentParser) -> None:
+    command.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder or s3:// URL")
+    command.add_argument(
+        "--weights", default="model.pt", metavar="FILE", help="model.pt (the default) or best.pt"
+    )
+    command.add_argument(
+        "--average",
+        choices=["logits", "probabilities"],
+        default="logits",
+        help="what an ensemble averages (default: logits)",
+    )
+    command.add_argument(
+        "--param",
+        action="append",
+        default=[],
+        metavar="name=value",
+        help="change a recipe parameter, such as where the data are",
+    )
+    command.add_argument(
+        "--files", type=Path, metavar="DIR", help="where the recipe's module is (default: here)"
+    )
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+_COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
+    "run": (_add_run, "run a TrainingJob on this machine"),
+    "submit": (_add_submit, "create a TrainingJob on the cluster"),
+    "status": (_add_status, "say how a job is going, or why it is not"),
+    "logs": (_add_logs, "print the logs of all workers, merged"),
+    "download": (_add_download, "copy a run's folder from its claim or from S3"),
+    "evaluate": (_add_evaluate, "score one run, or several as an ensemble"),
+    "convert": (_add_convert, "turn a Kubeflow job into a TrainingJob"),
+    "completion": (_add_completion, "print shell code: source <(lockstep completion bash)"),
+}
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser("lockstep", description="PyTorch training that loses no step.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    _add_cluster(parser, default=None)
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    for name, (add_arguments, summary) in _COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=summary, description=summary))
+    return parser

@@ -1,0 +1,33 @@
+"""`command` jobs: what a script says through `lockstep.report`, and when its silence is a hang."""
+
+from lockstep_api.ledger import Failure
+from lockstep_operator.policy import reports
+from lockstep_operator.policy.plan import Plan
+
+
+def absorb(plan: Plan) -> None:
+    """Only this attempt speaks, and it may well have resumed from an earlier step."""
+    crew = plan.crew()
+    last_words = [worker.exit.report for worker in crew if worker.exit and worker.exit.report]
+    for report in (*last_words, plan.facts.report):
+        if not (report and report.progress and report.worker in {worker.id for worker in crew}):
+            continue
+        # Worker 0's figures stand, unless another has news.
+        shown, is_first = plan.status.progress, report.worker and not report.worker[0]
+        if is_first or shown is None or report.progress.step > shown.step:
+            reports.show(plan, report.progress)
+            return
+
+
+def hang(plan: Plan) -> Failure | None:
+    """Judged by the worker's own clock, so that a lost connection to it is no hang."""
+    report, timeout = plan.facts.report, plan.spec.hang_timeout_seconds
+    if not (report and report.last_failure and 0 < timeout <= report.silent_seconds):
+        return None
+    if not any(worker.id == report.worker and worker.running for worker in plan.crew()):
+        return None
+    step = report.progress.step if report.progress else 0
+    silence = f"no report for {report.silent_seconds} s after step {step}"
+    return Failure.model_validate(
+        dict(report.last_failure) | {"message": f"{report.last_failure.message}\n{silence}"}
+    )

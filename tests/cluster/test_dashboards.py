@@ -1,0 +1,74 @@
+"""Every query of the chart's dashboards, put to a real Prometheus that watches real jobs."""
+
+import json
+import math
+
+from tests.harness.jobs import manifest, paced
+from tests.harness.prometheus import prometheus
+from tests.harness.tools import ROOT
+
+BOARDS = [json.loads(p.read_text()) for p in (ROOT / "charts/lockstep/files/dashboards").iterdir()]
+SCRIPT = "import lockstep, time\nwhile True: lockstep.report(step=1, loss=0.5); time.sleep(0.5)"
+FETCH = (
+    "import sys, urllib.request as u; print(u.urlopen('http://%s:9090/metrics').read().decode())"
+)
+
+
+def queries(namespace):
+    for board in BOARDS:
+        found = [(a["name"], a["expr"]) for a in board.get("annotations", {}).get("list", [])]
+        for panel in board["panels"]:
+            assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"]
+            found += [(panel["title"], target["expr"]) for target in panel["targets"]]
+        values = {"$namespace": namespace, "$__rate_interval": "1m"}
+        for title, expression in found:
+            for name, value in (
+                values | {"$job": ".+" if "Fleet" in board["title"] else "job"}
+            ).items():
+                expression = expression.replace(name, value)
+            yield title, expression
+
+
+def test_every_panel_has_data_and_the_loss_is_the_historys(
+    cluster, kube, namespace, tmp_path, promtool
+):
+    spec = paced(params={"seconds": 0.05}, workers=2)
+    spec["train"] |= {"logEverySteps": 1, "checkpoint": {"everySteps": 20}}
+    job = namespace.submit(manifest(**spec))
+    namespace.submit(manifest("stuck", command=["true"], gpusPerWorker=999))
+    namespace.submit(manifest("script", command=["python", "-c", SCRIPT]))
+    namespace.submit(manifest("silent", command=["sleep", "infinity"]))
+
+    with prometheus(kube, tmp_path) as query:
+
+        def values(expression):
+            return [float(series["value"][1]) for series in query(expression)]
+
+        job.wait_for(lambda: job.step() > 150, "steps")
+        first, second = (pod["metadata"]["name"] for pod in job.pods())
+        kill = "import os, psutil; [p.kill() for p in psutil.Process(1).children(True)[2:]]"
+        namespace.kubectl("exec", second, "--", "python", "-c", kill)
+        job.wait_status(state="Running", failures=1)
+
+        by_title = {}
+        for title, expression in queries(namespace.name):
+            job.wait_for(lambda e=expression: any(map(math.isfinite, values(e))), title, 60)
+            by_title.setdefault(title, expression)
+        assert values(by_title["Steps lost"]) == [0] and values(by_title["Running"]) == [3]
+        assert [s["metric"]["training_job"] for s in query(by_title["Stuck jobs"])][:1] == ["stuck"]
+        assert values('lockstep_train_loss{training_job="script"}') == [0.5]
+        assert sorted(values("lockstep_operator_leader")) == [0, 1]
+        assert values("up") == [1] * 5
+
+        # One query, so that the steps and the loss are of the same instant.
+        steps = f'lockstep_step{{namespace="{namespace.name}",training_job="job"}}'
+        *scraped, loss = values(f"{steps} or ({by_title['Loss']})")
+        operator = query("lockstep_operator_leader == 1")[0]["metric"]["instance"].split(":")[0]
+
+    job.wait_for(lambda: job.step() > max(scraped) + 20, "the history")
+    namespace.lockstep("download", "job", "--only=history.jsonl", cwd=tmp_path)
+    history = map(json.loads, (tmp_path / "job/history.jsonl").read_text().splitlines())
+    assert loss == max(e["loss"] for e in history if e["step"] in scraped and "loss" in e)
+    for host in ("127.0.0.1", operator):
+        metrics = namespace.kubectl("exec", first, "--", "python", "-c", FETCH % host).stdout
+        promtool("check", "metrics", input=metrics)

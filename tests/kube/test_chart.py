@@ -1,0 +1,114 @@
+"""The chart on a real API server. The Prometheus Operator's CRDs are stand-ins with no schema."""
+
+import json
+
+import pytest
+import yaml
+
+from lockstep_operator.kube.pods import build_pod
+from lockstep_operator.kube.settings import Settings
+from lockstep_operator.policy.model import Create
+from tests.harness.jobs import load_job, manifest
+from tests.harness.tools import ROOT
+
+CHART = ROOT / "charts/lockstep"
+GROUP = "monitoring.coreos.com"
+KINDS = {
+    "Prometheus": "prometheuses",
+    "PodMonitor": "podmonitors",
+    "ServiceMonitor": "servicemonitors",
+    "PrometheusRule": "prometheusrules",
+}
+
+
+def install_stand_ins(kube):
+    for kind, plural in KINDS.items():
+        schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        version = {
+            "name": "v1",
+            "served": True,
+            "storage": True,
+            "schema": {"openAPIV3Schema": schema},
+        }
+        spec = {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [version],
+        }
+        body = {"metadata": {"name": f"{plural}.{GROUP}"}, "spec": spec}
+        kube.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
+    kube.kubectl("wait", "--for=condition=Established", "crd", "--all")
+
+
+def test_monitors_appear_with_their_crds_and_take_the_labels_that_prometheus_selects(kube):
+    namespace = kube.namespace()
+
+    def helm(*arguments):
+        return kube.run("helm", *arguments, f"--namespace={namespace.name}").stdout
+
+    def upgrade(*options):
+        return helm("upgrade", "--install", "watched", CHART, "--set=installCRD=false", *options)
+
+    def monitors():
+        return [namespace.list(p, group=f"/apis/{GROUP}/v1")[0] for p in list(KINDS.values())[1:]]
+
+    assert "No PodMonitor" in upgrade()
+    (boards,) = namespace.list("configmaps", "grafana_dashboard=1")
+    assert {json.loads(text)["uid"] for text in boards["data"].values()} == {
+        "lockstep-job",
+        "lockstep-fleet",
+    }
+
+    install_stand_ins(kube)
+    selectors = ("podMonitorSelector", "serviceMonitorSelector", "ruleSelector")
+    spec = {name: {"matchLabels": {"release": name}} for name in selectors}
+    body = {
+        "apiVersion": f"{GROUP}/v1",
+        "kind": "Prometheus",
+        "metadata": {"name": "a"},
+        "spec": spec,
+    }
+    namespace.create("prometheuses", body, f"/apis/{GROUP}/v1")
+    upgrade("--set=monitoring.alerts.disabled={LockstepStraggler}")
+    assert tuple(one["metadata"]["labels"]["release"] for one in monitors()) == selectors
+    rules = monitors()[2]["spec"]["groups"][0]["rules"]
+    assert len(rules) == 6 and rules[0]["annotations"]["runbook_url"].endswith(
+        "#lockstepjobstalled"
+    )
+    upgrade("--set=monitoring.labels.team=a")
+    assert all(one["metadata"]["labels"]["team"] == "a" for one in monitors())
+    helm("uninstall", "watched")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "trainer.tolerations[0].kee=a",
+        "monitoring.label.a=b",
+        "trainer.fsGroup=staff",
+        "namespaces={A}",
+    ],
+)
+def test_a_mistaken_value_is_refused(kube, setting):
+    done = kube.run("helm", "template", CHART, f"--set={setting}", check=False)
+    assert done.returncode and "schema" in done.stderr
+
+
+def test_worker_defaults_reach_the_pod_below_the_jobs_template(kube, tmp_path):
+    values = "trainer.fsGroup=2000000,trainer.tolerations[0].key=spot"
+    values += ",trainer.nodeSelector.a=x,trainer.nodeSelector.b=x"
+    text = kube.run("helm", "template", CHART, f"--set={values}", "-s", "templates/deployment.yaml")
+    (operator,) = yaml.safe_load(text.stdout)["spec"]["template"]["spec"]["containers"]
+    defaults = json.loads(
+        dict(a.partition("=")[::2] for a in operator["args"])["--worker-defaults"]
+    )
+    template = {"spec": {"nodeSelector": {"b": "y"}}}
+    (tmp_path / "job").write_text(json.dumps(manifest(command=["x"], template=template)))
+    settings = Settings("image", worker_defaults=defaults)
+    pod = build_pod(load_job(str(tmp_path / "job")), Create(0, 0), settings)["spec"]
+    assert (pod["securityContext"]["fsGroup"], pod["nodeSelector"]) == (
+        2000000,
+        {"a": "x", "b": "y"},
+    )
+    assert [toleration["key"][:4] for toleration in pod["tolerations"]] == ["node", "node", "spot"]

@@ -1,0 +1,120 @@
+"""What the reporting processes of one worker have said, as a report and as metrics."""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from pydantic import BeforeValidator, ValidationError
+from pydantic.alias_generators import to_snake
+
+from lockstep.web import Families
+from lockstep_api.base import Record
+from lockstep_api.ledger import Failure
+from lockstep_api.report import Report, ReporterSettings
+from lockstep_api.status import MAX_METRICS, Progress
+
+_PACE_SECONDS = 30
+_FROZEN_SECONDS = 2
+_ALIASES = {"lr": "learning_rate", "val_loss": "validation_loss"}
+_COUNTS = ("step", "total_steps", "epoch", "eta_seconds")
+
+
+class Update(Record):
+    rank: Annotated[int | None, BeforeValidator(lambda text: text if text.isdecimal() else None)]
+    figures: dict[str, float]
+    reported_at: float
+    stack: str
+    last: bool
+    raised: bool
+
+
+def _progress(figures: dict[str, float]) -> Progress:
+    fields: dict[str, Any] = {"metrics": {}}
+    for name, value in figures.items():
+        field = _ALIASES.get(name, to_snake(name))
+        if field in _COUNTS:
+            with contextlib.suppress(ValidationError, ValueError, OverflowError):
+                Progress.model_validate({field: int(value)})
+                fields[field] = int(value)
+        elif field in Progress.model_fields and field != "metrics":
+            fields[field] = value
+        elif len(fields["metrics"]) < MAX_METRICS:
+            fields["metrics"][name] = value
+    return Progress.model_validate(fields)
+
+
+class Board(Collector):
+    def __init__(self, settings: ReporterSettings) -> None:
+        self._settings = settings
+        self._heard: dict[object, tuple[Update, float]] = {}
+        self._recent: deque[tuple[float, int]] = deque()
+        self.progress: Progress | None = None
+
+    def take(self, source: object, update: Update) -> None:
+        self._heard = self._heard | {source: (update, time.monotonic())}
+        figures: dict[str, float] = {}
+        for one, _ in reversed(self._by_rank()):
+            figures |= one.figures
+        progress = _progress(figures)
+        if progress.eta_seconds is None:
+            progress.eta_seconds = self._eta(progress)
+        self.progress = progress
+
+    def drop(self, source: object) -> None:
+        self._heard = {key: heard for key, heard in self._heard.items() if key is not source}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._heard
+
+    def _by_rank(self) -> list[tuple[Update, float]]:
+        return sorted(self._heard.values(), key=lambda heard: heard[0].rank or 0)
+
+    def _eta(self, progress: Progress) -> int | None:
+        recent, now = self._recent, max(one.reported_at for one, _ in self._heard.values())
+        if not recent or recent[-1][1] != progress.step:
+            recent.append((now, progress.step))
+        while len(recent) > 2 and now - recent[0][0] > _PACE_SECONDS:
+            recent.popleft()
+        (began, first), (ended, step) = recent[0], recent[-1]
+        if progress.total_steps is None or step <= first:
+            return None
+        return min(
+            round(max(progress.total_steps - step, 0) * (ended - began) / (step - first)), 10**9
+        )
+
+    def report(self) -> Report:
+        report = Report(
+            job_uid=self._settings.uid,
+            worker=self._settings.worker,
+            phase="Training",
+            reason="Running",
+            progress=self.progress,
+        )
+        if not (heard := self._by_rank()):
+            return report
+        now = time.monotonic()
+        if any(update.last for update, _ in heard):
+            report.reason = "Exiting"
+        report.silent_seconds = math.floor(max(now - max(one.reported_at for one, _ in heard), 0))
+        if report.silent_seconds:
+            frozen = [update for update, at in heard if now - at > _FROZEN_SECONDS]
+            suspect = frozen[0] if frozen else heard[0][0]
+            report.last_failure = Failure(
+                worker=self._settings.worker[0],
+                rank=suspect.rank,
+                reason="Hang",
+                message="its process is stopped, or stuck outside Python"
+                if frozen
+                else suspect.stack,
+            )
+        return report
+
+    def collect(self) -> Iterator[Metric]:
+        if self.progress:
+            yield from Families(self._settings.namespace, self._settings.name).of(self.progress)
