@@ -125,6 +125,8 @@ class Bookkeeping(Record):
     partial_since: datetime | None = None
     retry_at: datetime | None = None
     retry_cause: str | None = None
+    speaker: tuple[int, int] | None = None
+    """The worker of a `command` job whose figures are shown."""
     loss_curve: list[tuple[int, float]] | None = None
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import re
+import shutil
 import tarfile
 import time
 from collections.abc import Iterator
@@ -23,14 +25,18 @@ _RESTRICTED = {
     "runAsUser": 65532,
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+_CHANGED = re.compile("tar: (.*): (file changed as|File removed before) we read it")
+_GROWING = re.compile(r"^\./(checkpoints|\.writers)/|tfevents|\.(jsonl|log)$")
 _SMALL = {"cpu": "500m", "memory": "128Mi"}
 
 
 def _reader_spec(location: str, image: str, worker: Object | None) -> Object:
     """With a worker's identity, so that it may read what that one wrote."""
     claim, _, path = location.removeprefix("pvc://").partition("/")
-    like: Object = worker["spec"] if worker else {"securityContext": _RESTRICTED, "containers": []}
-    trainer: Object = next((one for one in like["containers"] if one["name"] == CONTAINER), {})
+    like: Object = worker["spec"] if worker else {"securityContext": _RESTRICTED}
+    trainer: Object = next(
+        (one for one in like.get("containers", ()) if one["name"] == CONTAINER), {}
+    )
     locked = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     container = {
         "name": CONTAINER,
@@ -104,9 +110,14 @@ class _Output(io.RawIOBase):
         return len(piece)
 
 
-def _plain(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
-    """The pod runs users' code, so links and devices stay behind."""
-    return tarfile.data_filter(member, target) if member.isfile() or member.isdir() else None
+def _unpack(archive: tarfile.TarFile, target: Path) -> None:
+    """Only plain files, and only inside `target`: the pod runs users' code."""
+    for member in archive:
+        path = (target / member.name).resolve()
+        if member.isfile() and path.is_relative_to(target.resolve()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as copy:
+                shutil.copyfileobj(archive.extractfile(member) or io.BytesIO(), copy)
 
 
 def copy_out(cluster: Cluster, pod: str, names: list[str], target: Path) -> None:
@@ -114,16 +125,20 @@ def copy_out(cluster: Cluster, pod: str, names: list[str], target: Path) -> None
     output, problem = _Output(cluster.execute(pod, CONTAINER, command)), None
     try:
         with tarfile.open(fileobj=output, mode="r|") as archive:
-            archive.extractall(target, filter=_plain)
+            _unpack(archive, target)
         output.readall()
     except tarfile.TarError as error:
         problem = str(error)
     status = json.loads(output.others[3] or b"{}")
     complaints = output.others[2].decode(errors="replace").splitlines()
-    # A running job goes on writing, which tar reports as exit code 1.
-    real = [
-        line for line in complaints if "as we read" not in line and "before we read" not in line
-    ]
-    if problem or (status.get("status") != "Success" and (real or not complaints)):
+    real = [line for line in complaints if not _is_harmless(line, target)]
+    if real or problem or not status or (status.get("status") != "Success" and not complaints):
         cause = real[0] if real else status.get("message") or problem or "the connection broke"
         raise CommandError(f"cannot copy from pod {pod}: {cause}")
+
+
+def _is_harmless(complaint: str, target: Path) -> bool:
+    """A running job adds to its logs and replaces its checkpoints while tar reads."""
+    if not (changed := _CHANGED.fullmatch(complaint)):
+        return False
+    return bool(_GROWING.search(changed[1])) or not (target / changed[1]).is_file()

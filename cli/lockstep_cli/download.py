@@ -77,6 +77,8 @@ def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target
         raise CommandError(f"{options.job} has not started: `lockstep status` says why")
     else:
         image, worker = options.image or status.image, next(iter(pods), None)
+        if worker is None and "image" in job["spec"]:
+            worker = {"spec": job["spec"].get("template", {}).get("spec", {})}
         with claims.reader_pod(cluster, status.run_folder, image, job, worker) as pod:
             claims.copy_out(cluster, pod, options.only, target)
 

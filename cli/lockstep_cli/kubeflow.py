@@ -10,7 +10,8 @@ from lockstep_api import CONTAINER
 Object = dict[str, Any]
 
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed")
+_LAUNCHER = re.compile(r"(?<![-\w])(torchrun|torch\.distributed\.(run|launch)|accelerate launch)")
+_OWN_ARITHMETIC = re.compile(r"\$[({]?(RANK|WORLD_SIZE)\b")
 _SERVERS_OWN = ("kubectl.kubernetes.io/last-applied-configuration",)
 
 
@@ -69,7 +70,7 @@ class Conversion:
         if not roles:
             raise Unfit("spec.pytorchReplicaSpecs needs a Master or a Worker")
         # The master is rank 0, and worker i is rank i + 1.
-        self.spec["workers"] = sum(one.get("replicas") or 1 for one in roles.values())
+        self.spec["workers"] = sum(int(one.get("replicas") or 1) for one in roles.values())
         *master, template = (one["template"] for one in roles.values())
         for path in _differences(master[0], template, "template") if master else ():
             self.notes.append(f"not carried over: the Master's own {path}; all get the Worker's")
@@ -129,19 +130,20 @@ class Conversion:
         if env := main.pop("env", None):
             self.spec["env"] = env
         self._resources(main.pop("resources", None) or {})
-        gpus, launches = (
-            self.spec.get("gpusPerWorker", 0),
-            bool(_LAUNCHER.search(str(self.spec["command"]))),
-        )
+        gpus, command = self.spec.get("gpusPerWorker", 0), " ".join(self.spec["command"])
+        # A command that passes RANK on as the node's rank needs it set, as with one process.
+        launches = _LAUNCHER.search(command) and not _OWN_ARITHMETIC.search(command)
         if str(processes).isdecimal():
             self.spec["processesPerWorker"] = int(str(processes))
         elif processes == "cpu" or (processes == "auto" and not gpus):
             self.notes.append(f"not carried over: {processes} processes; set processesPerWorker")
         elif gpus > 1 and not (processes or launches):
             self.spec["processesPerWorker"] = 1
-            self.notes.append("note: one process a pod; remove processesPerWorker under a launcher")
+            self.notes.append(
+                "note: RANK counts pods; under a bare torchrun, remove processesPerWorker"
+            )
         if self.spec.get("processesPerWorker", 1) > 1 and not launches:
-            self.notes.append("note: RANK is unset with several processes; start them by torchrun")
+            self.notes.append("note: RANK is unset with several processes; use a bare torchrun")
 
     def _resources(self, resources: Object) -> None:
         for amounts in (resources.get("requests") or {}, resources.get("limits") or {}):

@@ -100,3 +100,18 @@ def test_what_cannot_be_converted_gets_one_line(text, message):
     done = lockstep("convert", "-", input=text)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "processes"),
+    [
+        ("torchrun train.py", None),
+        ("torchrun --node_rank=$RANK --nproc_per_node=8 train.py", 1),
+        ("python train.py --torchrun", 1),
+    ],
+)
+def test_a_command_that_needs_rank_keeps_it_on_several_gpus(command, processes):
+    document, *containers = pytorch_job()
+    for container in containers:
+        container |= {"args": [command], "resources": {"limits": {"nvidia.com/gpu": 8}}}
+    assert convert(document)[0].get("processesPerWorker") == processes

@@ -52,6 +52,23 @@ def test_the_last_report_of_a_short_script_is_in_the_status(start):
     }
 
 
+def test_a_forked_child_may_report_a_value_that_it_then_changes(start):
+    text = """
+    import multiprocessing, numpy
+    def train():
+        loss = numpy.array(2.5)
+        for _ in range(30):
+            lockstep.report(loss=loss)
+        loss *= 0
+    lockstep.report(step=0, total_steps=30)
+    child = multiprocessing.get_context("fork").Process(target=train)
+    child.start()
+    child.join()
+    """
+    progress = start(script(text)).finish().status["progress"]
+    assert progress == {"step": 30, "totalSteps": 30, "loss": 2.5, "metrics": {}}
+
+
 def test_a_failed_script_keeps_both_its_figures_and_its_last_words(start):
     text = 'lockstep.report(step=7); print("out of data"); sys.exit(3)'
     status = start(script(text, backoffLimit=0)).finish(1).status

@@ -214,7 +214,7 @@ def test_a_scripts_silence_is_a_hang_once(timeout, report, failures):
 
 def test_a_script_speaks_for_its_figures_but_not_for_the_jobs_result():
     world = running(workers=2, **COMMAND)
-    for report, shown in [(spoken(step=8), 8), (spoken((1, 0), 8), 8), (spoken(step=4), 4)]:
+    for report, shown in [(spoken(step=8), 8), (spoken((1, 0), 9), 8), (spoken(step=4), 4)]:
         world.know(report=report.model_copy(update={"phase": "Training"}))
         world.settle()
         assert world.status.progress.loss == 1 / shown

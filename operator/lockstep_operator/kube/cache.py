@@ -32,7 +32,7 @@ class PodRecord(NamedTuple):
     job_name: str
     worker: Worker
     retriable: bool
-    scrape_decided: bool
+    scrape: str | None
 
 
 @dataclass(slots=True)
@@ -103,7 +103,7 @@ class Cache:
         if (known and known.version >= version) or not (worker := views.worker_of(pod, owner[1])):
             return
         annotations = metadata.get("annotations", {})
-        marks = RETRIABLE not in annotations, names.SCRAPE_SWITCH in annotations
+        marks = RETRIABLE not in annotations, annotations.get(names.SCRAPE_SWITCH)
         record = PodRecord(name, metadata["uid"], version, owner[0], worker, *marks)
         self.pods.setdefault((namespace, owner[1]), {})[name] = record
         if known is None or known.worker != worker:

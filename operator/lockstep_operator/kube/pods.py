@@ -46,6 +46,7 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
     )
     try:
         _set_threads(trainer_of(pod), job.spec.processes)
+        _yield_to_privileges(trainer_of(pod))
     except (LookupError, TypeError, AttributeError, StopIteration):
         raise BadTemplate(
             "spec.template must be a pod template, such as"
@@ -70,6 +71,14 @@ def requests_of(container: Object) -> dict[str, Decimal]:
             if value.is_finite() and abs(value.adjusted()) < 30:
                 amounts[name] = value
     return amounts
+
+
+def _yield_to_privileges(container: Object) -> None:
+    """As RDMA setups ask for. The API server refuses them together with our default."""
+    context = container.get("securityContext") or {}
+    added = (context.get("capabilities") or {}).get("add") or ()
+    if context.get("privileged") or "CAP_SYS_ADMIN" in added:
+        container["securityContext"] = merge(context, {"allowPrivilegeEscalation": None})
 
 
 def _set_threads(container: Object, processes: int) -> None:

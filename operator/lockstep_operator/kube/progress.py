@@ -56,7 +56,9 @@ class ProgressPoller:
         # A leaver stays only while it is polled, so its job goes to the front of the line.
         urgent = any(member.leaving for member in job.status.bookkeeping.members)
         self._next_poll[job.uid] = 0 if urgent else now + _FASTEST_SECONDS
-        if _news_in(poll) == _news_in(record.poll):
+        # A script that is exiting takes this poll as the receipt for its last figures.
+        is_last = poll.report is not None and poll.report.reason == "Exiting"
+        if _news_in(poll) == _news_in(record.poll) and not is_last:
             its_turn = now - self._shown_at.get(job.uid, 0) >= jobs / PROGRESS_WRITES_PER_SECOND
             if poll == record.poll or not its_turn or self._allowance < 1:
                 return

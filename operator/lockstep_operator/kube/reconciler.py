@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from lockstep_api import API_VERSION, JOB_UID_LABEL, KIND
 from lockstep_api.job import Job
+from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
 from lockstep_api.text import tail
 from lockstep_operator.kube import companions, names, volumes
@@ -196,10 +197,7 @@ class Reconciler:
             outdated = pod.worker.incarnation < job.status.bookkeeping.gang
             if pod.retriable and (outdated or job.status.finished or job.spec.suspend):
                 await self._annotate(job, pod, {kueue.RETRIABLE: "false"})
-        # A script that never reports has no metrics, and would count as a target that is down.
-        reporter = record.poll.report and by_id.get(record.poll.report.worker or (-1, -1))
-        if reporter and not reporter.scrape_decided:
-            await self._annotate(job, reporter, names.SCRAPE)
+        await self._choose_scrape_target(job, by_id)
         # The roster first: the survivors are waiting for it.
         for action in sorted(actions, key=lambda action: not isinstance(action, Publish)):
             if isinstance(action, Publish):
@@ -219,6 +217,15 @@ class Reconciler:
                 self._cache.drop_job(record.key, job.uid)
         if any(isinstance(action, Create) for action in actions):
             await self._create(record, job, actions)
+
+    async def _choose_scrape_target(self, job: Job, pods: dict[WorkerId, PodRecord]) -> None:
+        """A script that never reports has no metrics, and would count as a target that is down."""
+        speaker = job.status.bookkeeping.speaker
+        if speaker and speaker in pods and pods[speaker].scrape is None:
+            for pod in pods.values():
+                if pod.scrape == "true":
+                    await self._annotate(job, pod, {names.SCRAPE_SWITCH: "false"})
+            await self._annotate(job, pods[speaker], names.SCRAPE)
 
     async def _create(self, record: JobRecord, job: Job, actions: list[Action]) -> None:
         record.refusal, record.unsure_of_pods = None, True

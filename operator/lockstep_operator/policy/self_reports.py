@@ -8,13 +8,15 @@ from lockstep_operator.policy.plan import Plan
 def absorb(plan: Plan) -> None:
     """Only this attempt speaks, and it may well have resumed from an earlier step."""
     crew = plan.crew()
+    ids = {worker.id for worker in crew}
     last_words = [worker.exit.report for worker in crew if worker.exit and worker.exit.report]
     for report in (*last_words, plan.facts.report):
-        if not (report and report.progress and report.worker in {worker.id for worker in crew}):
+        if not (report and report.progress and report.worker and report.worker in ids):
             continue
-        # Worker 0's figures stand, unless another has news.
-        shown, is_first = plan.status.progress, report.worker and not report.worker[0]
-        if is_first or shown is None or report.progress.step > shown.step:
+        speaker = plan.books.speaker
+        # The lowest worker that has spoken has the word, even after its exit.
+        if speaker is None or speaker[1] != report.worker[1] or report.worker <= speaker:
+            plan.books.speaker = report.worker
             reports.show(plan, report.progress)
             return
 

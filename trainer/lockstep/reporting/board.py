@@ -52,13 +52,15 @@ class Board(Collector):
     def __init__(self, settings: ReporterSettings) -> None:
         self._settings = settings
         self._heard: dict[object, tuple[Update, float]] = {}
+        self._departed: dict[int, Update] = {}
         self._recent: deque[tuple[float, int]] = deque()
         self.progress: Progress | None = None
 
     def take(self, source: object, update: Update) -> None:
         self._heard = self._heard | {source: (update, time.monotonic())}
         figures: dict[str, float] = {}
-        for one, _ in reversed(self._by_rank()):
+        updates = [*self._departed.values(), *(one for one, _ in self._heard.values())]
+        for one in sorted(updates, key=lambda one: (-(one.rank or 0), one.reported_at)):
             figures |= one.figures
         progress = _progress(figures)
         if progress.eta_seconds is None:
@@ -66,6 +68,9 @@ class Board(Collector):
         self.progress = progress
 
     def drop(self, source: object) -> None:
+        if source in self._heard:
+            update = self._heard[source][0]
+            self._departed[update.rank or 0] = update
         self._heard = {key: heard for key, heard in self._heard.items() if key is not source}
 
     @property
@@ -82,7 +87,7 @@ class Board(Collector):
         while len(recent) > 2 and now - recent[0][0] > _PACE_SECONDS:
             recent.popleft()
         (began, first), (ended, step) = recent[0], recent[-1]
-        if progress.total_steps is None or step <= first:
+        if progress.total_steps is None or step <= first or ended < began:
             return None
         return min(
             round(max(progress.total_steps - step, 0) * (ended - began) / (step - first)), 10**9

@@ -1,5 +1,6 @@
 """The script's side. It uses only the standard library, and lets no error of its own escape."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -9,7 +10,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
 VARIABLE = "LOCKSTEP_REPORTER"
@@ -24,32 +24,57 @@ _STACK_FRAMES = 12
 class _Reporter:
     def __init__(self, socket_path: str) -> None:
         self._path = socket_path
-        self._figures: dict[str, Any] = {}
+        self._unread: dict[str, Any] = {}
+        self._numbers: dict[str, float] = {}
+        self._calls: int | None = 0
         self._reported_at, self._thread_id = time.monotonic(), threading.get_ident()
         self._connection: socket.socket | None = None
         self._spawns: list[tuple[float, subprocess.Popen[bytes]]] = []
-        self._exiting = threading.Event()
+        self._exiting, self._read_all = threading.Event(), threading.Event()
+        # Two threads, since reading a tensor blocks for as long as its GPU hangs.
+        threading.Thread(target=self._keep_reading, name="lockstep-reader", daemon=True).start()
         self._sender = threading.Thread(target=self._keep_sending, name="lockstep", daemon=True)
         self._sender.start()
-        # Not atexit, which the children of multiprocessing skip.
-        threading.Thread(target=self._see_out, name="lockstep-exit", daemon=False).start()
+        atexit.register(self._see_out)
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, self._see_out, exitpriority=0)  # its children skip atexit
 
-    def note(self, figures: Mapping[str, Any]) -> None:
+    def note(self, step: Any, figures: dict[str, Any]) -> None:
+        """Calls count as steps until one is given."""
+        self._calls = self._calls + 1 if step is None and self._calls is not None else None
+        figures["step"] = self._calls or step
         for name, value in figures.items():
-            if value is not None and (name in self._figures or len(self._figures) < MAX_FIGURES):
-                # Reading a tensor here would make the loop wait for its GPU.
-                needs_detaching = getattr(value, "requires_grad", False)
-                self._figures[name] = value.detach() if needs_detaching else value
+            # Copied, as the loop may change it in place; not read, or it would wait for its GPU.
+            if hasattr(value, "detach"):
+                value = value.detach().clone() if value.numel() == 1 else None
+            elif type(value).__name__ == "ndarray":
+                value = value.item() if value.size == 1 else None
+            if value is not None and (name in self._unread or len(self._unread) < MAX_FIGURES):
+                self._unread[name] = value
         self._reported_at, self._thread_id = time.monotonic(), threading.get_ident()
 
     def _see_out(self) -> None:
-        threading.main_thread().join()
-        self._exiting.set()
-        self._sender.join(_EXIT_SECONDS)
+        if not self._exiting.is_set():
+            self._exiting.set()
+            self._sender.join(_EXIT_SECONDS)
+
+    def _keep_reading(self) -> None:
+        while not self._read_all.is_set():
+            last = self._exiting.is_set()
+            for name in list(self._unread):
+                with contextlib.suppress(Exception):
+                    number = float(self._unread.pop(name))
+                    if name[:64] in self._numbers or len(self._numbers) < MAX_FIGURES:
+                        self._numbers[name[:64]] = number
+            if last:
+                self._read_all.set()
+            self._exiting.wait(_SEND_SECONDS)
 
     def _keep_sending(self) -> None:
         while True:
             last = self._exiting.is_set()
+            if last:
+                self._read_all.wait(1)
             try:
                 self._send(last)
             except Exception:
@@ -63,13 +88,10 @@ class _Reporter:
 
     def _send(self, last: bool) -> None:
         connection = self._connection = self._connection or self._connect()
-        reported_at, numbers = self._reported_at, {}
-        for name, value in self._figures.copy().items():
-            with contextlib.suppress(Exception):
-                numbers[str(name)[:64]] = float(value)
+        reported_at = self._reported_at
         message = {
             "rank": os.environ.get("RANK", ""),
-            "figures": numbers,
+            "figures": self._numbers.copy(),
             "reportedAt": reported_at,
             "stack": self._stack() if time.monotonic() - reported_at > 0.5 else "",
             "last": last,
@@ -134,7 +156,6 @@ def report(step: Any = None, **figures: Any) -> None:
                 return
             _reporter = _Reporter(json.loads(os.environ[VARIABLE])["socket"])
             os.register_at_fork(after_in_child=_forget_after_fork)
-        figures["step"] = step
-        _reporter.note(figures)
+        _reporter.note(step, figures)
     except Exception:
         return
