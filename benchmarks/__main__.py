@@ -6,7 +6,13 @@ import tempfile
 from pathlib import Path
 
 NAMES = [
+    "throughput",
+    "checkpoint",
+    "startup",
+    "growth",
+    "crowd",
     "recovery",
+    "loss_plot",
     "goodput",
     "soak",
     "pod_loss",

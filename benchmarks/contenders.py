@@ -3,12 +3,9 @@
 import contextlib
 import os
 import signal
-import subprocess
 import time
 
-import psutil
-
-from benchmarks.launch import environment, torchrun_command
+from benchmarks import launch
 from tests.harness.chaos import commits
 from tests.harness.jobs import train
 from tests.harness.local import Run
@@ -40,24 +37,9 @@ def lockstep(folder, megabytes):
 
 @contextlib.contextmanager
 def torchrun(folder, megabytes):
-    folder.mkdir(parents=True)
     script = ROOT / "benchmarks/workload.py"
-    command, env = (
-        torchrun_command(RANKS, "--max-restarts=1000", script, megabytes),
-        environment(folder),
-    )
-    # With a shared store, restarted gloo ranks read their dead predecessors' addresses.
-    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen(command, env=env, stdout=log, stderr=subprocess.STDOUT)
-    try:
+    with launch.torchrun(folder, RANKS, "--max-restarts=1000", script, megabytes):
         yield None
-    finally:
-        process.suspend()
-        for one in [*process.children(recursive=True), process]:
-            with contextlib.suppress(psutil.Error):
-                one.kill()
-        process.wait()
 
 
 def wait_for_steps(folder, count):

@@ -1,16 +1,13 @@
-"""Starts a peer under torchrun, with the settings that Lockstep's own ranks get."""
+"""Starts a peer under torchrun with the settings of Lockstep's own ranks, and words a result."""
 
+import contextlib
 import os
-import subprocess
 import sys
+from statistics import median
+
+import psutil
 
 from tests.harness.tools import ROOT
-
-
-def torchrun_command(ranks, *arguments):
-    options = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    return [*launcher, *options, *map(str, arguments)]
 
 
 def environment(folder):
@@ -20,13 +17,38 @@ def environment(folder):
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+        # With a shared store, restarted gloo ranks read their dead predecessors' addresses.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
 
 
-def torchrun(folder, ranks, module, *arguments):
+def family_of(process):
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def torchrun(folder, ranks, *arguments):
+    """Gives the launcher's process, and ends it and its workers afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
-    command = torchrun_command(ranks, "-m", module, *arguments)
-    done = subprocess.run(
-        command, env=environment(folder), cwd=folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    options = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command, env = [*launcher, *options, *map(str, arguments)], environment(folder)
+    with (folder / "log").open("w") as log:
+        process = psutil.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
+    try:
+        yield process
+    except BaseException:
+        print((folder / "log").read_text()[-3000:])
+        raise
+    finally:
+        with contextlib.suppress(psutil.Error):
+            process.suspend()
+            for one in reversed(family_of(process)):
+                with contextlib.suppress(psutil.Error):
+                    one.kill()
+        process.wait()
+
+
+def spread(values, form=".2f"):
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

@@ -1,5 +1,6 @@
 """The stall when one of 3 pods is deleted, beside an Indexed Job with torchrun, on two nodes."""
 
+import contextlib
 import itertools
 import time
 from statistics import median
@@ -46,7 +47,7 @@ def lockstep(namespace, folder, image, elastic):
     return "lockstep.dev/worker=1"
 
 
-def indexed_job(namespace, folder, image, elastic):
+def indexed_job(namespace, folder, image, elastic, rendezvous=None):
     """Tuned to recover quickly: no DNS, short heartbeats, restarts in place."""
     (folder / "workload.py").write_text(WORKLOAD)
     index = "batch.kubernetes.io/job-completion-index"
@@ -58,12 +59,13 @@ def indexed_job(namespace, folder, image, elastic):
     address = namespace.create("services", {"metadata": {"name": "host"}, "spec": service})["spec"][
         "clusterIP"
     ]
-    command = (
-        f"exec torchrun --nnodes={'2:3' if elastic else 3} --max-restarts=100"
-        f" --rdzv-backend=c10d --rdzv-id=job --rdzv-endpoint={address}:29400"
+    rendezvous = rendezvous or (
+        f"--nnodes={'2:3' if elastic else 3} --max-restarts=100"
+        " --rdzv-backend=c10d --rdzv-id=job --rdzv-endpoint=ADDRESS:29400"
         " --rdzv-conf=last_call_timeout=1,keep_alive_interval=1"
-        ",is_host=$((JOB_COMPLETION_INDEX == 0)) --local-addr=$(hostname -i) /shared/workload.py 3"
+        ",is_host=$((JOB_COMPLETION_INDEX == 0)) --local-addr=$(hostname -i)"
     )
+    command = f"exec torchrun {rendezvous.replace('ADDRESS', address)} /shared/workload.py 3"
     pod = pod_spec(folder, image=image, command=["sh", "-c", command]) | {
         "restartPolicy": "OnFailure"
     }
@@ -91,27 +93,36 @@ def wait_until_steady(folder):
     wait_for(steady, "steady training", 300)
 
 
-def measure(cluster, folder, contender, elastic):
-    """Each deletion is a job's first: the Job controller backs off more after each one."""
+@contextlib.contextmanager
+def arena(cluster, folder):
+    """A new namespace, and a folder that its pods can write."""
     folder.mkdir()
     folder.chmod(0o777)
     (folder / "commits").touch()
     (folder / "commits").chmod(0o666)
     namespace = cluster.kube.namespace()
     wait_for(lambda: namespace.list("serviceaccounts"), "the service account")
-    selector = contender(namespace, folder, cluster.images["trainer"], elastic)
-    wait_until_steady(folder)
-    (victim,), seen = filter(is_live, namespace.list("pods", selector)), len(commits(folder))
-    namespace.delete_pod(victim)
-    name = victim["metadata"]["name"]
-    wait_for(
-        lambda: time.sleep(1) or not cluster.kube.get(namespace.path("pods", name)), "its end", 180
-    )
-    time.sleep(8)
-    wait_until_steady(folder)
-    times = [at for _, _, at in commits(folder)[seen - 1 :]]
+    yield namespace
     namespace.kubectl("delete", "tj,job", "--all")
     wait_for(lambda: time.sleep(1) or not namespace.list("pods"), "the clean-up", 180)
+
+
+def measure(cluster, folder, contender, elastic):
+    """Each deletion is a job's first: the Job controller backs off more after each one."""
+    with arena(cluster, folder) as namespace:
+        selector = contender(namespace, folder, cluster.images["trainer"], elastic)
+        wait_until_steady(folder)
+        (victim,), seen = filter(is_live, namespace.list("pods", selector)), len(commits(folder))
+        namespace.delete_pod(victim)
+        name = victim["metadata"]["name"]
+        wait_for(
+            lambda: time.sleep(1) or not cluster.kube.get(namespace.path("pods", name)),
+            "its end",
+            180,
+        )
+        time.sleep(8)
+        wait_until_steady(folder)
+        times = [at for _, _, at in commits(folder)[seen - 1 :]]
     return sum(gap for a, b in itertools.pairwise(times) if (gap := b - a) > 0.15)
 
 

@@ -82,7 +82,8 @@ def sampled(folder, ranks):
 
 
 def replicated(folder, ranks):
-    torchrun(folder, ranks, "benchmarks.sharded_head")
+    with torchrun(folder, ranks, "-m", "benchmarks.sharded_head") as process:
+        assert process.wait() == 0
 
 
 def main(folder):

@@ -16,29 +16,44 @@ from torch.utils.data import TensorDataset
 BATCH = 48
 
 
-def model_and_data(megabytes):
+def model_and_data(megabytes, batches=100):
     """Weights and momentum together take that much."""
     width = round((megabytes * 1e6 / 8) ** 0.5)
     model = nn.Sequential(
         nn.Linear(16, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4)
     )
-    inputs = torch.randn(100 * BATCH, 16)
+    inputs = torch.randn(batches * BATCH, 16)
     return model, TensorDataset(inputs, inputs[:, :4].argmax(1))
 
 
-def finished(step):
+def finished(step, loss):
+    if os.environ["RANK"] == "0" and (losses := Path(os.environ["SHARED"], "losses")).exists():
+        with losses.open("a") as log:
+            log.write(f"{time.monotonic()} {loss}\n")
     with Path(os.environ["SHARED"], "commits").open("a") as log:
         log.write(f"{os.getpid()} {step} {time.monotonic()}\n")
     time.sleep(float(os.environ.get("PAUSE", 0)))
 
 
-def build(megabytes):
+def build(megabytes, batches=100):
     import lockstep
 
-    model, data = model_and_data(megabytes)
-    return lockstep.Recipe(
-        model=model, train_data=data, on_step=lambda context: finished(context.step)
-    )
+    model, data = model_and_data(megabytes, batches)
+    ends = []
+
+    def on_step(context):
+        finished(context.step, context.metrics["loss"])
+        ends[:] = [time.monotonic()]
+
+    def note_gap(*_):
+        """From the end of a step to the next forward pass, which is where a save stalls."""
+        for end in ends:
+            with Path(os.environ["SHARED"], "gaps").open("a") as log:
+                log.write(f"{time.monotonic() - end}\n")
+
+    if "GAPS" in os.environ:
+        model.register_forward_pre_hook(note_gap)
+    return lockstep.Recipe(model=model, train_data=data, on_step=on_step)
 
 
 def usual_loop(megabytes):
@@ -58,9 +73,10 @@ def usual_loop(megabytes):
             step % 100 * BATCH + torch.arange(dist.get_rank(), BATCH, dist.get_world_size())
         ]
         optimizer.zero_grad()
-        nn.functional.cross_entropy(wrapped(inputs), targets).backward()
+        loss = nn.functional.cross_entropy(wrapped(inputs), targets)
+        loss.backward()
         optimizer.step()
-        finished(step := step + 1)
+        finished(step := step + 1, loss.item())
         if dist.get_rank() == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), path.with_suffix(".tmp"))
             path.with_suffix(".tmp").replace(path)

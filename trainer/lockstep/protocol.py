@@ -174,6 +174,8 @@ class RankStanding(Record):
 
 class Standing(Record):
     kind: Literal["standing"] = "standing"
+    routine: bool = False
+    """A heartbeat with no news. The leader looks at those together, on its own beat."""
     ranks: list[RankStanding]
     leaving_seconds: float | None = None
     """Set once it has been told to stop."""

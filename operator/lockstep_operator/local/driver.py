@@ -29,6 +29,8 @@ from lockstep_operator.policy.model import (
 
 _TICK_SECONDS = 0.05
 _POLL_SECONDS = 0.2
+# While training is steady, the cores are better left to it.
+_STEADY_SECONDS = 0.25
 
 
 class Observer(Protocol):
@@ -63,13 +65,18 @@ class LocalDriver:
             poller = asyncio.create_task(self._keep_polling())
             try:
                 while not self._reconcile(launcher):
-                    await asyncio.sleep(_TICK_SECONDS)
+                    await asyncio.sleep(_STEADY_SECONDS if self._is_steady() else _TICK_SECONDS)
             finally:
                 poller.cancel()
                 for worker in self.workers.values():
                     worker.process.end()
                 launcher.close()
         return self.job.status
+
+    def _is_steady(self) -> bool:
+        report = self._poll.report
+        at_work = self.job.spec.train and report and report.phase == "Training"
+        return bool(at_work) and self.job.status.state == "Running"
 
     def _reconcile(self, launcher: Launcher) -> bool:
         """Whether the job is over and its processes are gone."""
@@ -124,4 +131,4 @@ class LocalDriver:
                         await polling.get((HOST, worker.http_port), READY_PATH) is not None
                     )
             self._poll = await polling.poll(self.job, [w.view() for w in self.workers.values()])
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(2 * _STEADY_SECONDS if self._is_steady() else _POLL_SECONDS)

@@ -73,7 +73,7 @@ class Agent:
         self._outcome: Outcome | None = None
         self._leaving_since: float | None = None
         self._released = False
-        self._changed = asyncio.Event()
+        self._changed, self._done = asyncio.Event(), asyncio.Event()
         self._commentary = Commentary()
 
     async def run(self) -> Report:
@@ -89,8 +89,7 @@ class Agent:
         async with asyncio.TaskGroup() as tasks:
             ranks = [tasks.create_task(slot.run()) for slot in self.slots]
             chores = [tasks.create_task(self._beat()), tasks.create_task(self._lead(tasks))]
-            while not self._is_done():
-                await asyncio.sleep(0.02)
+            await self._done.wait()
             await self._stop_ranks(ranks)
             if self._leader:
                 await self._leader.hand_off()
@@ -101,6 +100,10 @@ class Agent:
         if not self.summary.outcome:
             report = report.model_copy(update={"phase": "Left", "reason": "Left", "message": ""})
         return report
+
+    def _check_if_done(self) -> None:
+        if self._is_done():
+            self._done.set()
 
     def _is_done(self) -> bool:
         # Its release may come before its SIGTERM, and an exit before that would look like a crash.
@@ -157,6 +160,7 @@ class Agent:
                     break
                 self._heard_at = time.monotonic()
                 self._obey(message)
+                self._check_if_done()
         if channel is self._uplink:
             self._uplink = None
 
@@ -192,7 +196,13 @@ class Agent:
                 self._uplink.send(message)
             return
         if isinstance(message, Figures):
-            self._figures = message
+            before, self._figures = self._figures, message
+            if (
+                before
+                and before.round == message.round
+                and before.progress.step > before.first_step
+            ):
+                return  # the next heartbeat is soon enough
         elif isinstance(message, Notice):
             self._notices = [*self._notices, message.text][-MAX_NOTICES:]
         elif isinstance(message, Finished):
@@ -204,18 +214,20 @@ class Agent:
 
     async def _beat(self) -> None:
         while True:
-            await next_heartbeat(self._changed)
+            news = await next_heartbeat(self._changed)
             if self._uplink:
-                self._uplink.send(self._standing())
+                self._uplink.send(self._standing(routine=not news))
+            self._check_if_done()
             reap_orphans()
 
-    def _standing(self) -> Standing:
+    def _standing(self, *, routine: bool) -> Standing:
         # One may count nothing and still be fatal, so each is sent at least once.
         incidents = [incident for slot in self.slots for incident in slot.incidents]
         for slot in self.slots:
             slot.incidents = [one for one in slot.incidents if one.key > self.ledger.incident]
         leaving = self._leaving_since and time.monotonic() - self._leaving_since
         return Standing(
+            routine=routine,
             ranks=[slot.standing() for slot in self.slots],
             leaving_seconds=math.inf if self._released else leaving,
             ledger=self.ledger,

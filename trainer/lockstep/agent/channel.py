@@ -13,12 +13,14 @@ HEARTBEAT_SECONDS = 0.25
 SILENCE_SECONDS = 5.0
 
 
-async def next_heartbeat(changed: asyncio.Event) -> None:
-    """Returns early when something has changed."""
+async def next_heartbeat(changed: asyncio.Event) -> bool:
+    """Returns early when something has changed, and says whether it did."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(HEARTBEAT_SECONDS):
             await changed.wait()
+    early = changed.is_set()
     changed.clear()
+    return early
 
 
 class Channel:

@@ -35,6 +35,7 @@ class Leader:
         self._heard_at: dict[WorkerId, float] = {}
         self._unheard: set[WorkerId] = set()
         self._order: Order | None = None
+        self._puts = b""
         self._changed = asyncio.Event()
         self._steering = tasks.create_task(self._steer())
 
@@ -86,19 +87,26 @@ class Leader:
         try:
             async for message in channel.messages(SILENCE_SECONDS):
                 if isinstance(message, Put):
-                    self._tell_all(message)
+                    self._relay(message)
                 elif isinstance(message, Standing):
                     self._coordinator.note(message)
                     self._standings[worker], self._heard_at[worker] = message, time.monotonic()
+                    if worker in self._unheard or not message.routine:
+                        self._changed.set()
                     self._unheard.discard(worker)
-                    self._changed.set()
         finally:
             del self._channels[worker]
             self._standings.pop(worker, None)
             channel.close()
 
-    def _tell_all(self, message: AnyMessage) -> None:
-        line = protocol.encode(message)
+    def _relay(self, put: Put) -> None:
+        """Those that arrive together leave together, or N ranks would cost N squared writes."""
+        if not self._puts:
+            asyncio.get_running_loop().call_soon(self._tell_all)
+        self._puts += protocol.encode(put)
+
+    def _tell_all(self, *messages: AnyMessage) -> None:
+        line, self._puts = b"".join([self._puts, *map(protocol.encode, messages)]), b""
         for channel in self._channels.values():
             channel.send(line)
 

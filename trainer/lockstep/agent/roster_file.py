@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lockstep_api.roster import ROSTER_VERSION, Roster
 
-_POLL_SECONDS = 0.03
+_POLL_SECONDS = 0.05
 
 
 async def watch_roster(path: Path) -> AsyncIterator[Roster]:

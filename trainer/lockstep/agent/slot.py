@@ -160,7 +160,7 @@ class Slot:
     async def _watch(self) -> None:
         process, running_at = self._process, time.monotonic()
         while not self._condemned:
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.25)
             if not process.is_stopped():
                 running_at = time.monotonic()
             vitals = self._vitals(running_at)
@@ -206,6 +206,7 @@ class Slot:
             if order.round.writer == self.rank:
                 standing.last_wrote = order.round.number
             self.send(Start(round=order.round, rank=self.rank))
+            self._owner.changed()  # or an early fault would find it still counted as ready
         if standing.state != "seated":
             return
         if standing.round != order.running:

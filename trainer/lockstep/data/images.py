@@ -14,8 +14,8 @@ from lockstep.errors import BadInput
 
 _ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _VALIDATION_NAMES = ("val", "valid", "validation", "test")
-_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-_DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+_MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
+_DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 
 Box = tuple[float, float, float, float]
 
@@ -61,13 +61,15 @@ def _centre_box(width: int, height: int, share: float) -> Box:
 def _open_rgb(path: str) -> Image.Image:
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+            file.load()
+            ImageOps.exif_transpose(file, in_place=True)
+            image: Image.Image = file
             if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(white, image.convert("RGBA"))
-            return image.convert("RGB")
+            return image if image.mode == "RGB" else image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         # An I/O error has a number, may pass, and is retried like any failure.
         if getattr(error, "errno", None) and not isinstance(error, FileNotFoundError):
@@ -92,8 +94,8 @@ class ImageFiles(Labelled):
         image = image.resize((self._size, self._size), Image.Resampling.BILINEAR, box)
         if self._crop is None and random.random() < 0.5:
             image = ImageOps.mirror(image)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
-        return (pixels - _MEAN) / _DEVIATION, int(self.labels[index])
+        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        return torch.from_numpy((pixels - _MEAN) / _DEVIATION), int(self.labels[index])
 
 
 def image_folder(root: Path, size: int, *, augment: bool) -> Splits:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import os
 import re
 import sys
 import threading
@@ -30,7 +31,7 @@ NCCL_SETTINGS = {
 }
 
 # The agents decide what is a hang, so a formed group never times out by itself.
-_NEVER = timedelta(days=20)
+NEVER = timedelta(days=20)
 _FRAME_BYTES = 512
 _GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNORECASE)
 
@@ -44,6 +45,31 @@ def is_group_error(error: BaseException) -> bool:
 
 def backend_for(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
+
+
+@contextlib.contextmanager
+def _starting_patient_threads(device: torch.device) -> Iterator[None]:
+    """Threads that are started in here do not preempt others when they wake up.
+
+    gloo's socket thread would preempt a sender that holds its lock, and then spin on that lock.
+    """
+    if (
+        sys.platform != "linux"
+        or device.type != "cpu"
+        or os.sched_getscheduler(0) != os.SCHED_OTHER
+    ):
+        yield
+        return
+    _schedule_as(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        _schedule_as(os.SCHED_OTHER)
+
+
+def _schedule_as(policy: int) -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 class Group:
@@ -60,7 +86,7 @@ class Group:
         self._stores = [RelayedStore(self.signals, send)]
         self._others, excepthook = sockets.open_sockets(), sys.excepthook
         self.signals.on_unblock(self._unblock)
-        with self.waiting():
+        with self.waiting(), _starting_patient_threads(self.device):
             on_gpu = self.device.type == "cuda"
             if on_gpu:
                 self._stores.append(self._native_store(self._stores[0]))
@@ -70,12 +96,12 @@ class Group:
                     store=self._stores[-1],
                     rank=self.rank,
                     world_size=self.size,
-                    timeout=_NEVER if on_gpu else patience,
+                    timeout=NEVER if on_gpu else patience,
                     device_id=self.device if on_gpu else None,
                 )
             finally:
                 sys.excepthook = excepthook  # torch wraps it again with every group
-            c10d._set_pg_timeout(_NEVER)
+            c10d._set_pg_timeout(NEVER)
             self._sockets = sockets.open_sockets() - self._others
 
     def _native_store(self, relayed: dist.Store) -> dist.Store:

@@ -15,6 +15,13 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "lamb": Lamb,
 }
 _NOT_ARGUMENTS = {"name", "bias_lr_multiplier", "bias_decay_multiplier"}
+# Not SGD, whose fused form fails on a parameter that gets its first gradient late.
+_FUSED = ("adam", "adamw")
+
+
+def _can_fuse(model: nn.Module) -> bool:
+    dense = not any(getattr(module, "sparse", False) for module in model.modules())
+    return dense and all(parameter.is_floating_point() for parameter in model.parameters())
 
 
 def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
@@ -24,6 +31,8 @@ def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
     arguments = {name: v for name, v in spec if v is not None and name not in _NOT_ARGUMENTS}
     if spec.betas:
         arguments["betas"] = tuple(spec.betas)
+    if spec.name in _FUSED and _can_fuse(model):
+        arguments["fused"] = True
     optimizer = _OPTIMIZERS[spec.name]([weights, biases], **arguments)
     optimizer.param_groups[1]["lr"] *= spec.bias_lr_multiplier
     optimizer.param_groups[1]["weight_decay"] *= spec.bias_decay_multiplier

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lockstep import packing
 from lockstep.group.signals import RoundSignals
 from lockstep.runs import checkpoints, fences
 from lockstep.runs.fences import Author
 from lockstep.runs.folder import Folder
 from lockstep.runs.lane import Lane
+from lockstep.runs.staging import Staging
 
 _RETRY_SECONDS = 2
 # Counted from the writer's own part, so this need cover only the difference between ranks.
@@ -27,7 +27,7 @@ class PartWriter:
     ) -> None:
         self._folder, self._author, self._signals, self._notice = folder, author, signals, notice
         self._snapshots: list[tuple[int, dict[str, Any]]] = []
-        self._told = ""
+        self._staging, self._told = Staging(), ""
         self._lane = Lane(self._write, _RETRY_SECONDS, self._tell_trouble)
 
     def _tell_trouble(self) -> None:
@@ -39,7 +39,7 @@ class PartWriter:
         """Returns once the part is copied. A copy that could not be written yet gives way."""
         if not self._lane.error:
             self._lane.settle()
-        self._snapshots = [(step, packing.map_tensors(part, packing.cpu_copy))]
+        self._snapshots = [(step, self._staging.copy(part))]
         self._lane.wake()
 
     def _write(self) -> None:
@@ -50,6 +50,7 @@ class PartWriter:
         path = checkpoints.part_path(checkpoints.Checkpoint(step, term).path, self._signals.rank)
         checkpoints.write(self._folder, path, step, part)
         snapshots.clear()
+        self._staging.give_back(part)
 
     def flush(self) -> Exception | None:
         self._lane.wake()

@@ -18,6 +18,7 @@ from lockstep.runs.folder import Folder
 from lockstep.runs.journal import Journal
 from lockstep.runs.lane import Lane
 from lockstep.runs.occupancy import Occupancy
+from lockstep.runs.staging import Staging
 from lockstep_api.job import Assignment
 
 Export = Callable[[], dict[str, Any]]
@@ -25,6 +26,7 @@ Sleep = Callable[[float], None]
 
 _DEFAULT_SAVE_SECONDS = 300
 _RETRY_SECONDS = 2
+_FLUSH_SECONDS = 0.1
 _RESULT = "result.json"
 
 
@@ -48,7 +50,8 @@ class Writer:
         self._files: dict[str, bytes] = {}
         self._snapshot: _Snapshot | None = None
         self._saves, self._told = Saves(), Saves()
-        self._saved_clock = time.monotonic()
+        self._saved_clock, self._logged_clock = time.monotonic(), 0.0
+        self.staging = Staging()
         self._read_error: Exception | None = None
         self._retired = False
         # Two threads, so that a long save does not hold up best.pt, for which training waits.
@@ -100,7 +103,8 @@ class Writer:
 
     def log(self, entry: dict[str, Any]) -> None:
         self._journal.add(entry)
-        if not self._folder.is_remote:
+        if not self._folder.is_remote and time.monotonic() - self._logged_clock >= _FLUSH_SECONDS:
+            self._logged_clock = time.monotonic()
             self._file_lane.wake()
 
     def log_images(self, step: int, images: torch.Tensor) -> None:
@@ -112,7 +116,9 @@ class Writer:
         self._journal.add_images(step, images)
 
     def queue_weights(self, name: str, weights: dict[str, Any]) -> None:
-        self._queue(name, packing.to_bytes(packing.map_tensors(weights, lambda _, t: t.cpu())))
+        self._queue(
+            name, packing.to_bytes(packing.map_tensors(weights, lambda _, t: t.cpu().contiguous()))
+        )
 
     def settle(self) -> None:
         """Waits for the log and the queued files, unless the store is known to be in trouble."""
@@ -138,7 +144,7 @@ class Writer:
             return
         if not (self._save_lane.error or self._file_lane.error):
             self._save_lane.settle()
-        snapshot = _Snapshot(step, packing.map_tensors(export(), packing.cpu_copy), await_parts)
+        snapshot = _Snapshot(step, self.staging.copy(export()), await_parts)
         with self._lock:
             self._snapshot, self._saves.begun_step = snapshot, step
         self._saved_clock = time.monotonic()
@@ -236,6 +242,7 @@ class Writer:
             self._saves.saved_step, self._saves.saved_at = step, time.time()
             if self._snapshot is snapshot:
                 self._snapshot = None
+        self.staging.give_back(snapshot.state)
 
     def _describe(self, error: Exception) -> str:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -60,7 +60,8 @@ def _index_at_once(data: Dataset[Any], indices: Indices) -> list[torch.Tensor] |
     if type(data) is Subset:
         return _index_at_once(data.dataset, np.array([data.indices[i] for i in indices.tolist()]))
     if type(data) is TensorDataset:
-        return [tensor[torch.from_numpy(indices)] for tensor in data.tensors]
+        rows = torch.from_numpy(indices)
+        return [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
     return data.batch(indices) if type(data) is ArrayImages else None
 
 
@@ -103,7 +104,31 @@ def load(
         yield batch._replace(data=_to_device(batch.data, device)) if on_gpu else batch
 
 
-def training_batches(state: "TrainingState", rank: int, ranks: int) -> Generator[Batch, None, None]:
+class Batches:
+    """Can fetch the next one early, while the ranks or the GPU finish a step."""
+
+    def __init__(self, source: Generator[Batch, None, None], *, may_run_ahead: bool) -> None:
+        self._source, self._may_run_ahead = source, may_run_ahead
+        self._ahead: Batch | Exception | None = None
+
+    def fetch_ahead(self) -> None:
+        if self._may_run_ahead and self._ahead is None:
+            try:
+                self._ahead = next(self._source, None)
+            except Exception as error:
+                self._ahead = error  # it belongs to the next step, and must not undo this one
+
+    def take(self) -> Batch:
+        batch, self._ahead = self._ahead, None
+        if isinstance(batch, Exception):
+            raise batch
+        return next(self._source) if batch is None else batch
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def training_batches(state: "TrainingState", rank: int, ranks: int) -> Batches:
     plan, first = state.plan, state.books.step + 1
 
     def requests() -> Iterator[Request]:
@@ -116,4 +141,6 @@ def training_batches(state: "TrainingState", rank: int, ranks: int) -> Generator
                     yield Request(epoch, plan.batch(step)[:1], counts=False)
 
     fetcher = Fetcher(state.recipe.train_data, state.recipe.collate, state.train.seed)
-    return load(fetcher, requests(), state.train.loader_workers, state.device)
+    source = load(fetcher, requests(), state.train.loader_workers, state.device)
+    # on_step may change what the data set gives next.
+    return Batches(source, may_run_ahead=state.recipe.on_step is None)

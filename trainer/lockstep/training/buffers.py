@@ -41,6 +41,13 @@ class Buffers:
     def assign(self, encoded: Tensor | None) -> None:
         if encoded is None or not self._places:
             return
-        for buffer, piece in zip(self._current(), encoded.split(self._lengths), strict=True):
-            value = piece if buffer.dtype == piece.dtype else piece.byte().view(buffer.dtype)
-            buffer.copy_(value.view(buffer.shape))
+        buffers = self._current()
+        values = [
+            (piece if buffer.dtype == piece.dtype else piece.byte().view(buffer.dtype))
+            for buffer, piece in zip(buffers, encoded.split(self._lengths), strict=True)
+        ]
+        shaped = [
+            v if v.dim() == b.dim() else v.view(b.shape)
+            for v, b in zip(values, buffers, strict=True)
+        ]
+        torch._foreach_copy_(buffers, shaped)

@@ -12,7 +12,7 @@ from lockstep.nn.margin_head import deferred_weights, heads_in
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
-from lockstep.recipes import load_recipe
+from lockstep.recipes import BUILT_IN, load_recipe
 from lockstep.training import seeds
 from lockstep.training.plan import Plan
 from lockstep.training.state import TrainingState
@@ -42,9 +42,27 @@ def build_state(train: Train, device: torch.device) -> TrainingState:
     for module in (recipe.model, recipe.evaluation_model, *recipe.state.values()):
         if isinstance(module, nn.Module):
             module.to(device)
+    if _suits_channels_last(recipe, train, device):
+        use_channels_last(recipe.model)
     if not recipe.model.training:
         recipe.model.train()
     return TrainingState(recipe, plan, _optimizer(recipe, train), device)
+
+
+def _suits_channels_last(recipe: Recipe, train: Train, device: torch.device) -> bool:
+    """Only where no code of the user's could call `view` on such a tensor."""
+    if device.type == "cuda" and train.precision == "fp32":
+        return False  # cuDNN gains from it in half precision only
+    functions = recipe.loss, recipe.on_step, recipe.optimizer, recipe.score, recipe.sample
+    classes = {type(module).__module__ for module in recipe.model.modules()}
+    known = all(name.startswith(("torch.nn.modules.", "lockstep.")) for name in classes)
+    return train.recipe in BUILT_IN or (known and not any(functions))
+
+
+def use_channels_last(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
 
 
 def _count(data: object, name: str) -> int:

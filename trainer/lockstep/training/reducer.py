@@ -8,7 +8,7 @@ waits for the device once.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lockstep.errors import BadInput
+from lockstep.group.exchange import Exchange
 from lockstep.group.group import Group
 from lockstep.training.buffers import Buffers
 from lockstep.training.objective import MAX_FIGURES
@@ -98,6 +99,9 @@ class Reducer:
         *early, last = _sort_into_buckets(shared)
         self._buckets = [_Bucket(members, group.device) for members in early]
         self._buckets.append(_Bucket(last, group.device, tail=sum(sizes)))
+        last_flat = self._buckets[-1].flat
+        direct = not self._alone and Exchange.pays_off(last_flat, group)
+        self._exchange = Exchange(last_flat, group) if direct else None
         self._sums, self._flags, self._shared_buffers = self._buckets[-1].tail.split(sizes)
         self._readable = self._buckets[-1].tail[: sizes[0] + sizes[1]]
         self._zero = torch.zeros((), dtype=torch.float64, device=group.device)
@@ -113,6 +117,8 @@ class Reducer:
     def arm(self) -> None:
         """The next backward pass is the step's last, so full buckets may leave during it."""
         self._armed = True
+        if self._exchange:
+            self._exchange.listen()
         for bucket in self._buckets:
             bucket.missing = len(bucket.parameters)
 
@@ -140,7 +146,7 @@ class Reducer:
         work: dist.Work = dist.all_reduce(flat, async_op=True)
         return work
 
-    def finish(self, tally: Tally, *, save: bool) -> Reduced:
+    def finish(self, tally: Tally, *, save: bool, meanwhile: Callable[[], None]) -> Reduced:
         """Returns only if the host has seen every collective end with the round not aborted."""
         self._armed = False
         own = [p.grad for p in self._shards if p.grad is not None]
@@ -148,13 +154,20 @@ class Reducer:
             self._sums[MAX_FIGURES:] = self._norm(own).square()
         self._write_tail(tally, save)
         with self._group.waiting():
+            while len(self._works) < len(self._buckets) - bool(self._exchange or self._alone):
+                self._launch_next()
+            if self._exchange:
+                self._buckets[-1].fill()
+                self._exchange.send()
+        meanwhile()
+        with self._group.waiting():
+            if self._exchange:
+                self._exchange.finish()
+            while self._works:
+                self._works.pop(0).wait()
             if self._alone:
                 gradients = [p.grad for p in self._parameters if p.grad is not None]
             else:
-                while len(self._works) < len(self._buckets):
-                    self._launch_next()
-                while self._works:
-                    self._works.pop(0).wait()
                 gradients = [bucket.gradients for bucket in self._buckets if bucket.parameters]
             # On a GPU the waits above only order the streams. This is where the host waits.
             *tail, norm = torch.cat([self._readable, self._norm(gradients)]).tolist()

@@ -1,5 +1,7 @@
 """When the loop saves, and who takes part: the writer alone, or every rank with its part."""
 
+import time
+
 from lockstep.group.group import Group
 from lockstep.nn.shards import Place
 from lockstep.pulse import Activity
@@ -9,6 +11,8 @@ from lockstep.training import parting
 from lockstep.training.state import TrainingState
 
 _RETRY_SECONDS = 2
+# Until then a recovery needs the cores, and the optimizer may have no state yet.
+_SETTLED_SECONDS = 1
 
 
 class Saver:
@@ -16,6 +20,7 @@ class Saver:
 
     def __init__(self, state: TrainingState, group: Group, writer: Writer | None) -> None:
         self._state, self._group, self._writer = state, group, writer
+        self._began = time.monotonic()
 
     def is_overdue(self) -> bool:
         """Only the writer's clock counts. Its wish travels with the step's collective."""
@@ -25,7 +30,15 @@ class Saver:
         every = self._state.train.checkpoint.every_steps
         if due := agreed or bool(every and self._state.books.step % every == 0):
             self.save()
+        elif self._writer and not self._writer.staging.is_used:
+            self._prepare(self._writer)
         return due
+
+    def _prepare(self, writer: Writer) -> None:
+        state = self._state
+        if not state.parted and time.monotonic() - self._began > _SETTLED_SECONDS:
+            tensors = {"model": state.model.state_dict(), "optimizer": state.optimizer.state_dict()}
+            writer.staging.reserve(tensors)
 
     def save(self) -> None:
         if self._writer:

@@ -1,7 +1,6 @@
 """One training step. Nothing lasting changes before its commit."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from lockstep.group.group import Group
 from lockstep.recipe import StepContext
 from lockstep.strategies import STRATEGIES
 from lockstep.training import seeds
-from lockstep.training.batches import Batch
+from lockstep.training.batches import Batches
 from lockstep.training.clock import PhaseClock
 from lockstep.training.reducer import Reduced
 from lockstep.training.state import TrainingState
@@ -33,12 +32,12 @@ class Stepper:
         self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
 
-    def step(self, batches: Iterator[Batch], *, wants_save: bool = False) -> StepResult:
+    def step(self, batches: Batches, *, wants_save: bool = False) -> StepResult:
         state, books, step = self._state, self._state.books, self._state.books.step + 1
         state.buffers.remember()
         try:
             tally = self._accumulate(batches)
-            reduced = self._reducer.finish(tally, save=wants_save)
+            reduced = self._reducer.finish(tally, save=wants_save, meanwhile=batches.fetch_ahead)
         except BaseException:
             state.buffers.roll_back()
             raise
@@ -64,13 +63,13 @@ class Stepper:
         self._group.pulse.commit(step, self.clock.work_seconds)
         return StepResult(norm, agreed.pause, agreed.save)
 
-    def _accumulate(self, batches: Iterator[Batch]) -> Tally:
+    def _accumulate(self, batches: Batches) -> Tally:
         state, step, tally = self._state, self._state.books.step + 1, Tally()
         for parameter in state.parameters:
             parameter.grad = None
         passes = state.plan.passes(step, self._group.size)
         for number in range(passes):
-            batch = next(batches)
+            batch = batches.take()
             self._group.pulse.beat()
             self._group.signals.check()
             self.clock.lap("data")
