@@ -10,6 +10,7 @@ from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
 from lockstep_api.train import Count, Text, Train, Whole
 
 MAX_WORKERS = 1024
+MAX_DEPTH = 64
 MAX_FILES = 100  # any more, and the rule on their total size is over the cost limit of CEL
 MAX_FILE_BYTES = 200 * 1024
 
@@ -20,6 +21,20 @@ RelativePath = Annotated[str, Field(max_length=253, pattern=RELATIVE_PATH)]
 ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Quantity = int | float | str
+
+
+class TooDeep(Exception):
+    pass
+
+
+def check_nesting(spec: dict[str, Any]) -> None:
+    """Before anything that recurses over the free-form fields."""
+    level: list[Any] = [spec]
+    for _ in range(MAX_DEPTH):
+        inside = (v for one in level for v in (one.values() if isinstance(one, dict) else one))
+        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+            return
+    raise TooDeep(f"spec is nested more than {MAX_DEPTH} levels deep: flatten it")
 
 
 class Resources(Input):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from lockstep_api import API_VERSION, KIND, problems
 from lockstep_api.job import MAX_NAME_LENGTH, Job
-from lockstep_api.spec import Spec
+from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_cli import files, kubeyaml
 from lockstep_cli.errors import UsageError
 
@@ -47,7 +47,10 @@ def load_manifest(path: str, settings: Sequence[str] = (), folder: Path | None =
     if folder and isinstance(raw.get("files") or {}, dict):
         raw["files"] = (raw.get("files") or {}) | files.read_folder(folder)
     try:
+        check_nesting(raw)
         spec = Spec.model_validate(raw)
+    except TooDeep as error:
+        raise UsageError(f"{path}: {error}") from None
     except ValidationError as error:
         lines = problems.describe(error, Spec, "spec").splitlines()
         raise UsageError("\n".join(f"{path}: {line}" for line in lines)) from None

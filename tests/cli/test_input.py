@@ -73,3 +73,8 @@ def test_files_come_from_a_folder_without_what_is_not_source(tmp_path):
     (tmp_path / "data.csv").write_text("1" * 300_000)
     with pytest.raises(UsageError, match=r"data\.csv does not fit"):
         load_job(str(EXAMPLE), folder=tmp_path)
+
+
+def test_a_spec_that_the_operator_finds_too_deep_is_refused_here_too():
+    with pytest.raises(UsageError, match="more than 64 levels"):
+        load_job(str(EXAMPLE), ["spec.train.params.a=" + "[" * 70 + "]" * 70])

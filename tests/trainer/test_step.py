@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from lockstep import Recipe, packing
 from lockstep.errors import Interrupted
+from lockstep.group.exchange import Exchange
 from lockstep.training.batches import training_batches
 from lockstep.training.reducer import Reducer
 from tests.harness.local import same_bits
@@ -32,6 +33,11 @@ def cross_entropy(model, batch):
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
+# The tests of what happens on GPUs need the collective that they use.
+as_on_gpus = mock.patch.object(Exchange, "pays_off", lambda *_: False)
+
+
+@as_on_gpus
 def step_with_garbage_after_an_abort(group):
     """As on NCCL, where an aborted collective reports success and leaves anything behind."""
     seen = []
@@ -82,6 +88,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all_and_halves_the_scale():
     assert same_bits(weights, same)
 
 
+@as_on_gpus
 def count_communication(group):
     class Reads(TorchDispatchMode):
         count = 0

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from lockstep_api import problems
 from lockstep_api.job import Job
-from lockstep_api.spec import Spec
+from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_api.status import Status
 from lockstep_operator.kube import names, views
 from lockstep_operator.kube.client import Object
@@ -20,7 +20,6 @@ from lockstep_operator.polling import Poll
 Key = tuple[str, str]
 """A namespace and a name."""
 
-MAX_DEPTH = 64
 _TOMBSTONE_SECONDS = 120
 _UNREADABLE = Spec.model_construct()
 
@@ -129,21 +128,11 @@ def _parse_into(record: JobRecord, item: Object) -> None:
     try:
         status, part = Status.model_validate(item.get("status", {})), "spec"
         if generation != old.generation or record.problem:
-            if _depth(item["spec"]) > MAX_DEPTH:
-                record.problem = f"spec is nested more than {MAX_DEPTH} levels deep: flatten it"
-                record.job = Job(old.name, old.namespace, old.uid, spec, status, generation)
-                return
+            check_nesting(item["spec"])
             spec, record.refusal = Spec.model_validate(item["spec"]), None
         record.problem = spec.file_clash
+    except TooDeep as error:
+        record.problem = str(error)
     except ValidationError as error:
         record.problem = problems.describe(error, Spec if part == "spec" else Status, part)
     record.job = Job(old.name, old.namespace, old.uid, spec, status, generation)
-
-
-def _depth(document: Object) -> int:
-    depth = 0
-    level: list[Object | list[object]] = [document]
-    while level:
-        inside = (v for one in level for v in (one.values() if isinstance(one, dict) else one))
-        depth, level = depth + 1, [value for value in inside if isinstance(value, dict | list)]
-    return depth

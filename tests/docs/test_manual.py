@@ -1,0 +1,85 @@
+"""The manual's manifests, snippets, commands and links."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from torch.optim import swa_utils
+
+import lockstep as api
+from lockstep.nn.shards import Place
+from lockstep_cli.grammar import build_parser
+from tests.harness.jobs import load_job
+from tests.harness.local import lockstep
+from tests.harness.ranks import state_of, take_steps
+from tests.harness.tools import ROOT
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(
+        f"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE
+    )
+
+
+def commands(page):
+    return re.findall(r"^    lockstep ([^[#\n]*)$", PAGES[page].read_text(), re.MULTILINE)
+
+
+def test_no_snippet_goes_untested():
+    found = {page for page in PAGES if blocks(page, "python")}
+    assert found == {"getting-started.md", "recipes.md", "scripts.md", "techniques.md"}
+    assert all(len(blocks(page, "python")) == 1 for page in found)
+
+
+def test_getting_started_trains(tmp_path):
+    page = "getting-started.md"
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/moons.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "job.yaml").write_text(blocks(page, "yaml")[0])
+    here, *on_a_cluster = map(shlex.split, commands(page))
+    done = lockstep(*here, cwd=tmp_path)
+    assert float(re.findall(r"Succeeded.*validation accuracy (\S+)", done.stdout)[0]) > 0.95
+    assert [build_parser().parse_args(words).command for words in on_a_cluster] == [
+        "submit",
+        "download",
+    ]
+
+
+def test_the_readmes_job_is_the_example_but_for_its_schedule(tmp_path):
+    (tmp_path / "job.yaml").write_text(blocks("README.md", "yaml")[0])
+    example = load_job(str(ROOT / "manifests/examples/digits.yaml"), ["spec.train.schedule="])
+    assert load_job(str(tmp_path / "job.yaml")).spec == example.spec
+
+
+def test_the_sharded_head_trains():
+    exec(blocks("techniques.md", "python")[0], names := {})
+    state = state_of(names["build"], steps=100, optimizer={"name": "adam", "lr": 0.01})
+    state.heads.settle(Place())
+    take_steps(state, 100)
+    assert state.books.figures["accuracy"] > 0.5
+
+
+def test_the_moving_average_follows_the_model():
+    data = torch.utils.data.TensorDataset(torch.randn(64, 2), torch.randint(2, (64,)))
+    names = vars(swa_utils) | {"lockstep": api, "model": torch.nn.Linear(2, 2), "data": data}
+    exec(blocks("recipes.md", "python")[0], names)
+    take_steps(state_of(lambda: names["recipe"]), 3)
+    assert names["ema"].n_averaged == 3
+
+
+def test_the_report_snippet_runs_outside_a_job():
+    exec(blocks("scripts.md", "python")[0], names := {})
+    assert names["step"] == 100
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^):#]+)(?:#([^)]+))?\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

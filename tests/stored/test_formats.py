@@ -1,0 +1,47 @@
+"""What released versions stored must keep opening. Add a folder for a new format; change none."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lockstep.training.ensemble import evaluate_runs
+from lockstep_api.status import Status
+from lockstep_operator.policy.model import Create, Delete, Worker
+from tests.policy.world import World
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(path.parent for path in HERE.glob("*/*/run.json")), ids=lambda path: path.name
+)
+def test_a_stored_run_scores_as_it_did_and_resumes(start, tmp_path, folder):
+    output = shutil.copytree(folder, tmp_path / "run")
+    result = json.loads((output / "result.json").read_text())
+    scores = evaluate_runs([str(output)], "model.pt", "logits", {})
+    assert scores["validationLoss"] == pytest.approx(result["validationLoss"], rel=1e-4)
+
+    longer = json.loads((output / "run.json").read_text())["spec"]["train"] | {"steps": 6}
+    run = start({"train": longer}, output=output).finish()
+    assert "resuming from the checkpoint of step 5" in run.log and "afresh" not in run.log
+    assert [entry["step"] for entry in run.history()] == [1, 5, 5, 6, 6]
+    assert run.status["progress"]["validationLoss"] == pytest.approx(scores["validationLoss"], 0.2)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(HERE.glob("*/trainingjob.json")), ids=lambda p: p.parent.name
+)
+def test_a_stored_job_keeps_its_workers_and_its_counts(path):
+    stored = json.loads(path.read_text())
+    world = World(**stored["spec"])
+    world.job.status = Status.model_validate(stored["status"])
+    world.workers = {member.id: Worker(*member.id) for member in world.status.bookkeeping.members}
+    world.run()
+    assert not any(isinstance(action, Create | Delete) for action in world.decide().actions)
+    assert (world.status.state, world.status.failures, world.status.progress.step) == (
+        "Running",
+        1,
+        7,
+    )

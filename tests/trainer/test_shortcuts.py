@@ -1,0 +1,82 @@
+"""What makes a step faster must leave its result alone."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from lockstep import Recipe
+from lockstep.group.exchange import Exchange
+from lockstep.runs.staging import Staging
+from tests.harness.ranks import on_ranks, state_of, take_steps
+
+
+def exchanged(group):
+    def values(rank):
+        return torch.randn(1000, generator=torch.Generator().manual_seed(rank)) * 10.0**rank
+
+    flat = values(group.rank)
+    exchange = Exchange(flat, group)
+    exchange.send()
+    exchange.finish()
+    return flat.equal(sum(map(values, range(group.size))))
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_an_exchange_gives_every_rank_the_sum_in_the_order_of_ranks(ranks):
+    assert all(on_ranks(ranks, exchanged))
+
+
+class Samples:
+    def __init__(self, limit):
+        self.fetched, self.limit = 0, limit
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        if self.fetched == self.limit:
+            raise ValueError("unreadable")
+        self.fetched += 1
+        return torch.ones(2), 0
+
+
+def test_a_batch_that_is_fetched_early_fails_its_own_step_only():
+    state = state_of(lambda: Recipe(model=nn.Linear(2, 2), train_data=Samples(3)), batchSize=1)
+    with pytest.raises(ValueError, match="unreadable"):
+        take_steps(state, 5)
+    assert state.books.step == 3
+
+
+def test_on_step_comes_before_the_next_batch():
+    data, seen = Samples(100), []
+    recipe = Recipe(
+        model=nn.Linear(2, 2), train_data=data, on_step=lambda _: seen.append(data.fetched)
+    )
+    take_steps(state_of(lambda: recipe, batchSize=1), 3)
+    assert seen == [1, 2, 3]
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+@pytest.mark.parametrize(("flatten", "converted"), [(nn.Flatten, True), (Viewing, False)])
+def test_channels_last_is_kept_from_code_that_it_could_break(flatten, converted):
+    model = nn.Sequential(nn.Conv2d(3, 2, 3), flatten())
+    data = TensorDataset(torch.randn(8, 3, 4, 4), torch.zeros(8, dtype=torch.long))
+    take_steps(state_of(lambda: Recipe(model=model, train_data=data)), 2)
+    assert model[0].weight.is_contiguous() != converted
+
+
+def test_staging_reuses_memory_only_once_it_is_given_back():
+    staging, state = Staging(), {"a": torch.ones(3)}
+    first = staging.copy(state)
+    state["a"] += 1
+    second = staging.copy(state)
+    assert (first["a"].tolist(), second["a"].tolist()) == ([1] * 3, [2] * 3)
+    staging.give_back(first)
+    assert staging.copy(state)["a"].data_ptr() == first["a"].data_ptr()
+    staging.give_back(second)
+    assert staging.copy({"a": torch.zeros(1)})["a"].shape == (1,)
