@@ -187,7 +187,8 @@ class Noisy(Dataset):
 def test_augmentation_depends_only_on_the_epoch_and_the_sample():
     def draws(ranks, **fields):
         state = state_of(recipe(train_data=Noisy(), collate=list), batchSize=10, epochs=2, **fields)
-        batches = [batch for rank in range(ranks) for batch in training_batches(state, rank, ranks)]
+        sources = [training_batches(state, rank, ranks) for rank in range(ranks)]
+        batches = [source.take() for source in sources for _ in range(state.plan.total_steps)]
         return sorted(sample for batch in batches for sample in batch.data or ())
 
     alone = draws(1)

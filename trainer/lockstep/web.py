@@ -89,4 +89,4 @@ def serve(
     server = _Server(("", 0), Handler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[60], daemon=True).start()

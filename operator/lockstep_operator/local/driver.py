@@ -1,6 +1,7 @@
 """Looks at the processes, asks the policy, and does what it says, until the job is over."""
 
 import asyncio
+import contextlib
 import functools
 import socket
 import tempfile
@@ -30,7 +31,7 @@ from lockstep_operator.policy.model import (
 _TICK_SECONDS = 0.05
 _POLL_SECONDS = 0.2
 # While training is steady, the cores are better left to it.
-_STEADY_SECONDS = 0.25
+_STEADY_SECONDS = 0.5
 
 
 class Observer(Protocol):
@@ -50,6 +51,7 @@ class LocalDriver:
         )
         self.workers: dict[WorkerId, LocalWorker] = {}
         self._poll = polling.Poll()
+        self._news = asyncio.Event()
         self._refusal: Refusal | None = None
 
     def interrupt(self) -> None:
@@ -58,6 +60,7 @@ class LocalDriver:
             for worker in self.workers.values():
                 worker.process.kill()
         self.job.spec = self.job.spec.model_copy(update={"suspend": True})
+        self._news.set()
 
     async def run(self) -> Status:
         with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
@@ -65,13 +68,20 @@ class LocalDriver:
             poller = asyncio.create_task(self._keep_polling())
             try:
                 while not self._reconcile(launcher):
-                    await asyncio.sleep(_STEADY_SECONDS if self._is_steady() else _TICK_SECONDS)
+                    await self._pause()
             finally:
                 poller.cancel()
                 for worker in self.workers.values():
                     worker.process.end()
                 launcher.close()
         return self.job.status
+
+    async def _pause(self) -> None:
+        """Ends early after a poll, or an interrupt."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 * _STEADY_SECONDS if self._is_steady() else _TICK_SECONDS):
+                await self._news.wait()
+        self._news.clear()
 
     def _is_steady(self) -> bool:
         report = self._poll.report
@@ -131,4 +141,5 @@ class LocalDriver:
                         await polling.get((HOST, worker.http_port), READY_PATH) is not None
                     )
             self._poll = await polling.poll(self.job, [w.view() for w in self.workers.values()])
-            await asyncio.sleep(2 * _STEADY_SECONDS if self._is_steady() else _POLL_SECONDS)
+            self._news.set()
+            await asyncio.sleep(_STEADY_SECONDS if self._is_steady() else _POLL_SECONDS)

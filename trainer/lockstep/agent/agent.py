@@ -135,7 +135,7 @@ class Agent:
 
     async def _lead(self, tasks: asyncio.TaskGroup) -> None:
         try:
-            async for roster in watch_roster(self._settings.roster_file):
+            async for roster in watch_roster(self._settings.roster_file, self._is_steady):
                 if self._hello and roster.generation < self._hello.generation:
                     continue
                 if self._leader is None:
@@ -144,6 +144,10 @@ class Agent:
                 self._leader.take(roster)
         finally:
             self._step_down()
+
+    def _is_steady(self) -> bool:
+        """While nobody waits for a roster, each look for one only takes a core from training."""
+        return self._uplink is not None and self.summary.report.phase == "Training"
 
     def _step_down(self) -> None:
         if self._leader:

@@ -9,7 +9,7 @@ from typing import Self
 from lockstep import protocol
 from lockstep.protocol import MAX_LINE_BYTES, AnyMessage
 
-HEARTBEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.5
 SILENCE_SECONDS = 5.0
 
 

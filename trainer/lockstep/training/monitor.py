@@ -12,7 +12,7 @@ from lockstep.training.state import TrainingState
 from lockstep.training.step import StepResult
 from lockstep_api.status import Progress
 
-_REPORT_SECONDS = 0.25
+_REPORT_SECONDS = 0.5
 _LOG_SECONDS = 2
 _PACE_SECONDS = 30
 # fp16 skips up to about this many steps at the start, while the loss scale settles.
