@@ -1,13 +1,13 @@
 """Runs a function on each rank of a real gloo group, with no agent, to test a part of the loop."""
 
+import base64
 import io
 import multiprocessing
 import os
-import tempfile
+import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-import torch.distributed as dist
 
 from lockstep import packing, recipes
 from lockstep.group.group import Group
@@ -30,20 +30,31 @@ def group_of(rank=0, size=1):
     return Group(RoundSignals(Start(round=round, rank=rank)), CPU, Pulse())
 
 
-def _on_rank(store, rank, size, function, arguments):
+def _relay(puts, signals):
+    """Stands in for the agents."""
+    while put := puts.get():
+        signals.put(put.key, base64.b64decode(put.value))
+
+
+def _on_rank(inboxes, rank, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/proc") else "lo0"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
-    result = function(group_of(rank, size), *arguments)
-    dist.barrier()
+    group = group_of(rank, len(inboxes))
+    relay = threading.Thread(target=_relay, args=(inboxes[rank], group.signals))
+    relay.start()
+    group.form(lambda put: [inbox.put(put) for inbox in inboxes])
+    inboxes[rank].put(None)
+    relay.join()
+    result = function(group, *arguments)
+    if not group.signals.aborted:
+        group.barrier()
     return packing.to_bytes(result)
 
 
 def on_ranks(size, function, *arguments):
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, _CONTEXT) as pool:
-        calls = [
-            pool.submit(_on_rank, f"{folder}/s", r, size, function, arguments) for r in range(size)
-        ]
+    with _CONTEXT.Manager() as manager, ProcessPoolExecutor(size, _CONTEXT) as pool:
+        inboxes = [manager.Queue() for _ in range(size)]
+        calls = [pool.submit(_on_rank, inboxes, r, function, arguments) for r in range(size)]
         return [torch.load(io.BytesIO(call.result()), weights_only=False) for call in calls]
 
 

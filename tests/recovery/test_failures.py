@@ -87,15 +87,14 @@ def test_a_long_validation_and_the_wait_for_it_are_no_hang(start, tmp_path):
 
 def test_ranks_that_wait_for_each_other_are_a_hang(start):
     code = """
-import os, torch.distributed as dist
+from lockstep.group.exchange import Exchange
 from lockstep.recipes import classifier
-from lockstep.training import reducer
 
 def build():
     recipe = classifier.build(model="mlp")
     def on_step(context):
         # Each then waits for a message that no rank sends.
-        reducer.Reducer._all_reduce = lambda self, flat: dist.irecv(flat, 1 - dist.get_rank())
+        Exchange.send = Exchange.listen
     recipe.on_step = on_step
     return recipe
 """

@@ -46,7 +46,7 @@ def step_with_garbage_after_an_abort(group):
     before, books = snapshot(state), dict(vars(state.books))
 
     def hook(reducer, flat):
-        def wait():
+        def wait(*_):
             group.signals.abort()
             flat.fill_(0.5)[-1 - state.buffers.length - len(state.parameters) - 32] = 0
 
@@ -188,7 +188,8 @@ def test_augmentation_depends_only_on_the_epoch_and_the_sample():
     def draws(ranks, **fields):
         state = state_of(recipe(train_data=Noisy(), collate=list), batchSize=10, epochs=2, **fields)
         sources = [training_batches(state, rank, ranks) for rank in range(ranks)]
-        batches = [source.take() for source in sources for _ in range(state.plan.total_steps)]
+        passes = state.plan.total_steps * state.plan.passes(1, ranks)
+        batches = [source.take() for source in sources for _ in range(passes)]
         return sorted(sample for batch in batches for sample in batch.data or ())
 
     alone = draws(1)

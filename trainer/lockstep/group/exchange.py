@@ -4,7 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep.group.group import NEVER, Group
+from lockstep.group import waits
+from lockstep.group.group import Group
 
 _MAX_RANKS = 8
 _MAX_BYTES_SENT = 1024 * 1024
@@ -42,8 +43,8 @@ class Exchange:
         self._works += [self._world.send([self._flat], peer, _TAG) for peer in self._peers]
 
     def finish(self) -> None:
-        while self._works:
-            self._works.pop().wait(NEVER)
+        works, self._works = self._works, []
+        waits.wait(*works)
         # In the order of ranks, so that all get the same bits. The first two may swap places.
         total, other, *rest = self._parts
         if self._rank == 1:

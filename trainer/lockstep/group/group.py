@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from lockstep.errors import Interrupted
-from lockstep.group import sockets
+from lockstep.group import sockets, waits
 from lockstep.group.signals import RoundSignals
 from lockstep.group.store import RelayedStore
 from lockstep.protocol import Put
@@ -30,8 +30,6 @@ NCCL_SETTINGS = {
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
 }
 
-# The agents decide what is a hang, so a formed group never times out by itself.
-NEVER = timedelta(days=20)
 _FRAME_BYTES = 512
 _GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNORECASE)
 
@@ -85,9 +83,10 @@ class Group:
         patience = timedelta(seconds=3 + self.size / 10)
         self._stores = [RelayedStore(self.signals, send)]
         self._others, excepthook = sockets.open_sockets(), sys.excepthook
+        on_gpu = self.device.type == "cuda"
+        waits.Proxy.current = None if on_gpu else waits.Proxy()
         self.signals.on_unblock(self._unblock)
         with self.waiting(), _starting_patient_threads(self.device):
-            on_gpu = self.device.type == "cuda"
             if on_gpu:
                 self._stores.append(self._native_store(self._stores[0]))
             try:
@@ -96,12 +95,12 @@ class Group:
                     store=self._stores[-1],
                     rank=self.rank,
                     world_size=self.size,
-                    timeout=NEVER if on_gpu else patience,
+                    timeout=waits.NEVER if on_gpu else patience,
                     device_id=self.device if on_gpu else None,
                 )
             finally:
                 sys.excepthook = excepthook  # torch wraps it again with every group
-            c10d._set_pg_timeout(NEVER)
+            c10d._set_pg_timeout(waits.NEVER)
             self._sockets = sockets.open_sockets() - self._others
 
     def _native_store(self, relayed: dist.Store) -> dist.Store:
@@ -120,6 +119,8 @@ class Group:
                 c10d._abort_process_group()
         else:
             sockets.shut_down(self._sockets or sockets.open_sockets() - self._others)
+        if waits.Proxy.current:
+            waits.Proxy.current.give_up()
 
     def drop(self) -> None:
         self.signals.unblock()
@@ -149,7 +150,7 @@ class Group:
     def barrier(self) -> None:
         with self.waiting():
             token = torch.zeros(1, device=self.device)
-            dist.all_reduce(token)
+            waits.all_reduce(token)
             token.item()
 
     def gather(self, value: Any) -> list[Any]:
@@ -169,7 +170,7 @@ class Group:
         with self.waiting():
             mine = self.bytes_tensor(data)
             parts = [torch.empty_like(mine) for _ in range(self.size)]
-            dist.all_gather(parts, mine)
+            waits.wait(dist.all_gather(parts, mine, async_op=True))
             return [part.cpu().numpy().tobytes() for part in parts]
 
     def alone(self) -> "Group":

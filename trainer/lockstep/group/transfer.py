@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import packing
+from lockstep.group import waits
 from lockstep.group.group import Group
 
 # Smaller tensors travel inside the skeleton, since each message costs a round trip.
@@ -52,11 +53,11 @@ def _move(group: Group, tensor: torch.Tensor) -> torch.Tensor:
     round, data = group.signals.round, tensor.view(-1).view(torch.uint8)
     with group.waiting():
         if len(round.receivers) > 1:
-            dist.broadcast(data, round.source)
+            waits.wait(dist.broadcast(data, round.source, async_op=True))
         elif group.rank == round.source:
-            dist.send(data, round.receivers[0])
+            waits.wait(dist.isend(data, round.receivers[0]))
         else:
-            dist.recv(data, round.source)
+            waits.wait(dist.irecv(data, round.source))
         if tensor.is_cuda:
             torch.cuda.current_stream().synchronize()
     return tensor

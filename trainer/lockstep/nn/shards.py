@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from lockstep.group import waits
 
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -22,7 +23,7 @@ def guard_collectives(guard: Guard) -> None:
 
 def _sum_over_ranks(tensor: Tensor) -> None:
     with _guard():
-        dist.all_reduce(tensor)
+        waits.all_reduce(tensor)
 
 
 class Place(NamedTuple):

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from lockstep.group import waits
 from lockstep.group.group import Group
 from lockstep.strategies.strategy import Agreed, Strategy
 from lockstep.training.buffers import Buffers
@@ -146,7 +146,7 @@ class Bmuf(Strategy):
         for alike in by_type.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in alike])
             with self._group.waiting():
-                dist.all_reduce(flat)
+                waits.all_reduce(flat)
                 flat[0].item()  # on a GPU, only this makes the host wait
             for tensor, piece in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
                 tensor.copy_(piece.view(tensor.shape))

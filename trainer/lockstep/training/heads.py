@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lockstep import packing
 from lockstep.errors import BadInput
+from lockstep.group import waits
 from lockstep.group.group import Group
 from lockstep.nn.margin_head import heads_in
 from lockstep.nn.shards import Place
@@ -91,7 +92,7 @@ def _collect(shard: Tensor, total: int, group: Group) -> Tensor:
     if group.rank != writer:
         with group.waiting():
             if len(shard):
-                dist.send(shard.contiguous(), writer)
+                waits.wait(dist.isend(shard.contiguous(), writer))
         return shard
     whole = torch.empty(total, *shard.shape[1:], dtype=shard.dtype)
     for rank in range(group.size):
@@ -99,6 +100,6 @@ def _collect(shard: Tensor, total: int, group: Group) -> Tensor:
         with group.waiting():
             piece = shard if rank == writer else shard.new_empty(len(rows), *shard.shape[1:])
             if rank != writer and rows:
-                dist.recv(piece, rank)
+                waits.wait(dist.irecv(piece, rank))
             whole[rows.start : rows.stop] = piece
     return whole

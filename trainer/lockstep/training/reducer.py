@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lockstep.errors import BadInput
+from lockstep.group import waits
 from lockstep.group.exchange import Exchange
 from lockstep.group.group import Group
 from lockstep.training.buffers import Buffers
@@ -163,8 +164,8 @@ class Reducer:
         with self._group.waiting():
             if self._exchange:
                 self._exchange.finish()
-            while self._works:
-                self._works.pop(0).wait()
+            works, self._works = self._works, []
+            waits.wait(*works)
             if self._alone:
                 gradients = [p.grad for p in self._parameters if p.grad is not None]
             else:

@@ -1,0 +1,33 @@
+"""A peer that goes away in the middle of a message must not hold up the survivor."""
+
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lockstep.errors import Interrupted
+from lockstep.group import waits
+from tests.harness.ranks import on_ranks
+
+
+def torn_message(group, leaver):
+    """The message is far larger than a socket's buffers, so it cannot be through in time."""
+    message = torch.full([2**28], group.rank, dtype=torch.uint8)
+    receiving = dist.irecv(message, 1) if group.rank == 0 else None
+    group.barrier()
+    work = receiving or dist.isend(message, 0)
+    while not message[0]:
+        pass
+    if group.rank == leaver:
+        group.signals.unblock()
+        return
+    threading.Timer(0.5, group.signals.unblock).start()  # as its agent would
+    with pytest.raises(Interrupted), group.waiting():
+        waits.wait(work)
+    group.drop()
+
+
+@pytest.mark.parametrize("leaver", [0, 1], ids=["receiver", "sender"])
+def test_a_wait_for_half_a_message_ends_with_the_round(leaver):
+    assert on_ranks(2, torn_message, leaver) == [None, None]

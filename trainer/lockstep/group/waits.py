@@ -1,0 +1,66 @@
+"""Waits for collectives in a way that can be given up.
+
+When a socket closes, gloo fails what is queued on it, but forgets a message that is half sent or
+half received. A wait for that one never ends. So another thread waits, and can be left behind.
+"""
+
+import queue
+import threading
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lockstep.errors import Interrupted
+
+# The agents decide what is a hang, so a formed group never times out by itself.
+NEVER = timedelta(days=20)
+
+
+class Proxy:
+    """Waits in place of the training thread, for as long as one gloo group lasts."""
+
+    current: "Proxy | None" = None
+    """Global like the process group itself, since layers wait too."""
+
+    def __init__(self) -> None:
+        self._requests: queue.SimpleQueue[list[dist.Work] | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._given_up = False
+        threading.Thread(target=self._serve, name="collectives", daemon=True).start()
+
+    def _serve(self) -> None:
+        while (works := self._requests.get()) is not None:
+            try:
+                while works:
+                    works.pop().wait(NEVER)
+            except Exception as error:
+                self._answers.put(error)
+            else:
+                self._answers.put(None)
+
+    def wait(self, works: list[dist.Work]) -> None:
+        if self._given_up:
+            raise Interrupted
+        self._requests.put(works)
+        if error := self._answers.get():
+            raise error
+
+    def give_up(self) -> None:
+        """From any thread."""
+        self._given_up = True
+        self._answers.put(Interrupted())
+        self._requests.put(None)
+
+
+def wait(*works: dist.Work | None) -> None:
+    pending = [work for work in works if work]
+    if Proxy.current and pending:
+        Proxy.current.wait(pending)
+    else:
+        for work in pending:
+            work.wait()
+
+
+def all_reduce(tensor: Tensor) -> None:
+    wait(dist.all_reduce(tensor, async_op=True))
