@@ -1,5 +1,7 @@
 """What makes a step faster must leave its result alone."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,13 @@ from torch.utils.data import TensorDataset
 
 from lockstep import Recipe
 from lockstep.group.exchange import Exchange
+from lockstep.optim.optimizers import build_optimizer
 from lockstep.runs.staging import Staging
-from tests.harness.ranks import on_ranks, state_of, take_steps
+from lockstep.training import clock
+from lockstep.training.batches import training_batches
+from lockstep.training.step import Stepper
+from lockstep_api.train import Optimizer
+from tests.harness.ranks import group_of, on_ranks, state_of, take_steps
 
 
 def exchanged(group):
@@ -57,12 +64,42 @@ def test_on_step_comes_before_the_next_batch():
     assert seen == [1, 2, 3]
 
 
+def test_the_time_of_an_early_fetch_counts_as_data(monkeypatch):
+    data = Samples(100)
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: data.fetched))
+    state = state_of(lambda: Recipe(model=nn.Linear(2, 2), train_data=data), batchSize=1)
+    stepper, batches = Stepper(state, group_of()), training_batches(state, 0, 1)
+    for _ in range(3):
+        stepper.step(batches)
+    assert {phase for phase, seconds in stepper.clock.recent.items() if seconds} == {"data"}
+
+
+def test_adam_is_right_on_a_parameter_with_gaps():
+    def trained(lay_out):
+        model = nn.Linear(3, 4, bias=False)
+        model.weight = nn.Parameter(lay_out(torch.arange(24.0).view(4, 6)[:, :3]))
+        optimizer = build_optimizer(Optimizer(name="adamw", lr=0.1), model)
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+        return model.weight
+
+    torch.testing.assert_close(trained(lambda weight: weight), trained(torch.Tensor.contiguous))
+
+
+def hooked():
+    flatten = nn.Flatten()
+    flatten.register_forward_hook(lambda _, inputs, output: inputs[0].view(len(output), -1))
+    return flatten
+
+
 class Viewing(nn.Module):
     def forward(self, x):
         return x.view(len(x), -1)
 
 
-@pytest.mark.parametrize(("flatten", "converted"), [(nn.Flatten, True), (Viewing, False)])
+@pytest.mark.parametrize(
+    ("flatten", "converted"), [(nn.Flatten, True), (Viewing, False), (hooked, False)]
+)
 def test_channels_last_is_kept_from_code_that_it_could_break(flatten, converted):
     model = nn.Sequential(nn.Conv2d(3, 2, 3), flatten())
     data = TensorDataset(torch.randn(8, 3, 4, 4), torch.zeros(8, dtype=torch.long))

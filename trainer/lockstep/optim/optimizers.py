@@ -20,8 +20,13 @@ _FUSED = ("adam", "adamw")
 
 
 def _can_fuse(model: nn.Module) -> bool:
-    dense = not any(getattr(module, "sparse", False) for module in model.modules())
-    return dense and all(parameter.is_floating_point() for parameter in model.parameters())
+    """The fused kernels take a parameter for a block without gaps, and do not check."""
+    if any(getattr(module, "sparse", False) for module in model.modules()):
+        return False
+    return all(
+        p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride()
+        for p in model.parameters()
+    )
 
 
 def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:

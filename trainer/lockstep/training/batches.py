@@ -142,5 +142,6 @@ def training_batches(state: "TrainingState", rank: int, ranks: int) -> Batches:
 
     fetcher = Fetcher(state.recipe.train_data, state.recipe.collate, state.train.seed)
     source = load(fetcher, requests(), state.train.loader_workers, state.device)
-    # on_step may change what the data set gives next.
-    return Batches(source, may_run_ahead=state.recipe.on_step is None)
+    # These may change, between two steps, what the data set gives next.
+    steered = state.recipe.on_step or state.recipe.state or state.recipe.score
+    return Batches(source, may_run_ahead=not steered)

@@ -54,9 +54,13 @@ def _suits_channels_last(recipe: Recipe, train: Train, device: torch.device) -> 
     if device.type == "cuda" and train.precision == "fp32":
         return False  # cuDNN gains from it in half precision only
     functions = recipe.loss, recipe.on_step, recipe.optimizer, recipe.score, recipe.sample
-    classes = {type(module).__module__ for module in recipe.model.modules()}
-    known = all(name.startswith(("torch.nn.modules.", "lockstep.")) for name in classes)
-    return train.recipe in BUILT_IN or (known and not any(functions))
+    is_stock = all(map(_is_stock, recipe.model.modules())) and not any(functions)
+    return train.recipe in BUILT_IN or is_stock
+
+
+def _is_stock(module: nn.Module) -> bool:
+    altered = module._forward_hooks or module._backward_hooks or "forward" in vars(module)
+    return not altered and type(module).__module__.startswith(("torch.nn.modules.", "lockstep."))
 
 
 def use_channels_last(model: nn.Module) -> None:

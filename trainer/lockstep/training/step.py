@@ -1,5 +1,6 @@
 """One training step. Nothing lasting changes before its commit."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -37,7 +38,8 @@ class Stepper:
         state.buffers.remember()
         try:
             tally = self._accumulate(batches)
-            reduced = self._reducer.finish(tally, save=wants_save, meanwhile=batches.fetch_ahead)
+            fetch = functools.partial(self._fetch_ahead, batches)
+            reduced = self._reducer.finish(tally, save=wants_save, meanwhile=fetch)
         except BaseException:
             state.buffers.roll_back()
             raise
@@ -89,6 +91,11 @@ class Stepper:
             torch.autograd.backward(figures["loss"] * weight)
             self.clock.lap("backward")
         return tally
+
+    def _fetch_ahead(self, batches: Batches) -> None:
+        self.clock.lap("reduction")
+        batches.fetch_ahead()
+        self.clock.lap("data")
 
     def _update(self, reduced: Reduced, norm: float) -> None:
         limit = self._train.clip_grad_norm
