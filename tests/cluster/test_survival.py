@@ -4,13 +4,14 @@ import pytest
 
 from tests.harness.jobs import manifest, paced
 from tests.harness.kube import attempt_of, index_of
+from tests.harness.web import Metrics
 
 STEPS = 1000
 
 
 class Ordeal:
-    def __init__(self, job):
-        self.job, self._step = job, 0
+    def __init__(self, namespace, job):
+        self._namespace, self.job, self._step = namespace, job, 0
 
     def _status(self):
         status = self.job.status()
@@ -30,8 +31,17 @@ class Ordeal:
             return len(ids) == count and not ids & gone and status["state"] == "Running"
 
         self.job.wait_for(whole, f"{count} members", 150)
-        before = self._step
-        self.job.wait_for(lambda: whole() and self._step > before + 3, "headway")
+        # The status lags behind, and lists a newcomer before it has been sent the state.
+        seated = self.job.wait_for(lambda: self._round_of(count), "a round of them all")
+        before = seated.value("lockstep_step")
+        self.job.wait_for(lambda: whole() and self._step > before + 4, "headway")
+
+    def _round_of(self, count):
+        name = max(self.job.live_pods(), key=attempt_of)["metadata"]["name"]
+        path = self._namespace.path("pods", f"{name}:9090/proxy/metrics")
+        metrics = Metrics(self._namespace.kube.text("GET", path))
+        is_whole = metrics.value("lockstep_ranks") == count and metrics.value("lockstep_step")
+        return is_whole and metrics
 
     def pods_on(self, node):
         return [pod for pod in self.job.live_pods() if pod["spec"].get("nodeName") == node]
@@ -49,7 +59,7 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
     spec = paced(STEPS, params={"seconds": 0.5}, workers=3, minWorkers=1)
     hurry = [{"name": "HURRY", "value": "/test/hurry"}]
     job = namespace.submit(manifest(env=hurry, template={"spec": shared}, **spec))
-    ordeal = Ordeal(job)
+    ordeal = Ordeal(namespace, job)
     ordeal.trains_with(3)
 
     lost = job.pods()[:1]

@@ -100,7 +100,9 @@ def test_pairs_are_half_alike_and_judged_by_a_threshold_from_the_other_folds():
     ],
 )
 def test_the_example_learns(tmp_path, name, figure, low, high):
-    done = lockstep("run", ROOT / f"manifests/examples/{name}.yaml", "--output", tmp_path)
+    # The same two ranks in one worker, which loads torch once.
+    sizes = "--set=spec.workers=1", "--set=spec.processesPerWorker=2"
+    done = lockstep("run", ROOT / f"manifests/examples/{name}.yaml", *sizes, "--output", tmp_path)
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "result.json").read_text())
     assert low <= (result | result["metrics"])[figure] <= high

@@ -1,6 +1,10 @@
 """What the fork server imports, so that a new rank is ready in milliseconds. No user code runs."""
 
+# ruff: noqa: E402
 import gc
+
+gc.disable()  # collections would take a sixth of the time of these imports
+
 import typing
 
 import torch._dynamo  # noqa: F401  (every optimizer imports it on first use)
@@ -19,3 +23,4 @@ for model in models:
 
 # Collections would touch every page of the parent's heap, and so copy it into each rank.
 gc.freeze()
+gc.enable()
