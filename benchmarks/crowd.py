@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import resource
 import time
+import timeit
 from statistics import median
 
 from lockstep.agent.channel import Channel, next_heartbeat
@@ -99,9 +100,8 @@ async def lead(world, pipe):
 
 def operator_costs(world):
     """For the loss and replacement of one worker, and for one poll."""
-    began, requests = time.perf_counter(), []
-    world.decide()
-    seconds, before = time.perf_counter() - began, len(world.rosters)
+    seconds = median(timeit.repeat(world.decide, number=1, repeat=5))
+    before, requests = len(world.rosters), []
     world.end(world.live()[-1], 137)
     world.settle()
     world.run()

@@ -16,8 +16,10 @@ MARKS = (10_000, 40_000, 70_000, 100_000)
 
 
 def memory(run):
-    """Shared pages count once."""
-    return sum(process.memory_full_info().pss for process in family_of(run.process)) / 1e6
+    """A rank shares pages with its fork server until it writes to them."""
+    sizes = [process.memory_full_info() for process in family_of(run.process)]
+    resident, shared_once = sum(size.rss for size in sizes), sum(size.pss for size in sizes)
+    return f"{resident / 1e6:.0f} MB RSS, {shared_once / 1e6:.0f} MB PSS"
 
 
 def at_size(folder, title, megabytes, batches):
@@ -31,7 +33,7 @@ def at_size(folder, title, megabytes, batches):
         step = median(after - before for before, after in itertools.pairwise(times))
         recovery = median(contenders.kill_a_rank(folder, number) for number in range(3))
     print(
-        f"  {title}: {1000 * step:.1f} ms a step, {recovery:.2f} s a recovery, {held:.0f} MB",
+        f"  {title}: {1000 * step:.1f} ms a step, {recovery:.2f} s a recovery, {held}",
         flush=True,
     )
 
@@ -47,7 +49,7 @@ def over_time(folder):
         for number, mark in enumerate(MARKS, 1):
             run.wait_for(lambda mark=mark: time.sleep(0.5) or run.step() >= mark, "steps", 1800)
             step = 64_000 / run.report()["progress"]["samplesPerSecond"]
-            line = f"  step {mark:,}: {memory(run):.0f} MB, {step:.1f} ms a step"
+            line = f"  step {mark:,}: {memory(run)}, {step:.1f} ms a step"
             if number in (1, len(MARKS)):
                 before = run.metrics().value("lockstep_recovery_seconds_total")
                 run.ranks(1)[0].kill()

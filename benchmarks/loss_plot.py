@@ -42,5 +42,5 @@ def main(folder):
             number * INTERVAL, color="grey", linestyle=":", label="SIGKILL" * (number == 1)
         )
     axes.set(xlabel="seconds", ylabel="loss, mean of 100 steps", yscale="log")
-    axes.legend(frameon=False)
+    axes.legend(framealpha=1, edgecolor="white")
     figure.savefig(ROOT / "docs/loss.svg", metadata={"Date": None, "Creator": None})

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from statistics import median
+from statistics import quantiles
 
 import numpy as np
 import psutil
@@ -22,7 +22,9 @@ from tests.harness.jobs import train
 from tests.harness.local import Run
 from tests.harness.waiting import wait_for
 
-ROUNDS, SETTLE_SECONDS, TURN_SECONDS = 15, 0.2, 0.6
+# The images' contenders differ least, and take the fewest steps in a turn.
+ROUNDS = {"mlp": 10, "cnn": 20, "images": 50}
+SETTLE_SECONDS, TURN_SECONDS = 0.2, 0.6
 GPUS = min(torch.cuda.device_count(), 2)
 RANKS = GPUS or 2
 
@@ -75,6 +77,11 @@ def lockstep(folder, name):
         yield run.process
 
 
+def middle_half(values):
+    low, middle, high = quantiles(values)
+    return f"{middle:.2f} (quartiles {low:.2f} and {high:.2f})"
+
+
 def measure(folder, name, peers, rounds):
     rates, ratios, contenders = defaultdict(list), defaultdict(list), {}
     with contextlib.ExitStack() as stack:
@@ -92,7 +99,7 @@ def measure(folder, name, peers, rounds):
                 for who in pair:
                     ratios[who].append(rates["lockstep"][-1] / rates[who][-1])
     for who, found in rates.items():
-        ratio = f"; Lockstep has {median(ratios[who]):.2f} of it" if who in peers else ""
+        ratio = f"; Lockstep has {middle_half(ratios[who])} of it" if who in peers else ""
         print(f"  {name}, {who}: {spread(found, ',.0f')}{ratio}", flush=True)
 
 
@@ -100,4 +107,4 @@ def main(folder):
     os.environ["IMAGES"] = str(folder / "images")
     write_images(folder / "images")
     for name in loops.WORKLOADS:
-        measure(folder / "runs", name, list(loops.PEERS), ROUNDS)
+        measure(folder / "runs", name, list(loops.PEERS), ROUNDS[name])
