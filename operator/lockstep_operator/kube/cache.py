@@ -34,6 +34,14 @@ class PodRecord(NamedTuple):
     scrape: str | None
 
 
+class Stuck(NamedTuple):
+    """A pod that waits without saying why."""
+
+    uid: str
+    asked_at: float
+    why: Why | None
+
+
 @dataclass(slots=True)
 class JobRecord:
     job: Job
@@ -47,7 +55,7 @@ class JobRecord:
     refusal: Refusal | None = None
     refused_at: float = 0
     unsure_of_pods: bool = False
-    stuck: tuple[str, float, Why | None] | None = None
+    stuck: Stuck | None = None
     unsaved_since: float | None = None
     gang_outdated: bool = False
 

@@ -8,10 +8,9 @@ from lockstep_api import API_VERSION, JOB_UID_LABEL, KIND
 from lockstep_api.job import Job
 from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
-from lockstep_api.text import tail
-from lockstep_operator.kube import companions, names, volumes
+from lockstep_operator.kube import companions, names, stuck, volumes
 from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord, version_of
-from lockstep_operator.kube.client import ApiError, Client, Object, jobs_path, path_of, pods_path
+from lockstep_operator.kube.client import ApiError, Client, Object, jobs_path, pods_path
 from lockstep_operator.kube.events import EventSender
 from lockstep_operator.kube.gangs import kueue
 from lockstep_operator.kube.provision import Provisioner, Refused
@@ -33,7 +32,6 @@ from lockstep_operator.policy.model import (
 from lockstep_operator.polling import Poll
 
 _REFUSAL_SECONDS = 5
-_STUCK_SECONDS = 10
 _RUSH_JOBS, _RUSH_SECONDS = 4, 5
 
 
@@ -57,7 +55,9 @@ class Reconciler:
         if not record.job.status.finished and not record.problem:
             await self._confirm_pods(record)
             await self._review_refusal(record)
-            await self._ask_why_stuck(record)
+            again = await stuck.ask_why(self._client, record, self._cache.pods_of(record.job))
+            if again is not None:
+                self._queue.add_after(key, again)
 
         job, version, now = record.job, record.version, datetime.now(UTC)
         pods = self._cache.pods_of(job)
@@ -148,23 +148,6 @@ class Reconciler:
             await self._create(record, job, decision.actions)
         else:
             record.refusal = None
-
-    async def _ask_why_stuck(self, record: JobRecord) -> None:
-        """Why a volume does not mount, or a sandbox does not start, is said only in Events."""
-        workers = sorted(self._cache.pods_of(record.job), key=lambda pod: pod.worker.id)
-        stuck = next((pod for pod in workers if _is_silently_waiting(pod.worker)), None)
-        if stuck is None:
-            record.stuck = None
-            return
-        if record.stuck is None or record.stuck[0] != stuck.uid:
-            record.stuck = stuck.uid, time.monotonic(), None
-        elif time.monotonic() - record.stuck[1] >= _STUCK_SECONDS and stuck.worker.node:
-            query = {"fieldSelector": f"involvedObject.uid={stuck.uid}"}
-            path = path_of("v1", "events", record.job.namespace)
-            events = (await self._client.call("GET", path, query=query))["items"]
-            record.stuck = stuck.uid, time.monotonic(), _latest_word(events)
-        if stuck.worker.node:
-            self._queue.add_after(record.key, record.stuck[1] + _STUCK_SECONDS - time.monotonic())
 
     async def _store(self, job: Job, version: int, status: Status) -> bool:
         """False if the job has changed meanwhile: the decision is then void."""
@@ -270,13 +253,3 @@ class Reconciler:
 def _attempt(job: Job) -> int | None:
     slots = job.status.bookkeeping.slots
     return slots[0].incarnation if job.spec.command and slots and not job.status.finished else None
-
-
-def _is_silently_waiting(worker: Worker) -> bool:
-    return not (worker.address or worker.exit or worker.waiting or worker.deleting)
-
-
-def _latest_word(events: list[Object]) -> Why | None:
-    telling = [event for event in events if event.get("reason") != "Scheduled"]
-    latest = max(telling, key=version_of, default=None)
-    return Why(latest.get("reason", "Waiting"), tail(latest.get("message", ""))) if latest else None
