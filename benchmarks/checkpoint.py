@@ -1,15 +1,17 @@
 """What a 300 MB checkpoint costs training, beside a blocking `torch.save` with fsync."""
 
-import itertools
 import os
+import shutil
 import time
+import timeit
 from statistics import median
 
 import torch
 
 from benchmarks import contenders, workload
 from benchmarks.launch import spread
-from tests.harness.chaos import commits
+from lockstep.runs import checkpoints
+from lockstep.runs.folder import Folder
 from tests.harness.local import Run
 
 MEGABYTES, SAVES, EVERY = 300, 6, 16
@@ -22,6 +24,15 @@ def blocking_save(folder, state):
         stream.flush()
         os.fsync(stream.fileno())
     return time.monotonic() - began
+
+
+def cpu_seconds(folder, state):
+    def write():
+        checkpoints.write(Folder(str(folder)), "background", 1, {"state": state})
+        shutil.rmtree(folder / "background")
+
+    calls = write, lambda: blocking_save(folder, state)
+    return [median(timeit.repeat(call, timer=time.process_time, number=1)) for call in calls]
 
 
 def main(folder):
@@ -38,13 +49,8 @@ def main(folder):
 
     gaps = list(map(float, (folder / "gaps").read_text().split()))
     first, *later = gaps[EVERY - 1 :: EVERY]
-    steps = [after[2] - before[2] for before, after in itertools.pairwise(commits(folder))]
-    usual = median(steps[1 : EVERY - 1] + steps[EVERY - 2 :: EVERY])
-    cycles = [
-        sum(steps[start:][:EVERY]) - EVERY * usual
-        for start in range(EVERY - 1, len(steps) - EVERY, EVERY)
-    ]
     print(f"  torch.save and fsync: {spread(blocking, '.3f')} s")
     print(f"  the stall: {spread(later, '.3f')} s, {median(later) / median(blocking):.2f} of it")
     print(f"  its first save: {first:.3f} s, {first / median(blocking):.2f} of it")
-    print(f"  all time lost until the next save: {spread(cycles, '.3f')} s")
+    ours, theirs = cpu_seconds(folder, state)
+    print(f"  CPU time to write it: {ours:.2f} s in the background; torch.save {theirs:.2f} s")
