@@ -2,6 +2,7 @@
 
 When a socket closes, gloo fails what is queued on it, but forgets a message that is half sent or
 half received. A wait for that one never ends. So another thread waits, and can be left behind.
+It then keeps that message and its group for good, which is the price of keeping the state.
 """
 
 import queue
@@ -26,6 +27,7 @@ class Proxy:
     def __init__(self) -> None:
         self._requests: queue.SimpleQueue[list[dist.Work] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._works: list[dist.Work] = []
         self._given_up = False
         threading.Thread(target=self._serve, name="collectives", daemon=True).start()
 
@@ -33,7 +35,7 @@ class Proxy:
         while (works := self._requests.get()) is not None:
             try:
                 while works:
-                    works.pop().wait(NEVER)
+                    works.pop(0).wait(NEVER)
             except Exception as error:
                 self._answers.put(error)
             else:
@@ -42,15 +44,20 @@ class Proxy:
     def wait(self, works: list[dist.Work]) -> None:
         if self._given_up:
             raise Interrupted
+        self._works = works
         self._requests.put(works)
-        if error := self._answers.get():
-            raise error
+        try:
+            if error := self._answers.get():
+                raise error
+        finally:
+            error = None  # or a cycle through this frame would keep the callers' tensors
 
     def give_up(self) -> None:
         """From any thread."""
         self._given_up = True
         self._answers.put(Interrupted())
         self._requests.put(None)
+        self._works.clear()
 
 
 def wait(*works: dist.Work | None) -> None:

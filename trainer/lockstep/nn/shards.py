@@ -21,7 +21,7 @@ def guard_collectives(guard: Guard) -> None:
     _guard = guard
 
 
-def _sum_over_ranks(tensor: Tensor) -> None:
+def sum_over_ranks(tensor: Tensor) -> None:
     with _guard():
         waits.all_reduce(tensor)
 
@@ -39,7 +39,7 @@ class Place(NamedTuple):
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
         if self.ranks > 1:
-            _sum_over_ranks(tensor)
+            sum_over_ranks(tensor)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -59,5 +59,5 @@ def whole_norms(parameter: Tensor, *tensors: Tensor) -> list[Tensor]:
     if not getattr(parameter, _SPREAD, False):
         return norms
     squares = torch.stack(norms).square()
-    _sum_over_ranks(squares)
+    sum_over_ranks(squares)
     return list(squares.sqrt())

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lockstep.group import waits
+from lockstep.nn.shards import sum_over_ranks
 
 _REPLACED = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -28,7 +28,7 @@ class _Normalise(torch.autograd.Function):
         variance, mean = (t.double() for t in torch.var_mean(x, _other_dimensions(x), correction=0))
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
         sums *= x.numel() // x.shape[1] * counts
-        waits.all_reduce(sums)
+        sum_over_ranks(sums)
         count, mean = sums[0], sums[1] / sums[0]
         variance = (sums[2] / count - mean**2).clamp(min=0)
         scale = _per_channel((variance + eps).rsqrt(), x)
@@ -43,7 +43,7 @@ class _Normalise(torch.autograd.Function):
         normal, scale, count = ctx.saved_tensors
         dimensions = _other_dimensions(normal)
         sums = torch.stack([gradient.sum(dimensions), (gradient * normal).sum(dimensions)]).double()
-        waits.all_reduce(sums)
+        sum_over_ranks(sums)
         shift, tilt = (_per_channel(total / count, normal) for total in sums)
         return (gradient - shift - normal * tilt) * scale, None, None
 
