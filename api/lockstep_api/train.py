@@ -61,13 +61,13 @@ class Schedule(Input):
     """Steps over which the rate climbs to its peak. Default: 0."""
     warmup_epochs: NonNegative | None = None
     """The same, in epochs."""
-    warmup_ratio: Ratio | None = None
-    """The first step's share of the peak. Default: 1 / the warm-up's length in steps."""
+    start_ratio: Ratio | None = None
+    """The share of the peak at which warm-up starts. Default: 1 / its length in steps."""
     total_steps: Count | None = None
     """The step at which linear and cosine reach their end. Default: the job's last."""
     final_ratio: Ratio | None = None
     """The share of the peak at which linear and cosine end. Default: 0."""
-    milestones: Annotated[list[Count], Field(min_length=1, max_length=64)] | None = None
+    milestone_epochs: Annotated[list[Count], Field(min_length=1, max_length=64)] | None = None
     """For multistep: the rate drops once this many epochs are complete."""
     milestone_steps: Annotated[list[Count], Field(min_length=1, max_length=64)] | None = None
     """For multistep: the rate drops at these steps, counted from 1."""
@@ -76,15 +76,22 @@ class Schedule(Input):
 
     rules = (
         at_most_one("warmupSteps", "warmupEpochs"),
-        at_most_one("milestones", "milestoneSteps"),
+        at_most_one("milestoneEpochs", "milestoneSteps"),
         only_for("finalRatio", "linear", "cosine"),
-        only_for("milestones", "multistep"),
+        only_for("milestoneEpochs", "multistep"),
         only_for("milestoneSteps", "multistep"),
         only_for("gamma", "multistep"),
         Rule(
-            "multistep needs milestones or milestoneSteps",
-            "self.name != 'multistep' || has(self.milestones) || has(self.milestoneSteps)",
-            lambda self: self.name != "multistep" or self.milestones or self.milestone_steps,
+            "startRatio needs warmupSteps or warmupEpochs",
+            "!has(self.startRatio) || has(self.warmupSteps) || has(self.warmupEpochs)",
+            lambda self: (
+                self.start_ratio is None or {self.warmup_steps, self.warmup_epochs} != {None}
+            ),
+        ),
+        Rule(
+            "multistep needs milestoneEpochs or milestoneSteps",
+            "self.name != 'multistep' || has(self.milestoneEpochs) || has(self.milestoneSteps)",
+            lambda self: self.name != "multistep" or self.milestone_epochs or self.milestone_steps,
         ),
     )
 

@@ -65,7 +65,9 @@ def _add_submit(command: ArgumentParser) -> None:
 
 def _add_status(command: ArgumentParser) -> None:
     command.add_argument("job", nargs="?", metavar="NAME", help="default: list the jobs")
-    command.add_argument("--follow", action="store_true", help="show its progress until it ends")
+    command.add_argument(
+        "-f", "--follow", action="store_true", help="show its progress until it ends"
+    )
     _add_format(command, "json", "yaml")
     _add_cluster(command)
 
@@ -140,10 +142,14 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
 
 
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser("lockstep", description="PyTorch training that loses no step.")
+    # No abbreviations: a later option would break the scripts that use one.
+    about = "PyTorch training that loses no step."
+    parser = ArgumentParser("lockstep", description=about, allow_abbrev=False)
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     _add_cluster(parser, default=None)
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
     for name, (add_arguments, summary) in _COMMANDS.items():
-        add_arguments(commands.add_parser(name, help=summary, description=summary))
+        add_arguments(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
     return parser

@@ -116,4 +116,4 @@ spec:
       weightDecay: 1e-4
       biasLrMultiplier: 2
       biasDecayMultiplier: 0
-    schedule: {name: multistep, warmupEpochs: 1, warmupRatio: 0.333, milestones: [7, 11]}
+    schedule: {name: multistep, warmupEpochs: 1, startRatio: 0.333, milestoneEpochs: [7, 11]}

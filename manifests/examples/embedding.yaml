@@ -7,7 +7,7 @@ spec:
   processesPerWorker: 2
   train:
     recipe: embedding
-    params: {model: cnn, data: digits, features: 32, margin: arcface, scale: 16}
+    params: {model: cnn, data: digits, features: 32, margin_type: arcface, scale: 16}
     epochs: 20
     batchSize: 64
     optimizer: {name: adamw, lr: 2e-3}

@@ -20,4 +20,4 @@ spec:
     precision: bf16
     loaderWorkers: 8
     optimizer: {name: sgd, lr: 0.8, momentum: 0.9, nesterov: true, weightDecay: 1e-4}
-    schedule: {name: multistep, warmupEpochs: 5, warmupRatio: 0.125, milestones: [30, 60, 80]}
+    schedule: {name: multistep, warmupEpochs: 5, startRatio: 0.125, milestoneEpochs: [30, 60, 80]}

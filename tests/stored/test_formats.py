@@ -1,11 +1,14 @@
 """What released versions stored must keep opening. Add a folder for a new format; change none."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from lockstep.runs import record
+from lockstep.runs.folder import Folder
 from lockstep.training.ensemble import evaluate_runs
 from lockstep_api.status import Status
 from lockstep_operator.policy.model import Create, Delete, Worker
@@ -45,3 +48,11 @@ def test_a_stored_job_keeps_its_workers_and_its_counts(path):
         1,
         7,
     )
+
+
+def test_fields_of_a_later_version_do_not_make_a_run_unreadable(tmp_path):
+    stored = json.loads((HERE / "format-1/ddp/run.json").read_text())
+    later = copy.deepcopy(stored)
+    later["spec"]["train"]["novelty"] = later["spec"]["train"]["schedule"]["novelty"] = 1
+    (tmp_path / "run.json").write_text(json.dumps(later))
+    assert record.read(Folder(str(tmp_path))) == stored

@@ -41,8 +41,8 @@ def factors(steps, steps_per_epoch=1, **fields):
 def test_warm_up_in_epochs_and_milestones_in_epochs():
     inputs, hyper, expected = case("schedule_warmup_multistep")
     steps = [step + 1 for step in inputs["steps_zero_based"]]
-    warmup = {"warmupEpochs": hyper["warmup_epochs"], "warmupRatio": hyper["warmup_ratio"]}
-    drops = {"name": "multistep", "milestones": hyper["milestones"], "gamma": hyper["gamma"]}
+    warmup = {"warmupEpochs": hyper["warmup_epochs"], "startRatio": hyper["warmup_ratio"]}
+    drops = {"name": "multistep", "milestoneEpochs": hyper["milestones"], "gamma": hyper["gamma"]}
     close(factors(steps, hyper["steps_per_epoch"], **warmup, **drops), expected["lr_factor"])
 
 
@@ -50,7 +50,7 @@ def test_warm_up_from_a_base_and_milestones_in_steps():
     inputs, hyper, expected = case("schedule_warmup_step")
     warmup = {
         "warmupSteps": hyper["warmup_steps"],
-        "warmupRatio": hyper["base_lr"] / hyper["warmup_lr"],
+        "startRatio": hyper["base_lr"] / hyper["warmup_lr"],
     }
     drops = {
         "name": "multistep",

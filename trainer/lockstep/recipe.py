@@ -19,7 +19,7 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class StepContext:
-    """What `on_step` is told. It is the same on every rank."""
+    """What `on_step` is told. Under `ddp` it is the same on every rank."""
 
     step: int
     """Steps finished, this one included."""

@@ -418,11 +418,11 @@ spec:
                         type: number
                         minimum: 0
                         description: The same, in epochs.
-                      warmupRatio:
+                      startRatio:
                         type: number
                         maximum: 1
                         minimum: 0
-                        description: 'The first step''s share of the peak. Default: 1 / the warm-up''s
+                        description: 'The share of the peak at which warm-up starts. Default: 1 / its
                           length in steps.'
                       totalSteps:
                         type: integer
@@ -435,7 +435,7 @@ spec:
                         maximum: 1
                         minimum: 0
                         description: 'The share of the peak at which linear and cosine end. Default: 0.'
-                      milestones:
+                      milestoneEpochs:
                         type: array
                         items:
                           type: integer
@@ -461,18 +461,20 @@ spec:
                     x-kubernetes-validations:
                     - rule: '!has(self.warmupSteps) || !has(self.warmupEpochs)'
                       message: set at most one of warmupSteps and warmupEpochs
-                    - rule: '!has(self.milestones) || !has(self.milestoneSteps)'
-                      message: set at most one of milestones and milestoneSteps
+                    - rule: '!has(self.milestoneEpochs) || !has(self.milestoneSteps)'
+                      message: set at most one of milestoneEpochs and milestoneSteps
                     - rule: '!has(self.finalRatio) || self.name in [''linear'', ''cosine'']'
                       message: 'finalRatio applies only to linear, cosine: remove it or change name'
-                    - rule: '!has(self.milestones) || self.name in [''multistep'']'
-                      message: 'milestones applies only to multistep: remove it or change name'
+                    - rule: '!has(self.milestoneEpochs) || self.name in [''multistep'']'
+                      message: 'milestoneEpochs applies only to multistep: remove it or change name'
                     - rule: '!has(self.milestoneSteps) || self.name in [''multistep'']'
                       message: 'milestoneSteps applies only to multistep: remove it or change name'
                     - rule: '!has(self.gamma) || self.name in [''multistep'']'
                       message: 'gamma applies only to multistep: remove it or change name'
-                    - rule: self.name != 'multistep' || has(self.milestones) || has(self.milestoneSteps)
-                      message: multistep needs milestones or milestoneSteps
+                    - rule: '!has(self.startRatio) || has(self.warmupSteps) || has(self.warmupEpochs)'
+                      message: startRatio needs warmupSteps or warmupEpochs
+                    - rule: self.name != 'multistep' || has(self.milestoneEpochs) || has(self.milestoneSteps)
+                      message: multistep needs milestoneEpochs or milestoneSteps
                     description: The learning rate over time.
                   labelSmoothing:
                     type: number

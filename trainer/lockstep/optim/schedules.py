@@ -11,13 +11,13 @@ def learning_rate_factor(
     """The share of the peak rate that `step`, counted from 1, uses."""
     warmup = schedule.warmup_steps or round((schedule.warmup_epochs or 0) * steps_per_epoch)
     if step < warmup:
-        start = 1 / warmup if schedule.warmup_ratio is None else schedule.warmup_ratio
+        start = 1 / warmup if schedule.start_ratio is None else schedule.start_ratio
         return start + (1 - start) * (step - 1) / (warmup - 1)
     if schedule.name == "constant":
         return 1
     if schedule.name == "multistep":
         epoch = (step - 1) // steps_per_epoch
-        drops = sum(milestone <= epoch for milestone in schedule.milestones or [])
+        drops = sum(milestone <= epoch for milestone in schedule.milestone_epochs or [])
         drops += sum(milestone <= step for milestone in schedule.milestone_steps or [])
         return (schedule.gamma or 0.1) ** drops
     # The end is reached once the last step is over, so that the last step still learns.

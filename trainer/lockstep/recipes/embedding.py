@@ -32,7 +32,7 @@ def build(
     model: networks.Name = "cnn",
     data: Data = "digits",
     features: Width = 512,
-    margin: Literal["arcface", "cosface", "magface"] = "arcface",
+    margin_type: Literal["arcface", "cosface", "magface"] = "arcface",
     scale: Annotated[float, Field(gt=0)] = 64.0,
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1.0,
     pairs: Annotated[int, Field(ge=20, le=100_000)] = 6000,
@@ -44,7 +44,7 @@ def build(
     splits = open_data(data, image_size=image_size, augment=augment)
     if splits.classes < 2:
         raise BadInput(f"params.data: {data} has one class, and embeddings need two or more")
-    chosen: Margin = _MARGINS[margin](scale=scale)
+    chosen: Margin = _MARGINS[margin_type](scale=scale)
     head = ShardedMarginHead(features, splits.classes, chosen, sample_rate=sample_rate)
     return Recipe(
         model=Embedder(networks.build(model, data, splits.shape, features, width, dropout), head),

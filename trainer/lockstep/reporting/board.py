@@ -20,7 +20,11 @@ from lockstep_api.status import MAX_METRICS, Progress
 
 _PACE_SECONDS = 30
 _FROZEN_SECONDS = 2
-_ALIASES = {"lr": "learning_rate", "val_loss": "validation_loss"}
+_ALIASES = {
+    "lr": "learning_rate",
+    "val_loss": "validation_loss",
+    "val_accuracy": "validation_accuracy",
+}
 _COUNTS = ("step", "total_steps", "epoch", "eta_seconds")
 
 

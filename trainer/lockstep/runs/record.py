@@ -32,7 +32,9 @@ def read(folder: Folder) -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads(text)
         if record["formatVersion"] > FORMAT_VERSION:
             raise BadInput(f"{folder.url(FILE)} is from a newer Lockstep: upgrade")
-        record["spec"]["train"] = Train.model_validate(record["spec"]["train"]).to_wire()
+        # It lists every default, a later version's too.
+        train = Train.model_validate(record["spec"]["train"], extra="ignore")
+        record["spec"]["train"] = train.to_wire()
     except (ValueError, KeyError, TypeError):
         cure = "restore it, or use another folder"
         raise BadInput(f"{folder.url(FILE)} is not a Lockstep run's record: {cure}") from None
