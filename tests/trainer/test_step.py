@@ -198,20 +198,32 @@ def test_augmentation_depends_only_on_the_epoch_and_the_sample():
     assert draws(1, seed=1) != alone
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(16, 3), nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        return self.norm(self.linear(x.flatten(1)))
+
+
+def compiled_and_plain(group):
+    states = [
+        state_of(lambda: recipe(model=Normed())(), syncBatchNorm=True, compile=flag)
+        for flag in (True, False)
+    ]
+    for state in states:
+        take_steps(state, 2, group)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return graphs, *(state.model.state_dict() for state in states)
+
+
 def test_a_compiled_model_trains_as_the_plain_one_and_keeps_its_names(unavailable):
     if not shutil.which("g++"):
         unavailable("torch.compile needs a C++ compiler")
-
-    def trained(**fields):
-        state = state_of(
-            lambda: recipe(model=nn.Sequential(nn.Flatten(), nn.Linear(16, 3)))(), **fields
-        )
-        take_steps(state, 1)
-        return state.model.state_dict()
-
-    torch.testing.assert_close(trained(compile=True), trained())
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
+    ((graphs, compiled, plain),) = on_ranks(1, compiled_and_plain)
+    torch.testing.assert_close(compiled, plain)
+    assert graphs >= 1
 
 
 def test_state_keeps_its_layout_and_survives_numpy_numbers_on_its_way():

@@ -12,7 +12,7 @@ from lockstep.errors import BadInput
 from lockstep.nn import shards
 from lockstep.nn.margins import ArcFace, Margin
 from lockstep.nn.sharded_cosines import SHORTEST, Batch, ShardedCosines
-from lockstep.nn.shards import Place
+from lockstep.nn.shards import Place, uncompiled
 
 # Each block of rows has its own seed, so the initial weights do not depend on the split.
 _BLOCK_ROWS = 4096
@@ -105,6 +105,7 @@ class ShardedMarginHead(nn.Module):
             state[f"{prefix}weight"] = given[rows.start : rows.stop]
         super()._load_from_state_dict(state, prefix, *rest)
 
+    @uncompiled
     def forward(self, embeddings: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Means over this rank's embeddings. The accuracies are those without the margin."""
         if labels.dim() != 1 or embeddings.shape != (len(labels), self.features):

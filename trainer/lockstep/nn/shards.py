@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from lockstep.group import waits
 
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _SPREAD = "_lockstep_spread"
 _guard: Guard = contextlib.nullcontext
@@ -19,6 +20,12 @@ def guard_collectives(guard: Guard) -> None:
     """Global like the process group itself: a backward pass may run on another thread."""
     global _guard
     _guard = guard
+
+
+def uncompiled(function: Function) -> Function:
+    """For a layer that waits for other ranks. A compiled graph could not give that wait up."""
+    disable: Callable[[Function], Function] = torch.compiler.disable
+    return disable(function)
 
 
 def sum_over_ranks(tensor: Tensor) -> None:
