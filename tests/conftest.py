@@ -24,7 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in _SHARING:
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
-    items.sort(key=lambda item: item.path.parent.name != "cluster")
+    # The slowest first, so that neither process is left with a long test at the end.
+    items.sort(key=lambda item: (item.path.parent.name != "cluster", "_s3_" not in item.name))
 
 
 @pytest.fixture(scope="session")
