@@ -162,19 +162,16 @@ def test_suspending_stops_the_pods_and_the_deadline(kube, namespace):
     job.wait_for(lambda: job.get() is None, "the deletion")
 
 
-def test_quota_for_part_of_a_gang_holds_nothing_and_says_why(namespace, operator):
+def test_quota_for_part_of_a_gang_holds_nothing_and_says_why(namespace):
     namespace.kubectl("create", "quota", "few", "--hard=pods=3")
     namespace.kubectl("wait", "quota/few", "--for=jsonpath={.status.used.pods}=0")
     job = namespace.submit(manifest(workers=4, command=["x"]))
     job.wait_status(state="Pending", reason="QuotaExceeded", saying="exceeded quota: few")
     job.wait_pods(0)
-
-    def calls(method):
-        return sum(operator.metrics().values("lockstep_operator_api_calls_total", method=method))
-
-    deletions = calls("DELETE")
-    time.sleep(6)
-    assert job.pods() == [] and calls("DELETE") <= deletions + 1
+    time.sleep(6)  # the operator looks at a refusal again after 5 s
+    # Each further start and stop of part of the gang would be another incarnation.
+    assert {slot["incarnation"] for slot in job.status()["bookkeeping"]["slots"]} == {1}
+    assert job.pods() == []
     namespace.kubectl("patch", "quota/few", '--patch={"spec": {"hard": {"pods": 4}}}')
     job.wait_pods(4)
     assert (job.status()["failures"], job.status()["disruptions"]) == (0, 0)
