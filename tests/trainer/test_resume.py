@@ -47,7 +47,18 @@ def test_ctrl_c_saves_and_leaves_no_process_and_a_live_folder_is_refused(start):
     run.finish(130)
     (manifest,) = run.output.glob("checkpoints/*/manifest.json")
     assert json.loads(manifest.read_text())["step"] == run.status["progress"]["step"] >= step
-    assert run.processes() == [] and "Traceback" not in run.log
+    assert "Traceback" not in run.log
+    run.wait_for(lambda: not run.processes(), "the end of its processes")
+
+
+def test_ctrl_c_during_a_validation_reports_the_step_that_it_saves(start, tmp_path):
+    slow = [{"step": 0, "when": "validation", "how": "slow", "seconds": 2}]
+    spec = chaos.spec(20, workers=1, ranks=1) | {"hangTimeoutSeconds": 0}
+    run = start(spec, env=chaos.arm(tmp_path / "faults", slow))
+    run.wait_for(lambda: len(chaos.commits(tmp_path / "faults")) == 5, "the validation")
+    run.process.send_signal(signal.SIGINT)
+    assert run.finish(130).status["progress"]["step"] == 5
+    assert list(run.output.glob("checkpoints/step-000000005*/manifest.json"))
 
 
 def test_what_may_change_is_announced_and_wins_and_the_rest_is_refused(start):

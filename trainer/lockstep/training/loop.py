@@ -86,6 +86,8 @@ class Loop:
 
     def _evaluate(self) -> None:
         state, group = self._state, self._group
+        if self._monitor:
+            self._monitor.report()  # no step reports for a while, and a pause may end the round
         sums = evaluation.score_shard(state, group.rank, group.size, self._after_validation_batch)
         scores = evaluation.combine(group.gather(sums))
         best = evaluation.new_best(state, scores)
