@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import importlib
 import multiprocessing
 import os
@@ -31,7 +32,8 @@ else:
 
 # One thread: the first start blocks while torch loads, and multiprocessing is not thread-safe.
 _STARTER = ThreadPoolExecutor(1)
-_STACK_SECONDS = 0.5
+_STACK_SECONDS = 2
+_OUTERMOST_FRAME = " in _enter_rank"
 
 
 def _enter_rank(connection: socket.socket, *arguments: Any) -> None:
@@ -102,16 +104,23 @@ class RankProcess:
         except psutil.Error:
             return False
 
+    def _signal_main_thread(self, number: int) -> None:
+        """In a stopped process any thread may take a plain signal, while the main one runs on."""
+        if self.pid and (tgkill := getattr(ctypes.CDLL(None), "tgkill", None)):
+            tgkill(self.pid, self.pid, number)
+        else:
+            self._signal(number)
+
     async def ask_for_stack(self) -> str:
-        self._signal(signal.SIGUSR1)
+        self._signal_main_thread(signal.SIGUSR1)
         self._signal(signal.SIGCONT)
-        dump = b""
+        dump, loop = b"", asyncio.get_running_loop()
         with contextlib.suppress(TimeoutError, OSError):
-            async with asyncio.timeout(_STACK_SECONDS) as limit:
-                loop = asyncio.get_running_loop()
+            async with asyncio.timeout(_STACK_SECONDS):
                 while piece := await loop.sock_recv(self._stacks, 65536):
                     dump += piece
-                    limit.reschedule(loop.time() + 0.05)
+                    if _OUTERMOST_FRAME.encode() in dump:
+                        break
         return _main_thread(dump)
 
     def last_stack(self) -> str:
@@ -126,7 +135,7 @@ def _main_thread(dump: bytes) -> str:
     """faulthandler lists the main thread last, and its innermost call first."""
     lines = dump.decode(errors="replace").rpartition("(most recent call first):")[2].splitlines()
     frames = [line for line in reversed(lines) if line.startswith("  File")]
-    ours = [i for i, line in enumerate(frames) if line.endswith(" in _enter_rank")]
+    ours = [i for i, line in enumerate(frames) if line.endswith(_OUTERMOST_FRAME)]
     frames = frames[ours[-1] + 1 :] if ours else frames
     return "\n".join(["Stack (most recent call last):", *frames]) if frames else ""
 
