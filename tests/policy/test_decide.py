@@ -200,6 +200,7 @@ def spoken(worker=(0, 0), step=5, silent=0):
         (10, spoken(silent=10), 1),
         (0, spoken(silent=10**6), 0),
         (10, spoken(worker=(0, 7), silent=10), 0),
+        (10, spoken(silent=10).model_copy(update={"reason": "Exiting"}), 0),
         (10, None, 0),
     ],
 )

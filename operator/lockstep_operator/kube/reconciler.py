@@ -113,12 +113,12 @@ class Reconciler:
         ]
 
     async def _confirm_pods(self, record: JobRecord) -> None:
-        """The policy takes a missing pod for a deleted one, so a stale cache must not say so."""
+        """A stale cache must neither make a pod seem deleted nor hide why its peers failed."""
         job = record.job
         known = {pod.worker.id for pod in self._cache.pods_of(job)}
         slots = enumerate(job.status.bookkeeping.slots)
         missing = any(s.seen and not s.done and (i, s.incarnation) not in known for i, s in slots)
-        if missing or record.unsure_of_pods:
+        if missing or record.unsure_of_pods or job.status.bookkeeping.failing_since:
             selector = f"{JOB_UID_LABEL}={job.uid}"
             async for page in self._client.pages(pods_path(job.namespace), selector):
                 for pod in page["items"]:

@@ -51,7 +51,7 @@ class LocalDriver:
         )
         self.workers: dict[WorkerId, LocalWorker] = {}
         self._poll = polling.Poll()
-        self._news = asyncio.Event()
+        self._news, self._between_polls = asyncio.Event(), asyncio.Event()
         self._refusal: Refusal | None = None
 
     def interrupt(self) -> None:
@@ -81,6 +81,9 @@ class LocalDriver:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * _STEADY_SECONDS if self._is_steady() else _TICK_SECONDS):
                 await self._news.wait()
+        if self.job.spec.command:
+            # A script exits once it has answered: its last figures may still be on their way.
+            await self._between_polls.wait()
         self._news.clear()
 
     def _is_steady(self) -> bool:
@@ -140,6 +143,8 @@ class LocalDriver:
                     worker.warm = (
                         await polling.get((HOST, worker.http_port), READY_PATH) is not None
                     )
+            self._between_polls.clear()
             self._poll = await polling.poll(self.job, [w.view() for w in self.workers.values()])
+            self._between_polls.set()
             self._news.set()
             await asyncio.sleep(_STEADY_SECONDS if self._is_steady() else _POLL_SECONDS)

@@ -26,7 +26,8 @@ def hang(plan: Plan) -> Failure | None:
     report, timeout = plan.facts.report, plan.spec.hang_timeout_seconds
     if not (report and report.last_failure and 0 < timeout <= report.silent_seconds):
         return None
-    if not any(worker.id == report.worker and worker.running for worker in plan.crew()):
+    running = any(worker.id == report.worker and worker.running for worker in plan.crew())
+    if not running or report.reason == "Exiting":
         return None
     step = report.progress.step if report.progress else 0
     silence = f"no report for {report.silent_seconds} s after step {step}"
