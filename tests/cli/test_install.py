@@ -24,7 +24,8 @@ def wheel(folder):
 
 def git_url(folder):
     """Of a copy, so that it holds what is not committed yet."""
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache"))
+    ignored = shutil.ignore_patterns(".venv", ".git", ".*_cache", ".hypothesis", "__pycache__")
+    shutil.copytree(ROOT, folder, ignore=ignored)
     identity = [
         "-c",
         "user.name=test",

@@ -44,6 +44,14 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
         def values(expression):
             return [float(series["value"][1]) for series in query(expression)]
 
+        # One slow scrape takes a target's series away until the next.
+        def answer(expression):
+            return job.wait_for(lambda: query(expression), expression, 60)
+
+        def expect(expression, wanted):
+            what = f"{wanted} from {expression}"
+            job.wait_for(lambda: sorted(values(expression)) == wanted, what, 60)
+
         job.wait_for(lambda: job.step() > 150, "steps")
         first, second = (pod["metadata"]["name"] for pod in job.pods())
         kill = "import os, psutil; [p.kill() for p in psutil.Process(1).children(True)[2:]]"
@@ -54,16 +62,18 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
         for title, expression in queries(namespace.name):
             job.wait_for(lambda e=expression: any(map(math.isfinite, values(e))), title, 60)
             by_title.setdefault(title, expression)
-        assert values(by_title["Steps lost"]) == [0] and values(by_title["Running"]) == [3]
-        assert [s["metric"]["training_job"] for s in query(by_title["Stuck jobs"])][:1] == ["stuck"]
-        assert values('lockstep_train_loss{training_job="script"}') == [0.5]
-        assert sorted(values("lockstep_operator_leader")) == [0, 1]
-        assert values("up") == [1] * 5
+        expect(by_title["Steps lost"], [0])
+        expect(by_title["Running"], [3])
+        assert answer(by_title["Stuck jobs"])[0]["metric"]["training_job"] == "stuck"
+        expect('lockstep_train_loss{training_job="script"}', [0.5])
+        expect("lockstep_operator_leader", [0, 1])
+        expect("up", [1] * 5)
 
         # One query, so that the steps and the loss are of the same instant.
         steps = f'lockstep_step{{namespace="{namespace.name}",training_job="job"}}'
-        *scraped, loss = values(f"{steps} or ({by_title['Loss']})")
-        operator = query("lockstep_operator_leader == 1")[0]["metric"]["instance"].split(":")[0]
+        both = f"({steps} or ({by_title['Loss']})) and on () ({by_title['Loss']})"
+        *scraped, loss = (float(series["value"][1]) for series in answer(both))
+        operator = answer("lockstep_operator_leader == 1")[0]["metric"]["instance"].split(":")[0]
 
     job.wait_for(lambda: job.step() > max(scraped) + 20, "the history")
     namespace.lockstep("download", "job", "--only=history.jsonl", cwd=tmp_path)

@@ -31,10 +31,11 @@ class LiveJob:
         return self.driver.job.status
 
     def worker(self, index):
-        return max(
-            (w for w in list(self.driver.workers.values()) if w.index == index),
-            key=lambda w: w.incarnation,
+        """The newest. There is none for an instant, between an exit and the successor's start."""
+        found = self.wait_for(
+            lambda: [w for w in list(self.driver.workers.values()) if w.index == index], "a worker"
         )
+        return max(found, key=lambda w: w.incarnation)
 
     def metrics(self, index=0):
         return web.Metrics(web.get(self.worker(index).http_port, "/metrics")[1])
@@ -43,10 +44,9 @@ class LiveJob:
         self.driver.job.spec = self.driver.job.spec.model_copy(update={"workers": workers})
 
     def wait_for(self, check, what):
-        wait_for(check, what, 90, lambda: f"{self.status.to_json()}\n{self.lines}")
+        return wait_for(check, what, 90, lambda: f"{self.status.to_json()}\n{self.lines}")
 
     def trains_on(self, ranks, asking=0):
-        self.wait_for(lambda: self.driver.workers, "a worker")
         self.wait_for(
             lambda: self.metrics(asking).value("lockstep_ranks") == ranks, f"{ranks} ranks"
         )

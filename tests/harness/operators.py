@@ -22,6 +22,7 @@ class OperatorProcess:
         self.process = None
 
     def use_token(self, token):
+        self.token = token
         write_kubeconfig(self._kubeconfig, self._address[0], token, self._address[1])
 
     def start(self, image=IMAGE):

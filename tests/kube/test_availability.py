@@ -109,8 +109,7 @@ def test_errors_and_a_rotated_token_only_slow_it_down(
     server, kube, namespace, start_operator, proxy
 ):
     operator = start_operator(proxy=proxy)
-    old = server.operator_token(namespace)
-    operator.use_token(old)
+    old = operator.token
     operator.wait_until_leading()
     operator.use_token(server.operator_token(namespace, expirationSeconds=7200))
     proxy.refused_tokens.add(old)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from datetime import datetime
 
 import pytest
 
@@ -154,9 +155,11 @@ def test_suspending_stops_the_pods_and_the_deadline(kube, namespace):
     used = job.status()["bookkeeping"]["activeSeconds"]
     job.edit(activeDeadlineSeconds=int(used) + 4)
     time.sleep(4)
+    resumed = time.time()
     job.edit(suspend=False)
-    assert job.wait_pods(1, attempt=1)
     status = job.wait_status(state="Failed", reason="DeadlineExceeded")
+    assert datetime.fromisoformat(status["completionTime"]).timestamp() >= resumed + 2
+    assert [slot["incarnation"] for slot in status["bookkeeping"]["slots"]] == [1]
     assert (status["failures"], status["disruptions"]) == (0, 0)
     job.edit(ttlSecondsAfterFinished=0)
     job.wait_for(lambda: job.get() is None, "the deletion")

@@ -10,7 +10,7 @@ from tests.harness.local import same_bits
 @pytest.mark.parametrize("when", ["forward", "commit"])
 def test_a_recipe_that_always_raises_at_step_7_fails_after_its_retries(start, tmp_path, when):
     fault = {"step": 6 + (when == "commit"), "when": when, "how": "raise", "always": True}
-    spec = chaos.spec(20, workers=1, ranks=3) | {"backoffLimit": 2}
+    spec = chaos.spec(20, workers=1, ranks=3) | {"backoffLimit": 2, "hangTimeoutSeconds": 60}
     run = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1)
 
     status = run.status
@@ -23,7 +23,7 @@ def test_a_recipe_that_always_raises_at_step_7_fails_after_its_retries(start, tm
 
 def test_a_fatal_exit_code_fails_at_once_with_the_culprit_and_not_its_peers(start, tmp_path):
     fault = {"step": 3, "when": "backward", "how": "exit", "code": 42, "rank": 2}
-    spec = chaos.spec(20) | {"fatalExitCodes": [42]}
+    spec = chaos.spec(20) | {"fatalExitCodes": [42], "hangTimeoutSeconds": 60}
     status = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1).status
     assert (status["reason"], status["failures"]) == ("FatalExitCode", 1)
     assert {"worker": 1, "rank": 2, "exitCode": 42}.items() <= status["lastFailure"].items()

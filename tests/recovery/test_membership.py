@@ -1,5 +1,6 @@
 """Workers come and go."""
 
+import contextlib
 import signal
 
 import psutil
@@ -13,8 +14,10 @@ def test_an_elastic_job_trains_on_at_each_size(live):
     survivor = job.worker(1)
 
     leader = psutil.Process(job.worker(0).process.pid)
-    for process in [*leader.children(recursive=True), leader]:
-        process.kill()
+    # The agent first, or it could count the death of its rank as a failure of its own.
+    for process in [leader, *leader.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     job.trains_on(1, asking=1)
     job.trains_on(2, asking=1)
     metrics = job.metrics(1)

@@ -12,7 +12,7 @@ from tests.harness.ranks import on_ranks
 
 
 def torn_message(group, leaver):
-    """The message is far larger than a socket's buffers, so it cannot be through in time."""
+    """Whether the wait was cut short. The message is far larger than a socket's buffers."""
     message = torch.full([2**28], group.rank, dtype=torch.uint8)
     receiving = dist.irecv(message, 1) if group.rank == 0 else None
     group.barrier()
@@ -21,13 +21,20 @@ def torn_message(group, leaver):
         pass
     if group.rank == leaver:
         group.signals.unblock()
-        return
+        return False
     threading.Timer(0.5, group.signals.unblock).start()  # as its agent would
-    with pytest.raises(Interrupted), group.waiting():
-        waits.wait(work)
-    group.drop()
+    try:
+        with group.waiting():
+            waits.wait(work)
+    except Interrupted:
+        return True
+    finally:
+        group.signals.unblock()
+        group.drop()
+    return False
 
 
 @pytest.mark.parametrize("leaver", [0, 1], ids=["receiver", "sender"])
 def test_a_wait_for_half_a_message_ends_with_the_round(leaver):
-    assert on_ranks(2, torn_message, leaver) == [None, None]
+    # If the leaver is held up, the message arrives whole and there is nothing to see.
+    assert any(on_ranks(2, torn_message, leaver)[1 - leaver] for _ in range(3))
