@@ -68,3 +68,14 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
     assert process.wait() == 0, screen
     assert "━".encode() in screen and re.search(rb"loss [\d.]+  accuracy [\d.]+ .* ETA \d", screen)
     assert len(list(tmp_path.glob("runs/digits-*/model.pt"))) == 1
+
+
+def test_what_a_script_writes_beside_itself_is_kept(start):
+    files = {"t.py": "import lib.a; open('lib/final.pt', 'w').write('weights')", "lib/a.py": ""}
+    run = start({"files": files, "command": ["python", "t.py"]}).finish()
+    (kept,) = run.output.iterdir()
+    assert [path.read_text() for path in kept.rglob("*") if path.is_file()] == ["weights"]
+    assert (kept / "lib/final.pt").exists() and str(kept) in run.log
+
+    silent = start({"files": files, "command": ["python", "-c", "import lib.a"]}).finish()
+    assert list(silent.output.iterdir()) == []

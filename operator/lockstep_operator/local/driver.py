@@ -73,7 +73,7 @@ class LocalDriver:
                 poller.cancel()
                 for worker in self.workers.values():
                     worker.process.end()
-                launcher.close()
+                self._observer.update(self.job.status, [], launcher.close())
         return self.job.status
 
     async def _pause(self) -> None:

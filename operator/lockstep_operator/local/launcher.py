@@ -10,7 +10,7 @@ from pathlib import Path
 from lockstep_api.job import Assignment, Job
 from lockstep_api.report import ReporterSettings
 from lockstep_api.roster import Roster, WorkerId
-from lockstep_operator.local import adapt
+from lockstep_operator.local import adapt, workdir
 from lockstep_operator.local.process import WorkerProcess
 from lockstep_operator.policy.environment import rendezvous_variables
 from lockstep_operator.policy.model import Worker
@@ -67,16 +67,21 @@ class Launcher:
         # Agents see this pipe close however this process ends.
         self._lifeline, self._lifeline_end = os.pipe()
         self._cwd = scratch / "files" if job.spec.files else Path.cwd()
-        for name, text in job.spec.files.items():
-            (self._cwd / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._cwd / name).write_bytes(text.encode())
-            (self._cwd / name).chmod(0o755)
+        workdir.fill(self._cwd, job.spec.files)
         if job.spec.train:
             (scratch / "job.json").write_text(Assignment.of(job, durable=True).to_json())
 
-    def close(self) -> None:
+    def close(self) -> list[str]:
+        """Returns what the user should know."""
         os.close(self._lifeline)
         os.close(self._lifeline_end)
+        files = self._job.spec.files
+        if not (files and (kept := workdir.rescue(self._cwd, files, self._run_folder))):
+            return []
+        return [
+            f"what the workers wrote to their working directory is in {kept};"
+            " a cluster keeps only what is written to $LOCKSTEP_RUN_DIR"
+        ]
 
     def start(self, index: int, incarnation: int, relay: Callable[[str], None]) -> LocalWorker:
         folder = self._scratch / f"{index}-{incarnation}"
