@@ -35,7 +35,7 @@ def _explain(problem: ErrorDetails, model: type[BaseModel] | None) -> str:
         return "required"
     if problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ")
-    expected = problem["msg"].removeprefix("Input ")
+    expected = problem["msg"].removeprefix("Input ").partition(" after validation")[0]
     if problem["type"] == "model_type":
         expected = "should be a mapping"
     quote = "; put it in quotes" if problem["type"] == "string_type" else ""

@@ -1,5 +1,6 @@
 """`spec.train`: the settings of Lockstep's own training loop."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -16,6 +17,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 
 _ADAPTIVE = ("adam", "adamw", "lamb")
+_SPEAKS_FOR_ITSELF = "(?i)loss|accuracy"
 
 
 class Optimizer(Input):
@@ -141,9 +143,17 @@ class InitFrom(Input):
 
 class Best(Input):
     metric: Text
-    """validationLoss, validationAccuracy, or a name that the recipe's loss returns."""
+    """validationLoss, validationAccuracy, or a name that the recipe's loss or score returns."""
     mode: Literal["min", "max"] | None = None
-    """Which way is better. Default: max if the name holds "accuracy", otherwise min."""
+    """Which way is better. Default: max if the name holds "accuracy", min if it holds "loss"."""
+
+    rules = (
+        Rule(
+            "set mode to min or max: this metric's name does not say which is better",
+            f"has(self.mode) || self.metric.matches('{_SPEAKS_FOR_ITSELF}')",
+            lambda self: self.mode or re.search(_SPEAKS_FOR_ITSELF, self.metric),
+        ),
+    )
 
 
 class Evaluate(Input):

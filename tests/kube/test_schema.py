@@ -29,6 +29,7 @@ REFUSED = [
     ("nesterov", {"train": train(optimizer={"name": "sgd", "lr": 1, "nesterov": True})}),
     ("milestoneEpochs", {"train": train(schedule={"name": "multistep"})}),
     ("startRatio", {"train": train(schedule={"startRatio": 0.1})}),
+    ("mode", {"train": train(evaluate={"best": {"metric": "auc"}})}),
     ("precision", {"train": train(precision="fp8")}),
     ("minWorkers", COMMAND | {"minWorkers": 1}),
     ("minWorkers", {"train": train(), "minWorkers": 2}),

@@ -624,16 +624,20 @@ spec:
                             minLength: 1
                             maxLength: 1024
                             description: validationLoss, validationAccuracy, or a name that the recipe's
-                              loss returns.
+                              loss or score returns.
                           mode:
                             enum:
                             - min
                             - max
                             type: string
                             description: 'Which way is better. Default: max if the name holds "accuracy",
-                              otherwise min.'
+                              min if it holds "loss".'
                         required:
                         - metric
+                        x-kubernetes-validations:
+                        - rule: has(self.mode) || self.metric.matches('(?i)loss|accuracy')
+                          message: 'set mode to min or max: this metric''s name does not say which is
+                            better'
                         description: 'What decides best.pt. Default: validationAccuracy, or without one
                           validationLoss.'
                     description: When to score the validation data.
