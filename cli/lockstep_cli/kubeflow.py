@@ -12,6 +12,7 @@ Object = dict[str, Any]
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _LAUNCHER = re.compile(r"(?<![-\w])(torchrun|torch\.distributed\.(run|launch)|accelerate launch)")
 _OWN_ARITHMETIC = re.compile(r"\$[({]?(RANK|WORLD_SIZE)\b")
+_RANK = re.compile(r"(\$[({]?)RANK\b")
 _SERVERS_OWN = ("kubectl.kubernetes.io/last-applied-configuration",)
 
 
@@ -130,6 +131,8 @@ class Conversion:
         if env := main.pop("env", None):
             self.spec["env"] = env
         self._resources(main.pop("resources", None) or {})
+        if str(processes).isdecimal() and int(str(processes)) > 1:
+            self._use_node_rank()
         gpus, command = self.spec.get("gpusPerWorker", 0), " ".join(self.spec["command"])
         # A command that passes RANK on as the node's rank needs it set, as with one process.
         launches = _LAUNCHER.search(command) and not _OWN_ARITHMETIC.search(command)
@@ -143,7 +146,16 @@ class Conversion:
                 "note: RANK counts pods; under a bare torchrun, remove processesPerWorker"
             )
         if self.spec.get("processesPerWorker", 1) > 1 and not launches:
-            self.notes.append("note: RANK is unset with several processes; use a bare torchrun")
+            self.notes.append(
+                "note: RANK is unset with several processes, as is WORLD_SIZE; use a bare torchrun"
+            )
+
+    def _use_node_rank(self) -> None:
+        """Kubeflow's RANK is the pod's index even with several processes."""
+        words = self.spec["command"]
+        if _LAUNCHER.search(line := " ".join(words)) and _RANK.search(line):
+            self.spec["command"] = [_RANK.sub(r"\1NODE_RANK", word) for word in words]
+            self.notes.append("note: the command now takes the pod's index from NODE_RANK")
 
     def _resources(self, resources: Object) -> None:
         for amounts in (resources.get("requests") or {}, resources.get("limits") or {}):

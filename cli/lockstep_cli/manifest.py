@@ -14,6 +14,7 @@ from lockstep_api.job import MAX_NAME_LENGTH, Job
 from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_cli import files, kubeyaml
 from lockstep_cli.errors import UsageError
+from lockstep_cli.kubeflow import CONVERTERS
 
 MAX_MANIFEST_BYTES = 3 * 1024 * 1024  # the API server's limit
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
@@ -91,7 +92,9 @@ def find_object(objects: list[dict[str, Any]], path: str, *kinds: str) -> dict[s
     found = [one for one in objects if one.get("kind") in kinds]
     if len(found) != 1:
         wanted = " or ".join(kinds)
-        raise UsageError(f"{path} must hold one object with kind: {wanted}, and has {len(found)}")
+        problem = f"{path} must hold one object with kind: {wanted}, and has {len(found)}"
+        convertible = not found and any(str(one.get("kind")) in CONVERTERS for one in objects)
+        raise UsageError(f"{problem}; `lockstep convert` makes one" if convertible else problem)
     return found[0]
 
 

@@ -115,3 +115,18 @@ def test_a_command_that_needs_rank_keeps_it_on_several_gpus(command, processes):
     for container in containers:
         container |= {"args": [command], "resources": {"limits": {"nvidia.com/gpu": 8}}}
     assert convert(document)[0].get("processesPerWorker") == processes
+
+
+def test_a_launcher_of_several_processes_gets_the_pods_index():
+    document, *containers = pytorch_job()
+    document["spec"]["nprocPerNode"] = "4"
+    for container in containers:
+        container |= {"command": ["torchrun"], "args": ["--node_rank=$(RANK)", "a.py", "$RANKING"]}
+    spec, notes = convert(document)
+    assert spec["command"] == ["torchrun", "--node_rank=$(NODE_RANK)", "a.py", "$RANKING"]
+    assert "NODE_RANK" in notes and "unset" not in notes
+
+
+def test_running_a_kubeflow_job_points_to_convert():
+    done = lockstep("run", "-", input=PYTORCH_JOB)
+    assert done.returncode == 2 and "`lockstep convert`" in done.stderr
