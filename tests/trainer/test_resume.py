@@ -68,6 +68,11 @@ def test_what_may_change_is_announced_and_wins_and_the_rest_is_refused(start):
     assert "spec.train.batchSize 64, not 32" in refused.log
     assert same_bits(first.weights(), weights) and (first.output / "result.json").exists()
 
+    record = (first.output / "run.json").read_text()
+    idle = start({"train": train(steps=15, clipGradNorm=1)}, output=first.output).finish()
+    assert "nothing is left to train" in idle.log and same_bits(idle.weights(), weights)
+    assert (first.output / "run.json").read_text() == record
+
     (data,) = first.output.glob("checkpoints/step-000000020*/*.distcp")
     content = bytearray(data.read_bytes())
     content[len(content) // 2] ^= 1

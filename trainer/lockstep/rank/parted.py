@@ -63,7 +63,12 @@ class PartedStart:
         group, found = self._group, None
         if self._writer:
             with group.pulse.during(Activity.WAITING_FOR_STORAGE):
-                found = self._writer.resume(group.size, sleep=group.signals.sleep, damaged=damaged)
+                found = self._writer.resume(
+                    group.size,
+                    self._state.plan.total_steps,
+                    sleep=group.signals.sleep,
+                    damaged=damaged,
+                )
         return transfer.share(group, found or {})
 
     def _with_own_part(self, common: dict[str, Any], folder: Folder) -> dict[str, Any]:

@@ -156,7 +156,9 @@ class Rank:
 
     def _resume(self, writer: Writer, group: Group) -> None:
         with self._pulse.during(Activity.WAITING_FOR_STORAGE):
-            saved = writer.resume(group.size, sleep=group.signals.sleep)
+            saved = writer.resume(
+                group.size, self._state.plan.total_steps, sleep=group.signals.sleep
+            )
         if saved is None:
             self._state.load_initial_weights()
         for notice in self._state.load(saved) if saved else []:

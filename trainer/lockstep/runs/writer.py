@@ -53,14 +53,14 @@ class Writer:
         self._saved_clock, self._logged_clock = time.monotonic(), 0.0
         self.staging = Staging()
         self._read_error: Exception | None = None
-        self._retired = False
+        self._retired = self._record_stands = False
         # Two threads, so that a long save does not hold up best.pt, for which training waits.
         interval = 5 if self._folder.is_remote else 1
         self._file_lane = Lane(self._write_files, interval, self._report)
         self._save_lane = Lane(self._write_checkpoint, _RETRY_SECONDS, self._report)
 
     def resume(
-        self, ranks: int, *, sleep: Sleep, damaged: Mapping[str, str] | None = None
+        self, ranks: int, last_step: int, *, sleep: Sleep, damaged: Mapping[str, str] | None = None
     ) -> dict[str, Any] | None:
         """Waits for a store that is down: starting afresh could bury a run that is there."""
         while True:
@@ -68,6 +68,11 @@ class Writer:
                 self._check_access(sleep)
                 wanted = record.describe(self._job, ranks)
                 state = resume.newest_state(self._folder, wanted, self._notice, damaged or {})
+                books = state["books"] if state else None
+                if books and books["step"] >= last_step and books["job_uid"] != self._job.uid:
+                    self._notice("nothing is left to train: raise spec.train.epochs or steps")
+                    # This job's settings will have had no part in the weights.
+                    self._record_stands = self._folder.exists(record.FILE)
             except BadInput:
                 with contextlib.suppress(Exception):
                     self._occupancy.release()
@@ -78,8 +83,8 @@ class Writer:
                 sleep(_RETRY_SECONDS)
             else:
                 self._read_error = None
-                if state:
-                    self._saves.begun_step = self._saves.saved_step = state["books"]["step"]
+                if books:
+                    self._saves.begun_step = self._saves.saved_step = books["step"]
                 self._report()
                 return state
 
@@ -94,7 +99,7 @@ class Writer:
         self._tell(Notice(text=text))
 
     def begin(self, step: int, *, ranks: int | None) -> None:
-        if ranks:
+        if ranks and not self._record_stands:
             description = json.dumps(record.describe(self._job, ranks), indent=2)
             self._queue(record.FILE, description.encode() + b"\n")
         if self._first_step is None:
