@@ -18,7 +18,7 @@ def test_a_recipe_with_every_argument(start):
         epochs=6,
         batchSize=10,
         sampleEveryEpochs=2,
-        evaluate={"best": {"metric": "distance"}},
+        evaluate={"best": {"metric": "distance", "mode": "min"}},
         checkpoint={"everySteps": 5, "keep": 2},
     )
     run = start({"processesPerWorker": 2, "train": settings}).finish()
@@ -94,3 +94,22 @@ def test_evaluate_scores_one_run_as_training_did_and_several_together(start):
 def test_the_example_of_an_own_recipe_learns(tmp_path):
     done = lockstep("run", ROOT / "manifests/examples/own-recipe.yaml", "--json", cwd=tmp_path)
     assert json.loads(done.stdout)["status"]["progress"]["metrics"]["validationDistance"] < 0.05
+
+
+REGRESSION = """
+import lockstep, torch
+def build():
+    data = torch.utils.data.TensorDataset(torch.randn(8, 4), torch.randn(8, 2))
+    loss = lambda model, batch: (model(batch[0]) - batch[1]).square().mean()
+    model = torch.nn.Linear(4, 2)
+    return lockstep.Recipe(model=model, train_data=data, validation_data=data, loss=loss)
+"""
+
+
+def test_skipped_steps_are_told_and_regressions_make_no_ensemble(start, tmp_path):
+    settings = train(recipe="line:build", params={}, steps=3, skipGradNorm=1e-9)
+    run = start({"files": {"line.py": REGRESSION}, "train": settings}).finish()
+    assert run.status["message"].endswith("3 of 3 steps were skipped")
+    (tmp_path / "line.py").write_text(REGRESSION)
+    done = lockstep("evaluate", run.output, run.output, "--files", tmp_path)
+    assert done.returncode == 2 and "evaluate them one by one" in done.stderr

@@ -11,6 +11,7 @@ from tests.harness.ranks import state_of, take_steps
 from tests.recipes import awkward
 
 DATA = awkward.data(8, 0)
+WIDTH = DATA.tensors[0][0].numel()
 HALF_FROZEN = awkward.Network(norm=False)
 HALF_FROZEN.never.requires_grad_(False)
 
@@ -61,6 +62,12 @@ class Unsafe(nn.Module):
         ),
         ({"loss": lambda model, batch: {"focal": 1}}, {}, "a tensor under 'loss'"),
         ({"loss": print}, {"labelSmoothing": 0.1}, "labelSmoothing is for the default loss"),
+        ({"model": nn.Sequential(nn.Flatten(), nn.Linear(WIDTH, 1))}, {}, r"gives shape \[8, 1\]"),
+        ({"model": nn.Sequential(nn.Flatten(), nn.GRU(WIDTH, 3))}, {}, "model, not tuple"),
+        ({"train_data": DATA.tensors}, {}, "put them in a TensorDataset"),
+        ({"loss": nn.MSELoss()}, {}, "function of the model and the batch"),
+        ({"loss": nn.functional.mse_loss}, {}, "function of the model and the batch"),
+        ({"optimizer": torch.optim.Adam}, {"optimizer": None}, "function of the model"),
         ({"optimizer": print}, {}, "remove spec.train.optimizer"),
         ({}, {"optimizer": None}, "spec.train.optimizer is required"),
         ({}, {"sampleEveryEpochs": 2}, "no sample function"),
@@ -84,6 +91,8 @@ def test_initial_weights_must_fit_but_for_what_is_excluded(tmp_path):
 
     with pytest.raises(BadInput, match=r"a\.pt does not exist"):
         load()
+    with pytest.raises(BadInput, match="give an absolute path"):
+        load(path="a.pt")
     torch.save(awkward.Network(False), tmp_path / "a.pt")
     with pytest.raises(BadInput, match="not a file from"):
         load()

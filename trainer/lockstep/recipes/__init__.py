@@ -27,7 +27,8 @@ def _find(name: str) -> Callable[..., object]:
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
-        cure = f"put {module_name.replace('.', '/')}.py in spec.files, or install it in the image"
+        file = f"{module_name.replace('.', '/')}.py"
+        cure = f"put {file} in spec.files, name its folder with --files, or install it in the image"
         if module_name.endswith(".py"):
             cure = "leave out the .py"
         raise BadInput(f"spec.train.recipe: there is no module {module_name}; {cure}") from None

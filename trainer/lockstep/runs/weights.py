@@ -1,6 +1,7 @@
 """Loads a plain state dict, such as a run's `model.pt`, into a model."""
 
 import io
+import os
 from collections.abc import Mapping
 
 import torch
@@ -18,7 +19,9 @@ def _read(location: str, field: str) -> Mapping[str, torch.Tensor]:
     except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise BadInput(f"{field}: cannot read {location}: {error.strerror or error}") from None
     if data is None:
-        raise BadInput(f"{field}: {location} does not exist")
+        relative = "://" not in location and not os.path.isabs(location)
+        cure = f" in {os.getcwd()}; give an absolute path" if relative else ""
+        raise BadInput(f"{field}: {location} does not exist{cure}")
     try:
         weights = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception:

@@ -25,6 +25,7 @@ def build_state(train: Train, device: torch.device) -> TrainingState:
     with deferred_weights():
         recipe = load_recipe(train.recipe, train.params)
     _check_model(recipe)
+    _check_functions(recipe)
     _check_against_spec(recipe, train)
     plan = Plan(
         train,
@@ -77,6 +78,8 @@ def _count(data: object, name: str) -> int:
             f"Recipe.{name} must be a Dataset with __len__ and __getitem__,"
             f" not {type(data).__name__}"
         )
+    if isinstance(data, tuple) and len(data) == 2 and all(map(torch.is_tensor, data)):
+        raise BadInput(f"Recipe.{name} is a pair of tensors: put them in a TensorDataset")
     if not (length := len(data)):  # type: ignore[arg-type]
         raise BadInput(f"Recipe.{name} is empty")
     return length
@@ -104,6 +107,24 @@ def _check_model(recipe: Recipe) -> None:
             ) from None
 
 
+def _is_from(thing: object, *modules: str) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith(modules)
+
+
+def _check_functions(recipe: Recipe) -> None:
+    if _is_from(recipe.loss, "torch.nn.modules.loss", "torch.nn.functional"):
+        raise BadInput(
+            "Recipe.loss must be a function of the model and the batch:"
+            " lambda model, batch: criterion(model(batch[0]), batch[1])"
+        )
+    optimizer = recipe.optimizer
+    if isinstance(optimizer, torch.optim.Optimizer) or _is_from(optimizer, "torch.optim."):
+        raise BadInput(
+            "Recipe.optimizer must be a function of the model:"
+            " lambda model: torch.optim.Adam(model.parameters())"
+        )
+
+
 def _check_against_spec(recipe: Recipe, train: Train) -> None:
     if train.label_smoothing and recipe.loss:
         raise BadInput("spec.train.labelSmoothing is for the default loss; this recipe has its own")
@@ -124,8 +145,6 @@ def _optimizer(recipe: Recipe, train: Train) -> torch.optim.Optimizer:
         return build_optimizer(train.optimizer, recipe.model)
     if recipe.optimizer is None:
         raise BadInput("spec.train.optimizer is required, such as {name: adamw, lr: 0.001}")
-    if isinstance(recipe.optimizer, torch.optim.Optimizer):
-        raise BadInput("Recipe.optimizer must be a function of the model: lambda model: ...")
     optimizer = recipe.optimizer(recipe.model)
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise BadInput(

@@ -54,6 +54,15 @@ def evaluate_runs(
     return {**scores.figures, "validationSamples": scores.samples}
 
 
+def _logits(state: TrainingState, inputs: Any, targets: Tensor) -> Tensor:
+    outputs: Tensor = state.exported_model(inputs).float()
+    one_label_each = not targets.is_floating_point() and targets.dim() == 1
+    # Cross entropy would also take a regression's numbers, and score them as nonsense.
+    if state.recipe.loss and not (one_label_each and outputs.dim() == 2 and outputs.shape[1] > 1):
+        raise ValueError("a recipe with its own loss must have class scores and a label per sample")
+    return outputs
+
+
 def _score_together(
     states: list[TrainingState], locations: Sequence[str], averaging: Averaging
 ) -> Tally:
@@ -62,12 +71,13 @@ def _score_together(
         for state in states:
             stack.enter_context(evaluation.evaluating(state))
         for batch in evaluation.validation_batches(states[0], 0, 1):
-            inputs, targets = split_batch(batch.data)
             try:
-                logits = torch.stack([state.exported_model(inputs).float() for state in states])
-            except (RuntimeError, AttributeError) as error:
+                inputs, targets = split_batch(batch.data)
+                logits = torch.stack([_logits(state, inputs, targets) for state in states])
+                tally.add(ensemble_figures(logits, targets, averaging), batch.size)
+            except (BadInput, RuntimeError, AttributeError, TypeError, ValueError) as error:
                 raise BadInput(
-                    f"an ensemble needs classifiers that fit the data of {locations[0]}: {error}"
+                    "several runs are scored as one ensemble, which needs classifiers that fit the"
+                    f" data of {locations[0]}; evaluate them one by one ({error})"
                 ) from None
-            tally.add(ensemble_figures(logits, targets, averaging), batch.size)
     return tally

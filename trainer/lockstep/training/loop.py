@@ -127,7 +127,7 @@ class Loop:
                 self._monitor.report()
                 with pulse.during(Activity.WAITING_FOR_STORAGE):
                     self._writer.finish(weights, self._monitor.result(), sleep=signals.sleep)
-                self._tell(Finished(message=self._monitor.progress().line()))
+                self._tell(Finished(message=self._monitor.last_words()))
         # Every rank keeps its state until the leader has heard that the results are durable.
         pulse.beat(Activity.IDLE)
         signals.wait_until(lambda: signals.paused)

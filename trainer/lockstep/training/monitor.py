@@ -109,6 +109,12 @@ class Monitor:
             values["etaSeconds"] = round(max(self._plan.total_steps - books.step, 0) * pace)
         return Progress.model_validate(values)
 
+    def last_words(self) -> str:
+        line, books = self.progress().line(), self._books
+        if books.skipped_steps:
+            return f"{line}; {books.skipped_steps} of {books.step} steps were skipped"
+        return line
+
     def result(self) -> dict[str, Any]:
         books, progress = self._books, self.progress().finite().to_wire()
         progress.pop("etaSeconds", None)

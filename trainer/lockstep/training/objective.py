@@ -34,6 +34,11 @@ def split_batch(batch: Any) -> tuple[Any, Tensor]:
 
 
 def classification(logits: Tensor, targets: Tensor, smoothing: float = 0) -> dict[str, Tensor]:
+    if logits.dim() < 2 or logits.shape[1] < 2:
+        raise BadInput(
+            "the default loss needs a score for each of 2 or more classes, and the model gives"
+            f" shape {list(logits.shape)}: give the Recipe a loss"
+        )
     try:
         loss = functional.cross_entropy(logits, targets, label_smoothing=smoothing)
     except IndexError:
@@ -57,7 +62,12 @@ class Objective:
     ) -> dict[str, Tensor]:
         if self._loss is None:
             inputs, targets = split_batch(batch)
-            return classification(model(inputs), targets, self._smoothing if training else 0)
+            if not isinstance(logits := model(inputs), Tensor):
+                raise BadInput(
+                    f"the default loss needs a tensor from the model, not {type(logits).__name__}:"
+                    " give the Recipe a loss"
+                )
+            return classification(logits, targets, self._smoothing if training else 0)
         result = self._loss(model, batch)
         figures = dict(result) if isinstance(result, Mapping) else {"loss": result}
         loss = figures.get("loss")
