@@ -27,7 +27,7 @@ class FaultyProxy:
         self.cut = self.muted = False
         self.error_rate = 0
         self.refused_tokens = set()
-        self.never_answer = None
+        self.never_answer = self.never_relay = None
         self._open_watches, self._random = set(), random.Random(0)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -106,7 +106,7 @@ class FaultyProxy:
         try:
             async for line in answer.content:
                 dead = dead or self.muted or self.cut
-                if not dead:
+                if not (dead or (self.never_relay and self.never_relay.encode() in line)):
                     await response.write(line)
             if dead:
                 await asyncio.Event().wait()

@@ -105,6 +105,21 @@ def test_a_silent_watch_and_a_410_lose_no_deletion(kube, namespace, start_operat
     assert job.status()["disruptions"] == 2
 
 
+def test_a_lagging_watch_makes_no_failure_of_a_preemption(kube, namespace, start_operator, proxy):
+    start_operator(proxy=proxy)
+    job = namespace.submit(manifest(workers=2, command=["x"], backoffLimit=0))
+    pods = job.wait_pods(2)
+    for pod in pods:
+        pod_status.run(kube, pod)
+    job.wait_status(state="Running")
+
+    proxy.never_relay = "DisruptionTarget"
+    condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+    pod_status.set_status(kube, pods[1], conditions=[condition])
+    pod_status.end(kube, pods[0], 1)
+    assert job.wait_status(state="Recovering", disruptions=1)["failures"] == 0
+
+
 def test_errors_and_a_rotated_token_only_slow_it_down(
     server, kube, namespace, start_operator, proxy
 ):
