@@ -12,7 +12,8 @@ Object = dict[str, Any]
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _LAUNCHER = re.compile(r"(?<![-\w])(torchrun|torch\.distributed\.(run|launch)|accelerate launch)")
 _OWN_ARITHMETIC = re.compile(r"\$[({]?(RANK|WORLD_SIZE)\b")
-_RANK = re.compile(r"(\$[({]?)RANK\b")
+# Words are joined with NUL, so that an option's value may be the next word.
+_RANK_AS_NODE = re.compile(r"(--(?:node[-_]|machine_)rank[=\s\0]+[\"']?\$[({]?)RANK\b")
 _SERVERS_OWN = ("kubectl.kubernetes.io/last-applied-configuration",)
 
 
@@ -131,13 +132,15 @@ class Conversion:
         if env := main.pop("env", None):
             self.spec["env"] = env
         self._resources(main.pop("resources", None) or {})
-        if str(processes).isdecimal() and int(str(processes)) > 1:
+        gpus, count = self.spec.get("gpusPerWorker", 0), str(processes)
+        several = int(count) > 1 if count.isdecimal() else count in ("auto", "gpu") and gpus > 1
+        if several:
             self._use_node_rank()
-        gpus, command = self.spec.get("gpusPerWorker", 0), " ".join(self.spec["command"])
+        command = " ".join(self.spec["command"])
         # A command that passes RANK on as the node's rank needs it set, as with one process.
         launches = _LAUNCHER.search(command) and not _OWN_ARITHMETIC.search(command)
-        if str(processes).isdecimal():
-            self.spec["processesPerWorker"] = int(str(processes))
+        if count.isdecimal():
+            self.spec["processesPerWorker"] = int(count)
         elif processes == "cpu" or (processes == "auto" and not gpus):
             self.notes.append(f"not carried over: {processes} processes; set processesPerWorker")
         elif gpus > 1 and not (processes or launches):
@@ -145,16 +148,16 @@ class Conversion:
             self.notes.append(
                 "note: RANK counts pods; under a bare torchrun, remove processesPerWorker"
             )
-        if self.spec.get("processesPerWorker", 1) > 1 and not launches:
+        if several and not launches:
             self.notes.append(
                 "note: RANK is unset with several processes, as is WORLD_SIZE; use a bare torchrun"
             )
 
     def _use_node_rank(self) -> None:
         """Kubeflow's RANK is the pod's index even with several processes."""
-        words = self.spec["command"]
-        if _LAUNCHER.search(line := " ".join(words)) and _RANK.search(line):
-            self.spec["command"] = [_RANK.sub(r"\1NODE_RANK", word) for word in words]
+        line, found = _RANK_AS_NODE.subn(r"\1NODE_RANK", "\0".join(self.spec["command"]))
+        if found:
+            self.spec["command"] = line.split("\0")
             self.notes.append("note: the command now takes the pod's index from NODE_RANK")
 
     def _resources(self, resources: Object) -> None:

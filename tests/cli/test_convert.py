@@ -117,14 +117,22 @@ def test_a_command_that_needs_rank_keeps_it_on_several_gpus(command, processes):
     assert convert(document)[0].get("processesPerWorker") == processes
 
 
-def test_a_launcher_of_several_processes_gets_the_pods_index():
+@pytest.mark.parametrize(
+    ("processes", "before", "after", "note"),
+    [
+        ("4", ["--node_rank=$(RANK)"], ["--node_rank=$(NODE_RANK)"], "from NODE_RANK"),
+        ("auto", ["--node-rank", "$(RANK)"], ["--node-rank", "$(NODE_RANK)"], "from NODE_RANK"),
+        ("4", ["--no-python", "sh", "-c", "a --rank $RANK"], None, "RANK is unset"),
+    ],
+)
+def test_a_launcher_of_several_processes_gets_the_pods_index(processes, before, after, note):
     document, *containers = pytorch_job()
-    document["spec"]["nprocPerNode"] = "4"
+    document["spec"]["nprocPerNode"] = processes
     for container in containers:
-        container |= {"command": ["torchrun"], "args": ["--node_rank=$(RANK)", "a.py", "$RANKING"]}
+        container["resources"] = {"limits": {"nvidia.com/gpu": 4}}
+        container |= {"command": ["torchrun"], "args": before}
     spec, notes = convert(document)
-    assert spec["command"] == ["torchrun", "--node_rank=$(NODE_RANK)", "a.py", "$RANKING"]
-    assert "NODE_RANK" in notes and "unset" not in notes
+    assert spec["command"] == ["torchrun", *(after or before)] and note in notes
 
 
 def test_running_a_kubeflow_job_points_to_convert():
