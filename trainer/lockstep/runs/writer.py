@@ -69,10 +69,11 @@ class Writer:
                 wanted = record.describe(self._job, ranks)
                 state = resume.newest_state(self._folder, wanted, self._notice, damaged or {})
                 books = state["books"] if state else None
-                if books and books["step"] >= last_step and books["job_uid"] != self._job.uid:
+                idle = books and books["step"] >= last_step and books["job_uid"] != self._job.uid
+                # The settings of such a job have no part in the weights.
+                self._record_stands = bool(idle) and self._folder.exists(record.FILE)
+                if idle:
                     self._notice("nothing is left to train: raise spec.train.epochs or steps")
-                    # This job's settings will have had no part in the weights.
-                    self._record_stands = self._folder.exists(record.FILE)
             except BadInput:
                 with contextlib.suppress(Exception):
                     self._occupancy.release()

@@ -55,6 +55,8 @@ def evaluate_runs(
 
 
 def _logits(state: TrainingState, inputs: Any, targets: Tensor) -> Tensor:
+    if state.heads:
+        raise ValueError("a model with a sharded head gives embeddings, not class scores")
     outputs: Tensor = state.exported_model(inputs).float()
     one_label_each = not targets.is_floating_point() and targets.dim() == 1
     # Cross entropy would also take a regression's numbers, and score them as nonsense.
