@@ -7,10 +7,14 @@ from pathlib import Path
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, RELATIVE_PATH
 from lockstep_cli.errors import UsageError
 
+# What `lockstep run` makes for a script, whose output has no mark of its own.
+_OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
+
 
 def _is_source_folder(path: Path) -> bool:
     generated = any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", ".writers"))
-    return not (generated or path.name.startswith(".") or path.name == "__pycache__")
+    unwanted = path.name.startswith(".") or path.name == "__pycache__"
+    return not (generated or unwanted or _OUTPUT.search(str(path.absolute())))
 
 
 def read_folder(folder: Path) -> dict[str, str]:

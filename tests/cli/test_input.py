@@ -61,7 +61,7 @@ def test_a_bad_file(tmp_path, content, message):
 
 def test_files_come_from_a_folder_without_what_is_not_source(tmp_path):
     names = "a.py pkg/b.py .env .git/config __pycache__/a.txt venv/pyvenv.cfg"
-    names += " runs/a/.writers/x runs/a/run.json"
+    names += " runs/a/.writers/x runs/a/run.json runs/a-20260102-030405/log.csv"
     for name in names.split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(b"text\r\n")

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from lockstep_cli.files import read_folder
 from tests.harness.jobs import paced, source
 from tests.harness.local import LOCKSTEP
 from tests.harness.tools import ROOT
@@ -76,6 +77,8 @@ def test_what_a_script_writes_beside_itself_is_kept(start):
     (kept,) = run.output.iterdir()
     assert [path.read_text() for path in kept.rglob("*") if path.is_file()] == ["weights"]
     assert (kept / "lib/final.pt").exists() and str(kept) in run.log
+    (run.output / "a.py").write_text("")
+    assert list(read_folder(run.output)) == ["a.py"]
 
     silent = start({"files": files, "command": ["python", "-c", "import lib.a"]}).finish()
     assert list(silent.output.iterdir()) == []

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -20,8 +21,8 @@ def rescue(folder: Path, files: Mapping[str, str], run_folder: str) -> Path | No
     _remove_given(folder, files)
     if not folder.exists():
         return None
-    # A rename first, which cannot run out of space.
-    kept = folder.replace(tempfile.mkdtemp(prefix="written-"))
+    # A rename first, which works on a full disk too.
+    kept = folder.rename(Path(tempfile.gettempdir(), f"written-{secrets.token_hex(4)}"))
     if "://" not in run_folder:
         with contextlib.suppress(OSError):
             return Path(shutil.move(kept, run_folder))
