@@ -69,6 +69,44 @@ def test_a_forked_child_may_report_a_value_that_it_then_changes(start):
     assert progress == {"step": 30, "totalSteps": 30, "loss": 2.5, "metrics": {}}
 
 
+def test_the_watcher_waits_for_a_process_that_has_yet_to_reach_it(start):
+    text = """
+    import multiprocessing
+    from lockstep.reporting import client
+    def train():
+        client._SEND_SECONDS = usual
+        lockstep.report(step=30)
+    usual, client._SEND_SECONDS = client._SEND_SECONDS, 1000  # no second try before the exit
+    lockstep.report(step=0, total_steps=30)
+    child = multiprocessing.get_context("fork").Process(target=train)
+    child.start()
+    child.join()
+    time.sleep(1)
+    """
+    progress = start(script(text)).finish().status["progress"]
+    assert progress == {"step": 30, "totalSteps": 30, "metrics": {}}
+
+
+def test_loader_processes_forked_while_the_watcher_starts_hold_no_report_back(start):
+    text = """
+    import multiprocessing, threading
+    pipe, starting = os.pipe, threading.Event()
+    def slow_pipe():
+        os.pipe, ends = pipe, pipe()
+        starting.set()
+        time.sleep(0.5)
+        return ends
+    os.pipe = slow_pipe
+    lockstep.report(step=1)
+    starting.wait()
+    multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000]).start()
+    time.sleep(1000)
+    """
+    run = start(script(text))
+    run.wait_for_step(1)
+    assert run.report()["progress"]["step"] == 1
+
+
 def test_a_failed_script_keeps_both_its_figures_and_its_last_words(start):
     text = 'lockstep.report(step=7); print("out of data"); sys.exit(3)'
     status = start(script(text, backoffLimit=0)).finish(1).status

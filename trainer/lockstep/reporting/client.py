@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from typing import Any, BinaryIO
 
 VARIABLE = "LOCKSTEP_REPORTER"
 MAX_FIGURES = 64
@@ -20,10 +20,25 @@ _MAX_SPAWNS = 3
 _EXIT_SECONDS = 6
 _STACK_FRAMES = 12
 
+# A fork in the middle of `Popen` inherits its pipe, and blocks it until that child ends.
+_no_fork = threading.Lock()
+
+
+def lock_presence(socket_path: str, *, alone: bool = False) -> BinaryIO:
+    """Reporting processes share this lock until they end. Asked for `alone`, it does not wait."""
+    import fcntl  # Windows has none, and scripts are written there too
+
+    with contextlib.ExitStack() as on_error:
+        file = on_error.enter_context(open(f"{socket_path}.lock", "ab"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+        on_error.pop_all()
+    return file
+
 
 class _Reporter:
     def __init__(self, socket_path: str) -> None:
         self._path = socket_path
+        self._presence = lock_presence(socket_path)
         self._unread: dict[str, Any] = {}
         self._numbers: dict[str, float] = {}
         self._calls: int | None = 0
@@ -78,7 +93,7 @@ class _Reporter:
             try:
                 self._send(last)
             except Exception:
-                self.disconnect()
+                self._disconnect()
                 if last and self._is_watcher_starting():
                     time.sleep(0.05)
                     continue
@@ -120,16 +135,21 @@ class _Reporter:
         if len(self._spawns) < _MAX_SPAWNS and not self._is_watcher_starting():
             command = [sys.executable, "-P", "-m", "lockstep.reporting.watcher"]
             silent = subprocess.DEVNULL
-            process = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
+            with _no_fork:
+                process = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
             self._spawns.append((time.monotonic(), process))
 
     def _is_watcher_starting(self) -> bool:
         return any(time.monotonic() - at < _SPAWN_SECONDS for at, _ in self._spawns)
 
-    def disconnect(self) -> None:
+    def _disconnect(self) -> None:
         if self._connection:
             self._connection.close()
             self._connection = None
+
+    def disown(self) -> None:
+        self._disconnect()
+        self._presence.close()
 
 
 _reporter: _Reporter | None = None
@@ -137,9 +157,16 @@ _reporter: _Reporter | None = None
 
 def _forget_after_fork() -> None:
     global _reporter
+    _no_fork.release()
     if _reporter:
-        _reporter.disconnect()
+        _reporter.disown()
         _reporter = None
+
+
+if VARIABLE in os.environ:
+    os.register_at_fork(
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_forget_after_fork
+    )
 
 
 def report(step: Any = None, **figures: Any) -> None:
@@ -155,7 +182,6 @@ def report(step: Any = None, **figures: Any) -> None:
             if VARIABLE not in os.environ:
                 return
             _reporter = _Reporter(json.loads(os.environ[VARIABLE])["socket"])
-            os.register_at_fork(after_in_child=_forget_after_fork)
         _reporter.note(step, figures)
     except Exception:
         return

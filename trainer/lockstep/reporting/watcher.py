@@ -8,10 +8,9 @@ from pathlib import Path
 
 from lockstep import web
 from lockstep.reporting.board import Board, Update
-from lockstep.reporting.client import VARIABLE
+from lockstep.reporting.client import VARIABLE, lock_presence
 from lockstep_api.report import Report, ReporterSettings
 
-_FIRST_CALL_SECONDS = 5
 _LINGER_SECONDS = 2
 
 
@@ -24,11 +23,16 @@ class Watcher:
         listener = web.listen(self._settings.host, self._settings.port)
         await asyncio.start_unix_server(self._hear, self._settings.socket)
         web.serve(listener, self._board, self._report, lambda: True)
-        deadline = time.monotonic() + _FIRST_CALL_SECONDS
-        while not self._board.is_empty or (
-            not self._board.progress and time.monotonic() < deadline
-        ):
+        while not self._board.is_empty or self._is_expected():
             await asyncio.sleep(0.1)
+
+    def _is_expected(self) -> bool:
+        """Whether a reporting process lives. It may not have connected yet."""
+        try:
+            lock_presence(self._settings.socket, alone=True).close()
+        except BlockingIOError:
+            return True
+        return False
 
     def _report(self, by_operator: bool) -> Report:
         if by_operator:
