@@ -109,6 +109,8 @@ def test_the_example_learns(tmp_path, name, figure, low, high):
     if name == "embedding":
         again = json.loads(lockstep("evaluate", tmp_path, "--json").stdout)
         assert again[figure] == pytest.approx(result["metrics"][figure], abs=1e-3)
+        together = lockstep("evaluate", tmp_path, tmp_path)
+        assert together.returncode == 2 and "gives embeddings" in together.stderr
     if name == "generative":
         events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
         assert [image.step for image in events.Images(events.Tags()["images"][0])][-1] == 1280
