@@ -41,11 +41,20 @@ ARG PIP_CERT
 ARG PIP_FIND_LINKS
 # PyTorch's index for the CPU, a ROCm or a CUDA version. Empty: the default build, which is CUDA.
 ARG TORCH_INDEX_URL
+# Triton and torch.compile build code at run time. Without the RDMA libraries NCCL falls back to TCP.
+RUN headers=$(python -c "import sysconfig; print(sysconfig.get_path('include'))") && \
+    apt-get update -qq && \
+    apt-get install -y -qq --no-install-recommends g++ libibverbs1 ibverbs-providers librdmacm1 \
+        $(test -f "$headers/Python.h" || echo python3-dev) && \
+    rm -rf /var/lib/apt/lists/*
 COPY --from=requirements /src/trainer.txt /src/constraints.txt /requirements/
 RUN if [ -n "$TORCH_INDEX_URL" ]; then \
         pip install --index-url "$TORCH_INDEX_URL" "$(grep '^torch==' /requirements/constraints.txt)"; \
     fi && pip install -c /requirements/constraints.txt -r /requirements/trainer.txt
 COPY --from=package /package /opt/lockstep
+# GKE mounts the driver at /usr/local/nvidia. Under another user id, the home folder is read-only.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_HOME=/tmp
 USER 65532:65532
 WORKDIR /home/lockstep
 CMD ["lockstep", "--help"]

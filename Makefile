@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# A GPU machine often has torch already, and no network to make a .venv with.
+NEEDS := all(map(importlib.util.find_spec, ["torch", "pytest", "pydantic"]))
+OWN_TORCH := $(shell $(PYTHON) -c 'import importlib.util; print("yes" * $(NEEDS))')
+GPU_PYTHON := $(if $(OWN_TORCH),$(PYTHON),$(BIN)/python)
 
-.PHONY: setup run demo test lint bench generate constraints
+.PHONY: setup run demo test test-gpu lint bench bench-gpu generate constraints
 
 setup: $(READY)
 
@@ -21,6 +25,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
+test-gpu: $(if $(OWN_TORCH),,$(READY))
+	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,6 +36,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(if $(OWN_TORCH),,$(READY))
+	PYTHONPATH=api:operator:trainer:cli$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 generate: $(READY)
 	$(BIN)/python -m scripts.generate

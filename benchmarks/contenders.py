@@ -42,18 +42,18 @@ def torchrun(folder, megabytes):
         yield None
 
 
-def wait_for_steps(folder, count):
+def wait_for_steps(folder, count, ranks=RANKS):
     seen = len(commits(folder))
-    wait_for(lambda: time.sleep(0.3) or len(commits(folder)) >= seen + count * RANKS, "steps", 300)
+    wait_for(lambda: time.sleep(0.3) or len(commits(folder)) >= seen + count * ranks, "steps", 300)
 
 
-def kill_a_rank(folder, number):
+def kill_a_rank(folder, number, ranks=RANKS):
     """The seconds from SIGKILL to the first step that a new process finishes."""
     before = commits(folder)
     known = {pid for pid, _, _ in before}
-    alive = sorted(list(dict.fromkeys(pid for pid, _, _ in reversed(before)))[:RANKS])
+    alive = sorted(list(dict.fromkeys(pid for pid, _, _ in reversed(before)))[:ranks])
     killed_at = time.monotonic()
-    os.kill(alive[number % RANKS], signal.SIGKILL)
+    os.kill(alive[number % ranks], signal.SIGKILL)
 
     def newcomers():
         time.sleep(0.5)  # so that looking does not slow the recovery down

@@ -7,13 +7,13 @@ from statistics import median
 
 import psutil
 
-from tests.harness.tools import ROOT
+from tests.harness.local import python_path
 
 
 def environment(folder):
     return os.environ | {
         "SHARED": str(folder),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": python_path(),
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",

@@ -1,10 +1,10 @@
+import contextlib
 import itertools
 import os
 import shutil
 import subprocess
 
 import pytest
-from hypothesis import settings
 
 from tests.harness.live import LiveJob
 from tests.harness.local import Run
@@ -12,17 +12,20 @@ from tests.harness.local import Run
 # Tests run side by side, and OpenMP threads that share a core slow each other down a hundredfold.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the GPU tests run without it
+    from hypothesis import settings
 
-# Tests of one folder share a server, so they go to one process.
-_SHARING = ("cluster", "kube")
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+# Tests of one folder share a server or their reference runs, so they go to one process.
+_SHARING = ("cluster", "kube", "gpu")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.parent.name in _SHARING:
+        if item.path.parent.name in _SHARING and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
     # The slowest first, so that neither process is left with a long test at the end.
     items.sort(key=lambda item: (item.path.parent.name != "cluster", "_s3_" not in item.name))

@@ -41,6 +41,8 @@ class Assignment(Record):
     """Whether the run's folder outlives the workers."""
     spec: dict[str, Any]
     """Without the fields that may hold secrets or bulk."""
+    gpus_by_resources: bool = False
+    """The pod gets GPUs through `resources` or `template`, and not through `gpusPerWorker`."""
 
     @classmethod
     def of(cls, job: Job, *, durable: bool) -> "Assignment":
@@ -56,7 +58,12 @@ class Assignment(Record):
             processes=job.spec.processes,
             durable=durable,
             spec=spec,
+            gpus_by_resources=job.spec.has_gpu_resources,
         )
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.spec["gpusPerWorker"]) or self.gpus_by_resources
 
     def train(self) -> Train:
         return Train.model_validate(self.spec["train"])

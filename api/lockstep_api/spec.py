@@ -1,11 +1,13 @@
 """`spec`: what a TrainingJob asks for."""
 
+import contextlib
 import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from lockstep_api import CONTAINER
 from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
 from lockstep_api.train import Count, Text, Train, Whole
 
@@ -21,6 +23,7 @@ RelativePath = Annotated[str, Field(max_length=253, pattern=RELATIVE_PATH)]
 ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Quantity = int | float | str
+_GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/(gpu|mig-.+)")
 
 
 class TooDeep(Exception):
@@ -207,6 +210,20 @@ class Spec(Input):
     @property
     def processes(self) -> int:
         return self.processes_per_worker or max(1, self.gpus_per_worker)
+
+    @property
+    def has_gpu_resources(self) -> bool:
+        """Whether `resources` or the template gives the trainer container a GPU."""
+        limits = dict((self.resources and self.resources.limits) or {})
+        # The API server's dry run explains a template of the wrong shape.
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            for container in (self.template or {})["spec"]["containers"]:
+                if container["name"] == CONTAINER:
+                    limits |= container["resources"]["limits"]
+        return any(
+            (name == self.gpu_resource or _GPU_RESOURCE.match(name)) and count not in (0, "0", None)
+            for name, count in limits.items()
+        )
 
     @property
     def file_clash(self) -> str | None:

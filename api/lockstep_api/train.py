@@ -206,7 +206,13 @@ class Train(Input):
     sync_batch_norm: bool = False
     """Take batch-norm statistics over all workers."""
     compile: bool = False
-    """Run the model through torch.compile. The image needs a C++ compiler."""
+    """Run the model through torch.compile."""
+    deterministic: bool = False
+    """Use only deterministic kernels, which exact recovery on GPUs needs. Usually slower."""
+    allow_tf32: bool | None = None
+    """Let GPUs compute float32 in TF32. Default, as in torch: in cuDNN but not in matmuls."""
+    cudnn_benchmark: bool = False
+    """Let cuDNN time its algorithms for each input shape, and keep the fastest."""
     loader_workers: int = Field(default=0, ge=0, le=256)
     """Data-loading processes beside each training process."""
     init_from: InitFrom | None = None
@@ -224,6 +230,11 @@ class Train(Input):
 
     rules = (
         exactly_one("epochs", "steps"),
+        Rule(
+            "cudnnBenchmark picks kernels by timing: remove it, or remove deterministic",
+            "!self.deterministic || !self.cudnnBenchmark",
+            lambda self: not (self.deterministic and self.cudnn_benchmark),
+        ),
         Rule(
             "syncBatchNorm needs all ranks at every step: remove it, or use the ddp strategy",
             "!self.syncBatchNorm || !has(self.strategy) || self.strategy.name == 'ddp'",

@@ -147,3 +147,9 @@ def test_a_leaver_with_a_part_of_the_state_does_not_train_on():
         return order_for(*crew, quorum=2, relieved=True).released
 
     assert (leavers(parted=False), leavers(parted=True)) == ([], [(0, 0)])
+
+
+def test_a_rank_that_leaves_a_round_ends_it_for_all():
+    ranks = [worker(state="seated", round_size=2, aborted=aborted) for aborted in (True, False)]
+    order = order_for(*ranks)
+    assert (order.running, order.unblock) == (0, False)

@@ -17,6 +17,13 @@ from tests.harness.tools import ROOT
 from tests.harness.waiting import free_port, wait_for
 
 LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))
+_FROM_SOURCE = sys.executable, "-P", "-m", "lockstep_cli"
+
+
+def python_path(*first):
+    """With the sources, so that a run needs no installed Lockstep."""
+    sources = [ROOT, *(ROOT / name for name in ("api", "operator", "trainer", "cli"))]
+    return os.pathsep.join(map(str, [*first, *sources, *filter(None, [os.getenv("PYTHONPATH")])]))
 
 
 def lockstep(*arguments, **options):
@@ -34,10 +41,10 @@ class Run:
         (folder / "job.yaml").write_text(json.dumps(manifest(**spec)))
         options = [f"--output={self.output}", f"--metrics-port={self.port}", "--json"]
         # One thread, so that bits do not depend on how many processes share the machine.
-        ours = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "TEST_RUN_ID": self._id}
+        ours = {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1", "TEST_RUN_ID": self._id}
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
-                [*prefix, LOCKSTEP, "run", "job.yaml", *options, *arguments],
+                [*prefix, *_FROM_SOURCE, "run", "job.yaml", *options, *arguments],
                 cwd=folder,
                 env=os.environ | ours | (env or {}),
                 stdout=stdout,

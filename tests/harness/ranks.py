@@ -1,4 +1,4 @@
-"""Runs a function on each rank of a real gloo group, with no agent, to test a part of the loop."""
+"""Runs a function on each rank of a process group, with no agent, to test a part of the loop."""
 
 import base64
 import io
@@ -25,9 +25,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["lockstep.rank.preload", "pytest"])
 
 
-def group_of(rank=0, size=1):
-    round = Round(number=1, generation=1, size=size, source=0, receivers=[], writer=0, host="")
-    return Group(RoundSignals(Start(round=round, rank=rank)), CPU, Pulse())
+def group_of(rank=0, size=1, device=CPU):
+    roles = {"source": 0, "receivers": [], "writer": 0}
+    round = Round(number=1, generation=1, size=size, host="127.0.0.1", **roles)
+    return Group(RoundSignals(Start(round=round, rank=rank)), device, Pulse())
 
 
 def _relay(puts, signals):
@@ -36,10 +37,10 @@ def _relay(puts, signals):
         signals.put(put.key, base64.b64decode(put.value))
 
 
-def _on_rank(inboxes, rank, function, arguments):
+def _on_rank(inboxes, rank, open_device, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/proc") else "lo0"
     torch.set_num_threads(1)
-    group = group_of(rank, len(inboxes))
+    group = group_of(rank, len(inboxes), open_device(rank) if open_device else CPU)
     relay = threading.Thread(target=_relay, args=(inboxes[rank], group.signals))
     relay.start()
     group.form(lambda put: [inbox.put(put) for inbox in inboxes])
@@ -51,18 +52,21 @@ def _on_rank(inboxes, rank, function, arguments):
     return packing.to_bytes(result)
 
 
-def on_ranks(size, function, *arguments):
+def on_ranks(size, function, *arguments, open_device=None):
     with _CONTEXT.Manager() as manager, ProcessPoolExecutor(size, _CONTEXT) as pool:
         inboxes = [manager.Queue() for _ in range(size)]
-        calls = [pool.submit(_on_rank, inboxes, r, function, arguments) for r in range(size)]
+        calls = [
+            pool.submit(_on_rank, inboxes, rank, open_device, function, arguments)
+            for rank in range(size)
+        ]
         return [torch.load(io.BytesIO(call.result()), weights_only=False) for call in calls]
 
 
-def state_of(make_recipe, **fields):
+def state_of(make_recipe, device=CPU, **fields):
     settings = Train.model_validate(train(recipe="given", **fields))
     original, build.load_recipe = recipes.load_recipe, lambda name, params: make_recipe()
     try:
-        return build.build_state(settings, CPU)
+        return build.build_state(settings, device)
     finally:
         build.load_recipe = original
 

@@ -7,8 +7,6 @@ import hashlib
 import os
 from pathlib import Path
 
-import rattler
-
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("LOCKSTEP_TEST_CACHE", Path.home() / ".cache/lockstep-tests"))
 
@@ -27,6 +25,8 @@ PACKAGES = [
 
 
 async def _install(prefix):
+    import rattler  # here, since the GPU tests run without it
+
     records = await rattler.solve(
         ["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect()
     )

@@ -37,8 +37,10 @@ class Saboteur:
         rank = int(os.environ["RANK"]) if self.faults else None
         for number, fault in list(self.faults.items()):
             due = fault["step"] == self.step if fault.get("always") else fault["step"] <= self.step
+            is_next = "after" not in fault or (self.folder / f"fired-{fault['after']}").exists()
             if (
                 due
+                and is_next
                 and fault["when"] == when
                 and fault.get("rank") in (None, rank)
                 and self._claim(number)

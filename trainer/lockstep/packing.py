@@ -33,6 +33,12 @@ def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
     return tree
 
 
+def tensors_of(tree: Any) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    map_tensors(tree, found.setdefault)
+    return found
+
+
 def cpu_copy(name: str, tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 

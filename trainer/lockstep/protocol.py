@@ -68,7 +68,7 @@ class Join(Record):
     error: Message | None = None
     """What the process group said, if it broke."""
     parted: bool = False
-    """It holds only a part of the state, which outlives a round only in a checkpoint."""
+    """Its state outlives a round only in a checkpoint."""
 
 
 class Raised(Record):
@@ -81,7 +81,7 @@ class Raised(Record):
 
 
 class Aborted(Record):
-    """The rank will commit nothing more in this round."""
+    """The rank accepts nothing more from its peers in this round, which ends the round."""
 
     kind: Literal["aborted"] = "aborted"
     round: int

@@ -24,6 +24,8 @@ class Pulse(ctypes.Structure):
     step: int
     step_at: float
     work_seconds: float
+    abort_began_at: float
+    """While an abort of NCCL is under way; otherwise 0."""
 
     _fields_ = (
         ("activity", ctypes.c_int64),
@@ -31,6 +33,7 @@ class Pulse(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("step_at", ctypes.c_double),
         ("work_seconds", ctypes.c_double),
+        ("abort_began_at", ctypes.c_double),
     )
 
     def beat(self, activity: Activity = Activity.WORKING) -> None:

@@ -580,7 +580,20 @@ spec:
                   compile:
                     type: boolean
                     default: false
-                    description: Run the model through torch.compile. The image needs a C++ compiler.
+                    description: Run the model through torch.compile.
+                  deterministic:
+                    type: boolean
+                    default: false
+                    description: Use only deterministic kernels, which exact recovery on GPUs needs. Usually
+                      slower.
+                  allowTf32:
+                    type: boolean
+                    description: 'Let GPUs compute float32 in TF32. Default, as in torch: in cuDNN but
+                      not in matmuls.'
+                  cudnnBenchmark:
+                    type: boolean
+                    default: false
+                    description: Let cuDNN time its algorithms for each input shape, and keep the fastest.
                   loaderWorkers:
                     type: integer
                     maximum: 256
@@ -688,6 +701,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.epochs) != has(self.steps)
                   message: set exactly one of epochs and steps
+                - rule: '!self.deterministic || !self.cudnnBenchmark'
+                  message: 'cudnnBenchmark picks kernels by timing: remove it, or remove deterministic'
                 - rule: '!self.syncBatchNorm || !has(self.strategy) || self.strategy.name == ''ddp'''
                   message: 'syncBatchNorm needs all ranks at every step: remove it, or use the ddp strategy'
                 description: Train a recipe with Lockstep's loop.

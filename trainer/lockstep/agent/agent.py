@@ -174,6 +174,8 @@ class Agent:
         if not for_me or (self._hello and hello.generation < self._hello.generation):
             return
         self._hello, self._uplink = hello, channel
+        for slot in self.slots:
+            slot.note_reconnection()
         if self._leader and self._leader.generation < hello.generation:
             self._step_down()
         self.changed()

@@ -54,7 +54,7 @@ class Coordinator:
             self._break_deadlock(crew)
             self._advance(crew, now)
         self.summary = self._summarise(crew, now)
-        return Order() if self._outcome else self._rounds.order
+        return Order(unblock=crew.all_know_of_abort) if self._outcome else self._rounds.order
 
     def _take_figures(self, crew: Crew, now: float) -> None:
         known = self._figures

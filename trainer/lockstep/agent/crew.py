@@ -74,6 +74,10 @@ class Crew:
     def absent(self) -> list[WorkerId]:
         return [member.id for member in self.roster.members if member.id not in self.present]
 
+    @cached_property
+    def all_know_of_abort(self) -> bool:
+        return all(rank.aborted for rank in self.ranks.values() if rank.state == "seated")
+
     def seats_of(self, workers: set[WorkerId]) -> list[Seat]:
         return [seat for seat in self.ranks if seat.worker in workers]
 

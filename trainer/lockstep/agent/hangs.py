@@ -18,6 +18,9 @@ class Vitals(NamedTuple):
     silent_seconds: float
     stopped_seconds: float
     aborted_seconds: float
+    """For how long it has owed an answer to an abort: its acknowledgement, or its return."""
+    aborting_seconds: float = 0
+    """For how long it has been inside NCCL's abort."""
 
 
 def hang(vitals: Vitals, timeout: int) -> str | None:
@@ -34,6 +37,8 @@ def hang(vitals: Vitals, timeout: int) -> str | None:
     return None
 
 
-def missed_abort(vitals: Vitals) -> bool:
-    waited = min(vitals.aborted_seconds, vitals.silent_seconds)
-    return vitals.activity == Activity.WAITING_FOR_PEERS and waited >= REJOIN_SECONDS
+def missed_abort(vitals: Vitals, timeout: int) -> bool:
+    deadline = min(max(timeout, STOPPED_SECONDS), REJOIN_SECONDS) if timeout else REJOIN_SECONDS
+    is_waiting = vitals.activity == Activity.WAITING_FOR_PEERS
+    waited = min(vitals.aborted_seconds, vitals.silent_seconds) if is_waiting else 0
+    return max(waited, vitals.aborting_seconds) >= deadline

@@ -57,11 +57,12 @@ class Leader:
         self._changed.set()
 
     async def hand_off(self) -> None:
-        """Gives the last summary time to reach the others."""
+        """Gives the last summary, and the order to unblock, time to reach the others."""
         self._tell_all(self._coordinator.summary)
         until = time.monotonic() + _HAND_OFF_SECONDS
         while self._coordinator.summary.outcome and time.monotonic() < until:
-            if all(standing.outcome for standing in self._standings.values()):
+            informed = all(standing.outcome for standing in self._standings.values())
+            if informed and (self._order is None or self._order.unblock):
                 break
             await asyncio.sleep(0.02)
 

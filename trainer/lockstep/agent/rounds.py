@@ -36,8 +36,7 @@ class Rounds:
                 self.order = self.order.model_copy(update={"pause": True})
             self._released |= crew.leavers - seated
         self._released &= crew.present.keys()
-        unaware = any(rank.state == "seated" and not rank.aborted for rank in crew.ranks.values())
-        unblock = bool(self.order.running) or not unaware
+        unblock = bool(self.order.running) or crew.all_know_of_abort
         self.order = self.order.model_copy(
             update={"released": sorted(self._released), "unblock": unblock}
         )
@@ -46,6 +45,8 @@ class Rounds:
         self.order = Order()
 
     def _is_whole(self, crew: Crew) -> bool:
+        if any(rank.aborted and rank.round == self.order.running for rank in crew.ranks.values()):
+            return False
         if self.order.round:
             return all(seat in crew.ranks for seat in self.order.seats)
         seated = [rank for rank in crew.ranks.values() if rank.state == "seated"]

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # A rank that is stuck in a collective of the recipe's own comes back in this time once aborted.
 _LAST_CHANCE_SECONDS = 0.5
+_LAST_CHANCE_ON_GPU_SECONDS = 5
 _MAX_REBUILD_DELAY_SECONDS = 30
 
 
@@ -53,8 +54,9 @@ class Slot:
         self._step_at = 0.0
         self._last_key = (0, 0)
         self._error: str | None = None
+        self._aborted_at: float | None = None
         self._unblocked_at: float | None = None
-        self._paused = self._aborted = self._built = self._explained = self._condemned = False
+        self._paused = self._reconnected = self._built = self._explained = self._condemned = False
         self.rank = worker[0] * assignment.processes + index
         self.incidents: list[Incident] = []
         self.warm = False
@@ -120,7 +122,7 @@ class Slot:
     def _withdraw(self) -> None:
         self._standing.state, self._standing.mark, self._standing.error = "building", None, None
         self._standing.ticket += 1
-        self._unblocked_at, self._aborted, self._standing.aborted = None, False, False
+        self._aborted_at, self._unblocked_at, self._standing.aborted = None, None, False
         self._owner.changed()
 
     async def _listen(self) -> None:
@@ -134,7 +136,7 @@ class Slot:
                     self._record(message.reason, message.message, 1)
                 self._explained = message.exiting
             elif isinstance(message, Aborted):
-                self._standing.aborted = self._aborted and message.round == self._standing.round
+                self._standing.aborted = message.round == self._standing.round
                 self._owner.changed()
             elif isinstance(message, Saves):
                 self._standing.saves = message
@@ -164,7 +166,8 @@ class Slot:
             if not process.is_stopped():
                 running_at = time.monotonic()
             vitals = self._vitals(running_at)
-            if hangs.missed_abort(vitals):
+            if hangs.missed_abort(vitals, self._owner.hang_timeout):
+                log.warning("rank %d is stuck in an aborted collective: replacing it", self.rank)
                 self._discard()
             elif problem := hangs.hang(vitals, self._owner.hang_timeout):
                 await self._put_down(problem, at_once=vitals.stopped_seconds >= 1)
@@ -172,15 +175,17 @@ class Slot:
     def _vitals(self, running_at: float) -> hangs.Vitals:
         pulse, now = self._process.pulse, time.monotonic()
         activity = Activity(pulse.activity)
-        aborted = now - (self._unblocked_at or now)
+        owed_since = self._unblocked_at if self._standing.aborted else self._aborted_at
+        owed, aborting = now - (owed_since or now), now - (pulse.abort_began_at or now)
         step = self._owner.step if activity == Activity.BUILDING else pulse.step
-        return hangs.Vitals(activity, step, now - pulse.beat_at, now - running_at, aborted)
+        return hangs.Vitals(activity, step, now - pulse.beat_at, now - running_at, owed, aborting)
 
     async def _put_down(self, problem: str, *, at_once: bool) -> None:
         if not at_once and self._standing.state == "seated":
             ticket = self._standing.ticket
-            self._abort(unblock=True)
-            await asyncio.sleep(_LAST_CHANCE_SECONDS)
+            self._abort()
+            on_gpu = self._assignment.uses_gpus
+            await asyncio.sleep(_LAST_CHANCE_ON_GPU_SECONDS if on_gpu else _LAST_CHANCE_SECONDS)
             if self._standing.ticket != ticket:
                 return
         self._condemned = True
@@ -188,11 +193,12 @@ class Slot:
         self._record("Hang", f"{stack}\n{problem}", None)
         self._discard()
 
-    def _abort(self, *, unblock: bool) -> None:
-        if not self._aborted:
-            self._aborted = True
+    def _abort(self, *, all_know: bool = False) -> None:
+        """NCCL's abort can corrupt a neighbour's collective, so it waits until all ranks know."""
+        if self._aborted_at is None:
+            self._aborted_at = time.monotonic()
             self.send(Command(verb="abort"))
-        if unblock and self._unblocked_at is None:
+        if (all_know or not self._assignment.uses_gpus) and self._unblocked_at is None:
             self._unblocked_at = time.monotonic()
             self.send(Command(verb="unblock"))
 
@@ -201,7 +207,8 @@ class Slot:
         seat = Seat(self._worker, self._index, standing.ticket)
         if standing.state == "ready" and order.round and seat in order.seats:
             self.rank = order.seats.index(seat)
-            standing.state, standing.error, self._paused = "seated", None, False
+            standing.state, standing.error = "seated", None
+            self._paused, self._reconnected = order.round.farewell, False
             standing.round, standing.round_size = order.round.number, order.round.size
             if order.round.writer == self.rank:
                 standing.last_wrote = order.round.number
@@ -210,13 +217,24 @@ class Slot:
         if standing.state != "seated":
             return
         if standing.round != order.running:
-            if self._keeps_state or self._paused:
-                self._abort(unblock=order.unblock)
+            if self._may_stay(order):
+                self._abort(all_know=order.unblock)
             else:
                 self._discard()
         elif order.pause and not self._paused:
             self._paused = True
             self.send(Command(verb="pause"))
+
+    def _may_stay(self, order: Order) -> bool:
+        """Whether the process can be used again after the round that `order` ends."""
+        if not self._assignment.uses_gpus:
+            return self._keeps_state or self._paused or self._standing.aborted
+        # Its peers aborted while this worker was out of touch, so it may have committed garbage.
+        was_not_warned = self._reconnected and order.unblock and not self._standing.aborted
+        return self._keeps_state and not was_not_warned
+
+    def note_reconnection(self) -> None:
+        self._reconnected = True
 
     def send(self, message: AnyMessage) -> None:
         if self._process.pid:
@@ -226,6 +244,7 @@ class Slot:
         self._stopping.set()
         if self._built:
             self.send(Command(verb="saveAndStop" if save else "stop"))
+            self._abort()
         else:
             self._process.kill()
 

@@ -9,6 +9,7 @@ import queue
 import threading
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -61,12 +62,18 @@ class Proxy:
 
 
 def wait(*works: dist.Work | None) -> None:
+    """On NCCL this only makes the stream wait. The host waits in `synchronize`."""
     pending = [work for work in works if work]
     if Proxy.current and pending:
         Proxy.current.wait(pending)
     else:
         for work in pending:
             work.wait()
+
+
+def synchronize(tensor: Tensor) -> None:
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
 
 
 def all_reduce(tensor: Tensor) -> None:

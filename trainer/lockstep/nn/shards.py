@@ -28,9 +28,16 @@ def uncompiled(function: Function) -> Function:
     return disable(function)
 
 
-def sum_over_ranks(tensor: Tensor) -> None:
+def sum_over_ranks(tensor: Tensor, *, verify: bool = False) -> None:
+    """On a GPU an aborted sum leaves garbage. `verify` waits, and raises in that case.
+
+    Sizes, indexes and anything that changes the state need it. For the rest, the check at the end
+    of the step is soon enough.
+    """
     with _guard():
         waits.all_reduce(tensor)
+        if verify:
+            waits.synchronize(tensor)
 
 
 class Place(NamedTuple):
@@ -44,9 +51,9 @@ class Place(NamedTuple):
         return range(start, start + size + (self.rank < extra))
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place."""
+        """Over all ranks, in place. Integers are sizes or labels, so they are verified."""
         if self.ranks > 1:
-            sum_over_ranks(tensor)
+            sum_over_ranks(tensor, verify=not tensor.is_floating_point())
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -66,5 +73,5 @@ def whole_norms(parameter: Tensor, *tensors: Tensor) -> list[Tensor]:
     if not getattr(parameter, _SPREAD, False):
         return norms
     squares = torch.stack(norms).square()
-    sum_over_ranks(squares)
+    sum_over_ranks(squares, verify=True)
     return list(squares.sqrt())

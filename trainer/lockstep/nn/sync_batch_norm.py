@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lockstep.nn.fused_batch_norm import fused_batch_norm
 from lockstep.nn.shards import sum_over_ranks, uncompiled
 
 _REPLACED = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -61,6 +62,8 @@ class SyncBatchNorm(_BatchNorm):
         if not (self.training and dist.is_initialized()):
             return super().forward(input)
         self._check_input_dim(input)
+        if input.is_cuda:
+            return fused_batch_norm(self, input, counts=not self.stand_in)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         normalise: Callable[..., tuple[Tensor, ...]] = _Normalise.apply
         output, mean, variance = normalise(x, self.eps, not self.stand_in)

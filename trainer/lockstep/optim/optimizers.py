@@ -15,8 +15,8 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "lamb": Lamb,
 }
 _NOT_ARGUMENTS = {"name", "bias_lr_multiplier", "bias_decay_multiplier"}
-# Not SGD, whose fused form fails on a parameter that gets its first gradient late.
-_FUSED = ("adam", "adamw")
+_FUSED_ON_CPUS = ("adam", "adamw")
+_FUSED_ON_GPUS = ("adam", "adamw", "sgd")
 
 
 def _can_fuse(model: nn.Module) -> bool:
@@ -29,6 +29,14 @@ def _can_fuse(model: nn.Module) -> bool:
     )
 
 
+def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Fused SGD fails on a parameter that gets its first gradient late, or a skipped first step."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+            if parameter.grad is not None and not optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
 def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     weights = {"params": [p for name, p in trainable if not name.endswith("bias")]}
@@ -36,9 +44,12 @@ def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
     arguments = {name: v for name, v in spec if v is not None and name not in _NOT_ARGUMENTS}
     if spec.betas:
         arguments["betas"] = tuple(spec.betas)
-    if spec.name in _FUSED and _can_fuse(model):
+    on_gpu = all(parameter.is_cuda for _, parameter in trainable)
+    if spec.name in (_FUSED_ON_GPUS if on_gpu else _FUSED_ON_CPUS) and _can_fuse(model):
         arguments["fused"] = True
     optimizer = _OPTIMIZERS[spec.name]([weights, biases], **arguments)
+    if spec.name == "sgd":
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
     optimizer.param_groups[1]["lr"] *= spec.bias_lr_multiplier
     optimizer.param_groups[1]["weight_decay"] *= spec.bias_decay_multiplier
     return optimizer

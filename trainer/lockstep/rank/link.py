@@ -43,7 +43,8 @@ class AgentLink:
     def _handle(self, message: AnyMessage) -> None:
         current = self._current
         if isinstance(message, Start):
-            self._current = RoundSignals(message)
+            aborted = Aborted(round=message.round.number)
+            self._current = RoundSignals(message, lambda: self.send(aborted))
             self._rounds.put(self._current)
         elif isinstance(message, Put) and current and message.round == current.round.number:
             current.put(message.key, base64.b64decode(message.value))
@@ -53,8 +54,7 @@ class AgentLink:
                 self._rounds.put(None)
             if current and message.verb == "pause":
                 current.pause()
-            elif current and message.verb == "abort":
-                current.abort()
-                self.send(Aborted(round=current.round.number))
-            elif current:
+            elif current and message.verb == "unblock":
                 current.unblock()
+            elif current:
+                current.abort()

@@ -10,15 +10,15 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-import torch
 from pydantic import ValidationError
 
 from lockstep.errors import BadInput
-from lockstep.group.group import NCCL_SETTINGS
+from lockstep.gpus import Gpu
 from lockstep.protocol import Raised
 from lockstep.pulse import Pulse
 from lockstep.rank.link import AgentLink
 from lockstep.rank.rank import Rank, describe
+from lockstep.training import kernels
 from lockstep_api import problems
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import BAD_INPUT
@@ -41,7 +41,11 @@ def main(
     try:
         assignment = Assignment.model_validate_json(job)
         _set_environment(assignment, worker, local_rank)
-        Rank(assignment, _train(assignment), _device(assignment, local_rank), link, pulse).run()
+        train = _train(assignment)
+        kernels.configure(train)
+        # By the spec, not by what is visible: every rank must arrive at the same backend.
+        gpu = Gpu(local_rank) if assignment.uses_gpus else None
+        Rank(assignment, train, gpu, link, pulse).run()
         code = 0
     except BadInput as error:
         link.send(Raised(reason=BAD_INPUT, message=str(error), exiting=True))
@@ -74,21 +78,7 @@ def _set_environment(assignment: Assignment, worker: int, local_rank: int) -> No
         WORLD_SIZE=str(assignment.spec["workers"] * processes),
         LOCAL_RANK=str(local_rank),
         LOCAL_WORLD_SIZE=str(processes),
-        **NCCL_SETTINGS,
     )
     sys.path.insert(0, str(Path.cwd()))
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)
-
-
-def _device(assignment: Assignment, local_rank: int) -> torch.device:
-    """By the spec, not by what is visible: every rank must arrive at the same backend."""
-    if not assignment.spec["gpusPerWorker"]:
-        return torch.device("cpu")
-    if torch.cuda.device_count() <= local_rank:
-        raise BadInput(
-            f"spec.gpusPerWorker is set, but torch {torch.__version__} finds"
-            f" {torch.cuda.device_count()} GPUs: use an image built for CUDA or ROCm"
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)

@@ -9,6 +9,7 @@ import torch
 
 import lockstep
 from lockstep.errors import BadInput, Interrupted
+from lockstep.gpus import Gpu
 from lockstep.group import transfer
 from lockstep.group.group import Group, is_group_error
 from lockstep.protocol import Join, Mark, Notice, Raised
@@ -19,6 +20,7 @@ from lockstep.runs.fences import Author
 from lockstep.runs.folder import Folder
 from lockstep.runs.parts import PartWriter
 from lockstep.runs.writer import Writer
+from lockstep.training import kernels, placement
 from lockstep.training.build import build_state
 from lockstep.training.loop import Loop
 from lockstep.training.saving import PartSaver, Saver
@@ -37,24 +39,28 @@ def describe(error: BaseException) -> str:
 
 class Rank:
     def __init__(
-        self, job: Assignment, train: Train, device: torch.device, link: AgentLink, pulse: Pulse
+        self, job: Assignment, train: Train, gpu: Gpu | None, link: AgentLink, pulse: Pulse
     ) -> None:
-        self._job, self._link, self._pulse = job, link, pulse
+        self._job, self._gpu, self._link, self._pulse = job, gpu, link, pulse
         pulse.beat(Activity.BUILDING)
-        self._state = build_state(train, device)
+        self._state = build_state(train, gpu.device if gpu else torch.device("cpu"))
         pulse.beat(Activity.IDLE)
         self._synced_in: int | None = None
         self._writer: Writer | None = None
         self._retired: list[Writer] = []
         self._wrote_in = 0
+        self._describes_gpu = os.environ["LOCAL_RANK"] == "0"
 
     def run(self) -> None:
-        self._link.send(Join(parted=self._state.parted))
+        self._link.send(Join(parted=self._state.resumes_each_round))
         while signals := self._link.next_round():
             group = Group(signals, self._state.device, self._pulse)
             join = self._attempt(group)
             self._pulse.beat(Activity.WAITING_FOR_PEERS)
             group.drop()
+            if self._gpu:
+                self._gpu.show_warnings()
+                self._gpu.probe()  # NCCL reports a broken context as it would a lost peer
             self._pulse.beat(Activity.IDLE)
             if self._synced_in is not None:
                 books = self._state.books
@@ -71,12 +77,15 @@ class Rank:
         try:
             self._take_part(group)
         except (Exception, Interrupted) as error:
-            by_peer = isinstance(error, Interrupted) or is_group_error(error)
+            # After an abort, code on a GPU may have run on partial data, and failed for that.
+            after_abort = group.on_gpu and group.signals.aborted
+            by_peer = after_abort or isinstance(error, Interrupted) or is_group_error(error)
             if (by_peer and self._state.torn) or isinstance(error, NeedsFreshProcess):
                 self._link.send(Raised(reason="", message="", exiting=True, blameless=True))
                 raise SystemExit(1) from None
             if by_peer:
                 return Join(orderly=group.signals.paused, error=str(error) or None)
+            kernels.refuse_if_nondeterministic(error, self._state.train)
             # After a CUDA error the context is of no further use.
             spoilt = self._state.torn or isinstance(error, torch.AcceleratorError)
             if spoilt or isinstance(error, BadInput):
@@ -90,18 +99,16 @@ class Rank:
         os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), MASTER_ADDR=round.host)
         writer = self._take_desk(group)
         group.form(self._link.send)
+        if self._gpu and self._describes_gpu and not round.farewell:
+            self._notice(self._gpu.describe(group.size))
+            self._describes_gpu = group.size == 1  # there is no transport to name yet
         if state.parted:
             self._train_in_parts(group, writer)
             return
         if round.resume and writer:
             self._resume(writer, group)
-        if transfer.takes_part(group):
-            if group.rank == round.source:
-                transfer.send(group, state.export())
-            elif group.rank in round.receivers:
-                state.load(transfer.receive(group))
-            else:
-                transfer.receive(group)
+        if transfer.Route.of_round(group).needs_this_rank:
+            self._transfer_state(group)
         self._synced_in, self._pulse.step = round.number, state.books.step
         if writer:
             writer.begin(state.books.step, ranks=None if round.farewell else group.size)
@@ -112,6 +119,19 @@ class Rank:
             writer.save(state.books.step, state.export)
         with contextlib.suppress(Interrupted):
             group.barrier()
+
+    def _transfer_state(self, group: Group) -> None:
+        round, state = group.signals.round, self._state
+        if group.rank == round.source:
+            transfer.send(group, state.export())
+        elif group.rank not in round.receivers:
+            transfer.receive(group, transfer.nowhere)
+        elif group.on_gpu and self._synced_in is None:
+            with state.changing():
+                saved = transfer.receive(group, placement.in_place(state.recipe, state.device))
+            state.load(saved)
+        else:
+            state.load(transfer.receive(group))
 
     def _train_in_parts(self, group: Group, writer: Writer | None) -> None:
         """Such a rank never offers its state, so each of its rounds is one that resumes."""

@@ -81,11 +81,13 @@ def write(folder: Folder, path: str, step: int, state: dict[str, Any]) -> None:
     skeleton, tensors = packing.pack(state)
     packing.unpack(skeleton, lambda _, tensor: tensor)  # better to hear now that it would not load
     url = folder.url(path)
+    # The tensors are on the host already, and copying ahead would synchronise the GPU.
+    options: dict[str, Any] = folder.options | {"per_thread_copy_ahead": 0}
     try:
         if folder.is_remote:
-            storage: dcp.FileSystemWriter = FsspecWriter(url, sync_files=False, **folder.options)
+            storage: dcp.FileSystemWriter = FsspecWriter(url, sync_files=False, **options)
         else:
-            storage = dcp.FileSystemWriter(url)
+            storage = dcp.FileSystemWriter(url, **options)
         with _unwrapped_errors():
             dcp.save(tensors, storage_writer=storage, no_dist=True)
         folder.write(f"{path}/{_SKELETON}", skeleton)

@@ -147,7 +147,7 @@ class Bmuf(Strategy):
             flat = torch.cat([tensor.reshape(-1) for tensor in alike])
             with self._group.waiting():
                 waits.all_reduce(flat)
-                flat[0].item()  # on a GPU, only this makes the host wait
+                waits.synchronize(flat)
             for tensor, piece in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
                 tensor.copy_(piece.view(tensor.shape))
         if buffers:

@@ -1,7 +1,6 @@
 """Turns sample indices into batches on the device, here or in loader processes."""
 
-import dataclasses
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 
 from lockstep.data.arrays import ArrayImages
 from lockstep.errors import BadInput
-from lockstep.training import seeds
+from lockstep.training import seeds, upload
 from lockstep.training.plan import Indices
 
 if TYPE_CHECKING:
@@ -28,6 +27,10 @@ class Batch(NamedTuple):
     size: int
     """0 for an empty shard. Its data are None, or a stand-in if the model must run on all ranks."""
     problem: str = ""
+
+    def pin_memory(self) -> "Batch":
+        """For the DataLoader, whose own pinning does not look into dataclasses."""
+        return self._replace(data=upload.pin(self.data))
 
 
 class Fetcher(Dataset[Batch]):
@@ -61,23 +64,8 @@ def _index_at_once(data: Dataset[Any], indices: Indices) -> list[torch.Tensor] |
         return _index_at_once(data.dataset, np.array([data.indices[i] for i in indices.tolist()]))
     if type(data) is TensorDataset:
         rows = torch.from_numpy(indices)
-        return [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
+        return [t.index_select(0, rows.to(t.device, non_blocking=True)) for t in data.tensors]
     return data.batch(indices) if type(data) is ArrayImages else None
-
-
-def _to_device(data: Any, device: torch.device) -> Any:
-    if isinstance(data, torch.Tensor):
-        return data.to(device, non_blocking=True)
-    if hasattr(data, "to"):
-        return data.to(device)
-    if isinstance(data, Mapping):
-        return {key: _to_device(value, device) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        items = [_to_device(item, device) for item in data]
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
-    if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        return dataclasses.replace(data, **_to_device(vars(data), device))
-    return data
 
 
 def _as_is(batch: Any) -> Any:
@@ -87,7 +75,7 @@ def _as_is(batch: Any) -> Any:
 def load(
     fetcher: Fetcher, requests: Iterable[Request], workers: int, device: torch.device
 ) -> Generator[Batch, None, None]:
-    on_gpu = device.type == "cuda"
+    to_gpu = upload.Uploader(device) if device.type == "cuda" else None
     batches: Iterable[Batch] = map(fetcher.__getitem__, requests)
     if workers:
         batches = DataLoader(
@@ -96,12 +84,12 @@ def load(
             batch_size=None,
             collate_fn=_as_is,
             num_workers=workers,
-            pin_memory=on_gpu,
+            pin_memory=bool(to_gpu),
         )
     for batch in batches:
         if batch.problem:
             raise BadInput(batch.problem)
-        yield batch._replace(data=_to_device(batch.data, device)) if on_gpu else batch
+        yield batch._replace(data=to_gpu(batch.data)) if to_gpu else batch
 
 
 class Batches:

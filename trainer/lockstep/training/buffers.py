@@ -5,49 +5,52 @@ from torch import Tensor, nn
 
 
 class Buffers:
+    """Copies them all with a few kernels. torch's batched copies need lists of one dtype."""
+
     def __init__(self, model: nn.Module) -> None:
         # By name, since a module may replace a buffer instead of writing to it.
-        self._places = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
-        self._remembered = [buffer.clone() for buffer in self._current()]
+        places: dict[torch.dtype, list[tuple[dict[str, Tensor | None], str]]] = {}
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and name not in module._non_persistent_buffers_set:
+                    places.setdefault(buffer.dtype, []).append((module._buffers, name))
+        self._places = list(places.values())
+        self._remembered = [[buffer.clone() for buffer in alike] for alike in self._current()]
         # Other types go byte by byte, which a float32 sum with zeros keeps exact.
         self._lengths = [
-            b.numel() if b.dtype == torch.float32 else b.nbytes for b in self._current()
+            sum(b.numel() if b.dtype == torch.float32 else b.nbytes for b in alike)
+            for alike in self._current()
         ]
         self.length = sum(self._lengths)
 
-    def _current(self) -> list[Tensor]:
-        found = (buffers[name] for buffers, name in self._places)
-        return [buffer.data for buffer in found if buffer is not None]
+    def _current(self) -> list[list[Tensor]]:
+        return [
+            [buffer.data for buffers, name in places if (buffer := buffers[name]) is not None]
+            for places in self._places
+        ]
 
     def remember(self) -> None:
-        if self._places:
-            torch._foreach_copy_(self._remembered, self._current())
+        for remembered, current in zip(self._remembered, self._current(), strict=True):
+            torch._foreach_copy_(remembered, current)
 
     def roll_back(self) -> None:
-        if self._places:
-            torch._foreach_copy_(self._current(), self._remembered)
+        for remembered, current in zip(self._remembered, self._current(), strict=True):
+            torch._foreach_copy_(current, remembered)
 
     def encode(self, target: Tensor) -> None:
-        flat = [buffer.reshape(-1) for buffer in self._current()]
-        torch.cat(
-            [b if b.dtype == torch.float32 else b.view(torch.uint8) for b in flat], out=target
-        )
+        for alike, piece in zip(self._current(), target.split(self._lengths), strict=True):
+            flat = torch.cat([buffer.reshape(-1) for buffer in alike])
+            piece.copy_(flat if flat.dtype == torch.float32 else flat.view(torch.uint8))
 
     def assign(self, encoded: Tensor | None) -> None:
         if encoded is None or not self._places:
             return
-        buffers = self._current()
-        values = [
-            (piece if buffer.dtype == piece.dtype else piece.byte().view(buffer.dtype))
-            for buffer, piece in zip(buffers, encoded.split(self._lengths), strict=True)
-        ]
-        shaped = [
-            v if v.dim() == b.dim() else v.view(b.shape)
-            for v, b in zip(values, buffers, strict=True)
-        ]
-        torch._foreach_copy_(buffers, shaped)
+        for alike, piece in zip(self._current(), encoded.split(self._lengths), strict=True):
+            dtype = alike[0].dtype
+            flat = piece if dtype == torch.float32 else piece.byte().view(dtype)
+            values = flat.split([buffer.numel() for buffer in alike])
+            shaped = [
+                value if buffer.dim() == 1 else value.view(buffer.shape)
+                for value, buffer in zip(values, alike, strict=True)
+            ]
+            torch._foreach_copy_(alike, shaped)

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lockstep import packing
 from lockstep.errors import BadInput
-from lockstep.group import waits
 from lockstep.group.group import Group
+from lockstep.group.transfer import Route
 from lockstep.nn.margin_head import heads_in
 from lockstep.nn.shards import Place
 from lockstep.recipe import Recipe
@@ -89,17 +88,13 @@ class Heads:
 def _collect(shard: Tensor, total: int, group: Group) -> Tensor:
     """In host memory, since the whole may not fit a GPU."""
     writer = group.signals.round.writer
-    if group.rank != writer:
-        with group.waiting():
-            if len(shard):
-                waits.wait(dist.isend(shard.contiguous(), writer))
-        return shard
-    whole = torch.empty(total, *shard.shape[1:], dtype=shard.dtype)
+    is_writer = group.rank == writer
+    whole = shard.new_empty(total, *shard.shape[1:], device="cpu" if is_writer else "meta")
     for rank in range(group.size):
-        rows = Place(rank, group.size).rows_of(total)
-        with group.waiting():
-            piece = shard if rank == writer else shard.new_empty(len(rows), *shard.shape[1:])
-            if rank != writer and rows:
-                waits.wait(dist.irecv(piece, rank))
-            whole[rows.start : rows.stop] = piece
-    return whole
+        rows, route = Place(rank, group.size).rows_of(total), Route(group, rank, [writer])
+        place = whole[rows.start : rows.stop]
+        if rank == writer and is_writer:
+            place.copy_(shard)
+        elif rank != writer and rows and route.needs_this_rank:
+            route.carry(shard.contiguous() if rank == group.rank else place)
+    return whole if is_writer else shard

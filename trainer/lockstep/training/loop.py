@@ -78,7 +78,7 @@ class Loop:
         group, signals = self._group, self._group.signals
         group.pulse.beat()
         signals.check()
-        if not self._state.parted:
+        if not self._state.resumes_each_round:
             if signals.paused:
                 raise Interrupted
         elif (number + 1) % _BATCHES_PER_VOTE == 0 and any(group.gather(signals.paused)):

@@ -15,15 +15,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lockstep.errors import BadInput
+from lockstep.errors import BadInput, Interrupted
 from lockstep.group import waits
 from lockstep.group.exchange import Exchange
 from lockstep.group.group import Group
+from lockstep.pulse import Activity
 from lockstep.training.buffers import Buffers
 from lockstep.training.objective import MAX_FIGURES
+from lockstep.training.overlap import reached_parameters
 from lockstep.training.tally import Tally, means
 
 BUCKET_BYTES = 25 * 1024 * 1024
+_NEW_NAMES = MAX_FIGURES + 3  # that flag's place in the tail
+
+QueueUpdate = Callable[[Tensor, Tensor | None], None]
+"""Takes the gradient norm and a veto, both still being computed on the GPU. It may queue an update
+that takes effect only if the veto is 0. Without a veto it must not."""
 
 
 class Reduced(NamedTuple):
@@ -33,6 +40,7 @@ class Reduced(NamedTuple):
     buffers: Tensor | None
     pause: bool
     save: bool
+    vetoed: bool
 
 
 class _Bucket:
@@ -105,23 +113,33 @@ class Reducer:
         self._exchange = Exchange(last_flat, group) if direct else None
         self._sums, self._flags, self._shared_buffers = self._buckets[-1].tail.split(sizes)
         self._readable = self._buckets[-1].tail[: sizes[0] + sizes[1]]
+        if group.on_gpu:
+            self._on_host = torch.empty(len(self._readable) + 2, pin_memory=True)
+            self._downloaded = torch.cuda.Event()
         self._zero = torch.zeros((), dtype=torch.float64, device=group.device)
         self._names: list[str] = []
         self._works: list[dist.Work] = []
-        self._armed = False
+        self._armed = self._all_were_used = False
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, index))
             for index, bucket in enumerate(self._buckets[:-1] if overlap else [])
             for parameter in bucket.parameters
         ]
 
-    def arm(self) -> None:
+    @property
+    def overlapped_bucket_bytes(self) -> int | None:
+        return BUCKET_BYTES if self._hooks else None
+
+    def arm(self, loss: Tensor) -> None:
         """The next backward pass is the step's last, so full buckets may leave during it."""
         self._armed = True
         if self._exchange:
             self._exchange.listen()
+        # Buckets leave in order, so one that waits for an unused parameter would hold up the rest.
+        reached = reached_parameters(loss) if self._hooks and not self._all_were_used else None
         for bucket in self._buckets:
-            bucket.missing = len(bucket.parameters)
+            unused = 0 if reached is None else sum(p not in reached for p in bucket.parameters)
+            bucket.missing = len(bucket.parameters) - unused
 
     def _arrived(self, index: int, parameter: Tensor) -> None:
         if not self._armed:
@@ -147,9 +165,12 @@ class Reducer:
         work: dist.Work = dist.all_reduce(flat, async_op=True)
         return work
 
-    def finish(self, tally: Tally, *, save: bool, meanwhile: Callable[[], None]) -> Reduced:
-        """Returns only if the host has seen every collective end with the round not aborted."""
+    def finish(
+        self, tally: Tally, *, save: bool, meanwhile: Callable[[], None], queue_update: QueueUpdate
+    ) -> Reduced:
+        """Returns only if every collective has ended before the round was aborted."""
         self._armed = False
+        self._all_were_used = all(p.grad is not None for p in self._parameters)
         own = [p.grad for p in self._shards if p.grad is not None]
         if self._shards:
             self._sums[MAX_FIGURES:] = self._norm(own).square()
@@ -170,9 +191,10 @@ class Reducer:
                 gradients = [p.grad for p in self._parameters if p.grad is not None]
             else:
                 gradients = [bucket.gradients for bucket in self._buckets if bucket.parameters]
-            # On a GPU the waits above only order the streams. This is where the host waits.
-            *tail, norm = torch.cat([self._readable, self._norm(gradients)]).tolist()
-        sums, (own_squares, pause, save, new_names, *rest) = tail[:MAX_FIGURES], tail[MAX_FIGURES:]
+        with self._group.pulse.during(Activity.WAITING_FOR_PEERS):
+            *tail, norm = self._read(self._norm(gradients), queue_update)
+        sums = tail[:MAX_FIGURES]
+        own_squares, pause, saving, new_names, *rest = tail[MAX_FIGURES:]
         self._set_gradients(used=rest[MAX_FIGURES:])
         if new_names:
             figures = means(self._group.gather(tally.to_host()))
@@ -181,7 +203,26 @@ class Reducer:
             figures = {name: sums[i] / rest[i] for i, name in enumerate(self._names) if rest[i]}
         buffers = None if self._alone else self._shared_buffers
         norm = math.hypot(norm, math.sqrt(own_squares))
-        return Reduced([*gradients, *own], norm, figures, buffers, bool(pause), bool(save))
+        flags = bool(pause), bool(saving), bool(new_names)
+        return Reduced([*gradients, *own], norm, figures, buffers, *flags)
+
+    def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
+        """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
+        if not self._group.on_gpu:
+            return torch.cat([self._readable, norm]).tolist()
+        aborted = self._group.aborted_on_device()
+        self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
+        self._downloaded.record()
+        # New names need another collective, which may fail. Only the tail can tell whether
+        # another rank used a parameter that this one did not.
+        veto = aborted + self._readable[_NEW_NAMES] if self._all_were_used else None
+        queue_update(norm, veto)
+        self._downloaded.synchronize()
+        # The GPU's verdict counts, not a later abort: it may have made the update already.
+        *values, was_aborted = self._on_host.tolist()
+        if was_aborted:
+            raise Interrupted
+        return values
 
     def _write_tail(self, tally: Tally, save: bool) -> None:
         if self._names:

@@ -46,7 +46,18 @@ class Saver:
                 self._writer.save(self._state.books.step, self._state.export)
 
     def before_pause(self) -> None:
-        """The state outlives the round in memory."""
+        """If the next round starts from a checkpoint, nobody leaves before that is written."""
+        if self._state.resumes_each_round:
+            self.save()
+            with self._group.pulse.during(Activity.WAITING_FOR_STORAGE):
+                self._wait_until_written()
+
+    def _wait_until_written(self) -> None:
+        if self._writer:
+            self._writer.wait_until_written(self._sleep)
+
+    def _sleep(self, seconds: float) -> None:
+        self._group.signals.wait_until(lambda: False, seconds)
 
 
 class PartSaver(Saver):
@@ -72,14 +83,7 @@ class PartSaver(Saver):
             if self._writer:
                 self._writer.save(step, lambda: common, await_parts=self._parts.await_all)
 
-    def before_pause(self) -> None:
-        """The next round starts from this checkpoint, so nobody leaves before it is whole."""
-        self.save()
-        with self._group.pulse.during(Activity.WAITING_FOR_STORAGE):
-            if self._writer:
-                self._writer.wait_until_written(self._sleep)
-            while self._parts and self._parts.flush():
-                self._sleep(_RETRY_SECONDS)
-
-    def _sleep(self, seconds: float) -> None:
-        self._group.signals.wait_until(lambda: False, seconds)
+    def _wait_until_written(self) -> None:
+        super()._wait_until_written()
+        while self._parts and self._parts.flush():
+            self._sleep(_RETRY_SECONDS)

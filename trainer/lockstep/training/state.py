@@ -16,10 +16,12 @@ from lockstep.optim.schedules import learning_rate_factor
 from lockstep.recipe import Recipe
 from lockstep.runs.weights import load_weights
 from lockstep.strategies import STRATEGIES
+from lockstep.training import placement
 from lockstep.training.books import INITIAL_LOSS_SCALE, Books
 from lockstep.training.buffers import Buffers
 from lockstep.training.heads import Heads
 from lockstep.training.objective import Objective
+from lockstep.training.overlap import compile_in_buckets
 from lockstep.training.plan import Plan
 from lockstep_api.train import Train
 
@@ -33,9 +35,7 @@ class TrainingState:
         self.recipe, self.plan, self.optimizer, self.device = recipe, plan, optimizer, device
         self.train: Train = plan.train
         self.model = recipe.model
-        self.forward: Callable[..., Any] = self.model
-        if self.train.compile:
-            self.forward = torch.compile(self.model)
+        self._compiled: dict[int | None, Callable[..., Any]] = {}
         self.parameters = [p for p in self.model.parameters() if p.requires_grad]
         self.buffers = Buffers(self.model)
         self.objective = Objective(recipe, self.train.label_smoothing)
@@ -44,6 +44,9 @@ class TrainingState:
         self.model_communicates = bool(self.synced_norms or self.heads)
         self.parted = bool(self.heads) or STRATEGIES[self.train.strategy.name].ranks_differ
         """Whether each rank holds something that no other does."""
+        is_plain_restart = device.type == "cuda" and self.train.recovery == "checkpoint"
+        self.resumes_each_round = self.parted or is_plain_restart
+        """Whether it outlives a round only in a checkpoint."""
         self.strategy_tensors: dict[str, list[torch.Tensor]] = {}
         self.books = Books(loss_scale=self._initial_loss_scale)
         self.changed = False
@@ -60,6 +63,18 @@ class TrainingState:
     @property
     def exported_model(self) -> nn.Module:
         return self.model if self.recipe.evaluation_model is None else self.recipe.evaluation_model
+
+    def forward(self, bucket_bytes: int | None) -> Callable[..., Any]:
+        """The model to call in training. A compiled one is split at buckets of that size."""
+        if not self.train.compile:
+            return self.model
+        if bucket_bytes not in self._compiled:
+            self._compiled[bucket_bytes] = (
+                compile_in_buckets(self.model, bucket_bytes)
+                if bucket_bytes
+                else torch.compile(self.model)
+            )
+        return self._compiled[bucket_bytes]
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         dtype = _AUTOCAST.get(self.train.precision)
@@ -82,7 +97,7 @@ class TrainingState:
 
     def export(self) -> dict[str, Any]:
         """Shares its tensors with the live state."""
-        return {
+        exported: dict[str, Any] = {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "state": {name: item.state_dict() for name, item in self.recipe.state.items()},
@@ -96,6 +111,9 @@ class TrainingState:
                 "samples": self.plan.samples,
             },
         }
+        if self.device.type == "cuda":
+            exported["onGpu"] = placement.names_on_gpu(self.recipe, exported)
+        return exported
 
     def _optimizer_shape(self) -> list[Any]:
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
@@ -113,6 +131,10 @@ class TrainingState:
             raise BadInput(
                 f"the checkpoint has no Recipe.state[{min(missing)!r}]: use a new folder"
             )
+        if self.device.type == "cuda":
+            # A state from CPUs does not say, so each tensor goes where the recipe has it now.
+            names = (saved if "onGpu" in saved else self.export())["onGpu"]
+            saved = placement.move_to_gpu(saved, names, self.device)
         with self.changing():
             try:
                 self.model.load_state_dict(saved["model"])
@@ -139,6 +161,7 @@ class TrainingState:
             for key, value in self._settings[index].items():
                 if value != then["groups"][index].get(key) or (key == "lr" and new_schedule):
                     group[key] = json.loads(value)
+        self.optimizer.state.clear()  # or the device would hold the old moments beside the new
         self.optimizer.load_state_dict(saved)
         # Tensors travel contiguously, and fused kernels need them laid out like their parameter.
         for parameter, moments in self.optimizer.state.items():

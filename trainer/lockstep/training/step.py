@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from lockstep.errors import BadInput
 from lockstep.group.group import Group
@@ -14,9 +13,9 @@ from lockstep.strategies import STRATEGIES
 from lockstep.training import seeds
 from lockstep.training.batches import Batches
 from lockstep.training.clock import PhaseClock
-from lockstep.training.reducer import Reduced
 from lockstep.training.state import TrainingState
 from lockstep.training.tally import Tally
+from lockstep.training.update import update_for
 
 
 class StepResult(NamedTuple):
@@ -30,6 +29,8 @@ class Stepper:
         self._state, self._train, self._group = state, state.train, group
         self.strategy = STRATEGIES[state.train.strategy.name](state, group)
         self._reducer = self.strategy.reducer
+        self._forward = state.forward(self._reducer.overlapped_bucket_bytes)
+        self._update = update_for(state)
         self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
 
@@ -39,7 +40,9 @@ class Stepper:
         try:
             tally = self._accumulate(batches)
             fetch = functools.partial(self._fetch_ahead, batches)
-            reduced = self._reducer.finish(tally, save=wants_save, meanwhile=fetch)
+            reduced = self._reducer.finish(
+                tally, save=wants_save, meanwhile=fetch, queue_update=self._update.queue
+            )
         except BaseException:
             state.buffers.roll_back()
             raise
@@ -48,11 +51,11 @@ class Stepper:
         with state.changing():
             rate = state.set_learning_rate(step)
             norm = reduced.gradient_norm / books.loss_scale
-            skip = not math.isfinite(norm) or norm > (self._train.skip_grad_norm or math.inf)
-            if skip:
+            if skip := self._update.skips(norm):
                 state.buffers.roll_back()
             else:
-                self._update(reduced, norm)
+                state.buffers.assign(reduced.buffers)
+                self._update.apply(reduced, norm)
             if self._train.precision == "fp16":
                 books.adjust_loss_scale(overflowed=not math.isfinite(norm))
             self.clock.lap("update")
@@ -81,12 +84,12 @@ class Stepper:
                 norm.stand_in = batch.size == 0
             seeds.seed_all(self._train.seed, seeds.STEP, step, self._group.rank, number)
             with state.autocast():
-                figures = state.objective(state.forward, batch.data, training=True)
+                figures = state.objective(self._forward, batch.data, training=True)
             share = batch.size / state.plan.size_of(step)
             tally.add(figures, share)
             self.clock.lap("forward")
             if number == passes - 1:
-                self._reducer.arm()
+                self._reducer.arm(figures["loss"])
             weight = share * self.strategy.loss_weight * state.books.loss_scale
             torch.autograd.backward(figures["loss"] * weight)
             self.clock.lap("backward")
@@ -96,15 +99,6 @@ class Stepper:
         self.clock.lap("reduction")
         batches.fetch_ahead()
         self.clock.lap("data")
-
-    def _update(self, reduced: Reduced, norm: float) -> None:
-        limit = self._train.clip_grad_norm
-        factor = (min(1, limit / (norm + 1e-6)) if limit else 1) / self._state.books.loss_scale
-        gradients: list[Tensor] = reduced.gradients
-        if factor != 1 and gradients:
-            torch._foreach_mul_(gradients, factor)
-        self._state.buffers.assign(reduced.buffers)
-        self._state.optimizer.step()
 
     def _call_on_step(self, skipped: bool) -> None:
         state, books = self._state, self._state.books

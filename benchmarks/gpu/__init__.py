@@ -1,0 +1,1 @@
+"""`make bench-gpu`: throughput, peak memory and recovery on GPUs."""

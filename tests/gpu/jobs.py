@@ -1,0 +1,33 @@
+"""The job that the tests of recovery run."""
+
+from tests.gpu import machine
+from tests.harness.jobs import train
+
+STEPS = 14
+
+
+def gpu_spec(**fields):
+    settings = {
+        "recipe": "tests.recipes.on_gpu:build",
+        "steps": STEPS,
+        "batchSize": 50,
+        "precision": "bf16",
+        "deterministic": True,
+        "clipGradNorm": 1,
+        "optimizer": {"name": "adamw", "lr": 0.001},
+        "schedule": {"name": "cosine", "warmupSteps": 4},
+        "evaluate": {"everySteps": 7},
+        "checkpoint": {"everySteps": 5},
+    }
+    limits = {"backoffLimit": 20, "hangTimeoutSeconds": 120}
+    return machine.placement() | limits | {"train": train(**settings | fields)}
+
+
+def fault(step, when, how, rank, **more):
+    return {"step": step, "when": when, "how": how, "rank": rank, **more}
+
+
+def events(folder, name):
+    """The processes that logged such an event, in order."""
+    path = folder / name
+    return list(map(int, path.read_text().split())) if path.exists() else []

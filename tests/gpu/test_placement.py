@@ -1,0 +1,141 @@
+"""Where tensors end up: those of a batch, of a transfer, and of a state that is loaded."""
+
+import dataclasses
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from lockstep import Recipe, packing
+from lockstep.group import transfer
+from lockstep.runs.staging import Staging
+from lockstep.training import placement
+from lockstep.training.batches import Batch, training_batches
+from tests.gpu.machine import RANKS, on_gpus
+from tests.gpu.test_step import on_host, state_on
+from tests.harness.local import same_bits
+from tests.harness.ranks import snapshot, state_of, take_steps
+from tests.recipes.on_gpu import Digits, network
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Lookup(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclasses.dataclass
+class Computed:
+    scale: dataclasses.InitVar[int]
+    x: torch.Tensor = dataclasses.field(init=False)
+
+    def __post_init__(self, scale):
+        self.x = torch.ones(2) * scale
+
+
+Pair = namedtuple("Pair", "x name")
+BATCHES = {
+    "frozen dataclass": (lambda x: Digits(x, {"more": [x]}), lambda b: b.extra["more"][0]),
+    "computed field": (lambda x: Computed(1), lambda b: b.x),
+    "attribute dict": (lambda x: Attributes(x=x), lambda b: b.x),
+    "dict with getattr": (lambda x: Lookup(x=x), lambda b: b.x),
+    "defaultdict": (lambda x: defaultdict(list, x=x), lambda b: b["absent"] or b["x"]),
+    "OrderedDict": (lambda x: OrderedDict(x=x), lambda b: b["x"]),
+    "UserDict": (lambda x: UserDict(x=x), lambda b: b["x"]),
+    "namespace": (lambda x: SimpleNamespace(x=x), lambda b: b.x),
+    "named tuple": (lambda x: Pair(x, "text"), lambda b: b.x),
+}
+
+
+def misplaced_batches(group):
+    wrong = []
+    for name, (make, pick) in BATCHES.items():
+        given = make(torch.ones(2))
+        recipe = Recipe(model=nn.Linear(2, 2), train_data=[0], collate=lambda _, b=given: b)
+        moved = training_batches(state_of(lambda r=recipe: r, group.device), 0, 1).take().data
+        pinned = pin_memory(Batch(given, 1)).data
+        in_place = pick(moved).is_cuda and pick(pinned).is_pinned() and pick(given).is_cpu
+        if not (in_place and type(moved) is type(given) and pick(moved).tolist() == [1, 1]):
+            wrong.append(name)
+    return wrong
+
+
+def test_batches_reach_the_gpu_in_their_own_types():
+    assert on_gpus(misplaced_batches, ranks=1) == [[]]
+
+
+def transfer_memory(group, has_state):
+    """Rank 0 sends to rank 1. The peak of device memory over what each holds afterwards."""
+    adam = {"name": "adam", "lr": 0.01}
+    state = state_on(group, lambda: network(full_size=True), optimizer=adam)
+    if group.rank != 1 or has_state:
+        take_steps(state, 1 + (group.rank == 0), group.alone())
+    group.signals.round.receivers = [1]
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    if group.rank == 0:
+        transfer.send(group, state.export())
+    elif group.rank != 1:
+        transfer.receive(group, transfer.nowhere)
+    elif has_state:
+        state.load(transfer.receive(group))
+    else:
+        state.load(transfer.receive(group, placement.in_place(state.recipe, group.device)))
+    extra = torch.cuda.max_memory_allocated() - max(before, torch.cuda.memory_allocated())
+    sums = {name: t.double().sum() for name, t in packing.pack(state.export())[1].items()}
+    return extra / transfer.PIECE_BYTES, on_host(sums)
+
+
+@pytest.mark.parametrize("has_state", [False, True], ids=["new rank", "lagging rank"])
+def test_a_transfer_takes_no_second_copy_of_the_state_on_the_gpu(has_state):
+    pieces, sums = zip(*on_gpus(transfer_memory, has_state), strict=True)
+    assert len(pieces) == RANKS and max(pieces) <= 1.25
+    assert same_bits(sums[1], sums[0]) and not same_bits(sums[2], sums[0])
+
+
+class Kept:
+    def __init__(self, **tensors):
+        self.tensors = tensors
+
+    def state_dict(self):
+        return self.tensors
+
+    def load_state_dict(self, state):
+        self.tensors = state
+
+
+class WithExtra(nn.Linear):
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def places_after_loading(group):
+    def recipe(device):
+        model = WithExtra(2, 2)
+        model.extra = {"scale": torch.ones(3, device=device)}
+        kept = Kept(queue=torch.ones(3, device=device), counts=torch.ones(3))
+        return Recipe(model=model, train_data=[0], state={"kept": kept})
+
+    def loaded(saved_on, built_on):
+        source = state_of(lambda: recipe(saved_on), saved_on)
+        target = state_of(lambda: recipe(built_on), group.device)
+        target.load(Staging().copy(source.export()))
+        return [name for name, t in snapshot(target).items() if t.is_cuda and "weight" not in name]
+
+    cpu = torch.device("cpu")
+    return loaded(group.device, built_on=cpu), loaded(cpu, built_on=group.device)
+
+
+def test_each_tensor_of_a_loaded_state_is_where_it_was():
+    expected = ["model/bias", "model/_extra_state/scale", "state/kept/queue"]
+    assert on_gpus(places_after_loading, ranks=1) == [(expected, expected)]

@@ -1,0 +1,141 @@
+"""Faults on NCCL, with the real agents. Each run must equal an uninterrupted one, bit for bit."""
+
+import re
+
+import pytest
+
+from tests.gpu import machine
+from tests.gpu.jobs import STEPS, events, fault, gpu_spec
+from tests.harness import chaos
+from tests.harness.local import same_bits
+
+RANKS = machine.RANKS
+
+
+def lost_nothing(run, reference, faults, *, replaced):
+    assert same_bits(run.weights(), reference.weights())
+    assert "resuming" not in run.log
+    steps = [step for _, step, _ in chaos.commits(faults)]
+    assert all(steps.count(step) <= RANKS for step in range(1, STEPS + 1))
+    assert len(set(events(faults, "formed"))) == RANKS + replaced
+
+
+def test_a_job_names_its_device_driver_nccl_version_and_transport(uninterrupted):
+    line = (
+        r"GPU: .+ GiB\), driver \S+, (CUDA|ROCm) \S+, NCCL \d+\.\d+\.\d+, transport (NET|P2P|SHM)"
+    )
+    assert re.search(line, uninterrupted().log)
+
+
+def test_a_job_that_cannot_use_its_gpus_fails_and_says_why(start):
+    spec = gpu_spec() | machine.placement(1)
+    run = start(spec, env={"CUDA_VISIBLE_DEVICES": "99"}).finish(2)
+    assert "the job asks for GPUs, but " in run.log and "Traceback" not in run.log
+    assert not (run.output / "history.jsonl").exists()
+
+
+@pytest.mark.parametrize("fields", [{}, {"precision": "fp16"}], ids=["bf16", "fp16"])
+def test_kills_in_a_step_an_evaluation_and_a_save(with_faults, uninterrupted, faults, fields):
+    planned = [
+        fault(1, "forward", "kill", 1),
+        fault(3, "backward", "kill", 0),
+        fault(7, "validation", "kill", 2),
+        fault(10, "saving", "kill", None, delay=0.01),
+    ]
+    run = with_faults(planned, **fields)
+    lost_nothing(run, uninterrupted(**fields), faults, replaced=4)
+    assert run.status["failures"] == 4
+
+
+def test_kills_while_the_group_forms(with_faults, uninterrupted, faults):
+    # Without rank 0 the others wait for NCCL's id. Without another, they wait in NCCL.
+    planned = [
+        fault(2, "forward", "raise", 1),
+        fault(0, "forming", "stop", 0, after=0),
+        fault(6, "forward", "raise", 1),
+        fault(0, "forming", "kill", 2, after=2),
+    ]
+    run = with_faults(planned, {"hangTimeoutSeconds": 20})
+    lost_nothing(run, uninterrupted(), faults, replaced=2)
+
+
+def test_kills_in_the_middle_of_a_transfer(with_faults, uninterrupted, faults):
+    planned = [
+        fault(2, "forward", "kill", 1),
+        fault(0, "transfer", "kill", 1, after=0),
+        fault(8, "forward", "kill", 2),
+        fault(0, "transfer", "kill", 0, after=2),
+    ]
+    # The last leaves rank 2 with half a state, so that process is replaced too.
+    lost_nothing(with_faults(planned), uninterrupted(), faults, replaced=5)
+
+
+def test_a_rank_that_raises_aborts_only_once_the_others_know(with_faults, uninterrupted, faults):
+    run = with_faults([fault(3, "forward", "raise", 1, unnoticed=2)])
+    lost_nothing(run, uninterrupted(), faults, replaced=0)
+
+
+def test_torchs_watchdog_does_not_hold_up_the_survivors(with_faults, uninterrupted, faults):
+    # Rank 0 starts a collective after its watchdog has seen the death, and before it is told.
+    planned = [
+        fault(3, "backward", "sleep", 0, seconds=1.5),
+        fault(3, "forward", "kill", 1, unnoticed=3),
+    ]
+    run = with_faults(planned, {"hangTimeoutSeconds": 20})
+    lost_nothing(run, uninterrupted(), faults, replaced=1)
+
+
+def test_a_process_whose_abort_blocks_is_replaced(with_faults, uninterrupted, faults):
+    planned = [fault(1, "forward", "block abort", 2), fault(3, "forward", "raise", 2)]
+    run = with_faults(planned, {"hangTimeoutSeconds": 15})
+    lost_nothing(run, uninterrupted(), faults, replaced=1)
+    assert run.status["failures"] == 1
+
+
+def test_a_process_with_a_broken_context_is_not_used_again(with_faults, uninterrupted, faults):
+    run = with_faults([fault(3, "forward", "break context", 1)])
+    lost_nothing(run, uninterrupted(), faults, replaced=1)
+    assert len(events(faults, "formed")) == 2 * RANKS
+    assert "CUDA error" in run.status["lastFailure"]["message"]
+
+
+def test_checkpoint_recovery_aborts_nothing_and_uses_no_process_twice(
+    with_faults, uninterrupted, faults
+):
+    planned = [fault(7, "forward", "raise", 1), fault(12, "backward", "kill", 2)]
+    run = with_faults(planned, recovery="checkpoint")
+    assert same_bits(run.weights(), uninterrupted().weights())
+    assert events(faults, "aborted") == []
+    assert len(events(faults, "formed")) == len(set(events(faults, "formed"))) == 3 * RANKS
+
+
+@pytest.mark.parametrize("recovery", ["live", "checkpoint"])
+def test_sigterm_saves_the_last_step(start, faults, recovery):
+    spec = gpu_spec(steps=10**6, recovery=recovery, checkpoint={"everySteps": 10**6})
+    run = start(spec, env=machine.environment() | chaos.arm(faults))
+    run.wait_for_step(2)
+    run.process.terminate()
+    run.finish(130)
+    (saved,) = run.output.glob("checkpoints/*/manifest.json")
+    last = max(step for _, step, _ in chaos.commits(faults))
+    assert saved.parent.name.startswith(f"step-{last:09}")
+    assert bool(events(faults, "aborted")) == (recovery == "live")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "params": {"sharded": True},
+            "syncBatchNorm": True,
+            "optimizer": {"name": "lamb", "lr": 0.01},
+        },
+        {"strategy": {"name": "bmuf", "syncEverySteps": 4}},
+    ],
+    ids=["sharded head", "bmuf"],
+)
+def test_a_sharded_state_resumes_from_its_checkpoint(with_faults, uninterrupted, fields):
+    planned = [fault(8, "forward", "raise", 1), fault(12, "backward", "kill", 0)]
+    run = with_faults(planned, **fields)
+    assert same_bits(run.weights(), uninterrupted(**fields).weights())
+    assert "resuming from the checkpoint" in run.log and run.status["failures"] == 2

@@ -1,0 +1,27 @@
+"""Sets and clears torch's default process group, any number of times in one process."""
+
+import sys
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def register(backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    excepthook = sys.excepthook
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    finally:
+        sys.excepthook = excepthook  # torch wraps it again with every group
+
+
+def unregister() -> list[dist.ProcessGroup]:
+    """Never blocks. Returns the groups, so that the caller decides where their destructors run."""
+    groups = list(c10d._world.pg_map)
+    # torch shuts down each group that is listed here, and NCCL's shutdown waits for the peers.
+    c10d._world.pg_names.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # A failed start leaves this at 1, and a fresh process would look for other keys.
+    c10d._world.group_count = 0
+    return groups

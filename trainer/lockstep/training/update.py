@@ -1,0 +1,85 @@
+"""The optimizer's step, with clipping and loss scaling."""
+
+import math
+import sys
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lockstep.training.reducer import Reduced
+
+if TYPE_CHECKING:
+    from lockstep.training.state import TrainingState
+
+_CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+
+
+class Update:
+    """Steps the optimizer once the host has read the gradient norm. Works for any optimizer."""
+
+    def __init__(self, state: "TrainingState") -> None:
+        self._state = state
+        self._largest_norm = state.train.skip_grad_norm or sys.float_info.max
+
+    def skips(self, norm: float) -> bool:
+        return math.isnan(norm) or norm > self._largest_norm
+
+    def queue(self, norm: Tensor, veto: Tensor | None) -> None:
+        """Called on a GPU before the host waits for the step's collectives."""
+
+    def apply(self, reduced: Reduced, norm: float) -> None:
+        state, limit = self._state, self._state.train.clip_grad_norm
+        factor = (min(1, limit / (norm + _CLIP_EPSILON)) if limit else 1) / state.books.loss_scale
+        if factor != 1 and reduced.gradients:
+            torch._foreach_mul_(reduced.gradients, factor)
+        state.optimizer.step()
+
+
+class FusedUpdate(Update):
+    """Queues the step behind the collectives, so that the GPU has work while the host catches up.
+
+    torch's fused optimizers take the clipping factor, and whether to skip, as GPU tensors.
+    """
+
+    def __init__(self, state: "TrainingState") -> None:
+        super().__init__(state)
+        self._divisor: Tensor | None = None
+        self._queued = False
+
+    def queue(self, norm: Tensor, veto: Tensor | None) -> None:
+        state, limit = self._state, self._state.train.clip_grad_norm
+        # In float64 and with a scale that is a power of 2, so `skips` comes to the same answer.
+        scale = state.books.loss_scale
+        norm = norm.reshape(()).double() / scale
+        self._divisor = None
+        if limit or scale != 1:
+            excess = (norm + _CLIP_EPSILON) / limit if limit else torch.ones_like(norm)
+            self._divisor = (excess.clamp(min=1) * scale).float()
+        self._queued = veto is not None
+        if veto is not None:
+            wanted = (norm <= self._largest_norm) & (veto.reshape(()) == 0)
+            with state.changing():
+                state.set_learning_rate(state.books.step + 1)
+                self._step(skip=wanted.logical_not().float())
+
+    def apply(self, reduced: Reduced, norm: float) -> None:
+        if reduced.vetoed or not self._queued:
+            self._step(skip=None)
+
+    def _step(self, skip: Tensor | None) -> None:
+        """Through the attributes that torch's GradScaler sets."""
+        optimizer = self._state.optimizer
+        vars(optimizer).update(grad_scale=self._divisor, found_inf=skip)
+        try:
+            optimizer.step()
+        finally:
+            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+
+
+def update_for(state: "TrainingState") -> Update:
+    """The two round differently, so the choice depends on the job alone."""
+    is_fused = all(group.get("fused") for group in state.optimizer.param_groups)
+    # A recipe's own optimizer may have hooks, which must not run for a step that is skipped.
+    suits = state.device.type == "cuda" and state.train.optimizer and not state.heads
+    return FusedUpdate(state) if suits and is_fused else Update(state)
