@@ -47,6 +47,12 @@ def test_kills_in_a_step_an_evaluation_and_a_save(with_faults, uninterrupted, fa
     assert run.status["failures"] == 4
 
 
+def test_a_kill_in_a_compiled_model(with_faults, uninterrupted, faults):
+    reference = uninterrupted(compile=True)
+    run = with_faults([fault(3, "forward", "kill", 1)], compile=True)
+    lost_nothing(run, reference, faults, replaced=1)
+
+
 def test_kills_while_the_group_forms(with_faults, uninterrupted, faults):
     # Without rank 0 the others wait for NCCL's id. Without another, they wait in NCCL.
     planned = [
@@ -93,7 +99,7 @@ def test_a_process_whose_abort_blocks_is_replaced(with_faults, uninterrupted, fa
 
 
 def test_a_process_with_a_broken_context_is_not_used_again(with_faults, uninterrupted, faults):
-    run = with_faults([fault(3, "forward", "break context", 1)])
+    run = with_faults([fault(3, "forward", "raise", 1), fault(3, "leaving", "break context", 1)])
     lost_nothing(run, uninterrupted(), faults, replaced=1)
     assert len(events(faults, "formed")) == 2 * RANKS
     assert "CUDA error" in run.status["lastFailure"]["message"]

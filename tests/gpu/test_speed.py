@@ -117,9 +117,7 @@ def buckets_sent_early(group, kind):
         state, early = state_on(group, make, batchSize=SAMPLES, **fields), []
         first = next(state.model.parameters())
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
-            state.model.register_forward_pre_hook(
-                torch.compiler.disable(lambda *_: reduce.reset_mock())
-            )
+            state.recipe.on_step = lambda _: reduce.reset_mock()
             first.register_post_accumulate_grad_hook(lambda _: early.append(reduce.call_count))
             take_steps(state, 3, group)
         graphs = torch._dynamo.utils.counters["aot_autograd"]["ok"]

@@ -71,6 +71,7 @@ class Saboteur(faulty.Saboteur):
         self._broadcasts, self._abort_blocks = 0, False
         self._after(dist, "init_process_group", self._forming)
         self._after(dist, "broadcast", self._broadcasting)
+        self._after(dist, "destroy_process_group", lambda: self.reach("leaving"))
 
     @staticmethod
     def _after(owner, name, then):
@@ -106,7 +107,6 @@ class Saboteur(faulty.Saboteur):
         if fault["how"] == "block abort":
             self._abort_blocks = True
         elif fault["how"] == "break context":
-            self._log("broken")
             _break_context()
         else:
             super()._strike(fault)
@@ -121,10 +121,9 @@ def _hold_up_agent(seconds):
 
 
 def _break_context():
-    """The error comes to light in the next collective, where it looks like a peer's."""
+    """With a device-side assert, whose error nobody sees."""
     with contextlib.suppress(RuntimeError):
         torch.zeros(1, device="cuda")[torch.full((1,), 5, device="cuda")].item()
-    raise dist.DistBackendError("NCCL error: unhandled cuda error")
 
 
 def build(sharded=False):

@@ -31,7 +31,7 @@ class Exchange:
     def pays_off(flat: Tensor, group: Group) -> bool:
         limit = _MAX_BYTES_IN_PAIR if group.size == 2 else _MAX_BYTES_SENT
         is_small = group.size <= _MAX_RANKS and flat.nbytes * (group.size - 1) <= limit
-        return flat.is_cpu and is_small
+        return is_small and not group.on_gpu
 
     def listen(self) -> None:
         """Called early, it saves the peers a round trip: gloo sends only what is expected."""
