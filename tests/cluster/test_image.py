@@ -23,7 +23,7 @@ def build():
 
 
 def test_the_image_compiles_a_model_and_holds_the_rdma_libraries(restricted_namespace):
-    settings = train(recipe="check:build", compile=True, steps=20, dropLast=True)
+    settings = train(recipe="check:build", compile=True, steps=60, dropLast=True)
     spec = {"files": {"check.py": CHECK}, "backoffLimit": 0, "train": settings}
     job = restricted_namespace.submit(manifest(**spec))
     job.wait_for(lambda: job.status().get("completionTime"), "the end", 280)

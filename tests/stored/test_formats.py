@@ -55,4 +55,6 @@ def test_fields_of_a_later_version_do_not_make_a_run_unreadable(tmp_path):
     later = copy.deepcopy(stored)
     later["spec"]["train"]["novelty"] = later["spec"]["train"]["schedule"]["novelty"] = 1
     (tmp_path / "run.json").write_text(json.dumps(later))
-    assert record.read(Folder(str(tmp_path))) == stored
+    read = record.read(Folder(str(tmp_path)))
+    assert read == record.read(Folder(str(HERE / "format-1/ddp")))
+    assert read["spec"]["train"].items() >= stored["spec"]["train"].items()
