@@ -8,6 +8,7 @@ from pathlib import Path
 NAMES = [
     "throughput",
     "checkpoint",
+    "torch_parts",
     "startup",
     "growth",
     "crowd",
@@ -15,6 +16,7 @@ NAMES = [
     "loss_plot",
     "goodput",
     "soak",
+    "protocol",
     "pod_loss",
     "operator_speed",
     "operator_size",

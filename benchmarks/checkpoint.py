@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import contenders, workload
 from benchmarks.launch import spread
-from lockstep.runs import checkpoints
-from lockstep.runs.folder import Folder
+from lockstep.storage import checkpoints
+from lockstep.storage.folder import Folder
 from tests.harness.local import Run
 
 MEGABYTES, SAVES, EVERY = 300, 6, 16

@@ -27,12 +27,17 @@ def settings(megabytes, recipe="benchmarks.workload:build"):
 
 
 @contextlib.contextmanager
-def lockstep(folder, megabytes):
-    run = Run(folder, {"workers": RANKS, "train": settings(megabytes)}, env={"SHARED": str(folder)})
+def lockstep(folder, megabytes, recovery="live"):
+    spec = {"workers": RANKS, "train": settings(megabytes) | {"recovery": recovery}}
+    run = Run(folder, spec, env={"SHARED": str(folder)})
     try:
         yield run
     finally:
         run.close()
+
+
+def handover(folder, megabytes):
+    return lockstep(folder, megabytes, "handover")
 
 
 @contextlib.contextmanager

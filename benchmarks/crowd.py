@@ -9,8 +9,18 @@ import timeit
 from statistics import median
 
 from lockstep.agent.channel import Channel, next_heartbeat
-from lockstep.agent.leader import Leader
-from lockstep.protocol import Mark, Order, Put, RankStanding, Standing, Summary, decode
+from lockstep.agent.leader.connections import Connections
+from lockstep.agent.leader.leader import Leader
+from lockstep.protocol.messages import (
+    Order,
+    Put,
+    RankState,
+    RankStatus,
+    StateVersion,
+    Summary,
+    WorkerStatus,
+    decode,
+)
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
 from lockstep_api.report import Report
@@ -25,12 +35,15 @@ class Worker:
     """Joins, puts its address, and counts the others'. All share one core, so it parses little."""
 
     def __init__(self, index):
-        self.index, self.rank = index, RankStanding(state="ready")
+        self.index, self.rank = index, RankStatus(state="ready")
         self.addresses, self.changed = 0, asyncio.Event()
 
     def leave_round(self):
-        self.rank = RankStanding(
-            state="ready", ticket=self.rank.ticket + 1, mark=Mark(1, False, self.rank.round)
+        self.rank = RankStatus(
+            state="ready",
+            round=self.rank.round,
+            join_number=self.rank.join_number + 1,
+            version=StateVersion(1, False, self.rank.round),
         )
         self.addresses = 0
         self.changed.set()
@@ -38,7 +51,11 @@ class Worker:
     async def beat(self, channel):
         while True:
             news = await next_heartbeat(self.changed)
-            channel.send(Standing(ranks=[self.rank], ledger=Ledger(), routine=not news))
+            channel.send(
+                WorkerStatus(
+                    ranks=[self.rank], ledger=Ledger(round=self.rank.round), routine=not news
+                )
+            )
 
     async def serve(self, reader, writer):
         channel, rest = Channel(reader, writer), b""
@@ -54,10 +71,14 @@ class Worker:
         beating.cancel()
 
     def obey(self, order: Order, channel):
-        if self.rank.state == "seated" and self.rank.round != order.running:
+        if self.rank.state == RankState.IN_ROUND and self.rank.round != order.running:
             self.leave_round()
-        if self.rank.state == "ready" and ((self.index, 0), 0, self.rank.ticket) in order.seats:
-            self.rank.state, self.rank.round = "seated", order.running
+        if (
+            self.rank.state == "ready"
+            and ((self.index, 0), 0, self.rank.join_number) in order.members
+        ):
+            self.rank.state, self.rank.round = RankState.IN_ROUND, order.running
+            self.rank.round_generation = order.generation
             channel.send(Put(round=order.running, key=str(self.index), value=ADDRESS))
             self.changed.set()
 
@@ -85,8 +106,9 @@ async def lead(world, pipe):
         member.address = f"127.0.0.1:{port}"
     async with asyncio.TaskGroup() as tasks:
         summary = Summary(report=Report(job_uid="uid"))
-        leader = Leader(Assignment.of(world.job, durable=True), (0, 0), summary, tasks, bool)
-        leader.take(roster)
+        job = Assignment.of(world.job, durable=True)
+        (leader := Leader(job, (0, 0), summary, time.monotonic, bool)).take(roster)
+        (connections := Connections(leader, tasks)).dial(roster)
         await asyncio.to_thread(pipe.recv)
         began = time.process_time()
         await asyncio.sleep(IDLE_SECONDS)
@@ -94,7 +116,7 @@ async def lead(world, pipe):
         for _ in range(FAULTS):
             pipe.send("fault")
             times.append(await asyncio.to_thread(pipe.recv))
-        leader.close()
+        connections.close()
     return idle, median(times), (time.process_time() - began) / FAULTS
 
 

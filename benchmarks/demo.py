@@ -1,4 +1,4 @@
-"""Kills a training process every two seconds, and compares the result with a calm run's."""
+"""Kills a training process every two seconds, and compares with an uninterrupted run."""
 
 import contextlib
 import hashlib
@@ -47,7 +47,9 @@ def digest_of(title, disturb):
 
 
 if __name__ == "__main__":
-    calm = digest_of("A calm run on 3 workers, with dropout and batch norm:", lambda run: None)
-    if digest_of("The same run, under fire:", kill_ranks) != calm:
+    uninterrupted = digest_of(
+        "An uninterrupted run on 3 workers, with dropout and batch norm:", lambda run: None
+    )
+    if digest_of("The same run, under fire:", kill_ranks) != uninterrupted:
         sys.exit("The weights differ.")
     print("The weights are the same, bit for bit.")

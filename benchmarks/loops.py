@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from lockstep import Recipe
-from lockstep.data.classification import open_data
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipes import networks
+from lockstep.recipes.data.classification import open_data
 from lockstep.training.build import use_channels_last
 from lockstep_api.train import Optimizer
 

@@ -26,5 +26,9 @@ def measure(contender, folder, megabytes):
 def main(folder):
     for megabytes in (3, 300):
         ours = measure(contenders.lockstep, folder / f"ours-{megabytes}", megabytes)
+        handed = measure(contenders.handover, folder / f"handed-{megabytes}", megabytes)
         theirs = measure(contenders.torchrun, folder / f"theirs-{megabytes}", megabytes)
-        print(f"  {megabytes} MB: {theirs / ours:.1f} times faster")
+        print(
+            f"  {megabytes} MB: in place {theirs / ours:.1f} times faster,"
+            f" by hand-over {theirs / handed:.1f} times"
+        )

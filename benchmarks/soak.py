@@ -35,19 +35,22 @@ def main(folder):
     faults, steps = chaos.plan(seed, FAULTS)
     log, samples = folder / "faults", []
     with contextlib.closing(
-        Run(folder / "wild", chaos.spec(steps), env=chaos.arm(log, faults))
-    ) as wild:
-        while wild.process.poll() is None:
+        Run(folder / "disturbed", chaos.spec(steps), env=chaos.arm(log, faults))
+    ) as disturbed:
+        while disturbed.process.poll() is None:
             time.sleep(0.5)
             with contextlib.suppress(psutil.Error):
-                samples += [holdings(wild)] if chaos.fired(log) >= 20 else []
-        wild.finish()
-    with contextlib.closing(Run(folder / "calm", chaos.spec(steps))) as calm:
-        calm.finish()
+                samples += [holdings(disturbed)] if chaos.fired(log) >= 20 else []
+        disturbed.finish()
+    with contextlib.closing(Run(folder / "uninterrupted", chaos.spec(steps))) as uninterrupted:
+        uninterrupted.finish()
 
-    same, redone = same_bits(wild.weights(), calm.weights()), chaos.redone(log)
-    print(f"  seed {seed}: {chaos.fired(log)} faults, {wild.status['failures']} incidents")
-    print(f"  same bits: {same}; steps redone: {len(redone)}; from disk: {'resuming' in wild.log}")
+    same, redone = same_bits(disturbed.weights(), uninterrupted.weights()), chaos.redone(log)
+    print(f"  seed {seed}: {chaos.fired(log)} faults, {disturbed.status['failures']} incidents")
+    print(
+        f"  same bits: {same}; steps redone: {len(redone)};"
+        f" from disk: {'resuming' in disturbed.log}"
+    )
     ends = {step: at for _, step, at in reversed(chaos.commits(log))}
     gaps = {step: ends[step] - ends[before] for before, step in itertools.pairwise(sorted(ends))}
     stopped = {fault["step"] for fault in faults if fault["how"] == "stop"}
@@ -70,4 +73,4 @@ def main(folder):
         first, last = median(values[:quarter]), median(values[-quarter:])
         print(f"  {name}, first and last quarter: {first:.0f}, {last:.0f}")
     if not same or redone:
-        raise SystemExit(wild.log)
+        raise SystemExit(disturbed.log)

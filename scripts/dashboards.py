@@ -22,7 +22,7 @@ def of_job(name, by=""):
 
 
 def lasting(name):
-    """The workers' figure, or once they are gone the operator's copy."""
+    """The workers' metric, or once they are gone the operator's copy."""
     return f"{of_job(name)} or {of_job(f'job_{name}')}"
 
 
@@ -43,7 +43,7 @@ def graph(title, description, unit, queries, *, stacked=False):
     return panel
 
 
-def figure(title, description, unit, expression, legend=""):
+def stat_panel(title, description, unit, expression, legend=""):
     panel = _panel(
         stat, title, description, unit, {legend: expression}, span=4, height=4, instant=True
     )
@@ -99,23 +99,27 @@ def _json(board):
 def job_file():
     recovered = f"{of_job('recovery_seconds_total')} / clamp_min({of_job('recoveries_total')}, 1)"
     panels = [
-        figure(
+        stat_panel(
             "State",
             "The job's state and its reason.",
             "none",
             of_job("job_state", "state, reason"),
             "{{state}}: {{reason}}",
         ),
-        figure("Step", "Steps finished.", "locale", lasting("step")),
-        figure(
+        stat_panel("Step", "Steps finished.", "locale", lasting("step")),
+        stat_panel(
             "Progress",
             "The share of the planned steps.",
             "percentunit",
             f"({lasting('step')}) / ({lasting('planned_steps')})",
         ),
-        figure("Failures", "Incidents, each counted once.", "none", of_job("job_failures_total")),
-        figure("Recovery time", "The mean from a fault's last step to the next.", "s", recovered),
-        figure(
+        stat_panel(
+            "Failures", "Incidents, each counted once.", "none", of_job("job_failures_total")
+        ),
+        stat_panel(
+            "Recovery time", "The mean from a fault's last step to the next.", "s", recovered
+        ),
+        stat_panel(
             "Steps lost", "Finished steps that were done again.", "none", of_job("steps_lost_total")
         ),
         graph(
@@ -174,7 +178,7 @@ def job_file():
             {"age": of_job("checkpoint_age_seconds")},
         ),
         graph(
-            "The job's own figures",
+            "The job's own metrics",
             "Whatever else its loss or its script reports.",
             "none",
             {"{{name}}": of_job("recipe_metric", "name")},
@@ -209,19 +213,19 @@ def fleet_file():
     calls = "sum by (code) (rate(lockstep_operator_api_calls_total[$__rate_interval]))"
     reconciles = "sum by (le) (rate(lockstep_operator_reconcile_seconds_bucket[$__rate_interval]))"
     panels = [
-        figure("Running", "Jobs at work.", "none", count("Running")),
-        figure(
+        stat_panel("Running", "Jobs at work.", "none", count("Running")),
+        stat_panel(
             "Waiting", "Jobs that are pending or recovering.", "none", count("Pending|Recovering")
         ),
-        figure("Failed", "Failed jobs that have not been deleted.", "none", count("Failed")),
-        figure("GPUs held", "By running workers.", "none", f"sum({gpus}) or vector(0)"),
-        figure(
+        stat_panel("Failed", "Failed jobs that have not been deleted.", "none", count("Failed")),
+        stat_panel("GPUs held", "By running workers.", "none", f"sum({gpus}) or vector(0)"),
+        stat_panel(
             "Failures",
             "Incidents in the last hour.",
             "none",
             f"round(sum({failures})) or vector(0)",
         ),
-        figure(
+        stat_panel(
             "Operators leading",
             "Should be 1 for each release.",
             "none",

@@ -5,7 +5,7 @@ Every counter only grows, so copies merge by taking the larger, in any order and
 times, and no incident is counted twice.
 """
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -16,6 +16,8 @@ Counter = Annotated[int, Field(ge=0, le=2**53)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 BAD_INPUT = "BadInput"
+
+Way = Literal["inPlace", "handover", "checkpoint"]
 
 
 class Failure(Record):
@@ -60,6 +62,8 @@ class Ledger(Record):
     incident: tuple[Counter, Counter] = (0, 0)
     """The last one counted: its round, and how often one rank had failed in that round."""
     recoveries: Counter = 0
+    recoveries_by_handover: Counter = 0
+    recoveries_by_checkpoint: Counter = 0
     recovery_seconds: Seconds = 0
     steps_lost: Counter = 0
 
@@ -70,6 +74,18 @@ class Ledger(Record):
     @property
     def streak(self) -> int:
         return self.failures - self.forgiven
+
+    @property
+    def recoveries_by_way(self) -> dict[Way, int]:
+        handover, checkpoint = self.recoveries_by_handover, self.recoveries_by_checkpoint
+        in_place = max(self.recoveries - handover - checkpoint, 0)
+        return {"inPlace": in_place, "handover": handover, "checkpoint": checkpoint}
+
+    def count_recovery(self, way: Way, seconds: float) -> None:
+        self.recoveries += 1
+        self.recovery_seconds += seconds
+        self.recoveries_by_handover += way == "handover"
+        self.recoveries_by_checkpoint += way == "checkpoint"
 
     def merged(self, other: Self) -> Self:
         return self.model_copy(update={name: max(v, getattr(other, name)) for name, v in self})
@@ -87,7 +103,7 @@ class Ledger(Record):
             return "FatalExitCode", f"{failure.headline}, which is in fatalExitCodes"
         if self.streak > limits.backoff_limit:
             return "BackoffLimitExceeded", (
-                f"{failure.headline}; {plural(self.streak, 'failure')} with no headway,"
+                f"{failure.headline}; {plural(self.streak, 'failure')} with no progress,"
                 f" and backoffLimit is {limits.backoff_limit}"
             )
         return None

@@ -9,7 +9,7 @@ from lockstep_api.base import Record
 from lockstep_api.ledger import Counter, Failure, Ledger
 from lockstep_api.roster import WorkerId
 from lockstep_api.spec import MAX_WORKERS
-from lockstep_api.status import Progress
+from lockstep_api.status import Progress, Recovery
 from lockstep_api.text import Message, Reason, tail
 
 REPORT_VERSION = 1
@@ -47,6 +47,7 @@ class Report(Record):
     progress: Progress | None = None
     ledger: Ledger = Field(default_factory=Ledger)
     last_failure: Failure | None = None
+    last_recovery: Recovery | None = None
     unreachable: list[tuple[Counter, Counter]] = Field(default=[], max_length=2 * MAX_WORKERS)
     """Members whose heartbeat has stopped."""
     notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)

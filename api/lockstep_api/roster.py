@@ -29,6 +29,8 @@ class Roster(Record):
     members: list[Member]
     quorum: int
     """How many members it takes to train."""
+    workers: int | None = None
+    """How many the job wants. No round has more."""
     step: int = 0
     """The step in the job's status, from which a leader with no memory tells what was lost."""
     limits: Limits

@@ -145,7 +145,7 @@ class Spec(Input):
     fatal_exit_codes: list[Annotated[int, Field(ge=1, le=255)]] = Field(default=[], max_length=255)
     """Exit codes that fail the job at once."""
     hang_timeout_seconds: Whole = 600
-    """Replace what makes no headway for this long. Armed by the first step or report; 0 is off."""
+    """Replace what makes no progress for this long. Armed by the first step or report; 0 is off."""
     start_deadline_seconds: Count | None = None
     """Fail if the job has not started after this long. Paused while suspended."""
     active_deadline_seconds: Count | None = None

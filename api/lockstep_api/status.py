@@ -2,21 +2,21 @@
 
 import math
 from datetime import datetime, timedelta
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import Field, field_validator
 
 from lockstep_api.base import Record
-from lockstep_api.ledger import Failure, Ledger, Limits
+from lockstep_api.ledger import Counter, Failure, Ledger, Limits, Seconds, Way
 from lockstep_api.roster import Member
-from lockstep_api.text import printable
+from lockstep_api.text import plural, printable
 
 State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 _LARGEST = 2**53  # the API server compares bounds as floats
 
-# The Prometheus name, field and help of the figures that workers and the operator both export.
+# The Prometheus name, field and help of the metrics that workers and the operator both export.
 PROGRESS_METRICS = (
     ("step", "step", "Steps finished."),
     ("planned_steps", "total_steps", "Steps in all."),
@@ -52,7 +52,7 @@ class Progress(Record):
     eta_seconds: int | None = Field(default=None, ge=0, le=_LARGEST)
     """The time left at the recent pace."""
     metrics: dict[str, float] = Field(default={}, max_length=MAX_METRICS)
-    """Further figures, the recipe's own among them."""
+    """Further metrics, the recipe's own among them."""
 
     @field_validator("metrics")
     @classmethod
@@ -67,16 +67,45 @@ class Progress(Record):
 
     def line(self) -> str:
         total = f"/{self.total_steps}" if self.total_steps else ""
-        figures = {
+        metrics = {
             "loss": self.loss,
             "accuracy": self.accuracy,
             "lr": self.learning_rate,
             "validation loss": self.validation_loss,
             "validation accuracy": self.validation_accuracy,
         }
-        parts = [f"{name} {value:.4g}" for name, value in figures.items() if value is not None]
+        parts = [f"{name} {value:.4g}" for name, value in metrics.items() if value is not None]
         eta = [f"ETA {timedelta(seconds=min(self.eta_seconds, 10**9))}"] if self.eta_seconds else []
         return "  ".join([f"step {self.step}{total}", *parts, *eta])
+
+
+RecoveryPhase = Literal["detect", "stop", "restart", "restore", "firstStep"]
+_WAYS = {"inPlace": "in place", "handover": "by hand-over", "checkpoint": "from storage"}
+
+
+class Recovery(Record):
+    way: Way
+    """Where the state came from: survivors' processes, shared memory, or the run's folder."""
+    step: Counter
+    """The step from which training went on."""
+    steps_lost: Counter
+    """Finished steps that had to be done again."""
+    seconds: Seconds
+    """From the last step before the fault to the first after it."""
+    phase_seconds: dict[str, Seconds] = Field(default={}, max_length=16)
+    """That time by phase: detect, stop, restart, restore and firstStep."""
+
+    @field_validator("phase_seconds")
+    @classmethod
+    def _known_phases(cls, seconds: dict[str, float]) -> dict[str, float]:
+        return {phase: seconds.get(phase, 0) for phase in get_args(RecoveryPhase)}
+
+    def line(self) -> str:
+        phases = ", ".join(f"{phase} {value:.2f}" for phase, value in self.phase_seconds.items())
+        return (
+            f"recovered {_WAYS[self.way]} at step {self.step} in {self.seconds:.2f} s ({phases}),"
+            f" {plural(self.steps_lost, 'step')} lost"
+        )
 
 
 class Condition(Record):
@@ -126,7 +155,7 @@ class Bookkeeping(Record):
     retry_at: datetime | None = None
     retry_cause: str | None = None
     speaker: tuple[int, int] | None = None
-    """The worker of a `command` job whose figures are shown."""
+    """The worker of a `command` job whose metrics are shown."""
     loss_curve: list[tuple[int, float]] | None = None
 
 
@@ -159,9 +188,11 @@ class Status(Record):
     disruptions: int = 0
     """Evictions, deletions and lost nodes. These never use up backoffLimit."""
     last_failure: Failure | None = None
-    """The first culprit of the latest incident."""
+    """The rank that failed first in the latest incident."""
+    last_recovery: Recovery | None = None
+    """How training last went on after a fault."""
     progress: Progress | None = None
-    """The latest figures."""
+    """The latest metrics."""
     bookkeeping: Bookkeeping = Field(
         default_factory=Bookkeeping,
         json_schema_extra={"x-kubernetes-preserve-unknown-fields": True},
@@ -174,7 +205,7 @@ class Status(Record):
 
     def copy_for_edit(self) -> Self:
         """Copies just the parts that are edited in place, since this runs for every decision."""
-        books = self.bookkeeping.model_copy()
-        books.slots = [slot.model_copy() for slot in books.slots]
-        books.ledger = books.ledger.model_copy()
-        return self.model_copy(update={"bookkeeping": books})
+        bookkeeping = self.bookkeeping.model_copy()
+        bookkeeping.slots = [slot.model_copy() for slot in bookkeeping.slots]
+        bookkeeping.ledger = bookkeeping.ledger.model_copy()
+        return self.model_copy(update={"bookkeeping": bookkeeping})

@@ -225,8 +225,8 @@ class Train(Input):
     """Log each multiple of this step, the first and the last, and at least every 2 seconds."""
     sample_every_epochs: Count | None = None
     """How often the recipe's sample function runs. Default: every epoch, if it has one."""
-    recovery: Literal["live", "checkpoint"] = "live"
-    """After a fault, carry on from the survivors' memory, or restart from the last checkpoint."""
+    recovery: Literal["live", "inPlace", "handover", "checkpoint"] = "live"
+    """The first way to try after a fault. live is inPlace on CPUs and handover on GPUs."""
 
     rules = (
         exactly_one("epochs", "steps"),

@@ -64,6 +64,8 @@ class Display:
                 and not (failure and failure.is_bad_input)
             ):
                 self.say(event.message, "yellow")
+            elif event.reason == "Recovered":
+                self.say(event.message)
         # When a whole worker fails, its message is the end of the output above.
         if failure and not failure.is_bad_input and not status.bookkeeping.ledger.pod_failures:
             self.say_once(failure.message)

@@ -25,7 +25,7 @@ def evaluate(options: argparse.Namespace) -> int:
 
     sys.path.insert(0, str((options.files or Path.cwd()).absolute()))
     try:
-        figures = evaluate_runs(options.runs, options.weights, options.average, params)
+        metrics = evaluate_runs(options.runs, options.weights, options.average, params)
     except BadInput as error:
         raise UsageError(str(error)) from None
     except OSError as error:
@@ -34,8 +34,8 @@ def evaluate(options: argparse.Namespace) -> int:
         print(printable(traceback.format_exc()), file=sys.stderr)
         return errors.FAILED
     if options.json:
-        print(json.dumps({name: v if math.isfinite(v) else None for name, v in figures.items()}))
+        print(json.dumps({name: v if math.isfinite(v) else None for name, v in metrics.items()}))
     else:
-        for name, value in figures.items():
+        for name, value in metrics.items():
             print(f"{printable(name):<28}{value:.6g}")
     return errors.SUCCEEDED

@@ -1,12 +1,12 @@
-"""Who trains together and from whose state, for crews that are hard to bring about for real."""
+"""Who trains together and from whose state, in cases that are hard to bring about for real."""
 
 import pytest
 
 from lockstep.agent import hangs
-from lockstep.agent.crew import Crew
-from lockstep.agent.rounds import PATIENCE_SECONDS, Rounds
-from lockstep.protocol import Mark, RankStanding, Saves, Standing
-from lockstep.pulse import Activity
+from lockstep.agent.leader.rounds import PATIENCE_SECONDS, Rounds
+from lockstep.agent.leader.view import View
+from lockstep.protocol.heartbeat import Activity
+from lockstep.protocol.messages import RankStatus, StateVersion, StorageStatus, WorkerStatus
 from lockstep_api.ledger import Ledger, Limits
 from lockstep_api.roster import Member, Roster
 
@@ -14,30 +14,33 @@ ABSENT = None
 
 
 def worker(step=None, *, state="ready", round=1, leaving=None, **fields):
-    mark = None if step is None else Mark(step, False, round)
-    return Standing(
-        ranks=[RankStanding(state=state, mark=mark, round=round, **fields)],
-        leaving_seconds=leaving,
-        ledger=Ledger(),
-    )
+    version = None if step is None else StateVersion(step, False, round)
+    rank = RankStatus(state=state, version=version, round=round, **fields)
+    return WorkerStatus(ranks=[rank], leaving_seconds=leaving, ledger=Ledger(round=7))
 
 
-def order_for(*workers, quorum=1, durable=False, successor=False, waited=0, relieved=None):
+def order_for(*workers, indices=None, size=None, quorum=1, waited=0, **job):
+    ids = [(index, number) for number, index in enumerate(indices or ())]
+    ids = ids or [(index, 0) for index in range(len(workers))]
     members = [
-        Member(worker=i, incarnation=0, address="host:1", relieved=relieved)
-        for i in range(len(workers))
+        Member(worker=index, incarnation=number, address="host:1", relieved=job.get("relieved"))
+        for index, number in ids
     ]
     limits = Limits(backoff_limit=3, fatal_exit_codes=[], hang_timeout_seconds=0)
-    roster = Roster(generation=1, members=members, quorum=quorum, limits=limits, ledger=Ledger())
-    present = {(i, 0): standing for i, standing in enumerate(workers) if standing}
-    crew, rounds = Crew(roster, present, False, [], successor), Rounds(durable=durable)
-    for now in (1, 1 + waited):
-        rounds.advance(crew, Ledger(round=7), now)
+    roster = Roster(
+        generation=1, members=members, quorum=quorum, workers=size, limits=limits, ledger=Ledger()
+    )
+    present = {id: status for id, status in zip(ids, workers, strict=True) if status}
+    view, now = View(roster, present, False, [], job.get("successor", False)), 1
+    rounds = Rounds(lambda: now, durable=job.get("durable", False))
+    rounds.advance(view, Ledger(round=7))
+    now += waited
+    rounds.advance(view, Ledger(round=7))
     return rounds.order
 
 
 @pytest.mark.parametrize(
-    ("workers", "options", "seated", "source", "receivers"),
+    ("workers", "options", "members", "source", "receivers"),
     [
         ([worker(), worker()], {}, [0, 1], 0, [1]),
         ([worker(), worker(5), worker(6), worker(6)], {}, [0, 1, 2, 3], 2, [0, 1]),
@@ -48,9 +51,9 @@ def order_for(*workers, quorum=1, durable=False, successor=False, waited=0, reli
         ([worker(5, leaving=0), worker(5)], {}, [1], 0, []),
     ],
 )
-def test_a_round_starts_from_the_furthest_state(workers, options, seated, source, receivers):
+def test_a_round_starts_from_the_furthest_state(workers, options, members, source, receivers):
     order = order_for(*workers, **options)
-    assert [seat.worker[0] for seat in order.seats] == seated
+    assert [id.worker[0] for id in order.members] == members
     assert (order.round.number, order.round.source, order.round.receivers) == (8, source, receivers)
 
 
@@ -63,7 +66,7 @@ def test_a_round_starts_from_the_furthest_state(workers, options, seated, source
         ([worker(5, leaving=0), worker(state="building")], {"waited": 999}),
         ([worker(5, leaving=0)], {"successor": True}),
         (
-            [worker(5, leaving=0, saves=Saves(begun_step=5))],
+            [worker(5, leaving=0, storage=StorageStatus(begun_step=5))],
             {"durable": True, "successor": True},
         ),
     ],
@@ -74,17 +77,17 @@ def test_it_waits_rather_than_lose_a_state_or_change_the_size(workers, options):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "relieved", "successor", "seated"),
+    ("seconds", "relieved", "successor", "members"),
     [
         (1, None, "building", [0, 1]),
         (3, None, "building", []),
         (29, True, "building", [0, 1]),
         (31, True, "building", []),
-        (1, True, "ready", [1, 2]),
+        (1, True, "ready", [2, 1]),
     ],
 )
 def test_a_needed_leaver_trains_on_for_a_while_until_its_successor_is_warm(
-    seconds, relieved, successor, seated
+    seconds, relieved, successor, members
 ):
     order = order_for(
         worker(5, leaving=seconds),
@@ -93,25 +96,26 @@ def test_a_needed_leaver_trains_on_for_a_while_until_its_successor_is_warm(
         quorum=2,
         relieved=relieved,
     )
-    assert [seat.worker[0] for seat in order.seats] == seated
-    assert order.released == ([] if 0 in seated else [(0, 0)])
+    assert [id.worker[0] for id in order.members] == members
+    assert order.released == ([] if 0 in members else [(0, 0)])
 
 
 def test_a_leaver_hands_over_or_saves_before_it_may_go():
-    handover = order_for(worker(5, leaving=0), worker(), quorum=2)
-    assert (handover.round.farewell, handover.round.receivers, handover.released) == (True, [1], [])
-    assert order_for(worker(5, leaving=0), durable=True).round.farewell
-    saved = worker(5, leaving=0, saves=Saves(begun_step=5, saved_step=5))
+    order = order_for(worker(5, leaving=0), worker(), quorum=2)
+    members, sources = ([id.worker[0] for id in ids] for ids in (order.members, order.sources))
+    assert (order.round.transfer_only, members, sources, order.released) == (True, [1], [0], [])
+    assert order_for(worker(5, leaving=0), durable=True).round.transfer_only
+    saved = worker(5, leaving=0, storage=StorageStatus(begun_step=5, saved_step=5))
     assert order_for(saved, durable=True, successor=True).released == [(0, 0)]
     assert order_for(worker(5, leaving=0)).released == [(0, 0)]
 
 
 @pytest.mark.parametrize(("size", "running"), [(2, 3), (3, 0)])
 def test_a_new_leader_lets_a_whole_round_reach_its_step_boundary(size, running):
-    seated = Standing(
-        ranks=[RankStanding(state="seated", round=3, round_size=size)], ledger=Ledger()
+    members = WorkerStatus(
+        ranks=[RankStatus(state="seated", round=3, round_size=size)], ledger=Ledger(round=7)
     )
-    order = order_for(seated, seated)
+    order = order_for(members, members)
     assert (order.running, order.pause) == (running, bool(running))
 
 
@@ -131,7 +135,7 @@ def test_a_new_leader_lets_a_whole_round_reach_its_step_boundary(size, running):
     ],
 )
 def test_what_is_a_hang(activity, step, silent, stopped, timeout, hung):
-    assert bool(hangs.hang(hangs.Vitals(activity, step, silent, stopped, 0), timeout)) == hung
+    assert bool(hangs.hang(hangs.Vitals(activity, step, silent, stopped), timeout)) == hung
 
 
 @pytest.mark.parametrize("heard", [False, True])
@@ -141,15 +145,40 @@ def test_collectives_are_broken_off_only_once_every_rank_knows_of_the_abort(hear
     assert (order.running, order.unblock) == (0, heard)
 
 
-def test_a_leaver_with_a_part_of_the_state_does_not_train_on():
-    def leavers(parted):
-        crew = [worker(5, leaving=0, parted=parted), worker(5, parted=parted)]
-        return order_for(*crew, quorum=2, relieved=True).released
+def test_a_leaver_with_no_state_to_offer_does_not_train_on():
+    def released(step):
+        workers = worker(step, leaving=0), worker(step)
+        return order_for(*workers, quorum=2, relieved=True).released
 
-    assert (leavers(parted=False), leavers(parted=True)) == ([], [(0, 0)])
+    assert (released(5), released(None)) == ([], [(0, 0)])
 
 
 def test_a_rank_that_leaves_a_round_ends_it_for_all():
-    ranks = [worker(state="seated", round_size=2, aborted=aborted) for aborted in (True, False)]
+    ranks = [worker(state="seated", round_size=2, has_left=left) for left in (True, False)]
     order = order_for(*ranks)
     assert (order.running, order.unblock) == (0, False)
+
+
+def test_a_fixed_job_never_has_more_ranks_than_workers():
+    """Workers 0 and 1 are leaving, and only the successor of 0 is warm."""
+    leaving = [worker(5, leaving=3, rank=rank) for rank in (0, 1)]
+    successors = worker(round=0), worker(round=0, state="building")
+    workers = *leaving, worker(5, rank=2), *successors
+    order = order_for(*workers, indices=[0, 1, 2, 0, 1], size=3, quorum=3, relieved=True)
+    assert [id.worker for id in order.members] == [(0, 3), (1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("had", "expected"),
+    [([ABSENT, 1, 2, 3], [3, 1, 2]), ([None, 1, 2, 0], [3, 1, 2, 0]), ([0, None, 2], [0, 1, 2])],
+)
+def test_survivors_keep_their_ranks(had, expected):
+    workers = [worker(5, rank=rank) for rank in had]
+    if len(expected) < len(had):
+        workers[0] = ABSENT
+    assert [id.worker[0] for id in order_for(*workers).members] == expected
+
+
+def test_a_state_in_shared_memory_is_waited_for():
+    order = order_for(worker(6, state="building"), worker(5), waited=999)
+    assert order.round is None

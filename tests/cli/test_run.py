@@ -9,7 +9,7 @@ import pytest
 
 from lockstep_cli.files import read_folder
 from tests.harness.jobs import paced, source
-from tests.harness.local import LOCKSTEP
+from tests.harness.local import LOCKSTEP, python_path
 from tests.harness.tools import ROOT
 from tests.harness.waiting import wait_for
 
@@ -36,15 +36,19 @@ def test_cluster_fields_get_one_notice_and_text_stays_text(start):
     ]
 
 
-def test_a_second_ctrl_c_kills_what_ignores_the_first(start):
+def test_a_second_ctrl_c_kills_what_ignores_the_first(start, tmp_path):
     script = "trap '' TERM; (sleep 600 &); echo up; sleep 600"
-    run = start({"workers": 2, "command": ["sh", "-c", script]})
+    # With a grace period that never ends, only the second Ctrl-C can end the script.
+    patch = "from lockstep_operator.local import driver; driver.grace_seconds = lambda _: 10**6"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    env = {"PYTHONPATH": python_path(tmp_path)}
+    run = start({"workers": 2, "command": ["sh", "-c", script]}, env=env)
     run.wait_for(lambda: run.log.count("up") == 2, "the start")
     run.process.send_signal(signal.SIGINT)
     run.wait_for(lambda: "Suspended" in run.log, "the first to be heard")
     run.process.send_signal(signal.SIGINT)
-    run.finish(130)
-    wait_for(lambda: not run.processes(), "the processes to end", 10)
+    run.finish(130, timeout=60)
+    wait_for(lambda: not run.processes(), "the processes to end")
 
 
 def test_workers_save_and_stop_if_the_command_itself_is_killed(start):

@@ -36,7 +36,7 @@ def test_jobs_go_on_through_an_outage_and_an_upgrade(kube, namespace, images, up
     before = step_in(namespace, pod)
     # Its agent enforces the budget alone.
     doomed.wait_pods(0)
-    job.wait_for(lambda: step_in(namespace, pod) > before, "headway")
+    job.wait_for(lambda: step_in(namespace, pod) > before, "progress")
 
     upgrade("--set=trainer.image=localhost/absent:2")
     status = doomed.wait_status(state="Failed", reason="BackoffLimitExceeded", failures=2)

@@ -24,24 +24,24 @@ class Ordeal:
         """Waits for that many members, and then for a step that they all took."""
         gone = {(index_of(pod), attempt_of(pod)) for pod in without}
 
-        def whole():
+        def all_joined():
             status = self._status()
             members = status.get("bookkeeping", {}).get("members", [])
             ids = {(member["worker"], member["incarnation"]) for member in members}
             return len(ids) == count and not ids & gone and status["state"] == "Running"
 
-        self.job.wait_for(whole, f"{count} members", 150)
+        self.job.wait_for(all_joined, f"{count} members", 150)
         # The status lags behind, and lists a newcomer before it has been sent the state.
-        seated = self.job.wait_for(lambda: self._round_of(count), "a round of them all")
-        before = seated.value("lockstep_step")
-        self.job.wait_for(lambda: whole() and self._step > before + 4, "headway")
+        metrics = self.job.wait_for(lambda: self._round_of(count), "a round of them all")
+        before = metrics.value("lockstep_step")
+        self.job.wait_for(lambda: all_joined() and self._step > before + 4, "progress")
 
     def _round_of(self, count):
         name = max(self.job.live_pods(), key=attempt_of)["metadata"]["name"]
         path = self._namespace.path("pods", f"{name}:9090/proxy/metrics")
         metrics = Metrics(self._namespace.kube.text("GET", path))
-        is_whole = metrics.value("lockstep_ranks") == count and metrics.value("lockstep_step")
-        return is_whole and metrics
+        has_all = metrics.value("lockstep_ranks") == count and metrics.value("lockstep_step")
+        return has_all and metrics
 
     def pods_on(self, node):
         return [pod for pod in self.job.live_pods() if pod["spec"].get("nodeName") == node]
@@ -101,7 +101,9 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
     status = job.wait_status(
         240, state="Succeeded", failures=0, disruptions=disruptions + len(lost)
     )
-    calm = start(spec | {"workers": 1}, env={"HURRY": str(tmp_path)}).finish().status["progress"]
+    uninterrupted = (
+        start(spec | {"workers": 1}, env={"HURRY": str(tmp_path)}).finish().status["progress"]
+    )
     assert status["bookkeeping"]["ledger"]["stepsLost"] == 0
     for figure in ("step", "loss", "validationLoss"):
-        assert status["progress"][figure] == pytest.approx(calm[figure], rel=1e-4)
+        assert status["progress"][figure] == pytest.approx(uninterrupted[figure], rel=1e-4)

@@ -8,7 +8,7 @@ import torch
 from torch.optim import swa_utils
 
 import lockstep as api
-from lockstep.nn.shards import Place
+from lockstep.collectives.place import Place
 from lockstep_cli.grammar import build_parser
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
@@ -57,9 +57,9 @@ def test_the_readmes_job_is_the_example_but_for_its_schedule(tmp_path):
 def test_the_sharded_head_trains():
     exec(blocks("techniques.md", "python")[0], names := {})
     state = state_of(names["build"], steps=100, optimizer={"name": "adam", "lr": 0.01})
-    state.heads.settle(Place())
+    state.registry.assign(Place())
     take_steps(state, 100)
-    assert state.books.figures["accuracy"] > 0.5
+    assert state.counters.metrics["accuracy"] > 0.5
 
 
 def test_the_moving_average_follows_the_model():

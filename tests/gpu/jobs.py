@@ -1,6 +1,7 @@
 """The job that the tests of recovery run."""
 
 from tests.gpu import machine
+from tests.harness import chaos
 from tests.harness.jobs import train
 
 STEPS = 14
@@ -13,6 +14,7 @@ def gpu_spec(**fields):
         "batchSize": 50,
         "precision": "bf16",
         "deterministic": True,
+        "recovery": "inPlace",
         "clipGradNorm": 1,
         "optimizer": {"name": "adamw", "lr": 0.001},
         "schedule": {"name": "cosine", "warmupSteps": 4},
@@ -29,5 +31,4 @@ def fault(step, when, how, rank, **more):
 
 def events(folder, name):
     """The processes that logged such an event, in order."""
-    path = folder / name
-    return list(map(int, path.read_text().split())) if path.exists() else []
+    return [entry.pid for entry in chaos.logged(folder, name)]

@@ -70,7 +70,7 @@ def environment():
 
 
 def _open_gpu(variables, rank):
-    from lockstep.gpus import Gpu
+    from lockstep.collectives.gpu import Gpu
 
     os.environ.update(variables, CUDA_VISIBLE_DEVICES=_gpu_of(rank))
     if SHARES_GPUS:

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lockstep import Recipe, packing
-from lockstep.group import transfer
-from lockstep.runs.staging import Staging
-from lockstep.training import placement
+from lockstep import Recipe
+from lockstep.collectives import route
+from lockstep.state import packing, transfer
+from lockstep.state.staging import Staging
 from lockstep.training.batches import Batch, training_batches
 from tests.gpu.machine import RANKS, on_gpus
 from tests.gpu.test_step import on_host, state_on
@@ -81,16 +81,16 @@ def transfer_memory(group, has_state):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     if group.rank == 0:
-        transfer.send(group, state.export())
+        transfer.send(group, state.registry.export())
     elif group.rank != 1:
         transfer.receive(group, transfer.nowhere)
     elif has_state:
-        state.load(transfer.receive(group))
+        state.registry.load(transfer.receive(group))
     else:
-        state.load(transfer.receive(group, placement.in_place(state.recipe, group.device)))
+        state.registry.load(transfer.receive(group, state.registry.receiving_in_place()))
     extra = torch.cuda.max_memory_allocated() - max(before, torch.cuda.memory_allocated())
-    sums = {name: t.double().sum() for name, t in packing.pack(state.export())[1].items()}
-    return extra / transfer.PIECE_BYTES, on_host(sums)
+    sums = {name: t.double().sum() for name, t in packing.pack(state.registry.export())[1].items()}
+    return extra / route.PIECE_BYTES, on_host(sums)
 
 
 @pytest.mark.parametrize("has_state", [False, True], ids=["new rank", "lagging rank"])
@@ -129,7 +129,7 @@ def places_after_loading(group):
     def loaded(saved_on, built_on):
         source = state_of(lambda: recipe(saved_on), saved_on)
         target = state_of(lambda: recipe(built_on), group.device)
-        target.load(Staging().copy(source.export()))
+        target.registry.load(Staging().copy(source.registry.export()))
         return [name for name, t in snapshot(target).items() if t.is_cuda and "weight" not in name]
 
     cpu = torch.device("cpu")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.gpu import machine
-from tests.gpu.jobs import STEPS, events, fault, gpu_spec
+from tests.gpu.jobs import events, fault, gpu_spec
 from tests.harness import chaos
 from tests.harness.local import same_bits
 
@@ -15,8 +15,7 @@ RANKS = machine.RANKS
 def lost_nothing(run, reference, faults, *, replaced):
     assert same_bits(run.weights(), reference.weights())
     assert "resuming" not in run.log
-    steps = [step for _, step, _ in chaos.commits(faults)]
-    assert all(steps.count(step) <= RANKS for step in range(1, STEPS + 1))
+    assert chaos.redone(faults) == []
     assert len(set(events(faults, "formed"))) == RANKS + replaced
 
 
@@ -45,6 +44,15 @@ def test_kills_in_a_step_an_evaluation_and_a_save(with_faults, uninterrupted, fa
     run = with_faults(planned, **fields)
     lost_nothing(run, uninterrupted(**fields), faults, replaced=4)
     assert run.status["failures"] == 4
+
+
+def test_by_default_the_ranks_hand_over_and_abort_nothing(with_faults, uninterrupted, faults):
+    planned = [fault(3, "backward", "kill", 1), fault(9, "forward", "raise", 0)]
+    run = with_faults(planned, recovery="live")
+    lost_nothing(run, uninterrupted(), faults, replaced=2 * RANKS)
+    # Only the last processes abort, as they exit.
+    assert set(events(faults, "aborted")) <= set(events(faults, "formed")[-RANKS:])
+    assert run.status["lastRecovery"]["way"] == "handover"
 
 
 def test_a_kill_in_a_compiled_model(with_faults, uninterrupted, faults):
@@ -91,11 +99,11 @@ def test_torchs_watchdog_does_not_hold_up_the_survivors(with_faults, uninterrupt
     lost_nothing(run, uninterrupted(), faults, replaced=1)
 
 
-def test_a_process_whose_abort_blocks_is_replaced(with_faults, uninterrupted, faults):
-    planned = [fault(1, "forward", "block abort", 2), fault(3, "forward", "raise", 2)]
-    run = with_faults(planned, {"hangTimeoutSeconds": 15})
-    lost_nothing(run, uninterrupted(), faults, replaced=1)
-    assert run.status["failures"] == 1
+def test_a_process_whose_abort_blocks_hands_over_the_only_copy(with_faults, uninterrupted, faults):
+    kills = [fault(3, "backward", "kill", rank) for rank in range(1, RANKS)]
+    run = with_faults([fault(1, "forward", "block abort", 0), *kills])
+    lost_nothing(run, uninterrupted(), faults, replaced=RANKS)
+    assert (run.status["failures"], run.status["lastRecovery"]["way"]) == (1, "handover")
 
 
 def test_a_process_with_a_broken_context_is_not_used_again(with_faults, uninterrupted, faults):

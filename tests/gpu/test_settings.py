@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from lockstep import BadInput, gpus
-from lockstep.group.nccl_log import NcclLog, transports
+from lockstep import BadInput
+from lockstep.collectives import gpu
+from lockstep.collectives.nccl_log import NcclLog, transports
 from lockstep.training import kernels
 from lockstep_api.job import Assignment, Job
 from lockstep_api.spec import Spec
@@ -104,6 +105,6 @@ def test_the_transports_are_read_from_nccls_log(capsys):
 def test_cuda_that_does_not_start_is_explained(monkeypatch, driver, error, advice):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(error)))
-    monkeypatch.setattr(gpus, "driver_version", lambda: driver)
+    monkeypatch.setattr(gpu, "driver_version", lambda: driver)
     with mock.patch.dict(os.environ), pytest.raises(BadInput, match=advice):
-        gpus.Gpu(0)
+        gpu.Gpu(0)

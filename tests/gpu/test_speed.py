@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
-from lockstep.runs import checkpoints
-from lockstep.runs.folder import Folder
-from lockstep.runs.staging import Staging
+from lockstep.state.staging import Staging
+from lockstep.storage import checkpoints
+from lockstep.storage.folder import Folder
 from lockstep.training.buffers import Buffers
 from tests.gpu.machine import RANKS, on_gpus
 from tests.gpu.test_step import SAMPLES, on_host, state_on

@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from lockstep import Recipe
+from lockstep.collectives.place import Place
 from lockstep.errors import Interrupted
 from lockstep.nn import ArcFace, ShardedMarginHead
-from lockstep.nn.shards import Place
 from lockstep.optim import Lamb
 from lockstep.recipes.embedding import Embedder
 from tests.gpu.machine import RANKS, on_gpus
@@ -92,14 +92,14 @@ def test_half_precision_makes_nearly_the_same_update_to_float32_weights(precisio
 
 def overflow_on_rank_1(group):
     def loss(model, batch):
-        overflows = group.rank == 1 and state.books.step == 2
+        overflows = group.rank == 1 and state.counters.step == 2
         return cross_entropy(model(batch[0]), batch[1]) * (math.inf if overflows else 1e-2)
 
     def note(context):
         seen[context.step] = on_host(snapshot(state))
 
     def model_before(*_):
-        seen.setdefault(-state.books.step, on_host(snapshot(state)))
+        seen.setdefault(-state.counters.step, on_host(snapshot(state)))
 
     adam, seen = {"name": "adam", "lr": 0.01}, {}
     state = state_on(group, loss=loss, precision="fp16", optimizer=adam, batchSize=SAMPLES)
@@ -107,7 +107,7 @@ def overflow_on_rank_1(group):
     state.model.register_forward_pre_hook(model_before)
     take_steps(state, 4, group)
     unchanged, goes_on = same_bits(seen[-3], seen[2]), not same_bits(seen[4], seen[2])
-    return unchanged, goes_on, state.books.skipped_steps, state.books.loss_scale
+    return unchanged, goes_on, state.counters.skipped_steps, state.counters.loss_scale
 
 
 def test_an_overflow_on_one_rank_skips_the_queued_update_on_all():
@@ -133,8 +133,8 @@ def abandon(group, folder):
 
 def aborted_step(group, folder, optimizer):
     def before_forward(*_):
-        if state.books.step == 2:
-            before.update(on_host(snapshot(state)), books=copy.deepcopy(state.books))
+        if state.counters.step == 2:
+            before.update(on_host(snapshot(state)), counters=copy.deepcopy(state.counters))
             abandon(group, folder)
 
     before, optimizer = {}, {"name": optimizer, "lr": 0.01}
@@ -143,8 +143,12 @@ def aborted_step(group, folder, optimizer):
     with pytest.raises(Interrupted):
         take_steps(state, 3, group)
     group.drop()
-    same_counters = before.pop("books") == state.books
-    return same_counters, same_bits(on_host(snapshot(state)), before), state.torn
+    same_counters = before.pop("counters") == state.counters
+    return (
+        same_counters,
+        same_bits(on_host(snapshot(state)), before),
+        not state.registry.is_consistent,
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
@@ -161,7 +165,7 @@ def with_head(group, **fields):
         return Embedder(body, ShardedMarginHead(8, 11, ArcFace(scale=8)))
 
     state = state_on(group, model, loss=loss, **fields)
-    state.heads.settle(Place(group.rank, group.size))
+    state.registry.assign(Place(group.rank, group.size))
     return state
 
 
@@ -182,7 +186,7 @@ def test_the_sharded_head_takes_no_size_or_label_from_an_aborted_collective(tmp_
 def trained_head(group):
     state = with_head(group, optimizer={"name": "lamb", "lr": 0.01})
     take_steps(state, STEPS, group)
-    return on_host(state.heads.whole_weights(state.model, group))
+    return on_host(state.strategy.exported_weights(group.rank == 0))
 
 
 def test_a_sharded_head_trains_as_it_does_on_one_rank():

@@ -3,8 +3,10 @@
 import json
 import random
 from collections import defaultdict
+from typing import NamedTuple
 
 from tests.harness.jobs import train
+from tests.harness.local import same_bits
 
 RANKS = 4
 SPACING = 10
@@ -26,14 +28,18 @@ KINDS = [
     [("soon", "stop")],
     [("forward", "kill"), ("receiving", "stop")],
 ]
-_FOR_WHOEVER_GETS_THERE = ("saving", "sending", "receiving")
+IN_HAND_OVER = [
+    [("forward", "kill"), ("handing over", "kill")],
+    [("soon", "kill"), ("handing over", "stop")],
+]
+_FOR_WHOEVER_GETS_THERE = ("saving", "sending", "receiving", "handing over")
 
 
-def plan(seed, faults):
+def plan(seed, faults, kinds=KINDS):
     """Every kind once, and then every kind again, until there are that many faults."""
     generator, chosen, step = random.Random(seed), [], 0
     while len(chosen) < faults:
-        for kind in generator.sample(KINDS, len(KINDS)):
+        for kind in generator.sample(kinds, len(kinds)):
             if len(chosen) >= faults:
                 break
             step += SPACING
@@ -45,6 +51,25 @@ def plan(seed, faults):
                 )
     steps = step + 2 * SPACING
     return [*chosen, {"step": steps, "when": "finish", "how": "kill", "rank": None}], steps
+
+
+def every_kind(recovery, seed=0):
+    kinds = KINDS + IN_HAND_OVER * (recovery == "handover")
+    return plan(seed, sum(map(len, kinds)), kinds)
+
+
+def check(disturbed, uninterrupted, folder, recovery):
+    def evaluations(run):
+        return [entry for entry in run.history() if "validationSamples" in entry]
+
+    assert fired(folder) == len(json.loads((folder / "faults.json").read_text())), disturbed.log
+    assert same_bits(disturbed.weights(), uninterrupted.weights())
+    assert same_bits(disturbed.weights("best.pt"), uninterrupted.weights("best.pt"))
+    assert redone(folder) == []
+    assert "resuming" not in disturbed.log
+    assert evaluations(disturbed) == evaluations(uninterrupted)
+    assert ("recovered in place" in disturbed.log) == (recovery == "inPlace")
+    assert "recovered by hand-over" in disturbed.log  # in either case, after a hang
 
 
 def spec(steps, *, workers=2, ranks=RANKS, **fields):
@@ -76,18 +101,40 @@ def fired(folder):
     return len(list(folder.glob("fired-*")))
 
 
+class Entry(NamedTuple):
+    pid: int
+    step: int
+    at: float
+    rank: int = 0
+
+
+def logged(folder, name):
+    path = folder / name
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [
+        Entry(int(p), int(s), float(at), *map(int, r)) for p, s, at, *r in map(str.split, lines)
+    ]
+
+
 def commits(folder):
     """The process, step and time of every commit, in order."""
-    path = folder / "commits"
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [(int(pid), int(step), float(at)) for pid, step, at in map(str.split, lines)]
+    return [entry[:3] for entry in logged(folder, "commits")]
 
 
 def redone(folder):
-    """Steps that a process committed although it had already been there."""
-    furthest, again = defaultdict(int), []
-    for pid, step, _ in commits(folder):
-        if step <= furthest[pid]:
+    """Steps that a rank committed twice, in the same process or in a later one.
+
+    But for a rank's last step before it was struck: no other rank may have got that far.
+    """
+    events = [(entry, "commit") for entry in logged(folder, "commits")]
+    events += [(entry, "struck") for entry in logged(folder, "struck")]
+    furthest, excused, again = defaultdict(int), set(), []
+    for (_, step, _, rank), kind in sorted(events, key=lambda event: event[0].at):
+        if kind == "struck":
+            excused.add(rank)
+            continue
+        if step <= furthest[rank] - (rank in excused):
             again.append(step)
-        furthest[pid] = step
+        furthest[rank] = step
+        excused.discard(rank)
     return again

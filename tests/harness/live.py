@@ -47,8 +47,15 @@ class LiveJob:
         return wait_for(check, what, 90, lambda: f"{self.status.to_json()}\n{self.lines}")
 
     def trains_on(self, ranks, asking=0):
-        self.wait_for(
-            lambda: self.metrics(asking).value("lockstep_ranks") == ranks, f"{ranks} ranks"
-        )
-        step = self.steps[-1]
-        self.wait_for(lambda: self.steps[-1] > step + 5, "headway")
+        """Waits until one round of that size has made several steps. A scrape tells both."""
+        seen = []
+
+        def has_trained():
+            metrics = self.metrics(asking)
+            size, step = metrics.value("lockstep_ranks"), metrics.value("lockstep_step")
+            seen[:] = [*seen, step] if size == ranks and step is not None else []
+            # The first change may be the last report of the round before.
+            later = [one for one in seen if one != seen[0]]
+            return later and later[-1] > later[0] + 5 and self.steps[-1] > later[0]
+
+        self.wait_for(has_trained, f"steps on {ranks} ranks")

@@ -9,11 +9,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from lockstep import packing, recipes
-from lockstep.group.group import Group
-from lockstep.group.signals import RoundSignals
-from lockstep.protocol import Round, Start
-from lockstep.pulse import Pulse
+from lockstep.collectives.group import Group
+from lockstep.collectives.signals import RoundSignals
+from lockstep.protocol.heartbeat import Heartbeat
+from lockstep.protocol.messages import Round, Start
+from lockstep.state import packing
 from lockstep.training import build
 from lockstep.training.batches import training_batches
 from lockstep.training.step import Stepper
@@ -28,7 +28,7 @@ _CONTEXT.set_forkserver_preload(["lockstep.rank.preload", "pytest"])
 def group_of(rank=0, size=1, device=CPU):
     roles = {"source": 0, "receivers": [], "writer": 0}
     round = Round(number=1, generation=1, size=size, host="127.0.0.1", **roles)
-    return Group(RoundSignals(Start(round=round, rank=rank)), device, Pulse())
+    return Group(RoundSignals(Start(round=round, rank=rank)), device, Heartbeat())
 
 
 def _relay(puts, signals):
@@ -64,7 +64,7 @@ def on_ranks(size, function, *arguments, open_device=None):
 
 def state_of(make_recipe, device=CPU, **fields):
     settings = Train.model_validate(train(recipe="given", **fields))
-    original, build.load_recipe = recipes.load_recipe, lambda name, params: make_recipe()
+    original, build.load_recipe = build.load_recipe, lambda name, params: make_recipe()
     try:
         return build.build_state(settings, device)
     finally:
@@ -82,4 +82,6 @@ def take_steps(state, count, group=None):
 
 
 def snapshot(state):
-    return {name: tensor.clone() for name, tensor in packing.pack(state.export())[1].items()}
+    return {
+        name: tensor.clone() for name, tensor in packing.pack(state.registry.export())[1].items()
+    }

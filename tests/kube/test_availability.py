@@ -153,7 +153,8 @@ def test_one_stuck_job_stalls_no_other_and_a_restart_writes_nothing(
     assert stuck.pods() == []
     stuck.delete()
     other.wait_for(
-        lambda: all(slot.get("seen") for slot in other.status()["bookkeeping"]["slots"]), "calm"
+        lambda: all(slot.get("seen") for slot in other.status()["bookkeeping"]["slots"]),
+        "uninterrupted",
     )
 
     operator.kill()

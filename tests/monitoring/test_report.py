@@ -107,7 +107,7 @@ def test_loader_processes_forked_while_the_watcher_starts_hold_no_report_back(st
     assert run.report()["progress"]["step"] == 1
 
 
-def test_a_failed_script_keeps_both_its_figures_and_its_last_words(start):
+def test_a_failed_script_keeps_both_its_figures_and_its_final_message(start):
     text = 'lockstep.report(step=7); print("out of data"); sys.exit(3)'
     status = start(script(text, backoffLimit=0)).finish(1).status
     assert (status["progress"]["step"], status["lastFailure"]["message"]) == (7, "out of data")

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import lockstep
-from lockstep.training import reducer
+from lockstep.training.strategies import reducer
 
 
 class Network(nn.Module):

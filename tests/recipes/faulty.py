@@ -14,8 +14,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import lockstep
-from lockstep.data.arrays import digits
 from lockstep.nn import MagFace, ShardedMarginHead
+from lockstep.protocol.heartbeat import Activity
+from lockstep.recipes.data.arrays import digits
 from lockstep.recipes.embedding import Embedder
 
 
@@ -60,35 +61,62 @@ class Saboteur:
     def _strike(self, fault):
         how = fault["how"]
         if how == "raise":
+            self._log("struck")
             raise ValueError("a planned fault")
         if how == "exit":
             sys.exit(fault["code"])
         if how in ("sleep", "slow"):
             time.sleep(fault["seconds"])
             return
-        strike = (os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+        if how == "await checkpoint":
+            saved = f"checkpoints/step-{fault['saved']:09}*/manifest.json"
+            while not list(Path(os.environ["LOCKSTEP_RUN_DIR"]).glob(saved)):
+                time.sleep(0.01)
+            return
+        if how == "log heartbeat":
+            with (self.folder / "heartbeats").open("a") as log:
+                print(self._heartbeat().beat_at, file=log)
+            return
+        if how == "get stuck":
+            with self._heartbeat().during(Activity.WAITING_FOR_PEERS):
+                threading.Event().wait()
+        number = signal.SIGKILL if how == "kill" else signal.SIGSTOP
         if fault["when"] in ("soon", "saving"):
-            threading.Timer(fault.get("delay", 0), os.kill, strike).start()
+            threading.Timer(fault.get("delay", 0), self._signal, [number]).start()
         else:
-            os.kill(*strike)
+            self._signal(number)
+
+    @staticmethod
+    def _heartbeat():
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        return next(f.f_locals["heartbeat"] for f in frames if f.f_code.co_name == "main")
+
+    def _signal(self, number):
+        self._log("struck")
+        os.kill(os.getpid(), number)
+
+    def _log(self, name):
+        if self.folder:
+            with (self.folder / name).open("a") as log:
+                log.write(f"{os.getpid()} {self.step} {time.monotonic()} {os.environ['RANK']}\n")
 
     def commit(self, context):
         self.step = context.step
         self.reach("commit")
-        if self.folder:
-            with (self.folder / "commits").open("a") as log:
-                log.write(f"{os.getpid()} {self.step} {time.monotonic()}\n")
+        self._log("commits")
 
     def state_dict(self):
-        if _inside("save"):
+        if _inside("freeze"):
+            self.reach("handing over")
+        elif _inside("save"):
             self.reach("saving")
-        elif _inside("_take_part"):
+        elif _inside("_from_source"):
             self.reach("sending")
         return {"step": self.step}
 
     def load_state_dict(self, state):
         self.step = state["step"]
-        if not (_inside("_resume") or _inside("_train_in_parts")):
+        if _inside("restore") and not (_inside("_from_checkpoint") or _inside("_from_scratch")):
             self.reach("receiving")
 
 
@@ -107,9 +135,7 @@ def build(width=32, dropout=0.2, norm=True, sharded=False):
     ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
     ema.register_state_dict_pre_hook(
         lambda *_: (
-            saboteur.reach("finish")
-            if _inside("_exported_weights") and _inside("_finish")
-            else None
+            saboteur.reach("finish") if _inside("exported_weights") and _inside("_finish") else None
         )
     )
 

@@ -15,11 +15,11 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import default_collate
 
 import lockstep
-from lockstep.data.arrays import digits
-from lockstep.group import transfer
+from lockstep.collectives import route
 from lockstep.nn import ArcFace, ShardedMarginHead
+from lockstep.recipes.data.arrays import digits
 from lockstep.recipes.embedding import Embedder
-from lockstep.training import reducer
+from lockstep.training.strategies import reducer
 from tests.gpu import machine
 from tests.recipes import faulty
 
@@ -30,7 +30,7 @@ def network(*, dropout=0.0, full_size=False):
     """On the stand-in the layers, the buckets and the pieces are all a hundredth of their size."""
     width = FULL_WIDTH
     if not (machine.GPUS or full_size):
-        width, reducer.BUCKET_BYTES, transfer.PIECE_BYTES = width // 10, 2**18, 160 * 1024
+        width, reducer.BUCKET_BYTES, route.PIECE_BYTES = width // 10, 2**18, 160 * 1024
     layers = [nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()]
     for inputs in (4 * 6 * 6, width, width, width):
         layers += [nn.Linear(inputs, width), nn.Tanh()]
@@ -77,11 +77,6 @@ class Saboteur(faulty.Saboteur):
     def _after(owner, name, then):
         call = getattr(owner, name)
         setattr(owner, name, lambda *a, **options: (call(*a, **options), then())[0])
-
-    def _log(self, name):
-        if self.folder:
-            with (self.folder / name).open("a") as log:
-                log.write(f"{os.getpid()}\n")
 
     def _forming(self):
         self._log("formed")

@@ -6,8 +6,8 @@ import time
 from torch import nn
 
 import lockstep
-from lockstep.data.arrays import digits
-from lockstep.runs import checkpoints
+from lockstep.recipes.data.arrays import digits
+from lockstep.storage import checkpoints
 
 
 def build(seconds=0.1, save_seconds=0, raise_from=None):

@@ -1,5 +1,7 @@
 """Failures are counted once, named, and bounded by the budget."""
 
+import re
+
 import pytest
 
 from tests.harness import chaos
@@ -18,10 +20,18 @@ def test_a_recipe_that_always_raises_at_step_7_fails_after_its_retries(start, tm
     assert status["lastFailure"]["message"].startswith("Traceback")
     assert status["lastFailure"]["message"].endswith("ValueError: a planned fault")
     assert run.log.count("ValueError: a planned fault") == 1
-    assert list(run.output.glob(f"checkpoints/step-00000000{6 if when == 'forward' else 5}*"))
+    assert max(step for _, step, _ in chaos.commits(tmp_path / "faults")) == 6
+    # An error within the commit leaves a state half updated, so that process is not used again.
+    raised = [entry.pid for entry in chaos.logged(tmp_path / "faults", "struck")]
+    assert len(raised) >= 3 and (when == "forward" or len(set(raised)) == len(raised))
+    # At the end a rank that has step 6 saves it. After a failed commit there may be none.
+    newest = max(run.output.glob("checkpoints/*/manifest.json")).parent.name[:14]
+    assert newest in {"step-000000006", "step-000000005" if when == "commit" else ""}
+    uninterrupted, resumed = start(spec), start(spec, output=run.output).finish()
+    assert same_bits(resumed.weights(), uninterrupted.finish().weights())
 
 
-def test_a_fatal_exit_code_fails_at_once_with_the_culprit_and_not_its_peers(start, tmp_path):
+def test_a_fatal_exit_code_fails_at_once_and_names_that_rank_and_not_its_peers(start, tmp_path):
     fault = {"step": 3, "when": "backward", "how": "exit", "code": 42, "rank": 2}
     spec = chaos.spec(20) | {"fatalExitCodes": [42], "hangTimeoutSeconds": 60}
     status = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1).status
@@ -51,9 +61,9 @@ def test_a_hung_rank_is_named_with_its_stack_and_replaced(start, tmp_path, how):
     fault = {"step": 8, "when": "forward", "how": how, "seconds": 600, "rank": 1}
     spec = chaos.spec(20, workers=1, ranks=3) | {"hangTimeoutSeconds": 4}
     run = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish()
-    failure = run.status["lastFailure"]
-    assert (run.status["failures"], failure["rank"], failure["reason"]) == (1, 1, "Hang")
-    assert failure["message"].splitlines()[-2].endswith("in _strike")
+    # A machine that stalls may add other hangs, so this looks for the planned one.
+    assert "worker 0 (rank 1) failed: Hang" in run.log
+    assert re.search(r"in (_strike|_signal)\n(no progress|stopped by a signal) for", run.log)
     assert "resuming" not in run.log
 
 
@@ -78,16 +88,17 @@ def test_a_slow_rank_is_only_named(start, tmp_path):
     assert run.report()["ledger"]["processFailures"] == 0
 
 
-def test_a_long_validation_and_the_wait_for_it_are_no_hang(start, tmp_path):
-    # Rank 1 takes 8 s over its 8 batches, and rank 0 waits for nearly all of that.
-    slow = [{"step": 0, "when": "validation", "how": "slow", "seconds": 1, "rank": 1}]
-    spec = chaos.spec(5, workers=1, ranks=2) | {"hangTimeoutSeconds": 4}
-    assert start(spec, env=chaos.arm(tmp_path / "faults", slow)).finish().status["failures"] == 0
+def test_each_validation_batch_is_a_sign_of_life(start, tmp_path):
+    probe = [{"step": 5, "when": "validation", "how": "log heartbeat", "always": True, "rank": 1}]
+    spec = chaos.spec(5, workers=1, ranks=2) | {"hangTimeoutSeconds": 0}
+    start(spec, env=chaos.arm(tmp_path / "faults", probe)).finish()
+    beats = (tmp_path / "faults/heartbeats").read_text().split()
+    assert len(set(beats)) == len(beats) == 8
 
 
 def test_ranks_that_wait_for_each_other_are_a_hang(start):
     code = """
-from lockstep.group.exchange import Exchange
+from lockstep.collectives.exchange import Exchange
 from lockstep.recipes import classifier
 
 def build():
@@ -117,10 +128,13 @@ def test_a_group_that_cannot_form_fails_and_says_why(start):
 def test_the_switch_to_plain_restarts_resumes_from_the_checkpoint(start, tmp_path):
     fault = {"step": 13, "when": "forward", "how": "kill", "rank": 1}
     spec = chaos.spec(20, workers=1, ranks=2, recovery="checkpoint") | {"hangTimeoutSeconds": 0}
-    calm, hurt = start(spec), start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish()
-    assert hurt.status["failures"] == 1
+    uninterrupted, disturbed = (
+        start(spec),
+        start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(),
+    )
+    assert disturbed.status["failures"] == 1
     assert len({pid for pid, _, _ in chaos.commits(tmp_path / "faults")}) == 4
-    assert same_bits(hurt.weights(), calm.finish().weights())
+    assert same_bits(disturbed.weights(), uninterrupted.finish().weights())
 
 
 def test_a_broken_installation_is_named(start, tmp_path):

@@ -27,12 +27,12 @@ FAULTS = [
 @pytest.mark.parametrize("kind", KINDS)
 def test_killed_ranks_resume_from_the_checkpoint_to_the_same_bits(start, tmp_path, kind):
     spec = chaos.spec(60, workers=1, ranks=3, **KINDS[kind]) | {"hangTimeoutSeconds": 60}
-    calm = start(spec).finish()
-    hurt = start(spec, env=chaos.arm(tmp_path / "faults", FAULTS)).finish()
-    assert chaos.fired(tmp_path / "faults") == len(FAULTS) == hurt.status["failures"]
-    assert "resuming from the checkpoint" in hurt.log
-    assert same_bits(hurt.weights(), calm.weights())
-    assert same_bits(hurt.weights("best.pt"), calm.weights("best.pt"))
+    uninterrupted = start(spec).finish()
+    disturbed = start(spec, env=chaos.arm(tmp_path / "faults", FAULTS)).finish()
+    assert chaos.fired(tmp_path / "faults") == len(FAULTS) == disturbed.status["failures"]
+    assert "resuming from the checkpoint" in disturbed.log
+    assert same_bits(disturbed.weights(), uninterrupted.weights())
+    assert same_bits(disturbed.weights("best.pt"), uninterrupted.weights("best.pt"))
 
 
 def margins(ranks, steps, **fields):

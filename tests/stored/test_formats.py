@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.runs import record
-from lockstep.runs.folder import Folder
+from lockstep.storage import record
+from lockstep.storage.folder import Folder
 from lockstep.training.ensemble import evaluate_runs
 from lockstep_api.status import Status
 from lockstep_operator.policy.model import Create, Delete, Worker

@@ -70,7 +70,7 @@ def beside_ddp(group):
         optimizer = {"name": "sgd", "lr": 0.05}
         state = state_of(regression, batchSize=7, optimizer=optimizer, strategy=strategy)
         take_steps(state, 20, group)
-        results.append((state.model.state_dict(), state.books.figures))
+        results.append((state.model.state_dict(), state.counters.metrics))
     return results
 
 
@@ -89,7 +89,7 @@ def to_a_partial_block(group):
     state = state_of(lambda: regression(norm=True), steps=7, batchSize=12, strategy=strategy)
     take_steps(state, 6, group)
     apart = copy_of(state.model)
-    with Stepper(state, group).strategy.one_model():
+    with state.strategy.one_model():
         evaluated = copy_of(state.model)
     assert same_bits(copy_of(state.model), apart)
     take_steps(state, 1, group)
@@ -106,11 +106,11 @@ def paused_apart(group):
     state = state_of(regression, steps=100, batchSize=6, strategy={"name": "bmuf"})
     stepper, batches = Stepper(state, group), training_batches(state, group.rank, group.size)
     while True:
-        if state.books.step == (3, 11, 7)[group.rank]:
+        if state.counters.step == (3, 11, 7)[group.rank]:
             time.sleep(0.1 * group.rank)
             group.signals.pause()
         if stepper.step(batches).pause:
-            return state.books.step
+            return state.counters.step
 
 
 def test_a_pause_within_a_block_ends_all_ranks_at_the_step_of_the_furthest():

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from lockstep import BadInput
-from lockstep.runs import checkpoints, resume
-from lockstep.runs.fences import Author
-from lockstep.runs.folder import Folder
-from lockstep.runs.writer import Writer
+from lockstep.storage import checkpoints, resume
+from lockstep.storage.fences import Author
+from lockstep.storage.folder import Folder
+from lockstep.storage.writer import Writer
 from lockstep_api.job import Assignment, Job
 from lockstep_api.spec import Spec
 from tests.harness.jobs import train
@@ -29,15 +29,13 @@ def folder(tmp_path):
 def writer_from(folder, step, generation=1, round=1):
     writer = Writer(folder.location, JOB, Author("uid", generation, round), tell=lambda _: None)
     writer.begin(step, ranks=1)
-    writer.settle()
+    writer.flush_files()
     return writer
 
 
 def save(writer, step, value):
     weights = {"w": torch.full((3, 2), value, dtype=torch.bfloat16).T, "n": torch.tensor(7)}
-    writer.save(
-        step, lambda: {"books": {"step": step}, "model": weights, "other": {0: [(1, None)]}}
-    )
+    writer.save(step, {"books": {"step": step}, "model": weights, "other": {0: [(1, None)]}})
     writer._flush()
 
 

@@ -6,7 +6,7 @@ import torch
 from lockstep.nn.sync_batch_norm import SyncBatchNorm
 from lockstep.optim import Lamb
 from lockstep.optim.schedules import learning_rate_factor
-from lockstep.training.ensemble import ensemble_figures
+from lockstep.training.ensemble import ensemble_metrics
 from lockstep.training.objective import classification
 from lockstep_api.train import Schedule
 from tests.harness.golden import case, close, tensor
@@ -94,7 +94,7 @@ def test_label_smoothing():
 @pytest.mark.parametrize("averaging", ["logits", "probabilities"])
 def test_ensemble(averaging):
     inputs, _, expected = case("ensemble")
-    found = ensemble_figures(
+    found = ensemble_metrics(
         tensor(inputs["logits_by_model"]), torch.tensor(inputs["labels"]), averaging
     )
     close(found["loss"], expected[averaging]["loss"])

@@ -6,11 +6,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import lockstep
+from lockstep.collectives.place import Place
 from lockstep.nn import ArcFace, CosFace, MagFace, ShardedMarginHead
-from lockstep.nn.shards import Place
 from lockstep.optim import Lamb
 from lockstep.recipes.embedding import Embedder
-from lockstep.training import evaluation, parting
+from lockstep.training import evaluation
 from lockstep.training.plan import Plan
 from tests.harness.golden import case, close, tensor
 from tests.harness.jobs import SGD
@@ -49,16 +49,16 @@ def test_golden_margins_with_no_group(name):
 
 def trained(group, make_recipe, steps, fields):
     state = state_of(make_recipe, **fields)
-    assert make_recipe is golden_recipe or state.heads.weights[0].numel() == 0
-    state.heads.settle(Place(group.rank, group.size))
-    figures = []
+    assert make_recipe is golden_recipe or state.strategy._heads.weights[0].numel() == 0
+    state.registry.assign(Place(group.rank, group.size))
+    metrics = []
     for _ in range(steps):
         norm = take_steps(state, 1, group)[0].gradient_norm
-        figures.append(state.books.figures | {"norm": norm})
+        metrics.append(state.counters.metrics | {"norm": norm})
     sums = evaluation.score_shard(state, group.rank, group.size, lambda _: None)
     scores = tuple(evaluation.combine(group.gather(sums)))
     rows = len(state.model.head.weight)
-    return figures, state.heads.whole_weights(state.model, group), scores, rows
+    return metrics, state.strategy.exported_weights(group.rank == 0), scores, rows
 
 
 def golden_recipe():
@@ -79,9 +79,9 @@ def golden_recipe():
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_golden_training(ranks):
-    figures, weights, *_ = on_ranks(ranks, trained, golden_recipe, 3, {"batchSize": 6})[0]
+    metrics, weights, *_ = on_ranks(ranks, trained, golden_recipe, 3, {"batchSize": 6})[0]
     expected = case("arcface_training")[2]
-    close([step["loss"] for step in figures], expected["losses"])
+    close([step["loss"] for step in metrics], expected["losses"])
     for name, weight in weights.items():
         close(weight, expected[name.replace(".", "_")])
 
@@ -120,7 +120,7 @@ def test_any_number_of_ranks_matches_one_process():
 def test_initial_rows_do_not_depend_on_the_split():
     def rows(place):
         state = state_of(functools.partial(margins.build, classes=10_000))
-        state.heads.settle(place)
+        state.registry.assign(place)
         return state.model.head.weight
 
     whole = rows(Place())
@@ -185,17 +185,17 @@ def test_uses_that_would_differ_between_ranks_are_refused():
         evaluation.score_shard(state, 0, 1, lambda _: None)
     recipe.state["shadow"].rows = [state.model.head.weight.detach().clone()]
     with pytest.raises(lockstep.BadInput, match="holds a copy of a sharded head's rows"):
-        parting.split(state, Place())
+        state.registry.split(Place(), is_writer=True)
 
     state = state_of(margins.build)
-    nn.init.ones_(state.heads.weights[0])
+    nn.init.ones_(state.strategy._heads.weights[0])
     with pytest.raises(lockstep.BadInput, match=r"set them through head\.weight"):
-        state.heads.settle(Place())
+        state.registry.assign(Place())
 
 
 def test_a_graph_from_before_a_resize_does_not_break_the_next_backward_pass():
     head = ShardedMarginHead(4, 6)
     kept = head.weight.sum()
-    head._settle(Place(0, 2))
+    head._assign(Place(0, 2))
     head.weight.sum().backward()
     assert kept.requires_grad and head.weight.grad.shape == (3, 4)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lockstep import BadInput, Recipe
-from lockstep.recipes import load_recipe
+from lockstep.training.loading import load_recipe
 from tests.harness.ranks import state_of, take_steps
 from tests.recipes import awkward
 

@@ -8,9 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lockstep as api
-from lockstep.data.puzzles import open_puzzles
 from lockstep.nn.binary import BinaryConv2d, estimator_at
 from lockstep.recipes import binary, relation
+from lockstep.recipes.data.puzzles import open_puzzles
 from lockstep.recipes.verification import draw_pairs, verification_accuracy
 from tests.harness.golden import case, close, tensor
 from tests.harness.local import lockstep
@@ -47,7 +47,7 @@ def test_the_estimator_follows_the_step_and_comes_back_with_the_state():
     )
     trained, resumed = (state_of(lambda: binary.build(blocks=1), steps=8) for _ in range(2))
     take_steps(trained, 3)
-    resumed.load(trained.export())
+    resumed.registry.load(trained.registry.export())
     close(resumed.model.body[3].convolution.estimator, [expected["t"][3], expected["k"][3]])
 
 
@@ -66,7 +66,14 @@ def test_the_full_relation_network_has_its_size_and_treats_candidates_alike():
 
 
 def test_written_puzzles_read_back_as_the_generated_ones(tmp_path):
-    command = [sys.executable, "-m", "lockstep.data.puzzle_maker", tmp_path, "--train=3", "--val=2"]
+    command = [
+        sys.executable,
+        "-m",
+        "lockstep.recipes.data.puzzle_maker",
+        tmp_path,
+        "--train=3",
+        "--val=2",
+    ]
     subprocess.run(command, check=True)
     assert np.load(tmp_path / "PGM_generated_val_1.npz")["image"].shape == (160, 160, 16)
     files, generated = open_puzzles(str(tmp_path), 80), open_puzzles("generated", 80)
@@ -89,7 +96,7 @@ def test_pairs_are_half_alike_and_judged_by_a_threshold_from_the_other_folds():
 
 
 @pytest.mark.parametrize(
-    ("name", "figure", "low", "high"),
+    ("name", "metric", "low", "high"),
     [
         ("embedding", "validationPairAccuracy", 0.95, 1),
         ("relation", "validationAccuracy", 0.4, 1),
@@ -99,16 +106,16 @@ def test_pairs_are_half_alike_and_judged_by_a_threshold_from_the_other_folds():
         ("generative", "validationLoss", 0, 0.1),
     ],
 )
-def test_the_example_learns(tmp_path, name, figure, low, high):
+def test_the_example_learns(tmp_path, name, metric, low, high):
     # The same two ranks in one worker, which loads torch once.
     sizes = "--set=spec.workers=1", "--set=spec.processesPerWorker=2"
     done = lockstep("run", ROOT / f"manifests/examples/{name}.yaml", *sizes, "--output", tmp_path)
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "result.json").read_text())
-    assert low <= (result | result["metrics"])[figure] <= high
+    assert low <= (result | result["metrics"])[metric] <= high
     if name == "embedding":
         again = json.loads(lockstep("evaluate", tmp_path, "--json").stdout)
-        assert again[figure] == pytest.approx(result["metrics"][figure], abs=1e-3)
+        assert again[metric] == pytest.approx(result["metrics"][metric], abs=1e-3)
         together = lockstep("evaluate", tmp_path, tmp_path)
         assert together.returncode == 2 and "gives embeddings" in together.stderr
     if name == "generative":

@@ -13,7 +13,7 @@ from tests.harness.local import same_bits
 def test_sigkill_of_everything_at_random_instants_changes_no_bit(start, tmp_path):
     # A save at every step, so that most kills land in one. The epoch has 29 steps.
     spec = chaos.spec(120, workers=1, ranks=2, checkpoint={"everySteps": 1, "keep": 2})
-    calm, generator, output = start(spec), random.Random(1), tmp_path / "run"
+    uninterrupted, generator, output = start(spec), random.Random(1), tmp_path / "run"
     for number, step in enumerate([3, 29, 50, 75, 100]):
         folder = tmp_path / f"faults-{number}"
         # It cannot run on to the end, however late the kill comes.
@@ -25,13 +25,13 @@ def test_sigkill_of_everything_at_random_instants_changes_no_bit(start, tmp_path
     last = start(spec, output=output).finish()
 
     assert "resuming from the checkpoint of step" in last.log and "damaged" not in last.log
-    assert same_bits(last.weights(), calm.finish().weights())
+    assert same_bits(last.weights(), uninterrupted.finish().weights())
     assert len(list(output.glob("checkpoints/*"))) == 2
 
     def scores(run):
         return [(e["step"], e["validationLoss"]) for e in run.history() if "validationSamples" in e]
 
-    assert scores(last) == scores(calm)
+    assert scores(last) == scores(uninterrupted)
 
 
 def test_ctrl_c_saves_and_leaves_no_process_and_a_live_folder_is_refused(start):

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from lockstep import Recipe
-from lockstep.group.exchange import Exchange
+from lockstep.collectives.exchange import Exchange
 from lockstep.optim.optimizers import build_optimizer
-from lockstep.runs.staging import Staging
+from lockstep.state.staging import Staging
 from lockstep.training import clock
 from lockstep.training.batches import training_batches
 from lockstep.training.step import Stepper
@@ -52,7 +52,7 @@ def test_a_batch_that_is_fetched_early_fails_its_own_step_only():
     state = state_of(lambda: Recipe(model=nn.Linear(2, 2), train_data=Samples(3)), batchSize=1)
     with pytest.raises(ValueError, match="unreadable"):
         take_steps(state, 5)
-    assert state.books.step == 3
+    assert state.counters.step == 3
 
 
 def test_on_step_comes_before_the_next_batch():

@@ -13,11 +13,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import Dataset
 
-from lockstep import Recipe, packing
+from lockstep import Recipe
+from lockstep.collectives.exchange import Exchange
 from lockstep.errors import Interrupted
-from lockstep.group.exchange import Exchange
+from lockstep.state import packing
 from lockstep.training.batches import training_batches
-from lockstep.training.reducer import Reducer
+from lockstep.training.strategies.reducer import Reducer
 from tests.harness.local import same_bits
 from tests.harness.ranks import on_ranks, snapshot, state_of, take_steps
 from tests.recipes import awkward
@@ -43,7 +44,7 @@ def step_with_garbage_after_an_abort(group):
     seen = []
     state = state_of(recipe(on_step=seen.append), precision="fp16")
     take_steps(state, 2, group)
-    before, books = snapshot(state), dict(vars(state.books))
+    before, counters = snapshot(state), dict(vars(state.counters))
 
     def hook(reducer, flat):
         def wait(*_):
@@ -54,7 +55,12 @@ def step_with_garbage_after_an_abort(group):
 
     with mock.patch.object(Reducer, "_all_reduce", hook), pytest.raises(Interrupted):
         take_steps(state, 1, group)
-    return same_bits(snapshot(state), before), vars(state.books) == books, len(seen), state.torn
+    return (
+        same_bits(snapshot(state), before),
+        vars(state.counters) == counters,
+        len(seen),
+        not state.registry.is_consistent,
+    )
 
 
 def test_nothing_is_committed_from_an_aborted_round():
@@ -64,7 +70,7 @@ def test_nothing_is_committed_from_an_aborted_round():
 def overflow_on_rank_1(group):
     def loss(model, batch):
         return cross_entropy(model, batch) * (
-            math.inf if group.rank and state.books.step == 1 else 1e-2
+            math.inf if group.rank and state.counters.step == 1 else 1e-2
         )
 
     state = state_of(recipe(loss=loss), precision="fp16")
@@ -75,9 +81,9 @@ def overflow_on_rank_1(group):
     take_steps(state, 1, group)
     return (
         skipped,
-        state.books.step,
-        state.books.skipped_steps,
-        state.books.loss_scale,
+        state.counters.step,
+        state.counters.skipped_steps,
+        state.counters.loss_scale,
         snapshot(state),
     )
 
@@ -119,21 +125,21 @@ def test_an_ordinary_step_has_one_collective_and_reads_the_device_once():
     assert on_ranks(2, count_communication) == [[10, 10]] * 2
 
 
-def figures_that_differ_by_rank(group):
+def metrics_that_differ_by_rank(group):
     def loss(model, batch):
-        extra = {"second": torch.tensor(5.0)} if group.rank and state.books.step else {}
+        extra = {"second": torch.tensor(5.0)} if group.rank and state.counters.step else {}
         return {"loss": cross_entropy(model, batch), "rank": group.rank, **extra}
 
-    state, figures = state_of(recipe(loss=loss), batchSize=5), []
-    state.recipe.on_step = lambda context: figures.append({**context.metrics, "loss": None})
+    state, metrics = state_of(recipe(loss=loss), batchSize=5), []
+    state.recipe.on_step = lambda context: metrics.append({**context.metrics, "loss": None})
     take_steps(state, 3, group)
-    return figures
+    return metrics
 
 
-def test_named_figures_are_means_over_the_samples_that_had_them():
+def test_named_metrics_are_means_over_the_samples_that_had_them():
     shared = {"loss": None, "rank": pytest.approx(2 / 5)}
     later = shared | {"second": pytest.approx(5)}
-    assert on_ranks(2, figures_that_differ_by_rank) == [[shared, later, later]] * 2
+    assert on_ranks(2, metrics_that_differ_by_rank) == [[shared, later, later]] * 2
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -159,7 +165,11 @@ def test_a_large_gradient_is_skipped_with_its_batch_statistics():
     before = snapshot(state)
     take_steps(state, 2)
     assert same_bits(snapshot(state), before)
-    assert (state.books.step, state.books.samples, state.books.skipped_steps) == (2, 101, 2)
+    assert (state.counters.step, state.counters.samples, state.counters.skipped_steps) == (
+        2,
+        101,
+        2,
+    )
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "lamb"])
@@ -167,10 +177,12 @@ def test_every_optimizer_learns_and_goes_on_from_its_saved_state(name):
     settings = {"optimizer": {"name": name, "lr": 0.03}, "batchSize": 101, "steps": 60}
     state, resumed = (state_of(recipe(), **settings) for _ in range(2))
     take_steps(state, 1)
-    first = state.books.figures["loss"]
+    first = state.counters.metrics["loss"]
     take_steps(state, 49)
-    assert state.books.figures["loss"] < 0.8 * first
-    resumed.load(torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, state.export()))
+    assert state.counters.metrics["loss"] < 0.8 * first
+    resumed.registry.load(
+        torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, state.registry.export())
+    )
     for one in (state, resumed):
         take_steps(one, 5)
     assert same_bits(snapshot(state), snapshot(resumed))
@@ -234,8 +246,10 @@ def test_state_keeps_its_layout_and_survives_numpy_numbers_on_its_way():
     state, newcomer = state_of(make), state_of(make)
     take_steps(state, 1)
     state.optimizer.param_groups[0]["lr"] = np.cos(1)
-    skeleton, tensors = packing.pack(state.export())
-    newcomer.load(packing.unpack(skeleton, lambda name, _: packing.cpu_copy(name, tensors[name])))
+    skeleton, tensors = packing.pack(state.registry.export())
+    newcomer.registry.load(
+        packing.unpack(skeleton, lambda name, _: packing.cpu_copy(name, tensors[name]))
+    )
     weight = newcomer.model[1].weight
     assert newcomer.optimizer.state[weight]["momentum_buffer"].stride() == weight.stride()
     assert newcomer.optimizer.param_groups[0]["lr"] == math.cos(1)

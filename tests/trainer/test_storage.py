@@ -79,10 +79,13 @@ def test_s3_with_an_outage_a_rival_and_a_resume(start, s3, tmp_path):
     run.process.send_signal(signal.SIGTERM)
     step = run.finish(130).status["progress"]["step"]
 
-    calm, resumed = start(spec(), env=hurry), start(spec(), output=url, env=s3.env | hurry).finish()
+    uninterrupted, resumed = (
+        start(spec(), env=hurry),
+        start(spec(), output=url, env=s3.env | hurry).finish(),
+    )
     assert f"resuming from the checkpoint of step {step}\n" in resumed.log
     weights = torch.load(io.BytesIO(s3.files.cat_file("runs/team/a/model.pt")), weights_only=True)
-    assert same_bits(weights, calm.finish().weights())
+    assert same_bits(weights, uninterrupted.finish().weights())
     assert len(s3.files.glob("runs/team/a/checkpoints/*/manifest.json")) == 1
     assert (
         s3.files.cat_file("runs/team/a/history.jsonl").count(b"validationSamples") == STEPS // 100

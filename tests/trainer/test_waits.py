@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lockstep.collectives import waits
 from lockstep.errors import Interrupted
-from lockstep.group import waits
 from tests.harness.ranks import on_ranks
 
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Stateful(Protocol):
+    """Anything with a state dict."""
+
     def state_dict(self) -> Mapping[str, Any]: ...
     def load_state_dict(self, state: Any, /) -> object: ...
 
@@ -53,6 +55,6 @@ class Recipe:
     evaluation_model: nn.Module | None = None
     """What is evaluated and exported in place of `model`."""
     score: Callable[[Any], Mapping[str, Any]] | None = None
-    """`fn(model)`: further figures for each evaluation, which need not be means over batches."""
+    """`fn(model)`: further metrics for each evaluation, which need not be means over batches."""
     sample: Callable[[Any], Tensor] | None = None
     """`fn(model)`: NCHW images with values from 0 to 1, for TensorBoard."""

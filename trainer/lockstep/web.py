@@ -2,8 +2,9 @@
 
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,6 +16,11 @@ from lockstep_api.status import PROGRESS_METRICS, Progress
 _LABELS = ["namespace", "training_job"]
 
 
+def _family(name: str, meaning: str, labels: list[str]) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"lockstep_{name}", meaning, labels=labels)
+
+
 class Families:
     """Makes one job's metrics."""
 
@@ -22,13 +28,12 @@ class Families:
         self._job = [namespace, name]
 
     def single(self, name: str, meaning: str, value: float) -> Metric:
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"lockstep_{name}", meaning, labels=_LABELS)
+        family = _family(name, meaning, _LABELS)
         family.add_metric(self._job, value)
         return family
 
-    def by(self, label: str, name: str, meaning: str, values: dict[str, float]) -> Metric:
-        family = GaugeMetricFamily(f"lockstep_{name}", meaning, labels=[*_LABELS, label])
+    def by(self, label: str, name: str, meaning: str, values: Mapping[Any, float]) -> Metric:
+        family = _family(name, meaning, [*_LABELS, label])
         for key, value in values.items():
             family.add_metric([*self._job, key], value)
         return family
@@ -37,7 +42,7 @@ class Families:
         for name, field, meaning in PROGRESS_METRICS:
             if (value := getattr(progress, field)) is not None:
                 yield self.single(name, meaning, value)
-        yield self.by("name", "recipe_metric", "The job's own figures.", progress.metrics)
+        yield self.by("name", "recipe_metric", "The job's own metrics.", progress.metrics)
 
 
 def listen(host: str, port: int) -> socket.socket:

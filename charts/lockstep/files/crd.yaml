@@ -254,8 +254,8 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 default: 600
-                description: Replace what makes no headway for this long. Armed by the first step or report;
-                  0 is off.
+                description: Replace what makes no progress for this long. Armed by the first step or
+                  report; 0 is off.
               startDeadlineSeconds:
                 type: integer
                 maximum: 2147483647
@@ -690,11 +690,13 @@ spec:
                   recovery:
                     enum:
                     - live
+                    - inPlace
+                    - handover
                     - checkpoint
                     type: string
                     default: live
-                    description: After a fault, carry on from the survivors' memory, or restart from the
-                      last checkpoint.
+                    description: The first way to try after a fault. live is inPlace on CPUs and handover
+                      on GPUs.
                 required:
                 - recipe
                 - batchSize
@@ -878,7 +880,45 @@ spec:
                 required:
                 - worker
                 - reason
-                description: The first culprit of the latest incident.
+                description: The rank that failed first in the latest incident.
+              lastRecovery:
+                type: object
+                properties:
+                  way:
+                    enum:
+                    - inPlace
+                    - handover
+                    - checkpoint
+                    type: string
+                    description: 'Where the state came from: survivors'' processes, shared memory, or
+                      the run''s folder.'
+                  step:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: The step from which training went on.
+                  stepsLost:
+                    type: integer
+                    maximum: 9007199254740992
+                    minimum: 0
+                    description: Finished steps that had to be done again.
+                  seconds:
+                    type: number
+                    minimum: 0
+                    description: From the last step before the fault to the first after it.
+                  phaseSeconds:
+                    type: object
+                    maxProperties: 16
+                    description: 'That time by phase: detect, stop, restart, restore and firstStep.'
+                    additionalProperties:
+                      type: number
+                      minimum: 0
+                required:
+                - way
+                - step
+                - stepsLost
+                - seconds
+                description: How training last went on after a fault.
               progress:
                 type: object
                 properties:
@@ -924,10 +964,10 @@ spec:
                   metrics:
                     type: object
                     maxProperties: 64
-                    description: Further figures, the recipe's own among them.
+                    description: Further metrics, the recipe's own among them.
                     additionalProperties:
                       type: number
-                description: The latest figures.
+                description: The latest metrics.
               bookkeeping:
                 type: object
                 description: 'The operator''s memory. Not for other programs: its format may change.'

@@ -1,6 +1,6 @@
-"""The operator's metrics. Finished pods are not scraped, so last figures live on here."""
+"""The operator's metrics. Finished pods are not scraped, so last metrics live on here."""
 
-from collections import Counter as Tally
+from collections import Counter as MetricSums
 from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
@@ -28,7 +28,7 @@ class JobMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         jobs = list(self._jobs())
-        counts = Tally(job.status.state or "Pending" for job in jobs)
+        counts = MetricSums(job.status.state or "Pending" for job in jobs)
         by_state = GaugeMetricFamily("lockstep_jobs", "Jobs in each state.", labels=["state"])
         for state in get_args(State):
             by_state.add_metric([state], counts[state])

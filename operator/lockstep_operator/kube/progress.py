@@ -13,7 +13,7 @@ _FASTEST_SECONDS = 1
 
 
 def _news_in(poll: polling.Poll) -> object:
-    """What must reach the status at once. Figures can wait their turn."""
+    """What must reach the status at once. Metrics can wait their turn."""
     report = poll.report
     return poll.cut_off, report and (report.phase, report.reason, report.ledger.failures)
 
@@ -56,7 +56,7 @@ class ProgressPoller:
         # A leaver stays only while it is polled, so its job goes to the front of the line.
         urgent = any(member.leaving for member in job.status.bookkeeping.members)
         self._next_poll[job.uid] = 0 if urgent else now + _FASTEST_SECONDS
-        # A script that is exiting takes this poll as the receipt for its last figures.
+        # A script that is exiting takes this poll as the receipt for its last metrics.
         is_last = poll.report is not None and poll.report.reason == "Exiting"
         if _news_in(poll) == _news_in(record.poll) and not is_last:
             its_turn = now - self._shown_at.get(job.uid, 0) >= jobs / PROGRESS_WRITES_PER_SECOND

@@ -82,7 +82,7 @@ class LocalDriver:
             async with asyncio.timeout(2 * _STEADY_SECONDS if self._is_steady() else _TICK_SECONDS):
                 await self._news.wait()
         if self.job.spec.command:
-            # A script exits once it has answered: its last figures may still be on their way.
+            # A script exits once it has answered: its last metrics may still be on their way.
             await self._between_polls.wait()
         self._news.clear()
 

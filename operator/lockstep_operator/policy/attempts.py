@@ -10,8 +10,8 @@ SETTLE_SECONDS = 2
 
 
 def review(plan: Plan) -> None:
-    slots = plan.books.slots
-    for worker in plan.crew():
+    slots = plan.bookkeeping.slots
+    for worker in plan.current_workers():
         slots[worker.index].seen = True
         # A program that exits 0 on SIGTERM has not finished its work.
         if worker.exit and worker.exit.code == 0 and not (worker.deleting or worker.disruption):
@@ -19,14 +19,14 @@ def review(plan: Plan) -> None:
     if slots and all(slot.done for slot in slots):
         plan.finish("Succeeded", Why("Completed", "every worker exited with code 0"))
     elif len(slots) != plan.spec.workers:
-        plan.books.retry_cause = f"scaled to {plan.spec.workers}" if slots else None
+        plan.bookkeeping.retry_cause = f"scaled to {plan.spec.workers}" if slots else None
         plan.renew_all_slots()
     elif not _restart_if_disrupted(plan):
         _restart_if_failed(plan)
 
 
 def _restart_if_disrupted(plan: Plan) -> bool:
-    for index, slot in enumerate(plan.books.slots):
+    for index, slot in enumerate(plan.bookkeeping.slots):
         if not slot.done and (why := incidents.disruption_of(plan, index)):
             incidents.count_disruption(plan, index, why)
             plan.renew_all_slots()
@@ -35,14 +35,18 @@ def _restart_if_disrupted(plan: Plan) -> bool:
 
 
 def _restart_if_failed(plan: Plan) -> None:
-    failed = incidents.failed_among(plan.crew())
+    failed = incidents.failed_among(plan.current_workers())
     if not failed:
         if hang := self_reports.hang(plan):
             _restart(plan, hang, None)
         return
     fatal = [(worker, exit) for worker, exit in failed if exit.code in plan.spec.fatal_exit_codes]
-    plan.books.failing_since = plan.books.failing_since or plan.now
-    if fatal or plan.spec.workers == 1 or plan.passed(plan.books.failing_since, SETTLE_SECONDS):
+    plan.bookkeeping.failing_since = plan.bookkeeping.failing_since or plan.now
+    if (
+        fatal
+        or plan.spec.workers == 1
+        or plan.passed(plan.bookkeeping.failing_since, SETTLE_SECONDS)
+    ):
         culprit, exit = incidents.first_culprit(fatal or failed)
         _restart(plan, incidents.failure_of(plan, culprit, exit), culprit)
 

@@ -8,7 +8,7 @@ EXIT_SECONDS = 10
 
 
 def delete_retired(plan: Plan) -> None:
-    culprit = plan.books.culprit.id if plan.books.culprit else None
+    culprit = plan.bookkeeping.culprit.id if plan.bookkeeping.culprit else None
     for worker in plan.retired():
         # Kueue counts a failed pod against its group, and a sidecar holds on to the pod's GPUs.
         keep = worker.id == culprit and not worker.lingering and not plan.spec.uses_kueue
@@ -19,7 +19,7 @@ def delete_retired(plan: Plan) -> None:
 def after_finish(plan: Plan) -> None:
     ended = plan.status.completion_time or plan.now
     plan.status.workers = 0
-    on_roster = {member.id for member in plan.books.members}
+    on_roster = {member.id for member in plan.bookkeeping.members}
     agents_know = any(w.exit and w.exit.report for w in plan.workers.values())
     for worker in plan.workers.values():
         if worker.deleting or (worker.exit and not worker.lingering):

@@ -6,15 +6,15 @@ from lockstep_operator.policy.plan import Plan
 
 
 def enforce(plan: Plan) -> None:
-    books, spec = plan.books, plan.spec
-    since = books.active_since or plan.now
+    bookkeeping, spec = plan.bookkeeping, plan.spec
+    since = bookkeeping.active_since or plan.now
     active, start = spec.active_deadline_seconds, spec.start_deadline_seconds
-    if active and plan.passed(since, active - books.active_seconds):
+    if active and plan.passed(since, active - bookkeeping.active_seconds):
         message = f"still unfinished after activeDeadlineSeconds ({active})"
         plan.finish("Failed", Why("DeadlineExceeded", message))
         return
-    waiting = not books.started and not explain.is_running(plan)
-    if start and waiting and plan.passed(since, start - books.waited_seconds):
+    waiting = not bookkeeping.started and not explain.is_running(plan)
+    if start and waiting and plan.passed(since, start - bookkeeping.waited_seconds):
         obstacle = explain.obstacle(plan).message
         message = f"not started after startDeadlineSeconds ({start}): {obstacle}"
         plan.finish("Failed", Why("StartDeadlineExceeded", message))

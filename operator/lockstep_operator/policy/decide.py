@@ -27,7 +27,7 @@ def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> 
     if plan.status.finished:
         cleanup.after_finish(plan)
     plan.status.observed_generation = job.generation
-    plan.status.failures = plan.books.ledger.failures
+    plan.status.failures = plan.bookkeeping.ledger.failures
     return plan.decision()
 
 

@@ -9,24 +9,24 @@ DISCARDED = "results will be discarded: set spec.storage to keep them"
 
 
 def state(plan: Plan) -> None:
-    books = plan.books
-    plan.status.workers = sum(worker.running for worker in plan.crew())
+    bookkeeping = plan.bookkeeping
+    plan.status.workers = sum(worker.running for worker in plan.current_workers())
     if is_running(plan):
-        books.started, books.retry_cause = True, None
+        bookkeeping.started, bookkeeping.retry_cause = True, None
         plan.set_state("Running", _activity(plan))
         return
     why = obstacle(plan)
-    if books.retry_cause:
-        why = Why(why.reason, f"{books.retry_cause}; {why.message}")
-    plan.set_state("Recovering" if books.started else "Pending", why)
+    if bookkeeping.retry_cause:
+        why = Why(why.reason, f"{bookkeeping.retry_cause}; {why.message}")
+    plan.set_state("Recovering" if bookkeeping.started else "Pending", why)
 
 
 def is_running(plan: Plan) -> bool:
-    crew = plan.crew()
+    workers = plan.current_workers()
     if plan.spec.command:
-        slots = plan.books.slots
-        return sum(w.running for w in crew) + sum(bool(s.done) for s in slots) >= len(slots)
-    members, needed = plan.books.members, gang.needed(plan.spec, plan.books)
+        slots = plan.bookkeeping.slots
+        return sum(w.running for w in workers) + sum(bool(s.done) for s in slots) >= len(slots)
+    members, needed = plan.bookkeeping.members, gang.needed(plan.spec, plan.bookkeeping)
     if plan.facts.report:
         return len(members) >= needed and plan.facts.report.phase in ("Training", "Succeeded")
     # Training does not depend on the operator's poll, so neither does the state.
@@ -41,7 +41,7 @@ def obstacle(plan: Plan) -> Why:
 def _hindrance(plan: Plan) -> Why | None:
     if plan.facts.refusal:
         return plan.facts.refusal.why
-    for worker in plan.crew():
+    for worker in plan.current_workers():
         if worker.waiting and not (
             plan.spec.uses_kueue and worker.waiting.reason == "SchedulingGated"
         ):
@@ -50,19 +50,19 @@ def _hindrance(plan: Plan) -> Why | None:
 
 
 def _waiting_for(plan: Plan) -> Why:
-    books, crew = plan.books, plan.crew()
-    if failed := incidents.failed_among(crew):
+    bookkeeping, workers = plan.bookkeeping, plan.current_workers()
+    if failed := incidents.failed_among(workers):
         worker, exit = incidents.first_culprit(failed)
         return Why("WorkerExited", f"worker {worker.index} exited with code {exit.code}")
-    if books.retry_at:
-        return Why("BackOff", f"next try at {books.retry_at:%H:%M:%S} UTC")
+    if bookkeeping.retry_at:
+        return Why("BackOff", f"next try at {bookkeeping.retry_at:%H:%M:%S} UTC")
     old = [worker for worker in plan.retired() if worker.exit is None]
-    if old and (not crew or (plan.spec.uses_kueue and len(crew) < plan.spec.workers)):
+    if old and (not workers or (plan.spec.uses_kueue and len(workers) < plan.spec.workers)):
         return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")
-    if plan.spec.scheduling and crew and not any(worker.node for worker in crew):
+    if plan.spec.scheduling and workers and not any(worker.node for worker in workers):
         return Why("Queued", f"waiting for {plan.spec.scheduling.provider} to place the workers")
-    running = sum(worker.running for worker in crew)
-    if running < gang.needed(plan.spec, plan.books):
+    running = sum(worker.running for worker in workers)
+    if running < gang.needed(plan.spec, plan.bookkeeping):
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
     report = plan.facts.report
     if report and report.message:

@@ -21,7 +21,7 @@ def disruption_of(plan: Plan, index: int) -> Why | None:
     """What took this worker away through no fault of its own, if anything did."""
     worker = plan.current(index)
     if worker is None:
-        return Why("Deleted", "its pod was deleted") if plan.books.slots[index].seen else None
+        return Why("Deleted", "its pod was deleted") if plan.bookkeeping.slots[index].seen else None
     if worker.disruption:
         return worker.disruption
     if worker.deleting:
@@ -36,10 +36,10 @@ def disruption_of(plan: Plan, index: int) -> Why | None:
 def count_disruption(plan: Plan, index: int, why: Why) -> None:
     cause = f"worker {index} was lost ({why.reason}): {why.message}"
     plan.status.disruptions += 1
-    plan.books.retry_cause = cause
+    plan.bookkeeping.retry_cause = cause
     if (worker := plan.current(index)) and worker.exit and not (worker.address or worker.deleting):
         # A node that turned this pod away may well do so again.
-        plan.books.retry_at = plan.now + timedelta(seconds=REJECTED_SECONDS)
+        plan.bookkeeping.retry_at = plan.now + timedelta(seconds=REJECTED_SECONDS)
     plan.events.append(Event("WorkerDisrupted", cause, warning=True))
 
 
@@ -67,19 +67,19 @@ def failure_of(plan: Plan, worker: Worker, exit: Exit) -> Failure:
 
 def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
     """Ends the job or sets the time of the next try. The culprit's pod is kept for its log."""
-    ledger = plan.books.ledger
+    ledger = plan.bookkeeping.ledger
     ledger.forgive_if_past(plan.status.progress.step if plan.status.progress else 0)
     ledger.pod_failures += 1
     plan.status.last_failure = failure
     if culprit:
-        plan.books.culprit = Member(worker=culprit.index, incarnation=culprit.incarnation)
+        plan.bookkeeping.culprit = Member(worker=culprit.index, incarnation=culprit.incarnation)
     plan.events.append(Event("WorkerFailed", failure.headline, warning=True))
     if verdict := ledger.verdict(failure, plan.job.limits):
         plan.finish("Failed", Why(*verdict))
         return
     delay = min(2 ** min(ledger.streak - 1, 16) - 1, MAX_BACKOFF_SECONDS)
-    plan.books.retry_at = plan.now + timedelta(seconds=delay)
-    plan.books.retry_cause = failure.headline
+    plan.bookkeeping.retry_at = plan.now + timedelta(seconds=delay)
+    plan.bookkeeping.retry_cause = failure.headline
 
 
 def failed_among(workers: list[Worker]) -> list[tuple[Worker, Exit]]:

@@ -16,32 +16,32 @@ class Plan:
     def __init__(self, job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> None:
         self.job, self.spec, self.now, self.facts = job, job.spec, now, facts
         self.status = job.status.copy_for_edit()
-        self.books = self.status.bookkeeping
+        self.bookkeeping = self.status.bookkeeping
         self.workers = {worker.id: worker for worker in workers}
         self.actions: list[Action] = []
         self.events: list[Event] = []
         self._wake_at: datetime | None = None
 
     def current(self, index: int) -> Worker | None:
-        return self.workers.get((index, self.books.slots[index].incarnation))
+        return self.workers.get((index, self.bookkeeping.slots[index].incarnation))
 
-    def crew(self) -> list[Worker]:
+    def current_workers(self) -> list[Worker]:
         """The workers that should exist, and do."""
-        return [worker for i in range(len(self.books.slots)) if (worker := self.current(i))]
+        return [worker for i in range(len(self.bookkeeping.slots)) if (worker := self.current(i))]
 
     def retired(self) -> list[Worker]:
         """The workers that exist, and should not."""
-        wanted = {worker.id for worker in self.crew()}
+        wanted = {worker.id for worker in self.current_workers()}
         return [worker for worker in self.workers.values() if worker.id not in wanted]
 
     def take_incarnation(self) -> int:
-        self.books.next_incarnation += 1
-        return self.books.next_incarnation - 1
+        self.bookkeeping.next_incarnation += 1
+        return self.bookkeeping.next_incarnation - 1
 
     def renew_all_slots(self) -> None:
-        incarnation = self.books.gang = self.take_incarnation()
-        self.books.slots = [Slot(incarnation=incarnation) for _ in range(self.spec.workers)]
-        self.books.failing_since = self.books.partial_since = None
+        incarnation = self.bookkeeping.gang = self.take_incarnation()
+        self.bookkeeping.slots = [Slot(incarnation=incarnation) for _ in range(self.spec.workers)]
+        self.bookkeeping.failing_since = self.bookkeeping.partial_since = None
 
     def is_lost(self, worker: Worker) -> bool:
         """Whether to give up on hearing that it has stopped."""

@@ -10,15 +10,15 @@ SAME_INCIDENT_SECONDS = 10
 
 
 def review(plan: Plan) -> None:
-    if not plan.books.slots:
+    if not plan.bookkeeping.slots:
         plan.renew_all_slots()
-    slots = plan.books.slots
+    slots = plan.bookkeeping.slots
     del slots[plan.spec.workers :]
     if missing := plan.spec.workers - len(slots):
         incarnation = plan.take_incarnation()
         slots.extend(Slot(incarnation=incarnation) for _ in range(missing))
 
-    for worker in plan.crew():
+    for worker in plan.current_workers():
         slots[worker.index].seen = True
     for index in range(len(slots)):
         if why := incidents.disruption_of(plan, index):
@@ -34,37 +34,37 @@ def review(plan: Plan) -> None:
 
 def _replace_crashed(plan: Plan) -> None:
     """An agent that exits without a verdict has crashed, whatever its exit code."""
-    books = plan.books
-    crashed = [(worker, worker.exit) for worker in plan.crew() if worker.exit]
+    bookkeeping = plan.bookkeeping
+    crashed = [(worker, worker.exit) for worker in plan.current_workers() if worker.exit]
     if not crashed:
         return
     if news := [crash for crash in crashed if not _is_counted(plan, *crash)]:
         culprit, exit = incidents.first_culprit(news)
         incidents.count_failure(plan, incidents.failure_of(plan, culprit, exit), culprit)
-        books.crashed_at, books.crashed_below = exit.at, books.next_incarnation
+        bookkeeping.crashed_at, bookkeeping.crashed_below = exit.at, bookkeeping.next_incarnation
     if plan.status.finished:
         return
-    if not books.started:
+    if not bookkeeping.started:
         # The others are about to crash for the same cause, and have no state to lose.
         plan.renew_all_slots()
         return
     incarnation = plan.take_incarnation()
     for worker, _ in crashed:
-        books.slots[worker.index] = Slot(incarnation=incarnation)
+        bookkeeping.slots[worker.index] = Slot(incarnation=incarnation)
 
 
 def _is_counted(plan: Plan, worker: Worker, exit: Exit) -> bool:
-    books = plan.books
-    if books.crashed_at is None or exit.code in plan.spec.fatal_exit_codes:
+    bookkeeping = plan.bookkeeping
+    if bookkeeping.crashed_at is None or exit.code in plan.spec.fatal_exit_codes:
         return False
-    apart = abs((exit.at - books.crashed_at).total_seconds())
-    return worker.incarnation < books.crashed_below and apart <= SAME_INCIDENT_SECONDS
+    apart = abs((exit.at - bookkeeping.crashed_at).total_seconds())
+    return worker.incarnation < bookkeeping.crashed_below and apart <= SAME_INCIDENT_SECONDS
 
 
 def _holding_a_kueue_place(plan: Plan) -> list[Worker]:
     """Kueue deletes a successor as excess until these have exited, which a lost one never does."""
     retired = plan.retired() if plan.spec.uses_kueue else []
-    return [w for w in retired if w.node and not w.exit and w.incarnation >= plan.books.gang]
+    return [w for w in retired if w.node and not w.exit and w.incarnation >= plan.bookkeeping.gang]
 
 
 def may_create(plan: Plan) -> set[int]:

@@ -9,25 +9,29 @@ from lockstep_operator.policy.plan import Plan
 
 def absorb(plan: Plan) -> None:
     if plan.facts.report:
-        _take_figures(plan, plan.facts.report)
-    members = {member.id for member in plan.books.members}
-    members |= {worker.id for worker in plan.crew()}
+        _take_progress(plan, plan.facts.report)
+    members = {member.id for member in plan.bookkeeping.members}
+    members |= {worker.id for worker in plan.current_workers()}
     for worker in plan.workers.values():
         # What a worker says after it was given up on may be long out of date.
         if worker.id not in members or not worker.exit or not (report := worker.exit.report):
             continue
-        _take_figures(plan, report)
+        _take_progress(plan, report)
         if report.phase == "Succeeded" or report.phase == "Failed":
             plan.finish(report.phase, Why(report.reason, report.message))
             return
 
 
-def _take_figures(plan: Plan, report: Report) -> None:
-    known = plan.books.ledger
-    plan.books.ledger = known.merged(report.ledger)
+def _take_progress(plan: Plan, report: Report) -> None:
+    known = plan.bookkeeping.ledger
+    plan.bookkeeping.ledger = known.merged(report.ledger)
     if report.last_failure and report.ledger.process_failures > known.process_failures:
         plan.status.last_failure = report.last_failure
         plan.events.append(Event("WorkerFailed", report.last_failure.headline, warning=True))
+    if report.last_recovery and report.ledger.recoveries > known.recoveries:
+        plan.status.last_recovery = report.last_recovery
+        lost = report.last_recovery.steps_lost > 0
+        plan.events.append(Event("Recovered", report.last_recovery.line(), warning=lost))
     if report.progress is None:
         return
     # Reports arrive in any order, so a lower step counts only when steps were in fact lost.
@@ -40,10 +44,12 @@ def _take_figures(plan: Plan, report: Report) -> None:
 def show(plan: Plan, progress: Progress) -> None:
     shown = plan.status.progress = _rounded(progress.finite())
     if shown.loss is not None:
-        plan.books.loss_curve = curve.extended(plan.books.loss_curve or [], shown.step, shown.loss)
+        plan.bookkeeping.loss_curve = curve.extended(
+            plan.bookkeeping.loss_curve or [], shown.step, shown.loss
+        )
 
 
 def _rounded(progress: Progress) -> Progress:
-    """Six digits keep kubectl's columns narrow. The run's folder has the exact figures."""
+    """Six digits keep kubectl's columns narrow. The run's folder has the exact metrics."""
     short = {name: float(f"{v:.6g}") for name, v in progress if isinstance(v, float)}
     return progress.model_copy(update=short)

@@ -7,16 +7,16 @@ from lockstep_operator.policy.plan import Plan
 
 def absorb(plan: Plan) -> None:
     """Only this attempt speaks, and it may well have resumed from an earlier step."""
-    crew = plan.crew()
-    ids = {worker.id for worker in crew}
-    last_words = [worker.exit.report for worker in crew if worker.exit and worker.exit.report]
-    for report in (*last_words, plan.facts.report):
+    workers = plan.current_workers()
+    ids = {worker.id for worker in workers}
+    final_message = [worker.exit.report for worker in workers if worker.exit and worker.exit.report]
+    for report in (*final_message, plan.facts.report):
         if not (report and report.progress and report.worker and report.worker in ids):
             continue
-        speaker = plan.books.speaker
+        speaker = plan.bookkeeping.speaker
         # The lowest worker that has spoken has the word, even after its exit.
         if speaker is None or speaker[1] != report.worker[1] or report.worker <= speaker:
-            plan.books.speaker = report.worker
+            plan.bookkeeping.speaker = report.worker
             reports.show(plan, report.progress)
             return
 
@@ -26,7 +26,9 @@ def hang(plan: Plan) -> Failure | None:
     report, timeout = plan.facts.report, plan.spec.hang_timeout_seconds
     if not (report and report.last_failure and 0 < timeout <= report.silent_seconds):
         return None
-    running = any(worker.id == report.worker and worker.running for worker in plan.crew())
+    running = any(
+        worker.id == report.worker and worker.running for worker in plan.current_workers()
+    )
     if not running or report.reason == "Exiting":
         return None
     step = report.progress.step if report.progress else 0

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import time
 import weakref
 from types import SimpleNamespace
@@ -31,6 +32,7 @@ _MAY_MIX = ("index", "index_put", "index_put_", "_index_put_impl_", "copy_", "_f
 state = SimpleNamespace(tracking=True, broken=False, refuses_reads=False, used=0, peak=0, index=0)
 stream = []
 """The collectives that later work on the device must wait for."""
+_stream_lock, _thread = threading.RLock(), threading.local()
 
 
 def place_of(tensor):
@@ -58,8 +60,10 @@ def _count(size):
 
 
 def run_stream(*_):
-    while stream:
-        stream.pop(0).finish()
+    if not getattr(_thread, "is_on_side_stream", False):
+        with _stream_lock:
+            while stream:
+                stream.pop(0).finish()
     if state.broken:
         raise torch.AcceleratorError("CUDA error: device-side assert triggered")
 
@@ -158,7 +162,20 @@ class _Event:
 
 
 def _stream(device=None):
-    return SimpleNamespace(synchronize=_read_by_host, wait_stream=lambda other: None)
+    return SimpleNamespace(synchronize=_read_by_host, wait_stream=_nothing, wait_event=_nothing)
+
+
+def _nothing(_):
+    pass
+
+
+@contextlib.contextmanager
+def _on_side_stream(stream):
+    _thread.is_on_side_stream = True
+    try:
+        yield
+    finally:
+        _thread.is_on_side_stream = False
 
 
 def _patch_tensors():
@@ -193,7 +210,7 @@ def _patch_cuda():
         device_count=lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")),
         set_device=set_device,
         device=lambda device: contextlib.nullcontext(),
-        stream=lambda stream: contextlib.nullcontext(),
+        stream=_on_side_stream,
         Stream=_stream,
         current_stream=_stream,
         Event=_Event,

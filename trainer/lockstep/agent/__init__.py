@@ -1,5 +1,6 @@
 """Process 1 of a `train` worker. It runs no user code and never loads torch.
 
-Every agent looks after the ranks of its own pod (`slots`), and follows the leader (`agent`).
-The one that is handed the roster also leads (`leader`): it decides the rounds and keeps the count.
+Its decisions are three state machines with an injected clock and no I/O: a `RankSupervisor` for
+each rank, the `Worker` that owns them, and on the worker that is given the roster, the `Leader`.
+`agent`, `process` and `leader.connections` connect those to sockets and processes.
 """

@@ -6,11 +6,8 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Self
 
-from lockstep import protocol
-from lockstep.protocol import MAX_LINE_BYTES, AnyMessage
-
-HEARTBEAT_SECONDS = 0.5
-SILENCE_SECONDS = 5.0
+from lockstep.agent.timing import HEARTBEAT_SECONDS
+from lockstep.protocol.messages import MAX_LINE_BYTES, AnyMessage, decode, encode
 
 
 async def next_heartbeat(changed: asyncio.Event) -> bool:
@@ -24,6 +21,8 @@ async def next_heartbeat(changed: asyncio.Event) -> bool:
 
 
 class Channel:
+    """Either end of a connection between two agents, or between an agent and a rank."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         connection = writer.get_extra_info("socket")
@@ -42,14 +41,14 @@ class Channel:
     def send(self, message: AnyMessage | bytes) -> None:
         """Never blocks or fails: the receiving side notices what is wrong with a connection."""
         if not self._writer.is_closing():
-            self._writer.write(message if isinstance(message, bytes) else protocol.encode(message))
+            self._writer.write(message if isinstance(message, bytes) else encode(message))
 
     async def messages(self, silence: float | None = None) -> AsyncIterator[AnyMessage]:
         """Ends when the other side closes, says nonsense, or says nothing for that long."""
         while True:
             try:
                 async with asyncio.timeout(silence):
-                    message = protocol.decode(await self._reader.readline())
+                    message = decode(await self._reader.readline())
             except (OSError, ValueError):
                 return
             yield message

@@ -1,23 +1,20 @@
-"""A worker's Prometheus metrics. All workers give the same figures, but for those by rank."""
+"""A worker's Prometheus metrics. All workers give the same metrics, but for those by rank."""
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from lockstep.protocol import Summary
+from lockstep.agent.worker import Worker
+from lockstep.protocol.messages import Summary
 from lockstep.web import Families
-
-if TYPE_CHECKING:
-    from lockstep.agent.agent import Agent
 
 Row = tuple[str, str, float | None]
 
 
 def _rows(summary: Summary) -> Iterator[Row]:
-    ledger, figures, saves = summary.report.ledger, summary.figures, summary.saves
+    ledger, metrics, storage = summary.report.ledger, summary.metrics, summary.storage
     yield "ranks", "Processes in the current round.", summary.ranks
     yield "failures_total", "Incidents, each counted once.", ledger.failures
     yield "recoveries_total", "Times that training went on after a fault.", ledger.recoveries
@@ -32,36 +29,46 @@ def _rows(summary: Summary) -> Iterator[Row]:
         "1 while the run's folder cannot be written.",
         (summary.report.reason == "StorageError"),
     )
-    if saves and saves.saved_at:
+    if storage and storage.saved_at:
         yield (
             "checkpoint_age_seconds",
             "Age of the newest checkpoint.",
-            time.time() - saves.saved_at,
+            time.time() - storage.saved_at,
         )
-    if figures:
-        yield "samples_total", "Samples trained on, over all ranks.", figures.samples
-        yield "skipped_steps_total", "Steps skipped for their gradient.", figures.skipped_steps
-        yield "gradient_norm", "Global gradient norm before clipping.", figures.gradient_norm
-        yield "goodput_ratio", "Share of wall time spent on steps that were kept.", figures.goodput
+    if metrics:
+        yield "samples_total", "Samples trained on, over all ranks.", metrics.samples
+        yield "skipped_steps_total", "Steps skipped for their gradient.", metrics.skipped_steps
+        yield "gradient_norm", "Global gradient norm before clipping.", metrics.gradient_norm
+        yield "goodput_ratio", "Share of wall time spent on steps that were kept.", metrics.goodput
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, agent: "Agent") -> None:
-        self._agent = agent
-        self._families = Families(agent.assignment.namespace, agent.assignment.name)
+    """Makes the metrics at each scrape, from the leader's last summary."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._families = Families(worker.job.namespace, worker.job.name)
 
     def collect(self) -> Iterator[Metric]:
-        summary, slots, families = self._agent.summary, self._agent.slots, self._families
+        summary, ranks, families = self._worker.summary, self._worker.ranks, self._families
         for name, meaning, value in _rows(summary):
             if value is not None:
                 yield families.single(name, meaning, value)
-        if figures := summary.figures:
-            yield from families.of(figures.progress)
-            phases = figures.phase_seconds
-            yield families.by(
-                "phase", "phase_seconds", "Recent time per step in each phase.", phases
+        meaning, ledger = "Recoveries, by the way that each took.", summary.report.ledger
+        yield families.by("way", "recoveries_by_way_total", meaning, ledger.recoveries_by_way)
+        if recovery := summary.report.last_recovery:
+            meaning, phases = "The phases of the last recovery.", recovery.phase_seconds
+            yield families.by("phase", "last_recovery_phase_seconds", meaning, phases)
+            meaning, lost = (
+                "Steps that the last recovery lost.",
+                {recovery.way: recovery.steps_lost},
             )
-        work = {str(slot.rank): slot.work_seconds for slot in slots if slot.work_seconds}
+            yield families.by("way", "last_recovery_steps_lost", meaning, lost)
+        if metrics := summary.metrics:
+            yield from families.of(metrics.progress)
+            meaning = "Recent time per step in each phase."
+            yield families.by("phase", "phase_seconds", meaning, metrics.phase_seconds)
+        work = {str(one.rank): one.work_seconds for one in ranks if one.work_seconds}
         yield families.by("rank", "rank_step_seconds", "A rank's recent work per step.", work)
-        slow = {str(slot.rank): float(slot.rank == summary.straggler) for slot in slots}
+        slow = {str(one.rank): float(one.rank == summary.straggler) for one in ranks}
         yield families.by("rank", "straggler", "1 for a rank that holds the others up.", slow)

@@ -9,16 +9,20 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from io import BufferedRandom
 from multiprocessing.context import ForkServerContext, SpawnContext
+from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from lockstep.agent.channel import Channel
-from lockstep.protocol import Raised, encode
-from lockstep.pulse import Pulse
+from lockstep.agent.supervisor import RankSupervisor
+from lockstep.protocol.heartbeat import Activity, Heartbeat
+from lockstep.protocol.messages import AnyMessage, Raised, encode
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import BAD_INPUT
 
@@ -47,26 +51,80 @@ def _enter_rank(connection: socket.socket, *arguments: Any) -> None:
     rank.main(connection, *arguments)
 
 
-class RankProcess:
-    channel: Channel
+def _file_in_memory() -> BufferedRandom:
+    """Unlike /dev/shm it has no size limit of its own, and it cannot outlive the agent."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("lockstep-handover"), "r+b")
+    return tempfile.TemporaryFile()
 
-    def __init__(self) -> None:
-        self.pulse: Pulse = _CONTEXT.RawValue(Pulse)
+
+class _Inherited:
+    """A file that becomes the same open file in a new process."""
+
+    def __init__(self, file: BufferedRandom) -> None:
+        self._file = file
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reopen, (DupFd(self._file.fileno()),)
+
+
+def _reopen(descriptor: Any) -> BufferedRandom:
+    return open(descriptor.detach(), "r+b")
+
+
+class RankProcess:
+    """The I/O of a `RankSupervisor`: one process after another, and the memory that they share."""
+
+    def __init__(self, job: Assignment, worker: int, local_rank: int) -> None:
+        self._identity = job.to_json(), worker, local_rank
+        self.heartbeat: Heartbeat = _CONTEXT.RawValue(Heartbeat)
+        self._memory = _file_in_memory()
+        self._starts: asyncio.Queue[bool] = asyncio.Queue()
+        self._wants_stack = asyncio.Event()
+        self._is_killed = False
         self.pid = 0
 
-    async def start(self, assignment: Assignment, worker: int, local_rank: int) -> None:
-        loop = asyncio.get_running_loop()
+    def start(self, *, from_snapshot: bool) -> None:
+        self._is_killed = False
+        self._wants_stack.clear()
+        self.heartbeat.activity = Activity.IDLE
+        self._starts.put_nowait(from_snapshot)
+
+    async def serve(self, supervisor: RankSupervisor) -> None:
+        while True:
+            from_snapshot, oom_kills = await self._starts.get(), count_oom_kills()
+            await self._spawn(from_snapshot)
+            if self._is_killed:
+                self.kill()
+            listener = asyncio.create_task(self._listen(supervisor))
+            stack_reader = asyncio.create_task(self._answer_stack_requests(supervisor))
+            code = await self._wait()
+            stack_reader.cancel()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(listener, 0.1)
+            stack = self._last_stack()
+            for resource in (self._channel, self._stacks, self._process):
+                resource.close()
+            supervisor.exited(code, out_of_memory=count_oom_kills() > oom_kills, stack=stack)
+
+    async def _spawn(self, from_snapshot: bool) -> None:
+        heartbeat: Heartbeat = _CONTEXT.RawValue(Heartbeat)
         ours, theirs = socket.socketpair()
         self._stacks, their_stacks = socket.socketpair()
         self._stacks.setblocking(False)
-        arguments = (theirs, assignment.to_json(), worker, local_rank, their_stacks, self.pulse)
+        memory = _Inherited(self._memory)
+        arguments = (theirs, *self._identity, their_stacks, heartbeat, memory, from_snapshot)
         self._process = _CONTEXT.Process(target=_enter_rank, args=arguments)
         with theirs, their_stacks:
-            await loop.run_in_executor(_STARTER, self._process.start)
-        self.pid = self._process.pid or 0
-        self.channel = await Channel.over(ours)
+            await asyncio.get_running_loop().run_in_executor(_STARTER, self._process.start)
+        self._channel = await Channel.over(ours)
+        self.heartbeat, self.pid = heartbeat, self._process.pid or 0
 
-    async def wait(self) -> int:
+    async def _listen(self, supervisor: RankSupervisor) -> None:
+        async for message in self._channel.messages():
+            supervisor.hear(message)
+
+    async def _wait(self) -> int:
         """The exit code, as a shell would give it."""
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._process.sentinel, ended.set)
@@ -81,12 +139,15 @@ class RankProcess:
         code = self._process.exitcode or 0
         return 128 - code if code < 0 else code
 
-    def close(self) -> None:
-        self.channel.close()
-        self._stacks.close()
-        self._process.close()
+    def send(self, message: AnyMessage) -> None:
+        if self.pid:
+            self._channel.send(message)
+
+    def drop_snapshot(self) -> None:
+        self._memory.truncate(0)
 
     def kill(self) -> None:
+        self._is_killed = True
         self._signal(signal.SIGKILL)
 
     def _kill_group(self) -> None:
@@ -111,7 +172,15 @@ class RankProcess:
         else:
             self._signal(number)
 
-    async def ask_for_stack(self) -> str:
+    def request_stack(self) -> None:
+        self._wants_stack.set()
+
+    async def _answer_stack_requests(self, supervisor: RankSupervisor) -> None:
+        while await self._wants_stack.wait():
+            self._wants_stack.clear()
+            supervisor.got_stack(await self._ask_for_stack())
+
+    async def _ask_for_stack(self) -> str:
         self._signal_main_thread(signal.SIGUSR1)
         self._signal(signal.SIGCONT)
         dump, loop = b"", asyncio.get_running_loop()
@@ -123,7 +192,7 @@ class RankProcess:
                         break
         return _main_thread(dump)
 
-    def last_stack(self) -> str:
+    def _last_stack(self) -> str:
         """Where it was when it crashed, if it had the chance to say."""
         try:
             return _main_thread(self._stacks.recv(1 << 20))

@@ -1,1 +1,1 @@
-"""Data sets for the built-in recipes."""
+"""Only the home of the command `python -m lockstep.data.puzzle_maker`."""

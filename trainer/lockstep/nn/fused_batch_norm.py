@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lockstep.nn.shards import Place
+from lockstep.collectives.place import Place
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep.collectives.place import Place
 from lockstep.errors import BadInput
 from lockstep.nn import shards
 from lockstep.nn.margins import ArcFace, Margin
 from lockstep.nn.sharded_cosines import SHORTEST, Batch, ShardedCosines
-from lockstep.nn.shards import Place, uncompiled
+from lockstep.nn.shards import uncompiled
 
 # Each block of rows has its own seed, so the initial weights do not depend on the split.
 _BLOCK_ROWS = 4096
@@ -56,7 +57,7 @@ class ShardedMarginHead(nn.Module):
         self._place: Place | None = None
         self.register_parameter("weight", nn.Parameter(torch.empty(0, features)))
         if not _deferring.get():
-            self._settle(Place())
+            self._assign(Place())
 
     @property
     def weight(self) -> nn.Parameter:
@@ -64,7 +65,7 @@ class ShardedMarginHead(nn.Module):
         if "weight" not in self._parameters:
             raise AttributeError("weight")
         if self._place is None:
-            self._settle(Place())
+            self._assign(Place())
         return self._rows
 
     @property
@@ -73,7 +74,7 @@ class ShardedMarginHead(nn.Module):
         assert rows is not None
         return rows
 
-    def _settle(self, place: Place) -> None:
+    def _assign(self, place: Place) -> None:
         """Keeps the values of a whole weight. Any other starts afresh."""
         rows, weight = place.rows_of(self.classes), self._rows
         if self._place is None and weight._version:
@@ -93,7 +94,7 @@ class ShardedMarginHead(nn.Module):
                 kept = block[max(rows.start - start, 0) : rows.stop - start]
                 weight.data[max(start - rows.start, 0) :][: len(kept)] = kept
         weight.grad, self._place = None, place
-        shards.mark(weight, place)
+        shards.mark_as_shard(weight, place)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight if keep_vars else self.weight.detach()

@@ -12,6 +12,8 @@ from lockstep.errors import BadInput
 
 
 class Margin(Protocol):
+    """What `ShardedMarginHead` needs of a margin."""
+
     @property
     def scale(self) -> float: ...
 

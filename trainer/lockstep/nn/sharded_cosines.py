@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.nn.shards import Place
+from lockstep.collectives.place import Place
 
 SHORTEST = 1e-12
 

@@ -1,25 +1,16 @@
-"""Tensors whose rows are split over the ranks."""
+"""What layers and optimizers need for parameters whose rows are split over the ranks."""
 
-import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lockstep.group import waits
+from lockstep.collectives.place import Place, sum_over_ranks
 
-Guard = Callable[[], contextlib.AbstractContextManager[object]]
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_SPREAD = "_lockstep_spread"
-_guard: Guard = contextlib.nullcontext
-
-
-def guard_collectives(guard: Guard) -> None:
-    """Global like the process group itself: a backward pass may run on another thread."""
-    global _guard
-    _guard = guard
+_SPLIT = "_lockstep_split"
 
 
 def uncompiled(function: Function) -> Function:
@@ -28,49 +19,14 @@ def uncompiled(function: Function) -> Function:
     return disable(function)
 
 
-def sum_over_ranks(tensor: Tensor, *, verify: bool = False) -> None:
-    """On a GPU an aborted sum leaves garbage. `verify` waits, and raises in that case.
-
-    Sizes, indexes and anything that changes the state need it. For the rest, the check at the end
-    of the step is soon enough.
-    """
-    with _guard():
-        waits.all_reduce(tensor)
-        if verify:
-            waits.synchronize(tensor)
+def mark_as_shard(parameter: Tensor, place: Place) -> None:
+    setattr(parameter, _SPLIT, place.ranks > 1)
 
 
-class Place(NamedTuple):
-    rank: int = 0
-    ranks: int = 1
-
-    def rows_of(self, total: int) -> range:
-        """The larger shares come first, so rank 0's is never empty."""
-        size, extra = divmod(total, self.ranks)
-        start = self.rank * size + min(self.rank, extra)
-        return range(start, start + size + (self.rank < extra))
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place. Integers are sizes or labels, so they are verified."""
-        if self.ranks > 1:
-            sum_over_ranks(tensor, verify=not tensor.is_floating_point())
-        return tensor
-
-    def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first dimension."""
-        stacked = tensor.new_zeros(self.ranks, *tensor.shape)
-        stacked[self.rank] = tensor
-        return self.sum(stacked)
-
-
-def mark(parameter: Tensor, place: Place) -> None:
-    setattr(parameter, _SPREAD, place.ranks > 1)
-
-
-def whole_norms(parameter: Tensor, *tensors: Tensor) -> list[Tensor]:
+def global_norms(parameter: Tensor, *tensors: Tensor) -> list[Tensor]:
     """The norms that `tensors`, each laid out like `parameter`, have over all shards."""
     norms = [torch.linalg.vector_norm(tensor) for tensor in tensors]
-    if not getattr(parameter, _SPREAD, False):
+    if not getattr(parameter, _SPLIT, False):
         return norms
     squares = torch.stack(norms).square()
     sum_over_ranks(squares, verify=True)

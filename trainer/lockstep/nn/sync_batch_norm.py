@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lockstep.collectives.place import sum_over_ranks
 from lockstep.nn.fused_batch_norm import fused_batch_norm
-from lockstep.nn.shards import sum_over_ranks, uncompiled
+from lockstep.nn.shards import uncompiled
 
 _REPLACED = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -50,6 +51,8 @@ class _Normalise(torch.autograd.Function):
 
 
 class SyncBatchNorm(_BatchNorm):
+    """Takes the place of torch's batch-norm classes under `spec.train.syncBatchNorm`."""
+
     stand_in = False
     """The batch only keeps this rank in step with the others, and counts for nothing."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from lockstep.nn.shards import whole_norms
+from lockstep.nn.shards import global_norms
 
 
 class Lamb(Optimizer):
@@ -60,7 +60,7 @@ class Lamb(Optimizer):
         if (limit := self.defaults["max_grad_norm"]) is None:
             return None
         parameters = (p for group in self.param_groups for p in group["params"])
-        norms = [whole_norms(p, p.grad)[0] for p in parameters if p.grad is not None]
+        norms = [global_norms(p, p.grad)[0] for p in parameters if p.grad is not None]
         divisor: Tensor = (torch.nn.utils.get_total_norm(norms) / limit).clamp(min=1)
         return divisor
 
@@ -80,7 +80,7 @@ class Lamb(Optimizer):
             parameter, alpha=group["weight_decay"]
         )
         if group["weight_decay"] or group["always_adapt"]:
-            length, norm = whole_norms(parameter, update, parameter)
+            length, norm = global_norms(parameter, update, parameter)
             if group["weight_norm_cap"] is not None:
                 norm = norm.clamp(max=group["weight_norm_cap"])
             update *= torch.where((norm > 0) & (length > 0), norm / length, 1)

@@ -1,1 +1,1 @@
-"""One training process: it builds the recipe once, and then joins one round after another."""
+"""The entry point of a training process: it builds the loop, and gives it to `Recovery`."""

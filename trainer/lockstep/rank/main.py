@@ -7,18 +7,22 @@ import signal
 import socket
 import sys
 import traceback
+from io import BufferedRandom
 from pathlib import Path
 from typing import NoReturn
 
+import torch
 from pydantic import ValidationError
 
+from lockstep.collectives.gpu import Gpu
 from lockstep.errors import BadInput
-from lockstep.gpus import Gpu
-from lockstep.protocol import Raised
-from lockstep.pulse import Pulse
-from lockstep.rank.link import AgentLink
-from lockstep.rank.rank import Rank, describe
+from lockstep.protocol.heartbeat import Activity, Heartbeat
+from lockstep.protocol.messages import Raised
+from lockstep.recovery.link import AgentLink
+from lockstep.recovery.recovery import Recovery, describe
 from lockstep.training import kernels
+from lockstep.training.build import build_state
+from lockstep.training.loop import BuiltInLoop
 from lockstep_api import problems
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import BAD_INPUT
@@ -31,7 +35,9 @@ def main(
     worker: int,
     local_rank: int,
     stacks: socket.socket,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
+    shared_memory: BufferedRandom,
+    from_snapshot: bool,
 ) -> NoReturn:
     faulthandler.enable(stacks.fileno())
     faulthandler.register(signal.SIGUSR1, stacks.fileno())
@@ -45,7 +51,10 @@ def main(
         kernels.configure(train)
         # By the spec, not by what is visible: every rank must arrive at the same backend.
         gpu = Gpu(local_rank) if assignment.uses_gpus else None
-        Rank(assignment, train, gpu, link, pulse).run()
+        heartbeat.beat(Activity.BUILDING)
+        loop = BuiltInLoop(build_state(train, gpu.device if gpu else torch.device("cpu")))
+        recovery = Recovery(loop, assignment, link, heartbeat, gpu, shared_memory)
+        recovery.run(from_snapshot=from_snapshot)
         code = 0
     except BadInput as error:
         link.send(Raised(reason=BAD_INPUT, message=str(error), exiting=True))

@@ -11,13 +11,13 @@ import torch._dynamo  # noqa: F401  (every optimizer imports it on first use)
 
 import lockstep.rank.main
 import lockstep.recipes.classifier  # noqa: F401
-from lockstep import protocol
+from lockstep.protocol import messages
 from lockstep_api.base import Record
 from lockstep_api.job import Assignment
 from lockstep_api.train import Train
 
-protocol.decode(protocol.encode(protocol.Join()))
-models: list[type[Record]] = [Assignment, Train, *typing.get_args(protocol.AnyMessage)]
+messages.decode(messages.encode(messages.Join()))
+models: list[type[Record]] = [Assignment, Train, *typing.get_args(messages.AnyMessage)]
 for model in models:
     model.model_rebuild()
 

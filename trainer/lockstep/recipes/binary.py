@@ -8,10 +8,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lockstep.data.classification import open_data
 from lockstep.errors import BadInput
 from lockstep.nn.binary import BinaryConv2d, estimator_at
 from lockstep.recipe import Recipe, StepContext
+from lockstep.recipes.data.classification import open_data
 from lockstep.recipes.params import Data, ImageSize, Width, checked
 
 Steepness = Annotated[float, Field(gt=0, le=1000)]

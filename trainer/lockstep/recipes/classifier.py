@@ -1,8 +1,8 @@
 """The built-in `classifier` recipe."""
 
-from lockstep.data.classification import open_data
 from lockstep.recipe import Recipe
 from lockstep.recipes import networks
+from lockstep.recipes.data.classification import open_data
 from lockstep.recipes.params import Data, Dropout, ImageSize, Width, checked
 
 

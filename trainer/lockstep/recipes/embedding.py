@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
-from lockstep.data.classification import open_data
 from lockstep.errors import BadInput
 from lockstep.nn import ArcFace, CosFace, MagFace, ShardedMarginHead
 from lockstep.nn.margins import Margin
 from lockstep.recipe import Recipe
 from lockstep.recipes import networks
+from lockstep.recipes.data.classification import open_data
 from lockstep.recipes.params import Data, Dropout, ImageSize, Width, checked
 from lockstep.recipes.verification import Verification
 
@@ -18,6 +18,8 @@ _MARGINS = {"arcface": ArcFace, "cosface": CosFace, "magface": MagFace}
 
 
 class Embedder(nn.Module):
+    """A backbone with its head. Calling it gives the embeddings."""
+
     def __init__(self, backbone: nn.Module, head: ShardedMarginHead) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head

@@ -45,6 +45,8 @@ def cnn(shape: Shape, classes: int, width: int | None, dropout: float) -> nn.Mod
 
 
 class Residual(nn.Module):
+    """A ResNet block."""
+
     def __init__(self, inputs: int, width: int, stride: int, *, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from lockstep.data.puzzles import CANDIDATES, CONTEXT, open_puzzles
 from lockstep.recipe import Recipe
+from lockstep.recipes.data.puzzles import CANDIDATES, CONTEXT, open_puzzles
 from lockstep.recipes.params import Data, checked
 from lockstep.training.objective import classification
 
@@ -45,6 +45,8 @@ class Relations(nn.Module):
 
 
 class RelationNetwork(nn.Module):
+    """Scores each answer by the relations between pairs of panels."""
+
     encoding: Tensor
 
     def __init__(self, panel_size: int, channels: int, width: int, layers: int) -> None:
@@ -91,10 +93,10 @@ def build(
 ) -> Recipe:
     def loss(model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
         scores, summary = (output.float() for output in model(batch[0]))
-        figures = classification(scores, batch[1])
+        metrics = classification(scores, batch[1])
         activation = summary.square().mean() + scores.square().mean()
-        total = figures["loss"] + activation_penalty * activation
-        return {"loss": total, "accuracy": figures["accuracy"], "activation": activation}
+        total = metrics["loss"] + activation_penalty * activation
+        return {"loss": total, "accuracy": metrics["accuracy"], "activation": activation}
 
     train, validation = open_puzzles(data, panel_size)
     model = RelationNetwork(panel_size, channels, width, layers)

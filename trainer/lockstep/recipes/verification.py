@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from lockstep.data.splits import Labelled
 from lockstep.errors import BadInput
+from lockstep.recipes.data.splits import Labelled
 
 _FOLDS = 10
 _BATCH = 128
@@ -43,6 +43,8 @@ def verification_accuracy(cosines: Tensor, same: Tensor) -> float:
 
 
 class Verification:
+    """Scores embeddings by how well they tell matching pairs from others."""
+
     def __init__(self, data: Labelled, count: int) -> None:
         indices, positions = np.unique(draw_pairs(data.labels, count), return_inverse=True)
         self._data, self._indices = data, torch.from_numpy(indices)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from pydantic import BeforeValidator, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic.alias_generators import to_snake
 
 from lockstep.web import Families
@@ -29,17 +29,19 @@ _COUNTS = ("step", "total_steps", "epoch", "eta_seconds")
 
 
 class Update(Record):
+    """One message from a reporting process."""
+
     rank: Annotated[int | None, BeforeValidator(lambda text: text if text.isdecimal() else None)]
-    figures: dict[str, float]
+    metrics: Annotated[dict[str, float], Field(alias="figures")]
     reported_at: float
     stack: str
     last: bool
     raised: bool
 
 
-def _progress(figures: dict[str, float]) -> Progress:
+def _progress(metrics: dict[str, float]) -> Progress:
     fields: dict[str, Any] = {"metrics": {}}
-    for name, value in figures.items():
+    for name, value in metrics.items():
         field = _ALIASES.get(name, to_snake(name))
         if field in _COUNTS:
             with contextlib.suppress(ValidationError, ValueError, OverflowError):
@@ -53,6 +55,8 @@ def _progress(figures: dict[str, float]) -> Progress:
 
 
 class Board(Collector):
+    """Merges the ranks' updates. The lowest rank's values win."""
+
     def __init__(self, settings: ReporterSettings) -> None:
         self._settings = settings
         self._heard: dict[object, tuple[Update, float]] = {}
@@ -62,11 +66,11 @@ class Board(Collector):
 
     def take(self, source: object, update: Update) -> None:
         self._heard = self._heard | {source: (update, time.monotonic())}
-        figures: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         updates = [*self._departed.values(), *(one for one, _ in self._heard.values())]
         for one in sorted(updates, key=lambda one: (-(one.rank or 0), one.reported_at)):
-            figures |= one.figures
-        progress = _progress(figures)
+            metrics |= one.metrics
+        progress = _progress(metrics)
         if progress.eta_seconds is None:
             progress.eta_seconds = self._eta(progress)
         self.progress = progress

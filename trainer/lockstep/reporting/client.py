@@ -13,7 +13,7 @@ import traceback
 from typing import Any, BinaryIO
 
 VARIABLE = "LOCKSTEP_REPORTER"
-MAX_FIGURES = 64
+MAX_METRICS = 64
 _SEND_SECONDS = 0.2
 _SPAWN_SECONDS = 10
 _MAX_SPAWNS = 3
@@ -36,6 +36,8 @@ def lock_presence(socket_path: str, *, alone: bool = False) -> BinaryIO:
 
 
 class _Reporter:
+    """One process's metrics, and the threads that send them to the watcher."""
+
     def __init__(self, socket_path: str) -> None:
         self._path = socket_path
         self._presence = lock_presence(socket_path)
@@ -54,17 +56,17 @@ class _Reporter:
         if util := sys.modules.get("multiprocessing.util"):
             util.Finalize(None, self._see_out, exitpriority=0)  # its children skip atexit
 
-    def note(self, step: Any, figures: dict[str, Any]) -> None:
+    def note(self, step: Any, metrics: dict[str, Any]) -> None:
         """Calls count as steps until one is given."""
         self._calls = self._calls + 1 if step is None and self._calls is not None else None
-        figures["step"] = self._calls or step
-        for name, value in figures.items():
+        metrics["step"] = self._calls or step
+        for name, value in metrics.items():
             # Copied, as the loop may change it in place; not read, or it would wait for its GPU.
             if hasattr(value, "detach"):
                 value = value.detach().clone() if value.numel() == 1 else None
             elif type(value).__name__ == "ndarray":
                 value = value.item() if value.size == 1 else None
-            if value is not None and (name in self._unread or len(self._unread) < MAX_FIGURES):
+            if value is not None and (name in self._unread or len(self._unread) < MAX_METRICS):
                 self._unread[name] = value
         self._reported_at, self._thread_id = time.monotonic(), threading.get_ident()
 
@@ -79,7 +81,7 @@ class _Reporter:
             for name in list(self._unread):
                 with contextlib.suppress(Exception):
                     number = float(self._unread.pop(name))
-                    if name[:64] in self._numbers or len(self._numbers) < MAX_FIGURES:
+                    if name[:64] in self._numbers or len(self._numbers) < MAX_METRICS:
                         self._numbers[name[:64]] = number
             if last:
                 self._read_all.set()
@@ -169,7 +171,7 @@ if VARIABLE in os.environ:
     )
 
 
-def report(step: Any = None, **figures: Any) -> None:
+def report(step: Any = None, **metrics: Any) -> None:
     """Says how training is going. Outside a `command` job it does nothing.
 
     `total_steps`, `epoch`, `loss`, `accuracy`, `learning_rate`, `validation_loss`,
@@ -182,6 +184,6 @@ def report(step: Any = None, **figures: Any) -> None:
             if VARIABLE not in os.environ:
                 return
             _reporter = _Reporter(json.loads(os.environ[VARIABLE])["socket"])
-        _reporter.note(step, figures)
+        _reporter.note(step, metrics)
     except Exception:
         return

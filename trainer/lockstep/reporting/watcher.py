@@ -15,6 +15,8 @@ _LINGER_SECONDS = 2
 
 
 class Watcher:
+    """Listens to a worker's reporting processes, and answers the operator for them."""
+
     def __init__(self, settings: ReporterSettings) -> None:
         self._settings, self._board = settings, Board(settings)
         self._polled_at = 0.0
@@ -49,7 +51,7 @@ class Watcher:
         self._board.drop(reader)
 
     async def _hand_over(self, *, raised: bool) -> None:
-        """Holds the exit until the operator has the last figures, or else leaves them behind.
+        """Holds the exit until the operator has the last metrics, or else leaves them behind.
 
         A termination message is the second choice, since it hides the log of a failed worker.
         """

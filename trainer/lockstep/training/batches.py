@@ -1,28 +1,29 @@
 """Turns sample indices into batches on the device, here or in loader processes."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
-from lockstep.data.arrays import ArrayImages
 from lockstep.errors import BadInput
 from lockstep.training import seeds, upload
 from lockstep.training.plan import Indices
-
-if TYPE_CHECKING:
-    from lockstep.training.state import TrainingState
+from lockstep.training.state import TrainingState
 
 
 class Request(NamedTuple):
+    """The samples of one forward pass. Those of a stand-in batch do not count."""
+
     epoch: int
     indices: Indices
     counts: bool = True
 
 
 class Batch(NamedTuple):
+    """The data of one forward pass."""
+
     data: Any
     size: int
     """0 for an empty shard. Its data are None, or a stand-in if the model must run on all ranks."""
@@ -34,6 +35,8 @@ class Batch(NamedTuple):
 
 
 class Fetcher(Dataset[Batch]):
+    """A data set of whole batches, so that a DataLoader can fetch them in its workers."""
+
     def __init__(
         self, data: Dataset[Any], collate: Callable[[list[Any]], Any] | None, seed: int
     ) -> None:
@@ -65,7 +68,8 @@ def _index_at_once(data: Dataset[Any], indices: Indices) -> list[torch.Tensor] |
     if type(data) is TensorDataset:
         rows = torch.from_numpy(indices)
         return [t.index_select(0, rows.to(t.device, non_blocking=True)) for t in data.tensors]
-    return data.batch(indices) if type(data) is ArrayImages else None
+    at_once = vars(type(data)).get("_lockstep_batch")
+    return at_once(data, indices) if at_once else None
 
 
 def _as_is(batch: Any) -> Any:
@@ -116,14 +120,14 @@ class Batches:
         self._source.close()
 
 
-def training_batches(state: "TrainingState", rank: int, ranks: int) -> Batches:
-    plan, first = state.plan, state.books.step + 1
+def training_batches(state: TrainingState, rank: int, ranks: int) -> Batches:
+    plan, first = state.plan, state.counters.step + 1
 
     def requests() -> Iterator[Request]:
         for step in range(first, plan.total_steps + 1):
             epoch = plan.epochs_in(step - 1)
             for shard in plan.shards(step, rank, ranks):
-                if len(shard) or not state.model_communicates:
+                if len(shard) or not state.strategy.every_rank_trains:
                     yield Request(epoch, shard)
                 else:
                     yield Request(epoch, plan.batch(step)[:1], counts=False)

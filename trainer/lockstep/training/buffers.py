@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lockstep.state import packing
+
 
 class Buffers:
     """Copies them all with a few kernels. torch's batched copies need lists of one dtype."""
@@ -10,6 +12,7 @@ class Buffers:
     def __init__(self, model: nn.Module) -> None:
         # By name, since a module may replace a buffer instead of writing to it.
         places: dict[torch.dtype, list[tuple[dict[str, Tensor | None], str]]] = {}
+        self._model = model
         for module in model.modules():
             for name, buffer in module._buffers.items():
                 if buffer is not None and name not in module._non_persistent_buffers_set:
@@ -36,6 +39,22 @@ class Buffers:
     def roll_back(self) -> None:
         for remembered, current in zip(self._remembered, self._current(), strict=True):
             torch._foreach_copy_(current, remembered)
+
+    def committed(self) -> packing.Visit:
+        """For an exported state, while a forward pass may be writing or replacing buffers."""
+        by_place = {
+            (id(buffers), name): kept
+            for places, remembered in zip(self._places, self._remembered, strict=True)
+            for (buffers, name), kept in zip(places, remembered, strict=True)
+        }
+        by_name, by_address = {}, {}
+        for path, module in self._model.named_modules(remove_duplicate=False):
+            for name, buffer in module._buffers.items():
+                if buffer is not None and (id(module._buffers), name) in by_place:
+                    kept = by_place[id(module._buffers), name]
+                    by_name["model/" + f"{path}.{name}".lstrip(".")] = kept
+                    by_address[buffer.data_ptr(), buffer.shape] = kept  # under any other name
+        return lambda name, t: by_name.get(name, by_address.get((t.data_ptr(), t.shape), t))
 
     def encode(self, target: Tensor) -> None:
         for alike, piece in zip(self._current(), target.split(self._lengths), strict=True):

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from lockstep import packing
 from lockstep.errors import BadInput
 from lockstep.nn.margin_head import deferred_weights, heads_in
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
-from lockstep.recipes import BUILT_IN, load_recipe
+from lockstep.state import packing
 from lockstep.training import seeds
+from lockstep.training.loading import BUILT_IN, load_recipe
 from lockstep.training.plan import Plan
 from lockstep.training.state import TrainingState
 from lockstep_api.train import Train
@@ -128,8 +128,6 @@ def _check_functions(recipe: Recipe) -> None:
 def _check_against_spec(recipe: Recipe, train: Train) -> None:
     if train.label_smoothing and recipe.loss:
         raise BadInput("spec.train.labelSmoothing is for the default loss; this recipe has its own")
-    if train.strategy.name != "ddp" and heads_in(recipe.model):
-        raise BadInput("a ShardedMarginHead needs all ranks at every step: use the ddp strategy")
     if recipe.score and recipe.validation_data is None:
         raise BadInput("Recipe.score runs with each evaluation, so it needs validation_data too")
     if train.sample_every_epochs and not recipe.sample:

@@ -12,6 +12,8 @@ _SETTLING_STEPS = 10
 
 
 class PhaseClock:
+    """The recent time per step in each phase. On a GPU it reads CUDA events."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._events: deque[tuple[str | None, torch.cuda.Event]] = deque()

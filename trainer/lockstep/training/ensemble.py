@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.errors import BadInput
-from lockstep.runs import record
-from lockstep.runs.folder import Folder
-from lockstep.runs.weights import load_weights
+from lockstep.nn.margin_head import heads_in
+from lockstep.storage import record
+from lockstep.storage.folder import Folder
 from lockstep.training import evaluation
 from lockstep.training.build import build_state
 from lockstep.training.objective import accuracies, classification, split_batch
 from lockstep.training.state import TrainingState
-from lockstep.training.tally import Tally
+from lockstep.training.sums import MetricSums
+from lockstep.training.weights import load_weights
 
 Averaging = Literal["logits", "probabilities"]
 
 
-def ensemble_figures(logits: Tensor, targets: Tensor, averaging: Averaging) -> dict[str, Tensor]:
+def ensemble_metrics(logits: Tensor, targets: Tensor, averaging: Averaging) -> dict[str, Tensor]:
     """`logits` has one more dimension in front, for the models."""
     if averaging == "logits":
         return classification(logits.mean(0), targets)
@@ -36,7 +37,8 @@ def _open_run(location: str, weights: str, params: dict[str, Any]) -> TrainingSt
     update = {"params": train.params | params, "compile": False}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     state = build_state(train.model_copy(update=update), device)
-    load_weights(state.exported_model, folder.url(weights), [], "the run's weights")
+    with state.registry.commit():
+        load_weights(state.exported_model, folder.url(weights), [], "the run's weights")
     return state
 
 
@@ -51,11 +53,11 @@ def evaluate_runs(
     else:
         sums = _score_together(states, locations, averaging).to_host()
     scores = evaluation.combine([sums])
-    return {**scores.figures, "validationSamples": scores.samples}
+    return {**scores.metrics, "validationSamples": scores.samples}
 
 
 def _logits(state: TrainingState, inputs: Any, targets: Tensor) -> Tensor:
-    if state.heads:
+    if heads_in(state.model):
         raise ValueError("a model with a sharded head gives embeddings, not class scores")
     outputs: Tensor = state.exported_model(inputs).float()
     one_label_each = not targets.is_floating_point() and targets.dim() == 1
@@ -67,8 +69,8 @@ def _logits(state: TrainingState, inputs: Any, targets: Tensor) -> Tensor:
 
 def _score_together(
     states: list[TrainingState], locations: Sequence[str], averaging: Averaging
-) -> Tally:
-    tally = Tally()
+) -> MetricSums:
+    totals = MetricSums()
     with contextlib.ExitStack() as stack:
         for state in states:
             stack.enter_context(evaluation.evaluating(state))
@@ -76,10 +78,10 @@ def _score_together(
             try:
                 inputs, targets = split_batch(batch.data)
                 logits = torch.stack([_logits(state, inputs, targets) for state in states])
-                tally.add(ensemble_figures(logits, targets, averaging), batch.size)
+                totals.add(ensemble_metrics(logits, targets, averaging), batch.size)
             except (BadInput, RuntimeError, AttributeError, TypeError, ValueError) as error:
                 raise BadInput(
                     "several runs are scored as one ensemble, which needs classifiers that fit the"
                     f" data of {locations[0]}; evaluate them one by one ({error})"
                 ) from None
-    return tally
+    return totals

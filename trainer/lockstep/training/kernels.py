@@ -1,7 +1,9 @@
 """The settings of `spec.train` that decide which kernels torch uses."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 
 import torch
 
@@ -24,8 +26,13 @@ def configure(train: Train) -> None:
         torch.backends.cudnn.benchmark = True
 
 
-def refuse_if_nondeterministic(error: BaseException, train: Train) -> None:
-    if train.deterministic and (match := _NONDETERMINISTIC.search(str(error))):
+@contextlib.contextmanager
+def naming_nondeterminism(train: Train) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (train.deterministic and (match := _NONDETERMINISTIC.search(str(error)))):
+            raise
         raise BadInput(
             f"spec.train.deterministic is set, and torch has no deterministic {match[1]}:"
             " replace that operation in the model, or remove the setting"

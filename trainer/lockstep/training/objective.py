@@ -11,7 +11,7 @@ from torch.nn import functional
 from lockstep.errors import BadInput
 from lockstep.recipe import Recipe
 
-MAX_FIGURES = 32
+MAX_METRICS = 32
 _MAX_NAME = 48
 
 
@@ -54,6 +54,8 @@ def classification(logits: Tensor, targets: Tensor, smoothing: float = 0) -> dic
 
 
 class Objective:
+    """Gives a batch's loss and other metrics, each as a scalar tensor."""
+
     def __init__(self, recipe: Recipe, smoothing: float = 0) -> None:
         self._loss, self._smoothing = recipe.loss, smoothing
 
@@ -69,24 +71,24 @@ class Objective:
                 )
             return classification(logits, targets, self._smoothing if training else 0)
         result = self._loss(model, batch)
-        figures = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        loss = figures.get("loss")
+        metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        loss = metrics.get("loss")
         if not isinstance(loss, Tensor):
             raise BadInput("Recipe.loss must return a tensor, or a dict with a tensor under 'loss'")
-        return checked_figures(figures, loss.device, "Recipe.loss")
+        return checked_metrics(metrics, loss.device, "Recipe.loss")
 
 
-def checked_figures(figures: object, device: torch.device, source: str) -> dict[str, Tensor]:
-    if not isinstance(figures, Mapping):
-        raise BadInput(f"{source} must return a dict of figures, not {type(figures).__name__}")
-    if len(figures) > MAX_FIGURES:
-        raise BadInput(f"{source} returned {len(figures)} figures: at most {MAX_FIGURES} fit")
-    return {name: _scalar(name, value, device, source) for name, value in figures.items()}
+def checked_metrics(metrics: object, device: torch.device, source: str) -> dict[str, Tensor]:
+    if not isinstance(metrics, Mapping):
+        raise BadInput(f"{source} must return a dict of metrics, not {type(metrics).__name__}")
+    if len(metrics) > MAX_METRICS:
+        raise BadInput(f"{source} returned {len(metrics)} metrics: at most {MAX_METRICS} fit")
+    return {name: _scalar(name, value, device, source) for name, value in metrics.items()}
 
 
 def _scalar(name: object, value: object, device: torch.device, source: str) -> Tensor:
     if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
-        raise BadInput(f"{source}: name figures with 1 to {_MAX_NAME} characters, not {name!r}")
+        raise BadInput(f"{source}: name metrics with 1 to {_MAX_NAME} characters, not {name!r}")
     if isinstance(value, Real):
         return torch.full((), float(value), dtype=torch.float64, device=device)
     if not isinstance(value, Tensor) or value.numel() != 1:

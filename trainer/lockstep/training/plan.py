@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.nn.shards import Place
+from lockstep.collectives.place import Place
 from lockstep_api.train import Train
 
 Indices = NDArray[np.int64]

@@ -1,119 +1,119 @@
 """One training step. Nothing lasting changes before its commit."""
 
-import functools
 import math
 from typing import NamedTuple
 
-import torch
-
+from lockstep.collectives.group import Group
 from lockstep.errors import BadInput
-from lockstep.group.group import Group
 from lockstep.recipe import StepContext
-from lockstep.strategies import STRATEGIES
 from lockstep.training import seeds
 from lockstep.training.batches import Batches
 from lockstep.training.clock import PhaseClock
 from lockstep.training.state import TrainingState
-from lockstep.training.tally import Tally
+from lockstep.training.strategies.reducer import Reduced
+from lockstep.training.sums import MetricSums
 from lockstep.training.update import update_for
 
 
 class StepResult(NamedTuple):
+    """What the loop needs to know of a step. All ranks agree on `pause` and `save`."""
+
     gradient_norm: float
     pause: bool
     save: bool
 
 
 class Stepper:
+    """Takes the steps of one round."""
+
     def __init__(self, state: TrainingState, group: Group) -> None:
         self._state, self._train, self._group = state, state.train, group
-        self.strategy = STRATEGIES[state.train.strategy.name](state, group)
-        self._reducer = self.strategy.reducer
-        self._forward = state.forward(self._reducer.overlapped_bucket_bytes)
+        self._strategy = state.strategy
+        self._strategy.begin_round(group)
         self._update = update_for(state)
         self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
 
     def step(self, batches: Batches, *, wants_save: bool = False) -> StepResult:
-        state, books, step = self._state, self._state.books, self._state.books.step + 1
-        state.buffers.remember()
+        state, counters = self._state, self._state.counters
+        step = counters.step + 1
         try:
-            tally = self._accumulate(batches)
-            fetch = functools.partial(self._fetch_ahead, batches)
-            reduced = self._reducer.finish(
-                tally, save=wants_save, meanwhile=fetch, queue_update=self._update.queue
-            )
+            totals = self._forward_and_backward(step, batches)
+            reduced = self._reduce(totals, batches, wants_save)
         except BaseException:
             state.buffers.roll_back()
+            state.registry.cancel_queued()
             raise
-        self.clock.lap("reduction")
 
-        with state.changing():
+        with state.registry.commit():
             rate = state.set_learning_rate(step)
-            norm = reduced.gradient_norm / books.loss_scale
-            if skip := self._update.skips(norm):
+            norm = reduced.gradient_norm / counters.loss_scale
+            if skipped := self._update.skips(norm):
                 state.buffers.roll_back()
             else:
                 state.buffers.assign(reduced.buffers)
                 self._update.apply(reduced, norm)
             if self._train.precision == "fp16":
-                books.adjust_loss_scale(overflowed=not math.isfinite(norm))
+                counters.adjust_loss_scale(overflowed=not math.isfinite(norm))
             self.clock.lap("update")
-            agreed = self.strategy.conclude(step, reduced, tally, wants_save)
+            agreed = self._strategy.after_update(step, reduced, totals, wants_save)
             self.clock.lap("reduction")
-            books.commit_step(state.plan.size_of(step), agreed.figures, rate, skip)
-            self._call_on_step(skip)
-        self.clock.lap("update")
-        books.kept_seconds += self.clock.end_step()
-        self._group.pulse.commit(step, self.clock.work_seconds)
+            counters.commit_step(state.plan.size_of(step), agreed.metrics, rate, skipped)
+            if state.recipe.on_step and not skipped:
+                self._call_on_step()
+            self.clock.lap("update")
+            counters.kept_seconds += self.clock.end_step()
+            self._group.heartbeat.commit(step, self.clock.work_seconds)
         return StepResult(norm, agreed.pause, agreed.save)
 
-    def _accumulate(self, batches: Batches) -> Tally:
-        state, step, tally = self._state, self._state.books.step + 1, Tally()
+    def _forward_and_backward(self, step: int, batches: Batches) -> MetricSums:
+        state, group, totals = self._state, self._group, MetricSums()
         for parameter in state.parameters:
             parameter.grad = None
-        passes = state.plan.passes(step, self._group.size)
+        passes = state.plan.passes(step, group.size)
         for number in range(passes):
             batch = batches.take()
-            self._group.pulse.beat()
-            self._group.signals.check()
+            group.heartbeat.beat()
+            group.signals.check()
             self.clock.lap("data")
             if batch.data is None:
                 continue
-            for norm in state.synced_norms:
-                norm.stand_in = batch.size == 0
-            seeds.seed_all(self._train.seed, seeds.STEP, step, self._group.rank, number)
+            seeds.seed_all(self._train.seed, seeds.STEP, step, group.rank, number)
+            model = self._strategy.model_for(is_stand_in=batch.size == 0)
             with state.autocast():
-                figures = state.objective(self._forward, batch.data, training=True)
+                metrics = state.objective(model, batch.data, training=True)
             share = batch.size / state.plan.size_of(step)
-            tally.add(figures, share)
+            totals.add(metrics, share)
             self.clock.lap("forward")
-            if number == passes - 1:
-                self._reducer.arm(figures["loss"])
-            weight = share * self.strategy.loss_weight * state.books.loss_scale
-            torch.autograd.backward(figures["loss"] * weight)
+            self._strategy.backward(metrics["loss"], share, is_last=number == passes - 1)
             self.clock.lap("backward")
-        return tally
+        return totals
 
-    def _fetch_ahead(self, batches: Batches) -> None:
+    def _reduce(self, totals: MetricSums, batches: Batches, wants_save: bool) -> Reduced:
+        def fetch_ahead() -> None:
+            self.clock.lap("reduction")
+            batches.fetch_ahead()
+            self.clock.lap("data")
+
+        reduced = self._strategy.reducer.finish(
+            totals, save=wants_save, meanwhile=fetch_ahead, queue_update=self._update.queue
+        )
         self.clock.lap("reduction")
-        batches.fetch_ahead()
-        self.clock.lap("data")
+        return reduced
 
-    def _call_on_step(self, skipped: bool) -> None:
-        state, books = self._state, self._state.books
-        if state.recipe.on_step is None or skipped:
-            return
+    def _call_on_step(self) -> None:
+        state, counters = self._state, self._state.counters
+        assert state.recipe.on_step
         # The same random numbers on every rank, or their states would drift apart.
-        seeds.seed_all(self._train.seed, seeds.ON_STEP, books.step)
+        seeds.seed_all(self._train.seed, seeds.ON_STEP, counters.step)
         context = StepContext(
-            step=books.step,
+            step=counters.step,
             total_steps=state.plan.total_steps,
-            epoch=state.plan.epochs_in(books.step),
+            epoch=state.plan.epochs_in(counters.step),
             model=state.model,
             optimizer=state.optimizer,
-            learning_rate=books.learning_rate,
-            metrics=dict(books.figures),
+            learning_rate=counters.learning_rate,
+            metrics=dict(counters.metrics),
         )
         state.recipe.on_step(context)
         if any(parameter.requires_grad for parameter in self._frozen):
@@ -123,4 +123,4 @@ class Stepper:
             )
 
     def close(self) -> None:
-        self._reducer.close()
+        self._strategy.reducer.close()

@@ -2,15 +2,12 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from lockstep.training.reducer import Reduced
-
-if TYPE_CHECKING:
-    from lockstep.training.state import TrainingState
+from lockstep.training.state import TrainingState
+from lockstep.training.strategies.reducer import Gate, Reduced
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
@@ -18,19 +15,21 @@ _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 class Update:
     """Steps the optimizer once the host has read the gradient norm. Works for any optimizer."""
 
-    def __init__(self, state: "TrainingState") -> None:
+    def __init__(self, state: TrainingState) -> None:
         self._state = state
         self._largest_norm = state.train.skip_grad_norm or sys.float_info.max
 
     def skips(self, norm: float) -> bool:
         return math.isnan(norm) or norm > self._largest_norm
 
-    def queue(self, norm: Tensor, veto: Tensor | None) -> None:
+    def queue(self, norm: Tensor, gate: Gate | None) -> None:
         """Called on a GPU before the host waits for the step's collectives."""
 
     def apply(self, reduced: Reduced, norm: float) -> None:
         state, limit = self._state, self._state.train.clip_grad_norm
-        factor = (min(1, limit / (norm + _CLIP_EPSILON)) if limit else 1) / state.books.loss_scale
+        factor = (
+            min(1, limit / (norm + _CLIP_EPSILON)) if limit else 1
+        ) / state.counters.loss_scale
         if factor != 1 and reduced.gradients:
             torch._foreach_mul_(reduced.gradients, factor)
         state.optimizer.step()
@@ -42,25 +41,25 @@ class FusedUpdate(Update):
     torch's fused optimizers take the clipping factor, and whether to skip, as GPU tensors.
     """
 
-    def __init__(self, state: "TrainingState") -> None:
+    def __init__(self, state: TrainingState) -> None:
         super().__init__(state)
         self._divisor: Tensor | None = None
         self._queued = False
 
-    def queue(self, norm: Tensor, veto: Tensor | None) -> None:
+    def queue(self, norm: Tensor, gate: Gate | None) -> None:
         state, limit = self._state, self._state.train.clip_grad_norm
         # In float64 and with a scale that is a power of 2, so `skips` comes to the same answer.
-        scale = state.books.loss_scale
+        scale = state.counters.loss_scale
         norm = norm.reshape(()).double() / scale
         self._divisor = None
         if limit or scale != 1:
             excess = (norm + _CLIP_EPSILON) / limit if limit else torch.ones_like(norm)
             self._divisor = (excess.clamp(min=1) * scale).float()
-        self._queued = veto is not None
-        if veto is not None:
-            wanted = (norm <= self._largest_norm) & (veto.reshape(()) == 0)
-            with state.changing():
-                state.set_learning_rate(state.books.step + 1)
+        self._queued = gate is not None
+        if gate:
+            wanted = (norm <= self._largest_norm) & (gate.veto.reshape(()) == 0)
+            with state.registry.queueing(gate.reached):
+                state.set_learning_rate(state.counters.step + 1)
                 self._step(skip=wanted.logical_not().float())
 
     def apply(self, reduced: Reduced, norm: float) -> None:
@@ -77,9 +76,13 @@ class FusedUpdate(Update):
             del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
 
 
-def update_for(state: "TrainingState") -> Update:
+def update_for(state: TrainingState) -> Update:
     """The two round differently, so the choice depends on the job alone."""
     is_fused = all(group.get("fused") for group in state.optimizer.param_groups)
     # A recipe's own optimizer may have hooks, which must not run for a step that is skipped.
-    suits = state.device.type == "cuda" and state.train.optimizer and not state.heads
-    return FusedUpdate(state) if suits and is_fused else Update(state)
+    suits = state.device.type == "cuda" and state.train.optimizer
+    return (
+        FusedUpdate(state)
+        if suits and is_fused and state.strategy.reducer.has_exact_norm
+        else Update(state)
+    )

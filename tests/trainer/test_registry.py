@@ -1,0 +1,112 @@
+"""The registry alone, with items of each layout."""
+
+import tempfile
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from lockstep.collectives.place import Place
+from lockstep.state import packing, snapshot
+from lockstep.state.layouts import PerRank, Replicated, Sharded
+from lockstep.state.placement import on_host
+from lockstep.state.registry import Registry
+from lockstep.training.buffers import Buffers
+from tests.harness.local import same_bits
+from tests.harness.ranks import CPU
+
+
+class Item:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def state_dict(self):
+        return {"tensor": self.tensor}
+
+    def load_state_dict(self, saved):
+        self.tensor = saved["tensor"]
+
+
+def mixed(place):
+    rows = mock.Mock(total=lambda tensor: 7)
+    shard = Item(torch.tensor(place.rows_of(7)))
+    items = Item(torch.ones(2)), shard, Item(torch.tensor([place.rank]))
+    registry = Registry(CPU, {}, mock.Mock())
+    for name, item, layout in zip(
+        "abc", items, (Replicated(), Sharded(rows), PerRank()), strict=True
+    ):
+        registry.add(name, item, layout)
+    return registry, items
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_all_three_layouts_in_one_state_load_at_another_size(ranks):
+    shares = [mixed(Place(r, 3))[0].split(Place(r, 3), is_writer=r == 0) for r in range(3)]
+    for rank in range(ranks):
+        place = Place(rank, ranks)
+        registry, items = mixed(Place())
+        registry.load(registry.join(shares[0].common, place, lambda r, _=None: shares[r].own))
+        expected = [[1, 1], list(place.rows_of(7)), [rank % 3]]
+        assert [item.tensor.tolist() for item in items] == expected
+        assert not registry.can_restore_others() and not registry.freeze(pytest.fail)
+
+
+def with_batch_norm():
+    model = nn.Sequential(nn.BatchNorm1d(3))
+    registry = Registry(CPU, {"model": model}, Buffers(model))
+    registry.add("model", model, Replicated())
+    registry.add("alias", Item(model[0].running_mean), Replicated())
+    return model, registry
+
+
+def test_a_hand_over_has_the_buffers_of_the_last_commit():
+    model, registry = with_batch_norm()
+    with registry.commit():
+        model(torch.randn(4, 3))
+    committed = packing.tensors_of(packing.map_tensors(registry.export(), packing.cpu_copy))
+    model(torch.randn(4, 3))
+    model[0].running_var = torch.zeros(3)
+    with tempfile.TemporaryFile() as file:
+        assert registry.freeze(lambda state: snapshot.write(file, state, lambda: None))
+        assert same_bits(packing.tensors_of(snapshot.read(file, on_host)), committed)
+
+
+def frozen_in_background(registry, copies):
+    thread = threading.Thread(target=registry.freeze, args=[copies.append], daemon=True)
+    thread.start()
+    return thread
+
+
+def test_a_hand_over_waits_for_a_commit_and_allows_no_other():
+    (model, registry), copies = with_batch_norm(), []
+    with registry.commit():
+        thread = frozen_in_background(registry, copies)
+        thread.join(0.2)
+        assert not copies
+        model[0].weight.data.fill_(7)
+    thread.join()
+    assert copies[0]["model"]["0.weight"].tolist() == [7] * 3
+    assert not registry._lock.acquire(blocking=False)
+
+
+def test_a_commit_that_failed_half_way_is_not_handed_over():
+    _, registry = with_batch_norm()
+    with pytest.raises(ValueError), registry.commit():
+        raise ValueError
+    assert not registry.freeze(pytest.fail)
+
+
+@pytest.mark.parametrize("reached", [False, True])
+def test_a_hand_over_waits_for_a_queued_update_only_if_the_gpu_has_reached_it(reached):
+    (_, registry), copies = with_batch_norm(), []
+    with registry.queueing(mock.Mock(query=lambda: reached)):
+        pass
+    thread = frozen_in_background(registry, copies)
+    thread.join(0.2 if reached else None)
+    assert bool(copies) != reached
+    if reached:
+        registry.cancel_queued()
+        thread.join()
+        assert copies

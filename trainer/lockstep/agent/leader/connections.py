@@ -1,0 +1,79 @@
+"""The leader's I/O. It dials the members, since only it is given the roster."""
+
+import asyncio
+import contextlib
+
+from lockstep.agent.channel import Channel, next_heartbeat
+from lockstep.agent.leader.leader import Leader
+from lockstep.agent.timing import SILENCE_SECONDS
+from lockstep.protocol.messages import AnyMessage, Put, WorkerStatus, encode
+from lockstep_api.roster import Member, Roster, WorkerId
+
+_DIAL_SECONDS = 2
+_REDIAL_SECONDS = 0.1
+
+
+class Connections:
+    """Keeps a connection to each member, feeds a `Leader`, and relays the rendezvous store."""
+
+    def __init__(self, leader: Leader, tasks: asyncio.TaskGroup) -> None:
+        self._leader, self._tasks = leader, tasks
+        self._callers: dict[WorkerId, asyncio.Task[None]] = {}
+        self._channels: dict[WorkerId, Channel] = {}
+        self._puts = b""
+        self._changed = asyncio.Event()
+        self._deciding = tasks.create_task(self._keep_deciding())
+
+    def dial(self, roster: Roster) -> None:
+        for gone in self._callers.keys() - {member.id for member in roster.members}:
+            self._callers.pop(gone).cancel()
+        for member in roster.members:
+            if member.id not in self._callers:
+                self._callers[member.id] = self._tasks.create_task(self._keep_calling(member))
+        self._changed.set()
+
+    def tell_summary(self) -> None:
+        self._tell_all(self._leader.summary)
+
+    def close(self) -> None:
+        for task in (self._deciding, *self._callers.values()):
+            task.cancel()
+
+    async def _keep_calling(self, member: Member) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                channel = await asyncio.wait_for(Channel.dial(member.address), _DIAL_SECONDS)
+                await self._converse(member.id, channel)
+            self._leader.lost(member.id)
+            self._changed.set()
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _converse(self, worker: WorkerId, channel: Channel) -> None:
+        for greeting in self._leader.greeting(worker):
+            channel.send(greeting)
+        self._channels[worker] = channel
+        try:
+            async for message in channel.messages(SILENCE_SECONDS):
+                if isinstance(message, Put):
+                    self._relay(message)
+                elif isinstance(message, WorkerStatus) and self._leader.receive(worker, message):
+                    self._changed.set()
+        finally:
+            del self._channels[worker]
+            channel.close()
+
+    def _relay(self, put: Put) -> None:
+        """Those that arrive together leave together, or N ranks would cost N squared writes."""
+        if not self._puts:
+            asyncio.get_running_loop().call_soon(self._tell_all)
+        self._puts += encode(put)
+
+    def _tell_all(self, *messages: AnyMessage) -> None:
+        line, self._puts = b"".join([self._puts, *map(encode, messages)]), b""
+        for channel in self._channels.values() if line else ():
+            channel.send(line)
+
+    async def _keep_deciding(self) -> None:
+        while True:
+            await next_heartbeat(self._changed)
+            self._tell_all(*self._leader.decide())

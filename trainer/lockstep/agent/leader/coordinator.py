@@ -1,0 +1,214 @@
+"""The leader's decisions: count failures, order rounds, and say how things are.
+
+LISTENING (until every member has been called once) -> LEADING -> FINISHED
+"""
+
+import enum
+
+from lockstep.agent.leader import summary
+from lockstep.agent.leader.recoveries import Recoveries
+from lockstep.agent.leader.rounds import Phase, Rounds
+from lockstep.agent.leader.view import View
+from lockstep.agent.timing import Clock
+from lockstep.protocol.messages import (
+    Incident,
+    Metrics,
+    Order,
+    Outcome,
+    RankId,
+    StorageStatus,
+    Summary,
+    WorkerStatus,
+)
+from lockstep_api.job import Assignment
+from lockstep_api.ledger import Failure
+from lockstep_api.report import MAX_NOTICES
+
+# Rounds may break this often in a row with nobody to blame before that counts as a failure.
+UNEXPLAINED_BREAKS = 3
+# A planned change of members that is over this soon is not worth calling a recovery.
+RESIZE_SECONDS = 3
+
+
+class State(enum.Enum):
+    """A new leader listens first, since it must not abort a round blindly."""
+
+    LISTENING = enum.auto()
+    LEADING = enum.auto()
+    FINISHED = enum.auto()
+
+
+class Coordinator:
+    """Turns each `View` into an `Order` and a `Summary`. It owns the failure budget."""
+
+    def __init__(self, last: Summary, job: Assignment, clock: Clock) -> None:
+        self.state, self.summary, self._clock = State.LISTENING, last, clock
+        self._rounds = Rounds(clock, durable=job.durable)
+        self._recoveries = Recoveries(last.report.last_recovery, clock)
+        self._ledger = last.report.ledger.model_copy()
+        self._last_failure = last.report.last_failure
+        self._metrics, self._outcome = last.metrics, last.outcome
+        self._notices = dict.fromkeys(last.report.notices)
+        self._incidents: list[Incident] = []
+        self._last_order: Order | None = None
+        self._paused_at: float | None = None
+        self._unexplained = 0
+
+    def note(self, status: WorkerStatus) -> None:
+        """Keeps what a later status of the same worker might no longer say."""
+        self._ledger = self._ledger.merged(status.ledger)
+        self._incidents += status.incidents
+        self._notices |= dict.fromkeys(status.notices)
+        self._outcome = self._outcome or status.outcome
+
+    def decide(self, view: View) -> Order | None:
+        self._ledger = self._ledger.merged(view.roster.ledger)
+        if self.state is State.LISTENING:
+            if view.unheard or not view.present:
+                return None
+            known = self._metrics.progress.step if self._metrics else 0
+            self.state, self._recoveries.step = State.LEADING, max(view.roster.step, known)
+        self._take_metrics(view)
+        incidents, self._incidents = self._incidents, []
+        for incident in incidents:
+            self._count(incident, view)
+        if not self._outcome:
+            self._advance(view)
+        if self._outcome:
+            self.state = State.FINISHED
+        self.summary = self._summarise(view)
+        if self.state is State.FINISHED:
+            are_safe = view.all_are_safe(Order(), self._ledger.round)
+            return Order(unblock=are_safe, all_present=not view.absent, final=True)
+        return self._rounds.order
+
+    def _take_metrics(self, view: View) -> None:
+        known, recoveries = self._metrics, self._recoveries
+        offered = [status.metrics for status in view.present.values() if status.metrics]
+        newest = max(offered, key=_age, default=None)
+        if newest and (known is None or _age(newest) >= _age(known)):
+            self._metrics = newest
+            if (known is None or newest.round > known.round) and newest.round == self._ledger.round:
+                recoveries.round_restored(newest, self._ledger)
+            if self._is_training() and newest.progress.step > newest.first_step:
+                self._unexplained = 0
+                recoveries.stepped(newest, self._ledger)
+        if self._is_training() or not self._rounds.is_running:
+            steps = (rank.step for rank in view.ranks.values() if rank.round == self._ledger.round)
+            recoveries.step = max(recoveries.step or 0, *steps, 0)
+
+    def _is_training(self) -> bool:
+        return self._metrics is not None and self._metrics.round == self._rounds.order.running
+
+    def _advance(self, view: View) -> None:
+        rounds, recoveries, before = self._rounds, self._recoveries, self._rounds.order
+        is_inherited = rounds.phase is Phase.NEW
+        if self._is_deadlocked(view):
+            rounds.end()
+        rounds.advance(view, self._ledger)
+        after = rounds.order
+        if is_inherited and not after.pause:
+            recoveries.begin(view)
+        elif before.running and after.running != before.running:
+            is_planned = before.pause or (before.round and before.round.transfer_only)
+            if not is_planned:
+                self._paused_at = None
+                recoveries.begin(view)
+            elif before.pause:
+                self._paused_at = self._clock()
+        if after.round and after.running != before.running:
+            recoveries.round_started(view, after)
+            if self._last_order:
+                self._check_explained(view, self._last_order)
+            self._last_order = after
+        if rounds.is_running:
+            recoveries.enter("firstStep" if self._is_training() else "restore")
+        else:
+            recoveries.enter("stop" if rounds.phase is Phase.ENDING else "restart")
+
+    def _count(self, incident: Incident, view: View) -> None:
+        ledger, limits = self._ledger, view.roster.limits
+        is_new = incident.key > ledger.incident
+        if self._outcome or not (is_new or ledger.verdict(incident.failure, limits)):
+            return
+        if is_new:
+            ledger.forgive_if_past(max(incident.step, self._recoveries.step or 0))
+            ledger.process_failures += 1
+            ledger.incident = incident.key
+        self._last_failure = incident.failure
+        if verdict := ledger.verdict(incident.failure, limits):
+            self._outcome = Outcome(phase="Failed", reason=verdict[0], message=verdict[1])
+
+    def _blame(self, view: View, order: Order, id: RankId, reason: str, message: str) -> None:
+        rank = order.ranks.index(id)
+        failure = Failure(worker=id.worker[0], rank=rank, reason=reason, message=message)
+        self._count(Incident(key=(order.running, 1), step=0, failure=failure), view)
+
+    def _is_deadlocked(self, view: View) -> bool:
+        """No agent can see this one: each of its ranks is innocently waiting for the others."""
+        order, timeout = self._rounds.order, view.roster.limits.hang_timeout_seconds
+        if not (timeout and self._recoveries.step and order.members):
+            return False
+        ids = order.ranks
+        waits = [view.ranks[id].seconds_waiting if id in view.ranks else 0 for id in ids]
+        if min(waits) < timeout:
+            return False
+        message = (
+            f"every rank has waited {min(waits):.0f} s for the others: check the network,"
+            " and that the recipe makes the same collective calls on every rank"
+        )
+        self._blame(view, order, ids[waits.index(max(waits))], "Hang", message)
+        return True
+
+    def _check_explained(self, view: View, last: Order) -> None:
+        """Ranks that cannot reach each other would otherwise try again for ever, in silence."""
+        now = {(id.worker, id.process): rank for id, rank in view.ranks.items()}
+        ranks = [now.get((id.worker, id.process)) for id in last.ranks]
+        errors = [(id, r.error) for id, r in zip(last.ranks, ranks, strict=True) if r and r.error]
+        if errors and all(ranks) and self._ledger.incident[0] < last.running:
+            self._unexplained += 1
+            if self._unexplained >= UNEXPLAINED_BREAKS:
+                self._blame(view, last, errors[0][0], "GroupError", errors[0][1])
+
+    def _summarise(self, view: View) -> Summary:
+        members = self._rounds.order.members
+        storage = view.ranks[view.last_writer(view.ranks)].storage if view.ranks else None
+        slow = summary.straggler(view, members) if self._is_training() else None
+        phase, reason, message = self._describe(storage, slow)
+        report = self.summary.report.model_copy(
+            update={
+                "phase": phase,
+                "reason": reason,
+                "message": message,
+                "progress": self._metrics and self._metrics.progress,
+                "ledger": self._ledger.model_copy(),
+                "last_failure": self._last_failure,
+                "last_recovery": self._recoveries.last,
+                "unreachable": view.unreachable,
+                "notices": list(self._notices)[-MAX_NOTICES:],
+            }
+        )
+        return Summary(
+            report=report,
+            limits=view.roster.limits,
+            metrics=self._metrics,
+            storage=storage if storage and storage.saved_at else self.summary.storage,
+            ranks=len(members),
+            straggler=slow,
+            outcome=self._outcome,
+        )
+
+    def _describe(self, storage: StorageStatus | None, slow: int | None) -> summary.Words:
+        if self._outcome:
+            return self._outcome.phase, self._outcome.reason, self._outcome.message
+        paused_at, has_trained = self._paused_at, self._metrics is not None
+        is_resizing = paused_at is not None and self._clock() - paused_at < RESIZE_SECONDS
+        has_trouble = storage and storage.trouble
+        if self._is_training() or (is_resizing and has_trained and not has_trouble):
+            members = self._rounds.order.members
+            return summary.while_training(storage, None if slow is None else (slow, members[slow]))
+        return summary.while_waiting(storage, self._rounds.waiting_for, has_trained=has_trained)
+
+
+def _age(metrics: Metrics) -> tuple[int, int]:
+    return metrics.round, metrics.progress.step

@@ -1,0 +1,235 @@
+"""One worker's life: follow the leader until the job ends or this worker may leave.
+
+WORKING -> LEAVING (on SIGTERM) -> STOPPING (its ranks exit) -> ANNOUNCING -> DONE
+"""
+
+import enum
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from lockstep.agent import supervisor
+from lockstep.agent.job_log import JobLog
+from lockstep.agent.leader.leader import Leader
+from lockstep.agent.supervisor import Process, RankSupervisor
+from lockstep.agent.timing import SILENCE_SECONDS, Clock
+from lockstep.protocol.messages import (
+    AnyMessage,
+    Finished,
+    Hello,
+    Metrics,
+    Notice,
+    Order,
+    Outcome,
+    Put,
+    RankState,
+    Summary,
+    WorkerStatus,
+)
+from lockstep_api.job import Assignment
+from lockstep_api.ledger import Ledger
+from lockstep_api.report import MAX_NOTICES, Report
+from lockstep_api.roster import Roster, WorkerId
+
+log = logging.getLogger(__name__)
+
+# While the operator keeps polling, the job is alive, and a successor is on its way.
+_POLL_VALID_SECONDS = 4
+_ANNOUNCE_SECONDS = 1
+
+
+class State(enum.Enum):
+    """ANNOUNCING: a leader stays until the others have heard how the job ended."""
+
+    WORKING = enum.auto()
+    LEAVING = enum.auto()
+    STOPPING = enum.auto()
+    ANNOUNCING = enum.auto()
+    DONE = enum.auto()
+
+
+class Uplink(Protocol):
+    """A connection from a leader."""
+
+    def send(self, message: AnyMessage) -> None: ...
+
+
+class Worker:
+    """A worker's state machine. It owns its ranks' supervisors, and the leader if it leads."""
+
+    def __init__(
+        self,
+        job: Assignment,
+        id: WorkerId,
+        processes: Sequence[Process],
+        clock: Clock,
+        changed: Callable[[], None],
+    ) -> None:
+        """`changed` asks for a call of `heartbeat` soon."""
+        self.job, self.id, self._clock, self.changed = job, id, clock, changed
+        self.state, self._since = State.WORKING, clock()
+        self.ranks = [
+            RankSupervisor(self, job, (id, index), process, clock)
+            for index, process in enumerate(processes)
+        ]
+        self.leader: Leader | None = None
+        self.summary = Summary(report=Report(job_uid=job.uid))
+        self.ledger = Ledger()
+        self.hang_timeout = self.step = 0
+        self._uplink: Uplink | None = None
+        self._hello: Hello | None = None
+        self._heard_at = self._polled_at = -math.inf
+        self._leaving_since: float | None = None
+        self._released = False
+        self._metrics: Metrics | None = None
+        self._notices: list[str] = []
+        self._outcome: Outcome | None = None
+        self._log = JobLog(clock)
+
+    def leave(self) -> None:
+        if self.state is State.WORKING:
+            log.info("told to stop: leaving at a step boundary")
+            self._leaving_since = self._polled_at = self._clock()
+            self._enter(State.LEAVING)
+
+    def _enter(self, state: State) -> None:
+        self.state, self._since = state, self._clock()
+        self.changed()
+
+    def advance(self) -> None:
+        if self.state in (State.WORKING, State.LEAVING) and self._may_stop():
+            self._enter(State.STOPPING)
+            for rank in self.ranks:
+                rank.stop(save=self.job.durable and not self._released)
+        if self.state is State.STOPPING and all(
+            rank.state is supervisor.State.STOPPED for rank in self.ranks
+        ):
+            self._enter(State.ANNOUNCING)
+        if self.state is State.ANNOUNCING:
+            is_announced = self.leader is None or self.leader.is_announced()
+            if is_announced or self._clock() - self._since >= _ANNOUNCE_SECONDS:
+                self._enter(State.DONE)
+
+    def _may_stop(self) -> bool:
+        # Its release may come before its SIGTERM, and an exit before that would look like a crash.
+        if self.summary.outcome or self.state is State.WORKING:
+            return bool(self.summary.outcome)
+        if self._released or self._uplink:
+            return self._released
+        statuses = [rank.status() for rank in self.ranks]
+        has_state = any(one.version or one.state == RankState.IN_ROUND for one in statuses)
+        return not (has_state and self._expects_successor())
+
+    def _expects_successor(self) -> bool:
+        return self._clock() - self._polled_at < _POLL_VALID_SECONDS
+
+    def take_roster(self, roster: Roster) -> None:
+        """Whoever is given the newest roster leads."""
+        if self._hello and roster.generation < self._hello.generation:
+            return
+        self.leader = self.leader or Leader(
+            self.job, self.id, self.summary, self._clock, self._expects_successor
+        )
+        self.leader.take(roster)
+
+    def receive(self, message: AnyMessage, uplink: Uplink) -> bool:
+        """False if this worker does not follow whoever is on that connection."""
+        if isinstance(message, Hello):
+            self._greet(message, uplink)
+        if uplink is not self._uplink:
+            return False
+        self._heard_at = self._clock()
+        if isinstance(message, Summary):
+            self.summary, self.ledger = message, self.ledger.merged(message.report.ledger)
+            self.hang_timeout = message.limits.hang_timeout_seconds if message.limits else 0
+            self.step = message.metrics.progress.step if message.metrics else 0
+            self._log.say(message.report)
+        elif isinstance(message, Order):
+            self.ledger.round = max(self.ledger.round, message.running)
+            self._released |= self.id in message.released
+            for rank in self.ranks:
+                rank.obey(message)
+        elif isinstance(message, Put):
+            for rank in self.ranks:
+                rank.relay(message)
+        self.advance()
+        return True
+
+    def _greet(self, hello: Hello, uplink: Uplink) -> None:
+        for_me = (hello.job_uid, hello.to) == (self.job.uid, self.id)
+        if not for_me or (self._hello and hello.generation < self._hello.generation):
+            return
+        self._hello, self._uplink = hello, uplink
+        if self.leader and self.leader.generation < hello.generation:
+            self.leader = None
+        self.changed()
+
+    def disconnected(self, uplink: Uplink) -> None:
+        if uplink is self._uplink:
+            self._uplink = None
+
+    def hear(self, message: AnyMessage) -> None:
+        """Takes what a rank says about the job as a whole."""
+        if isinstance(message, Put):
+            if self._uplink:
+                self._uplink.send(message)
+            return
+        if isinstance(message, Metrics):
+            before, self._metrics = self._metrics, message
+            if (
+                before
+                and before.round == message.round
+                and before.progress.step > before.first_step
+            ):
+                return  # the next heartbeat is soon enough
+        elif isinstance(message, Notice):
+            self._notices = [*self._notices, message.text][-MAX_NOTICES:]
+        elif isinstance(message, Finished):
+            self._outcome = Outcome(phase="Succeeded", reason="Completed", message=message.message)
+        self.changed()
+
+    def heartbeat(self, *, routine: bool) -> None:
+        if self._uplink:
+            self._uplink.send(self._status(routine))
+        self.advance()
+
+    def _status(self, routine: bool) -> WorkerStatus:
+        incidents = [one for rank in self.ranks for one in rank.incidents.take(self.ledger)]
+        leaving = None if self._leaving_since is None else self._clock() - self._leaving_since
+        return WorkerStatus(
+            routine=routine,
+            ranks=[rank.status() for rank in self.ranks],
+            leaving_seconds=math.inf if self._released else leaving,
+            ledger=self.ledger.model_copy(),
+            incidents=incidents,
+            metrics=self._metrics,
+            notices=self._notices,
+            outcome=self.summary.outcome or self._outcome,
+        )
+
+    def is_warm(self) -> bool:
+        return all(rank.warm for rank in self.ranks)
+
+    def is_steady(self) -> bool:
+        return self._uplink is not None and self.summary.report.phase == "Training"
+
+    def report(self, by_operator: bool = False) -> Report:
+        if by_operator:
+            self._polled_at = self._clock()
+        report, is_silent = self.summary.report, self._clock() - self._heard_at >= SILENCE_SECONDS
+        if self.summary.outcome:
+            return report
+        if self.state is State.DONE:
+            return report.model_copy(update={"phase": "Left", "reason": "Left", "message": ""})
+        if not (self._hello and is_silent):
+            return report
+        leader = self._hello.leader
+        return report.model_copy(
+            update={
+                "phase": "Recovering",
+                "reason": "LeaderUnreachable",
+                "message": f"no heartbeat from the leader, worker {leader[0]}",
+                "unreachable": [leader],
+            }
+        )

@@ -1,0 +1,1 @@
+"""A process group that can be formed, aborted and formed again in one process."""

@@ -1,0 +1,94 @@
+"""A round's process group, whose errors become `Interrupted`."""
+
+import contextlib
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lockstep.collectives import waits
+from lockstep.collectives.gloo import Gloo
+from lockstep.collectives.nccl import Nccl
+from lockstep.collectives.signals import RoundSignals
+from lockstep.collectives.store import RelayedStore
+from lockstep.errors import Interrupted
+from lockstep.protocol.heartbeat import Activity, Heartbeat
+from lockstep.protocol.messages import Put
+
+_FRAME_BYTES = 512
+_GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNORECASE)
+
+
+def is_group_error(error: BaseException) -> bool:
+    from_torch = type(error) is RuntimeError and bool(_GROUP_ERROR.search(str(error)))
+    return from_torch or isinstance(error, dist.DistError)
+
+
+class Group:
+    """torch's default process group for the length of one round: gloo on CPUs, NCCL on GPUs."""
+
+    def __init__(self, signals: RoundSignals, device: torch.device, heartbeat: Heartbeat) -> None:
+        self.signals, self.device, self.heartbeat = signals, device, heartbeat
+        self.rank, self.size = signals.rank, signals.round.size
+        self.on_gpu = device.type == "cuda"
+        self._backend = Nccl(signals, device, heartbeat) if self.on_gpu else Gloo(signals)
+
+    def form(self, send: Callable[[Put], None]) -> None:
+        with self.waiting():
+            self._backend.connect(RelayedStore(self.signals, send))
+
+    def drop(self) -> None:
+        self._backend.close()
+
+    def aborted_on_device(self) -> torch.Tensor:
+        assert isinstance(self._backend, Nccl)
+        return self._backend.aborted_on_device()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around every wait for peers. What was received counts only if this exits normally."""
+        self.signals.check()
+        try:
+            with self.heartbeat.during(Activity.WAITING_FOR_PEERS):
+                yield
+        except RuntimeError as error:
+            if not (self.signals.aborted or is_group_error(error)):
+                raise
+            raise Interrupted(str(error)) from None
+        self.signals.check()
+
+    def barrier(self) -> None:
+        with self.waiting():
+            token = torch.zeros(1, device=self.device)
+            waits.all_reduce(token)
+            waits.synchronize(token)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of ranks. As JSON, so that no pickle is ever read."""
+        if self.size == 1:
+            return [value]
+        data = json.dumps(value).encode()
+        # Most values fit a frame, and then need one round trip.
+        framed = (len(data).to_bytes(4) + data)[:_FRAME_BYTES]
+        frames = self._all_gather(framed.ljust(_FRAME_BYTES))
+        longest = max(int.from_bytes(frame[:4]) for frame in frames)
+        if longest + 4 > _FRAME_BYTES:
+            return [json.loads(text) for text in self._all_gather(data.ljust(longest))]
+        return [json.loads(frame[4:]) for frame in frames]
+
+    def _all_gather(self, data: bytes) -> list[bytes]:
+        with self.waiting():
+            mine = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
+            parts = [torch.empty_like(mine) for _ in range(self.size)]
+            waits.wait(dist.all_gather(parts, mine, async_op=True))
+            return [part.cpu().numpy().tobytes() for part in parts]
+
+    def alone(self) -> "Group":
+        """This rank as a group of one, which hears the same signals."""
+        single = copy.copy(self)
+        single.rank, single.size = 0, 1
+        return single

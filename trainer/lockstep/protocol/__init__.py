@@ -1,0 +1,1 @@
+"""What ranks, agents and the leader tell each other: messages, and a rank's heartbeat."""

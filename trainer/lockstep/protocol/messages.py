@@ -1,0 +1,335 @@
+"""What ranks, agents and the leader say to each other: one JSON object a line.
+
+Between agents the messages state how things are, not what changed. So a new leader needs no
+history, and a lost connection loses nothing. Where a field has an alias, that is its key in JSON.
+"""
+
+import enum
+import functools
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from lockstep_api.base import Record
+from lockstep_api.ledger import Failure, Ledger, Limits
+from lockstep_api.report import Report
+from lockstep_api.roster import WorkerId
+from lockstep_api.status import Progress
+from lockstep_api.text import Message
+
+MAX_LINE_BYTES = 4 * 1024 * 1024
+
+
+class StateVersion(NamedTuple):
+    """Names a training state: equal versions have equal bits, and the larger one is further."""
+
+    step: int
+    evaluated: bool
+    round: int
+    generation: int = 0
+
+
+class RankId(NamedTuple):
+    """One process of one worker. The join number changes each time that it leaves a round."""
+
+    worker: WorkerId
+    process: int
+    join_number: int
+
+
+class Round(Record):
+    """One process group, from its forming to its end. `source`, `receivers`, `writer` are ranks."""
+
+    number: int
+    generation: int
+    size: int
+    source: int
+    receivers: list[int]
+    writer: int
+    """Writes the run's folder and reports the metrics."""
+    follows: int | None = None
+    """The round before, if the same leader ordered it. Otherwise others may lie in between."""
+    resume: bool = False
+    """Nobody holds a state, so the source first reads the run's folder."""
+    transfer_only: Annotated[bool, Field(alias="farewell")] = False
+    """Send the state on and save it, but do not train. This lets a worker leave."""
+    host: str
+    """Where rank 0 can be reached."""
+
+
+class Outcome(Record):
+    """How the job ended."""
+
+    phase: Literal["Succeeded", "Failed"]
+    reason: str
+    message: Message
+
+
+# From a rank to its agent.
+
+
+class Join(Record):
+    """The rank is ready for a round, and offers this state to it."""
+
+    kind: Literal["join"] = "join"
+    version: Annotated[StateVersion | None, Field(alias="mark")] = None
+    orderly: bool = True
+    """Whether its last round ended at a step boundary."""
+    error: Message | None = None
+    """What the process group said, if it broke."""
+
+
+class Restored(Record):
+    """The rank has the round's state. Without a version, it will have none to offer afterwards."""
+
+    kind: Literal["restored"] = "restored"
+    version: StateVersion | None = None
+
+
+class Left(Record):
+    """The rank has stopped working in its round, which ends the round."""
+
+    kind: Literal["left"] = "left"
+    error: Message | None = None
+
+
+class Raised(Record):
+    """The rank's own code failed."""
+
+    kind: Literal["raised"] = "raised"
+    reason: str
+    message: Message
+    exiting: bool = False
+    blameless: bool = False
+    """A peer was lost while this rank was changing its state."""
+
+
+class Aborted(Record):
+    """The rank accepts nothing more from its peers in this round."""
+
+    kind: Literal["aborted"] = "aborted"
+    round: int
+
+
+class HandedOver(Record):
+    """This state is in shared memory, and the process may be killed. None: it had none."""
+
+    kind: Literal["handedOver"] = "handedOver"
+    version: StateVersion | None = None
+
+
+class Metrics(Record):
+    """The writer's account of training."""
+
+    kind: Literal["figures"] = "figures"
+    round: int
+    first_step: int
+    """The step from which the round went on."""
+    progress: Progress
+    samples: int = 0
+    skipped_steps: int = 0
+    gradient_norm: float | None = None
+    goodput: float | None = None
+    phase_seconds: dict[str, float] = Field(default={})
+
+
+class StorageStatus(Record):
+    """The writer's account of its checkpoints."""
+
+    kind: Literal["saves"] = "saves"
+    begun_step: int = 0
+    saved_step: int = 0
+    saved_at: float | None = None
+    busy: bool = False
+    trouble: Message | None = None
+
+
+class Notice(Record):
+    """Something to tell the user once."""
+
+    kind: Literal["notice"] = "notice"
+    text: Message
+
+
+class Finished(Record):
+    """Training is over, and its results are durable."""
+
+    kind: Literal["finished"] = "finished"
+    message: Message
+
+
+# From an agent to one of its ranks.
+
+
+class Start(Record):
+    """Take part in this round."""
+
+    kind: Literal["start"] = "start"
+    round: Round
+    rank: int
+
+
+Verb = Literal[
+    "pause", "abort", "unblock", "handOver", "saveAndHandOver", "discard", "stop", "saveAndStop"
+]
+
+
+class Command(Record):
+    """Ends the rank's round, or its process, in one way or another."""
+
+    kind: Literal["command"] = "command"
+    verb: Verb
+
+
+class Put(Record):
+    """An entry of the rendezvous store. The leader passes it on to every rank."""
+
+    kind: Literal["put"] = "put"
+    round: int
+    key: str
+    value: str
+
+
+# From an agent to the leader.
+
+
+class Incident(Record):
+    """A failure. Ranks that fail in the same round come up with the same key, and count once."""
+
+    key: tuple[int, int]
+    step: int
+    failure: Failure
+
+
+class RankState(enum.StrEnum):
+    """As far as the leader needs to know it."""
+
+    BUILDING = "building"
+    READY = "ready"
+    IN_ROUND = "seated"
+
+
+class RankStatus(Record):
+    """One rank, as its agent sees it."""
+
+    state: RankState = RankState.BUILDING
+    join_number: Annotated[int, Field(alias="ticket")] = 0
+    version: Annotated[StateVersion | None, Field(alias="mark")] = None
+    """The state in its process, or in the shared memory that its next process will load."""
+    handed_over: bool = False
+    """That state came through shared memory."""
+    needs_checkpoint: Annotated[bool, Field(alias="parted")] = False
+    """It trains, but will have no state to offer to the next round."""
+    error: str | None = None
+    rank: int | None = None
+    """In the last round in which it trained."""
+    round: int = 0
+    round_generation: int = 0
+    round_size: int = 0
+    has_left: bool = False
+    aborted: bool = False
+    """Nothing that the other ranks do can harm its state any more."""
+    last_wrote: int = 0
+    """The last round in which it was the writer."""
+    step: int = 0
+    seconds_since_step: float | None = None
+    seconds_waiting: float = 0
+    """How long it has been waiting for its peers."""
+    work_seconds: float = 0
+    """What a step takes it, without the wait for its peers."""
+    storage: Annotated[StorageStatus | None, Field(alias="saves")] = None
+
+
+class WorkerStatus(Record):
+    """An agent's heartbeat."""
+
+    kind: Literal["standing"] = "standing"
+    routine: bool = False
+    """It has no news. The leader looks at those together, at its own next heartbeat."""
+    ranks: list[RankStatus]
+    leaving_seconds: float | None = None
+    """Set once it has been told to stop."""
+    ledger: Ledger
+    incidents: list[Incident] = Field(default=[])
+    metrics: Annotated[Metrics | None, Field(alias="figures")] = None
+    notices: list[str] = Field(default=[])
+    outcome: Outcome | None = None
+
+
+# From the leader to every agent, its own included.
+
+
+class Hello(Record):
+    """The first message on a connection."""
+
+    kind: Literal["hello"] = "hello"
+    job_uid: str
+    generation: int
+    leader: WorkerId
+    to: WorkerId
+
+
+class Order(Record):
+    """Which round may run, and who is in it."""
+
+    kind: Literal["order"] = "order"
+    running: int = 0
+    """The round that may go on. Every other is over."""
+    generation: int = 0
+    """That round's. Two leaders that never met can arrive at the same number."""
+    unblock: bool = True
+    """Whether ranks may abort their collectives, or be killed. On NCCL either can harm a
+    neighbour's state, so it waits until every rank's is safe."""
+    all_present: bool = True
+    """A member that the leader cannot reach may still be in a collective. An abort of NCCL could
+    make it commit garbage, so the others hand over instead."""
+    round: Round | None = None
+    members: Annotated[list[RankId], Field(alias="seats")] = Field(default=[])
+    """Those that hold the state once the round has started, in the order of their ranks."""
+    sources: list[RankId] = Field(default=[])
+    """Those that supply it. None, if it comes from storage."""
+    pause: bool = False
+    """End the round at the next step boundary."""
+    released: list[WorkerId] = Field(default=[])
+    """Leaving workers that are no longer needed."""
+    final: bool = False
+    """The job is over."""
+
+    @property
+    def ranks(self) -> list[RankId]:
+        """The process group: the members, and then the sources that are not members."""
+        return self.members + [source for source in self.sources if source not in self.members]
+
+
+class Summary(Record):
+    """The leader's heartbeat. With it any worker can speak for the job."""
+
+    kind: Literal["summary"] = "summary"
+    report: Report
+    limits: Limits | None = None
+    metrics: Annotated[Metrics | None, Field(alias="figures")] = None
+    storage: Annotated[StorageStatus | None, Field(alias="saves")] = None
+    ranks: int = 0
+    straggler: int | None = None
+    outcome: Outcome | None = None
+
+
+AnyMessage = (
+    (Join | Restored | Left | Raised | Aborted | HandedOver)
+    | (Metrics | StorageStatus | Notice | Finished)
+    | (Start | Command | Put)
+    | (WorkerStatus | Hello | Order | Summary)
+)
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[AnyMessage]:
+    return TypeAdapter(Annotated[AnyMessage, Field(discriminator="kind")])
+
+
+def encode(message: AnyMessage) -> bytes:
+    return message.to_json().encode() + b"\n"
+
+
+def decode(line: bytes) -> AnyMessage:
+    return _adapter().validate_json(line)

@@ -1,0 +1,116 @@
+"""A folder of images, one subfolder a class, with the augmentation that is usual for ImageNet."""
+
+import math
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from lockstep.errors import BadInput
+from lockstep.recipes.data.splits import Labelled, Splits
+
+_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
+_DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
+
+Box = tuple[float, float, float, float]
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_stray(path.name))
+
+
+def _images_by_class(folder: Path) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = {}
+    for subfolder in _subfolders(folder):
+        for parent, children, names in os.walk(subfolder, followlinks=True):
+            children[:] = sorted(name for name in children if not _is_stray(name))
+            for name in sorted(names):
+                if name.lower().endswith(_ENDINGS) and not _is_stray(name):
+                    classes.setdefault(subfolder.name, []).append(os.path.join(parent, name))
+    if not classes:
+        raise BadInput(f"{folder} has no images: put them in a subfolder for each class")
+    return classes
+
+
+def _random_box(width: int, height: int) -> Box:
+    """8 to 100 % of the area, with sides from 3:4 to 4:3."""
+    for _ in range(10):
+        area = width * height * random.uniform(0.08, 1)
+        ratio = math.exp(random.uniform(-math.log(4 / 3), math.log(4 / 3)))
+        across, down = math.sqrt(area * ratio), math.sqrt(area / ratio)
+        if across <= width and down <= height:
+            left, top = random.uniform(0, width - across), random.uniform(0, height - down)
+            return left, top, min(left + across, width), min(top + down, height)
+    return _centre_box(width, height, 1)
+
+
+def _centre_box(width: int, height: int, share: float) -> Box:
+    side = min(width, height) * share
+    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+
+
+def _open_rgb(path: str) -> Image.Image:
+    try:
+        with Image.open(path) as file:
+            file.load()
+            ImageOps.exif_transpose(file, in_place=True)
+            image: Image.Image = file
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            return image if image.mode == "RGB" else image.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        # An I/O error has a number, may pass, and is retried like any failure.
+        if getattr(error, "errno", None) and not isinstance(error, FileNotFoundError):
+            raise
+        raise BadInput(f"{path} is not a readable image: replace or remove it") from None
+
+
+class ImageFiles(Labelled):
+    """Labelled image files, decoded when they are asked for."""
+
+    def __init__(
+        self, files: dict[str, list[str]], classes: list[str], size: int, crop: float | None
+    ) -> None:
+        """`crop` is the central share to keep; with None the crop and a flip are random."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        # Arrays, not lists: reference counts would copy a million paths into every loader.
+        self._paths = np.array([os.fsencode(path) for paths in files.values() for path in paths])
+        self.labels = np.array([numbers[name] for name, paths in files.items() for _ in paths])
+        self._size, self._crop = size, crop
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        image = _open_rgb(os.fsdecode(bytes(self._paths[index])))
+        box = _centre_box(*image.size, self._crop) if self._crop else _random_box(*image.size)
+        image = image.resize((self._size, self._size), Image.Resampling.BILINEAR, box)
+        if self._crop is None and random.random() < 0.5:
+            image = ImageOps.mirror(image)
+        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        return torch.from_numpy((pixels - _MEAN) / _DEVIATION), int(self.labels[index])
+
+
+def image_folder(root: Path, size: int, *, augment: bool) -> Splits:
+    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
+    files = _images_by_class(parts.get("train", root))
+    classes = list(files)
+    train, validation = ImageFiles(files, classes, size, None if augment else 1), None
+    held_out = next((parts[name] for name in _VALIDATION_NAMES if name in parts), None)
+    if held_out and "train" in parts:
+        files = _images_by_class(held_out)
+        if unknown := files.keys() - set(classes):
+            raise BadInput(
+                f"{held_out / min(unknown)} is a class with no images in {parts['train']}"
+            )
+        validation = ImageFiles(files, classes, size, 0.875 if augment else 1)
+    return Splits(train, validation, (3, size, size), len(classes))

@@ -1,0 +1,1 @@
+"""Brings a state through faults, for any training loop. Start at `recovery`."""

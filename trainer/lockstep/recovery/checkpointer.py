@@ -1,0 +1,190 @@
+"""A rank's part in checkpoints: the writer saves what is common, and each rank what is its own."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.collectives.group import Group
+from lockstep.collectives.place import Place
+from lockstep.protocol.heartbeat import Activity, Heartbeat
+from lockstep.protocol.messages import AnyMessage, Notice
+from lockstep.state.registry import Registry
+from lockstep.state.resharding import ReadPart
+from lockstep.storage import checkpoints
+from lockstep.storage.fences import Author
+from lockstep.storage.folder import Folder
+from lockstep.storage.parts import PartWriter
+from lockstep.storage.writer import Writer
+from lockstep_api.job import Assignment
+
+_RETRY_SECONDS = 2
+# Until then a recovery needs the cores, and the optimizer may have no state yet.
+_RESERVE_AFTER_SECONDS = 1
+_NO_SHARED_FOLDER = (
+    "warning: without spec.storage the workers cannot save a sharded head or BMUF,"
+    " so training starts over after any fault or resize"
+)
+
+
+class Checkpointer:
+    """Decides when to save, and holds the `Writer` for as long as this rank is the writer."""
+
+    _group: Group
+
+    def __init__(
+        self,
+        registry: Registry,
+        job: Assignment,
+        heartbeat: Heartbeat,
+        tell: Callable[[AnyMessage], None],
+    ) -> None:
+        self._registry, self._job, self._heartbeat, self._tell = registry, job, heartbeat, tell
+        self._location = os.environ["LOCKSTEP_RUN_DIR"]
+        self._every_steps = job.train().checkpoint.every_steps
+        self.writer: Writer | None = None
+        self._retired: list[Writer] = []
+        self._parts: PartWriter | None = None
+        self._wrote_in = self._saved_step = 0
+        self._inherited_save: float | None = None
+        self._began, self._has_offer = 0.0, True
+
+    def enter(self, group: Group) -> None:
+        """A writer carries on only if no other has been appointed in between."""
+        self._group, round = group, group.signals.round
+        appointed = group.rank == round.writer
+        if self.writer and (not appointed or round.resume or self._wrote_in != round.follows):
+            self.writer.retire()
+            self._retired = [one for one in (*self._retired, self.writer) if one.busy]
+            self.writer = None
+        if appointed and not self.writer:
+            self.writer = Writer(self._location, self._job, self._author, self._tell)
+            if self._inherited_save is not None:
+                self.writer.last_save = self._inherited_save
+        self._wrote_in, self._inherited_save = round.number * appointed, None
+
+    @property
+    def _author(self) -> Author:
+        round = self._group.signals.round
+        return Author(self._job.uid, round.generation, round.number)
+
+    @property
+    def _folder_is_shared(self) -> bool:
+        return self._job.durable or self._group.size <= self._job.processes
+
+    def newest(self, total_steps: int, damaged: dict[str, str]) -> dict[str, Any]:
+        """On the writer, what is common in the checkpoint to go on from. Otherwise empty."""
+        with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
+            for retired in self._retired:
+                retired.wait()  # it may be completing that very checkpoint
+            if not self.writer:
+                return {}
+            sleep, ranks = self._group.signals.sleep, self._group.size
+            found = self.writer.resume(ranks, total_steps, sleep=sleep, damaged=damaged) or {}
+        return found if self._folder_is_shared or "parts" not in found else {}
+
+    def part_reader(self, checkpoint: str) -> ReadPart:
+        def read(rank: int, only: Callable[[str], bool] = lambda _: True) -> dict[str, Any]:
+            folder = Folder(self._location)
+            while True:
+                try:
+                    return checkpoints.read(folder, checkpoints.part_path(checkpoint, rank), only)
+                except Exception as error:
+                    if not checkpoints.may_pass(error):
+                        raise
+                    self._notice(f"warning: cannot read {folder.location}, trying again: {error}")
+                    self._group.signals.sleep(_RETRY_SECONDS)
+
+        return read
+
+    def begin(self, step: int, *, has_offer: bool) -> None:
+        """`has_offer`: whether the next round could take its state from this rank's memory."""
+        round = self._group.signals.round
+        self._began, self._has_offer = time.monotonic(), has_offer
+        self._saved_step = step if round.resume else -1
+        if self.writer:
+            self.writer.begin(step, ranks=None if round.transfer_only else round.size)
+            if not (has_offer or self._folder_is_shared):
+                self._notice(_NO_SHARED_FOLDER)
+
+    def is_overdue(self) -> bool:
+        """Only the writer's clock counts. Its wish travels with the step's collective."""
+        can_save = self._has_offer or self._folder_is_shared
+        return self.writer is not None and can_save and self.writer.is_overdue()
+
+    def save_if_due(self, step: int, *, agreed: bool) -> bool:
+        if due := agreed or bool(self._every_steps and step % self._every_steps == 0):
+            self.save(step)
+        elif self.writer and not self.writer.staging.is_used:
+            self._reserve_memory(self.writer)
+        return due
+
+    def _reserve_memory(self, writer: Writer) -> None:
+        if time.monotonic() - self._began > _RESERVE_AFTER_SECONDS:
+            place = Place(self._group.rank, self._group.size)
+            writer.staging.reserve(self._registry.split(place, is_writer=True).common or {})
+
+    def save(self, step: int) -> None:
+        """On all ranks at the same step. Returns once this rank's share is copied."""
+        if step <= self._saved_step:
+            return
+        self._saved_step, group = step, self._group
+        common, own = self._registry.split(
+            Place(group.rank, group.size), is_writer=bool(self.writer)
+        )
+        with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
+            if own is not None:
+                if not self._folder_is_shared:
+                    return
+                self._parts = self._parts or PartWriter(
+                    Folder(self._location), self._author, group.signals, self._notice
+                )
+                self._parts.save(step, own)
+            if self.writer and common:
+                self.writer.save(step, common, self._parts.await_all if self._parts else None)
+
+    def save_if_durable(self, step: int) -> None:
+        if self._job.durable:
+            self.save(step)
+
+    def before_pause(self, step: int) -> None:
+        """If the next round must start from a checkpoint, nobody leaves before that is written."""
+        if self._has_offer:
+            return
+        self.save(step)
+        with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
+            if self.writer:
+                self.writer.wait_until_written(self._sleep)
+            while self._parts and self._parts.flush():
+                self._sleep(_RETRY_SECONDS)
+
+    def _sleep(self, seconds: float) -> None:
+        self._group.signals.wait_until(lambda: False, seconds)
+
+    def leave(self) -> None:
+        if self._parts:
+            self._parts.close()
+            self._parts = None
+
+    def is_writing(self) -> bool:
+        return any(writer.busy for writer in (*self._retired, self.writer) if writer)
+
+    def last_save(self) -> float | None:
+        """For the next process, or frequent hand-overs would put every checkpoint off."""
+        if not self.writer:
+            return None
+        return -float("inf") if self.writer.has_unwritten_checkpoint else self.writer.last_save
+
+    def inherit(self, last_save: float | None) -> None:
+        self._inherited_save = last_save
+
+    def close(self, step_to_save: int | None) -> None:
+        if self.writer and step_to_save is not None:
+            self.writer.save(step_to_save, self._registry.export())
+        for retired in self._retired:
+            retired.wait()
+        if self.writer:
+            self.writer.close()
+
+    def _notice(self, text: str) -> None:
+        self._tell(Notice(text=text))

@@ -1,0 +1,51 @@
+"""What a training loop gives to `Recovery`, and what it gets back for each round."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from lockstep.collectives.group import Group
+from lockstep.protocol.messages import AnyMessage
+from lockstep.recovery.checkpointer import Checkpointer
+from lockstep.state.registry import Registry
+from lockstep.storage.writer import Writer
+
+
+class Position(Protocol):
+    """How far a state has come. It is one of the state's items."""
+
+    step: int
+    evaluated: bool
+
+    def begin_job(self, uid: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class ActiveRound:
+    """A formed process group whose ranks all hold the same committed state."""
+
+    group: Group
+    checkpointer: Checkpointer
+    writer: Writer | None
+    """On the one rank that writes the run's folder."""
+    tell: Callable[[AnyMessage], None]
+
+
+class Client(Protocol):
+    """A training loop with its state."""
+
+    @property
+    def registry(self) -> Registry: ...
+    @property
+    def position(self) -> Position: ...
+    @property
+    def total_steps(self) -> int: ...
+
+    def load_initial_weights(self) -> None:
+        """Called when a run starts from its beginning."""
+
+    def take_notices(self) -> list[str]:
+        """What the user should know about the state that was last loaded."""
+
+    def train(self, round: ActiveRound) -> None:
+        """Goes on from the committed step. Returns after a pause, or raises."""

@@ -1,0 +1,57 @@
+"""Passes the committed state to this rank's next process, with no abort and no collective."""
+
+import time
+from collections.abc import Callable
+from io import BufferedRandom
+from typing import Any
+
+from lockstep.protocol.heartbeat import Heartbeat
+from lockstep.protocol.messages import StateVersion
+from lockstep.recovery.checkpointer import Checkpointer
+from lockstep.state import snapshot
+from lockstep.state.registry import Registry
+
+# After a fault, what is being written to storage gets this long. The next process does the rest.
+_WRITE_SECONDS = 0.5
+
+
+class Handover:
+    """Both ends of a hand-over. The shared memory belongs to the agent, and outlives a process."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        checkpointer: Checkpointer,
+        memory: BufferedRandom,
+        heartbeat: Heartbeat,
+        version: Callable[[], StateVersion | None],
+    ) -> None:
+        self._registry, self._checkpointer, self._memory = registry, checkpointer, memory
+        self._heartbeat, self._version = heartbeat, version
+
+    def save(self, finishes_writes: bool) -> StateVersion | None:
+        """On a thread of its own, whatever the training thread is doing. It commits no more."""
+        if not self._registry.freeze(lambda state: self._write(state, finishes_writes)):
+            return None
+        return self._version()
+
+    def _write(self, state: dict[str, Any], finishes_writes: bool) -> None:
+        self._beat()
+        until = time.monotonic() + _WRITE_SECONDS
+        while self._checkpointer.is_writing() and (finishes_writes or time.monotonic() < until):
+            time.sleep(0.002)
+            self._beat()
+        if version := self._version():
+            extra = {"version": tuple(version), "lastSave": self._checkpointer.last_save()}
+            snapshot.write(self._memory, state | extra, self._beat)
+
+    def _beat(self) -> None:
+        self._heartbeat.copied_at = time.monotonic()
+
+    def load(self) -> StateVersion:
+        saved = snapshot.read(self._memory, self._registry.receiving_in_place())
+        self._registry.load(saved)
+        self._checkpointer.inherit(saved["lastSave"])
+        version = StateVersion(*saved["version"])
+        self._heartbeat.step = version.step
+        return version

@@ -1,0 +1,135 @@
+"""A rank's way through faults: join a round, restore the state, train, leave, and join the next.
+
+The rank never chooses how to recover. If its agent lets it abort the process group, it goes round
+this loop again (in place). If the agent asks for its state instead, `Handover` saves that from
+another thread, and a new process starts here with it. With no state anywhere, a round reads a
+checkpoint.
+"""
+
+import contextlib
+import os
+import traceback
+from io import BufferedRandom
+from pathlib import Path
+
+import torch
+
+from lockstep.collectives.gpu import Gpu
+from lockstep.collectives.group import Group, is_group_error
+from lockstep.errors import BadInput, Interrupted
+from lockstep.protocol.heartbeat import Activity, Heartbeat
+from lockstep.protocol.messages import Join, Left, Raised, Restored, Round, StateVersion
+from lockstep.recovery.checkpointer import Checkpointer
+from lockstep.recovery.client import ActiveRound, Client
+from lockstep.recovery.handover import Handover
+from lockstep.recovery.link import AgentLink
+from lockstep.recovery.restore import NeedsFreshProcess, Restorer
+from lockstep_api.job import Assignment
+
+
+def describe(error: BaseException) -> str:
+    """The traceback from the first frame that is not Lockstep's, if there is one."""
+    summary = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parents[1]) + os.sep
+    foreign = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(ours)]
+    del summary.stack[: foreign[0] if foreign else 0]
+    return "".join(summary.format())
+
+
+class Recovery:
+    """Runs a client's loop in one round after another, for the life of this process."""
+
+    def __init__(
+        self,
+        client: Client,
+        job: Assignment,
+        link: AgentLink,
+        heartbeat: Heartbeat,
+        gpu: Gpu | None,
+        shared_memory: BufferedRandom,
+    ) -> None:
+        self._client, self._link, self._heartbeat, self._gpu = client, link, heartbeat, gpu
+        self._registry, self._device = client.registry, gpu.device if gpu else torch.device("cpu")
+        self._checkpointer = Checkpointer(client.registry, job, heartbeat, link.send)
+        self._restorer = Restorer(client, self._checkpointer, job.uid, link.notice)
+        self._handover = Handover(
+            client.registry, self._checkpointer, shared_memory, heartbeat, self._version
+        )
+
+    def run(self, *, from_snapshot: bool) -> None:
+        if from_snapshot:
+            self._restorer.restored_in = self._handover.load()[2:]
+        self._link.on_handover = self._handover.save
+        join = Join()
+        while True:
+            self._heartbeat.beat(Activity.IDLE)
+            self._link.send(join.model_copy(update={"version": self._version()}))
+            if (signals := self._link.next_round()) is None:
+                break
+            group = Group(signals, self._device, self._heartbeat)
+            try:
+                self._take_part(group)
+                join = Join()
+            except (Exception, Interrupted) as error:
+                join = self._after_error(error, group)
+            self._leave(group, join)
+        saves = self._link.save_at_exit and self._version()
+        self._checkpointer.close(self._client.position.step if saves else None)
+
+    def _take_part(self, group: Group) -> None:
+        round, checkpointer = group.signals.round, self._checkpointer
+        os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), MASTER_ADDR=round.host)
+        checkpointer.enter(group)
+        group.form(self._link.send)
+        self._describe_gpu(round)
+        self._restorer.restore(group)
+        step = self._heartbeat.step = self._client.position.step
+        self._link.send(Restored(version=self._version()))
+        checkpointer.begin(step, has_offer=self._version() is not None)
+        if round.transfer_only:
+            checkpointer.save_if_durable(step)
+            with contextlib.suppress(Interrupted):
+                group.barrier()
+        else:
+            self._client.train(
+                ActiveRound(group, checkpointer, checkpointer.writer, self._link.send)
+            )
+
+    def _leave(self, group: Group, join: Join) -> None:
+        self._link.send(Left(error=join.error))
+        self._heartbeat.beat(Activity.WAITING_FOR_PEERS)
+        self._checkpointer.leave()
+        group.drop()
+        if self._gpu:
+            self._gpu.show_warnings()
+            self._gpu.probe()  # NCCL reports a broken context as it would a lost peer
+
+    def _after_error(self, error: BaseException, group: Group) -> Join:
+        """Raises if this process is of no further use."""
+        # After an abort, code on a GPU may have run on partial data, and failed for that.
+        after_abort = group.on_gpu and group.signals.aborted
+        by_peer = after_abort or isinstance(error, Interrupted) or is_group_error(error)
+        is_consistent = self._registry.is_consistent
+        if (by_peer and not is_consistent) or isinstance(error, NeedsFreshProcess):
+            self._link.send(Raised(reason="", message="", exiting=True, blameless=True))
+            raise SystemExit(1) from None
+        if by_peer:
+            return Join(orderly=group.signals.paused, error=str(error) or None)
+        # After a CUDA error the context is of no further use.
+        if not is_consistent or isinstance(error, BadInput | torch.AcceleratorError):
+            raise error
+        self._link.send(Raised(reason="Exception", message=describe(error)))
+        return Join(orderly=False)
+
+    def _version(self) -> StateVersion | None:
+        """The state that this rank can offer to a round."""
+        if (
+            restored_in := self._restorer.restored_in
+        ) is None or not self._registry.can_restore_others():
+            return None
+        position = self._client.position
+        return StateVersion(position.step, position.evaluated, *restored_in)
+
+    def _describe_gpu(self, round: Round) -> None:
+        if self._gpu and not round.transfer_only and (line := self._gpu.announce(round.size)):
+            self._link.notice(line)

@@ -1,0 +1,1 @@
+"""What must survive a fault, and how to copy, send and reshard it. Start at `registry`."""

@@ -1,0 +1,38 @@
+"""Reads the committed state off a GPU whose main stream may be stuck behind a collective."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+
+class CommitStream:
+    """A second CUDA stream that waits for the last commit, and for nothing after it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self.gate: torch.cuda.Event | None = None
+        """While a change is queued: the point in the main stream at which it would begin."""
+        if self._on_gpu:
+            # Made now, since a CUDA call that allocates can block beside a waiting kernel.
+            self._device, self._stream = device, torch.cuda.Stream(device)
+            self._commit = torch.cuda.Event()
+
+    def committed(self) -> None:
+        self.gate = None
+        if self._on_gpu:
+            self._commit.record()
+
+    def is_quiet(self) -> bool:
+        """Whether the GPU has not begun a change that is queued."""
+        return self.gate is None or not self.gate.query()
+
+    @contextlib.contextmanager
+    def beside_training(self) -> Iterator[None]:
+        if not self._on_gpu:
+            yield
+            return
+        torch.cuda.set_device(self._device)
+        self._stream.wait_event(self._commit)
+        with torch.cuda.stream(self._stream):
+            yield

@@ -1,0 +1,45 @@
+"""Sends a state from the round's source to the ranks that lack it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.collectives.group import Group
+from lockstep.collectives.route import Route
+from lockstep.state import packing
+from lockstep.state.placement import on_host
+
+# Smaller tensors travel inside the skeleton, since each message costs a round trip.
+_INLINE_BYTES = 64 * 1024
+
+
+def nowhere(name: str, like: Tensor) -> Tensor:
+    """For a rank that only passes a broadcast on."""
+    return like
+
+
+def share(group: Group, state: dict[str, Any], allocate: packing.Visit) -> dict[str, Any]:
+    """For a round in which all ranks receive: the source's state, on each of them."""
+    if group.rank != group.signals.round.source:
+        return receive(group, allocate)
+    if group.size > 1:
+        send(group, state)
+    return state
+
+
+def send(group: Group, state: dict[str, Any]) -> None:
+    route = Route.of_round(group)
+    skeleton, tensors = packing.pack(state, inline_bytes=_INLINE_BYTES)
+    route.carry(torch.tensor([len(skeleton)]))
+    route.carry(torch.frombuffer(bytearray(skeleton), dtype=torch.uint8))
+    for tensor in tensors.values():
+        route.carry(tensor.contiguous())
+
+
+def receive(group: Group, allocate: packing.Visit = on_host) -> dict[str, Any]:
+    """`allocate` is given each large tensor's name and a meta tensor, and says where it goes."""
+    route = Route.of_round(group)
+    length = route.carry(torch.zeros(1, dtype=torch.int64))
+    skeleton = route.carry(torch.empty(int(length), dtype=torch.uint8)).numpy().tobytes()
+    return packing.unpack(skeleton, lambda name, like: route.carry(allocate(name, like)))

@@ -1,0 +1,82 @@
+"""The few file operations that a run needs, the same for a path and an s3:// URL."""
+
+import contextlib
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+# A store that does not answer must soon become an error that the status can show.
+_S3_OPTIONS: dict[str, Any] = {
+    "use_listings_cache": False,
+    "config_kwargs": {"connect_timeout": 5, "read_timeout": 60, "retries": {"max_attempts": 1}},
+}
+
+
+class Folder:
+    """A run's folder. Names are relative to it."""
+
+    def __init__(self, location: str) -> None:
+        self.is_remote = location.startswith("s3://")
+        self.location = location.rstrip("/") if self.is_remote else os.path.abspath(location)
+        self.options = _S3_OPTIONS if self.is_remote else {}
+        self._fs = fsspec.filesystem("s3" if self.is_remote else "file", **self.options)
+        if self.is_remote:
+            self._fs.retries = 1
+
+    def url(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return bytes(self._fs.cat_file(self.url(name)))
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, data: bytes) -> None:
+        """Durable when it returns, and never seen in part."""
+        if self.is_remote:
+            self._fs.pipe_file(self.url(name), data)
+            return
+        path = Path(self.url(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            with draft.open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self.sync(path.parent)
+
+    def sync(self, directory: Path) -> None:
+        if not self.is_remote:
+            descriptor = os.open(directory, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # some network file systems cannot
+                os.fsync(descriptor)
+            os.close(descriptor)
+
+    def names(self, directory: str = "") -> list[str]:
+        try:
+            paths = self._fs.ls(self.url(directory), detail=False)
+        except FileNotFoundError:
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def exists(self, name: str) -> bool:
+        return bool(self._fs.exists(self.url(name)))
+
+    def remove(self, name: str) -> None:
+        """By listing, since `rm` would take brackets and stars in a user's path for a pattern."""
+        with contextlib.suppress(FileNotFoundError):
+            if not self.is_remote and os.path.isdir(self.url(name)):
+                for child in self.names(name):
+                    self.remove(f"{name}/{child}")
+                os.rmdir(self.url(name))
+                return
+            for path in self._fs.find(self.url(name)):
+                self._fs.rm_file(path)

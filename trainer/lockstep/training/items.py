@@ -1,0 +1,127 @@
+"""The built-in loop's items of state, where loading one takes more than `load_state_dict`.
+
+A job that resumes a run may have other settings than the one that saved it. The new ones win.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lockstep.errors import BadInput
+from lockstep.state.registry import Named
+from lockstep.training.learner import Learner
+
+
+class Settings:
+    """The settings under which the state was saved. It is loaded first, and the others ask it."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self.groups = [_settings_of(group) for group in learner.optimizer.param_groups]
+        self.saved = self.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer, train = self._learner.optimizer, self._learner.train
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        return {
+            "optimizer": [type(optimizer).__name__, *sizes],
+            "groups": self.groups,
+            "schedule": train.schedule.to_json(),
+            "precision": train.precision,
+            "samples": self._learner.plan.samples,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved["samples"] != (samples := self._learner.plan.samples):
+            raise BadInput(
+                f"the training data have {samples} samples here, and had"
+                f" {saved['samples']} when the run began: restore them, or use a new folder"
+            )
+        self.saved = saved
+
+    def changed(self, name: str) -> bool:
+        return bool(self.saved[name] != self.state_dict()[name])
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, str]:
+    plain = (bool, int, float, str, list, tuple)
+    chosen = {key: v for key, v in group.items() if key != "params" and isinstance(v, plain)}
+    return {key: json.dumps(value, default=str) for key, value in chosen.items()}
+
+
+class Model:
+    """The model's weights and buffers."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._model.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        try:
+            self._model.load_state_dict(saved)
+        except RuntimeError as error:
+            cure = "restore the recipe's code, or use a new folder"
+            raise BadInput(f"the saved state does not fit the model; {cure}\n{error}") from None
+
+
+class Optimizer:
+    """The optimizer's state. Another kind of optimizer starts afresh."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
+        self._optimizer, self._settings = optimizer, settings
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        optimizer, settings = self._optimizer, self._settings
+        optimizer.state.clear()  # first, or the device would hold the old moments beside the new
+        if settings.changed("optimizer"):
+            return
+        new_schedule = settings.changed("schedule")
+        groups = zip(saved["param_groups"], settings.groups, settings.saved["groups"], strict=True)
+        for group, now, then in groups:
+            for key, value in now.items():
+                if value != then.get(key) or (key == "lr" and new_schedule):
+                    group[key] = json.loads(value)
+        optimizer.load_state_dict(saved)
+        # Tensors travel contiguously, and fused kernels need them laid out like their parameter.
+        for parameter, moments in optimizer.state.items():
+            for key, moment in moments.items():
+                alike = isinstance(moment, torch.Tensor) and moment.shape == parameter.shape
+                if alike and moment.stride() != parameter.stride():
+                    moments[key] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+
+
+class RecipeState(Named):
+    """The objects in `Recipe.state`."""
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if missing := self._items.keys() - saved.keys():
+            raise BadInput(
+                f"the checkpoint has no Recipe.state[{min(missing)!r}]: use a new folder"
+            )
+        super().load_state_dict(saved)
+
+
+class Counters:
+    """The step, the last metrics and the loss scale. Checkpoints call the metrics "figures"."""
+
+    def __init__(self, learner: Learner, settings: Settings) -> None:
+        self._learner, self._settings = learner, settings
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = dataclasses.asdict(self._learner.counters)
+        saved["figures"] = saved.pop("metrics")
+        return saved
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        counters, saved = self._learner.counters, dict(saved)
+        vars(counters).update(metrics=saved.pop("figures"), **saved)
+        if self._settings.changed("precision"):
+            counters.reset_loss_scale(self._learner.train.precision)

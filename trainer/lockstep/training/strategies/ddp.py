@@ -1,0 +1,54 @@
+"""Data parallelism: all ranks apply the same summed gradients at every step."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.collectives.group import Group
+from lockstep.collectives.place import guard_collectives
+from lockstep.nn.sync_batch_norm import SyncBatchNorm
+from lockstep.state.layouts import Sharded
+from lockstep.training.learner import Learner
+from lockstep.training.strategies.reducer import Reducer
+from lockstep.training.strategies.sharded_head import ShardedHeads
+from lockstep.training.strategies.strategy import Strategy
+
+
+class Ddp(Strategy):
+    """The model may hold layers that span ranks: synchronised batch norm, and sharded heads."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__(learner)
+        self._norms = [m for m in learner.model.modules() if isinstance(m, SyncBatchNorm)]
+        self._heads = ShardedHeads(learner.recipe, learner.optimizer)
+        self.every_rank_evaluates = bool(self._heads)
+        self.every_rank_trains = bool(self._norms or self._heads)
+        if self._heads:
+            self.layout = Sharded(self._heads)
+
+    def begin_round(self, group: Group) -> None:
+        learner, self._group = self._learner, group
+        # A model's own collectives must not be overtaken by a bucket's on some ranks only.
+        overlap = learner.train.strategy.reduction != "blocking" and not self.every_rank_trains
+        guard_collectives(group.waiting)
+        sharded = set(self._heads.weights)
+        self.reducer = Reducer(
+            [p for p in learner.parameters if p not in sharded],
+            learner.buffers,
+            group,
+            overlap=overlap,
+            shards=[p for p in learner.parameters if p in sharded],
+        )
+
+    def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:
+        for norm in self._norms:
+            norm.stand_in = is_stand_in
+        return super().model_for(is_stand_in=is_stand_in)
+
+    def on_one_rank(self, function: str) -> contextlib.AbstractContextManager[object]:
+        return self._heads.off_limits(function)
+
+    def exported_weights(self, is_writer: bool) -> dict[str, Any]:
+        if not self._heads:
+            return super().exported_weights(is_writer)
+        return self._heads.gather_weights(self._learner.exported_model, self._group)

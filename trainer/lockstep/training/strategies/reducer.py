@@ -1,0 +1,289 @@
+"""Sums the gradients over ranks, and with them everything else that a step must agree on.
+
+The buckets never change, so the order of summation depends on the world size alone. The last one
+has a tail that carries the metrics, the wishes to pause or save, which parameters were used, the
+norm of sharded gradients, and rank 0's buffers. So a step has no collective beyond its buckets, and
+waits for the device once.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lockstep.collectives import waits
+from lockstep.collectives.exchange import Exchange
+from lockstep.collectives.group import Group
+from lockstep.errors import BadInput, Interrupted
+from lockstep.protocol.heartbeat import Activity
+from lockstep.training.buffers import Buffers
+from lockstep.training.objective import MAX_METRICS
+from lockstep.training.strategies.overlap import reached_parameters
+from lockstep.training.sums import MetricSums, means
+
+BUCKET_BYTES = 25 * 1024 * 1024
+_NEW_NAMES = MAX_METRICS + 3  # that flag's place in the tail
+
+
+class Gate(NamedTuple):
+    """Lets an update be queued on the GPU before the host knows how the collectives ended."""
+
+    reached: torch.cuda.Event
+    """The collectives have ended, and the veto is about to be computed."""
+    veto: Tensor
+    """The update must do nothing unless this is 0."""
+
+
+QueueUpdate = Callable[[Tensor, Gate | None], None]
+"""Takes the gradient norm, which the GPU is still computing. Without a gate it changes nothing."""
+
+
+class Reduced(NamedTuple):
+    """What a step's collectives gave."""
+
+    gradients: list[Tensor]
+    gradient_norm: float
+    metrics: dict[str, float]
+    buffers: Tensor | None
+    pause: bool
+    save: bool
+    vetoed: bool
+
+
+class _Bucket:
+    """New for each round: an aborted collective may write to the old memory at any time."""
+
+    def __init__(self, parameters: list[nn.Parameter], device: torch.device, tail: int = 0) -> None:
+        self.parameters = parameters
+        length = sum(parameter.numel() for parameter in parameters)
+        dtype = parameters[0].dtype if parameters else torch.float32
+        self.flat = torch.zeros(length + tail, dtype=dtype, device=device)
+        self.gradients, self.tail = self.flat[:length], self.flat[length:]
+        pieces = self.gradients.split([parameter.numel() for parameter in parameters] or [0])
+        self.views = [
+            piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for piece, p in zip(pieces, parameters, strict=False)
+        ]
+        self.missing = len(parameters)
+
+    def fill(self) -> None:
+        targets, sources = [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if (gradient := parameter.grad) is None:
+                view.zero_()
+            else:
+                targets.append(view)
+                sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                parameter.grad = view
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+
+def _sort_into_buckets(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """Last layers first, as their gradients appear. The last bucket is float32, for the tail."""
+    buckets: list[list[nn.Parameter]] = [[]]
+    size = 0
+    for parameter in reversed(parameters):
+        if buckets[-1] and (size >= BUCKET_BYTES or parameter.dtype != buckets[-1][0].dtype):
+            buckets.append([])
+            size = 0
+        buckets[-1].append(parameter)
+        size += parameter.nbytes
+    return [*buckets, []] if buckets[-1] and buckets[-1][0].dtype != torch.float32 else buckets
+
+
+class Reducer:
+    """The gradient buckets of one round, and the collectives that sum them."""
+
+    def __init__(
+        self,
+        parameters: list[nn.Parameter],
+        buffers: Buffers,
+        group: Group,
+        *,
+        overlap: bool,
+        shards: Sequence[nn.Parameter] = (),
+    ) -> None:
+        """The gradients of `shards` stay on their rank, and only count towards the norm."""
+        self._shards = shards
+        self._group, self._parameters, self._buffers = group, parameters, buffers
+        self._alone = group.size == 1
+        shared = [] if self._alone else parameters
+        sizes = [
+            MAX_METRICS + 1,
+            3 + MAX_METRICS + len(shared),
+            0 if self._alone else buffers.length,
+        ]
+        *early, last = _sort_into_buckets(shared)
+        self._buckets = [_Bucket(members, group.device) for members in early]
+        self._buckets.append(_Bucket(last, group.device, tail=sum(sizes)))
+        last_flat = self._buckets[-1].flat
+        direct = not self._alone and Exchange.pays_off(last_flat, group)
+        self._exchange = Exchange(last_flat, group) if direct else None
+        self._sums, self._flags, self._shared_buffers = self._buckets[-1].tail.split(sizes)
+        self._readable = self._buckets[-1].tail[: sizes[0] + sizes[1]]
+        if group.on_gpu:
+            self._on_host = torch.empty(len(self._readable) + 2, pin_memory=True)
+            self._reached, self._downloaded = torch.cuda.Event(), torch.cuda.Event()
+        self._zero = torch.zeros((), dtype=torch.float64, device=group.device)
+        self._names: list[str] = []
+        self._works: list[dist.Work] = []
+        self._armed = self._all_were_used = False
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, index))
+            for index, bucket in enumerate(self._buckets[:-1] if overlap else [])
+            for parameter in bucket.parameters
+        ]
+
+    @property
+    def has_exact_norm(self) -> bool:
+        """Whether the norm that `queue_update` is given covers all gradients."""
+        return not self._shards
+
+    @property
+    def overlapped_bucket_bytes(self) -> int | None:
+        return BUCKET_BYTES if self._hooks else None
+
+    def arm(self, loss: Tensor) -> None:
+        """The next backward pass is the step's last, so full buckets may leave during it."""
+        self._armed = True
+        if self._exchange:
+            self._exchange.listen()
+        # Buckets leave in order, so one that waits for an unused parameter would hold up the rest.
+        reached = reached_parameters(loss) if self._hooks and not self._all_were_used else None
+        for bucket in self._buckets:
+            unused = 0 if reached is None else sum(p not in reached for p in bucket.parameters)
+            bucket.missing = len(bucket.parameters) - unused
+
+    def _arrived(self, index: int, parameter: Tensor) -> None:
+        if not self._armed:
+            return
+        self._buckets[index].missing -= 1
+        if self._buckets[index].missing < 0:
+            raise BadInput(
+                "a parameter got its gradient twice in one backward pass, as under reentrant"
+                " checkpointing: set spec.train.strategy.reduction to blocking"
+            )
+        while len(self._works) < len(self._buckets) - 1:
+            if self._buckets[len(self._works)].missing:
+                return
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        bucket = self._buckets[len(self._works)]
+        bucket.fill()
+        self._works.append(self._all_reduce(bucket.flat))
+
+    def _all_reduce(self, flat: Tensor) -> dist.Work:
+        self._group.signals.check()
+        work: dist.Work = dist.all_reduce(flat, async_op=True)
+        return work
+
+    def finish(
+        self,
+        totals: MetricSums,
+        *,
+        save: bool,
+        meanwhile: Callable[[], None],
+        queue_update: QueueUpdate,
+    ) -> Reduced:
+        """Returns only if every collective has ended before the round was aborted."""
+        self._armed = False
+        self._all_were_used = all(p.grad is not None for p in self._parameters)
+        own = [p.grad for p in self._shards if p.grad is not None]
+        if self._shards:
+            self._sums[MAX_METRICS:] = self._norm(own).square()
+        self._write_tail(totals, save)
+        with self._group.waiting():
+            while len(self._works) < len(self._buckets) - bool(self._exchange or self._alone):
+                self._launch_next()
+            if self._exchange:
+                self._buckets[-1].fill()
+                self._exchange.send()
+        meanwhile()
+        with self._group.waiting():
+            if self._exchange:
+                self._exchange.finish()
+            works, self._works = self._works, []
+            waits.wait(*works)
+            if self._alone:
+                gradients = [p.grad for p in self._parameters if p.grad is not None]
+            else:
+                gradients = [bucket.gradients for bucket in self._buckets if bucket.parameters]
+        with self._group.heartbeat.during(Activity.WAITING_FOR_PEERS):
+            *tail, norm = self._read(self._norm(gradients), queue_update)
+        sums = tail[:MAX_METRICS]
+        own_squares, pause, saving, new_names, *rest = tail[MAX_METRICS:]
+        self._set_gradients(used=rest[MAX_METRICS:])
+        if new_names:
+            metrics = means(self._group.gather(totals.to_host()))
+            self._names = list(dict.fromkeys([*metrics, *self._names]))[:MAX_METRICS]
+        else:
+            metrics = {name: sums[i] / rest[i] for i, name in enumerate(self._names) if rest[i]}
+        buffers = None if self._alone else self._shared_buffers
+        norm = math.hypot(norm, math.sqrt(own_squares))
+        flags = bool(pause), bool(saving), bool(new_names)
+        return Reduced([*gradients, *own], norm, metrics, buffers, *flags)
+
+    def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
+        """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
+        if not self._group.on_gpu:
+            return torch.cat([self._readable, norm]).tolist()
+        self._reached.record()
+        aborted = self._group.aborted_on_device()
+        self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
+        self._downloaded.record()
+        # New names need another collective, which may fail. Only the tail can tell whether
+        # another rank used a parameter that this one did not.
+        gate = Gate(self._reached, aborted + self._readable[_NEW_NAMES])
+        queue_update(norm, gate if self._all_were_used else None)
+        self._downloaded.synchronize()
+        # The GPU's verdict counts, not a later abort: it may have made the update already.
+        *values, was_aborted = self._on_host.tolist()
+        if was_aborted:
+            raise Interrupted
+        return values
+
+    def _write_tail(self, totals: MetricSums, save: bool) -> None:
+        if self._names:
+            sums = [totals.sums.get(name, self._zero) for name in self._names]
+            self._sums[: len(sums)] = torch.stack(sums)
+        weights = [totals.weights.get(name, 0) for name in self._names]
+        flags = [
+            self._group.signals.paused,
+            save,
+            any(name not in self._names for name in totals.sums),
+            *weights,
+            *[0] * (MAX_METRICS - len(weights)),
+            *(p.grad is not None for bucket in self._buckets for p in bucket.parameters),
+        ]
+        self._flags.copy_(torch.tensor(flags, dtype=torch.float32), non_blocking=True)
+        if self._shared_buffers.numel():
+            if self._group.rank == 0:
+                self._buffers.encode(self._shared_buffers)
+            else:
+                self._shared_buffers.zero_()
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        norms = torch._foreach_norm(dense) if dense else [self._zero]
+        norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+        return norm.float().view(1)
+
+    def _set_gradients(self, used: list[float]) -> None:
+        """A parameter that no rank used has no gradient, so the optimizer leaves it alone."""
+        counts = iter(used)
+        for bucket in self._buckets:
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                if next(counts) and parameter.grad is None:
+                    parameter.grad = view
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for parameter in (*self._parameters, *self._shards):
+            parameter.grad = None

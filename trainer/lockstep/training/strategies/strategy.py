@@ -1,0 +1,85 @@
+"""What the loop asks of a strategy."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.collectives.group import Group
+from lockstep.state.layouts import Layout, Replicated
+from lockstep.training.learner import Learner
+from lockstep.training.strategies.overlap import compile_in_buckets
+from lockstep.training.strategies.reducer import Reduced, Reducer
+from lockstep.training.sums import MetricSums
+
+
+class Agreed(NamedTuple):
+    """What all ranks know after a step."""
+
+    metrics: dict[str, float]
+    pause: bool = False
+    save: bool = False
+
+
+class Strategy:
+    """Owns the backward pass and all synchronisation. It is an item of the state as well."""
+
+    layout: Layout = Replicated()
+    """Of the model, the optimizer and the rest of the learner."""
+    every_rank_trains = False
+    """Whether the model calls collectives, so a rank with no samples needs a stand-in batch."""
+    every_rank_evaluates = False
+    """The same in an evaluation."""
+    reducer: Reducer
+    _group: Group
+    _loss_weight = 1.0
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._compiled: dict[int | None, Callable[..., Any]] = {}
+
+    def begin_round(self, group: Group) -> None:
+        """Sets `reducer`."""
+        raise NotImplementedError
+
+    def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:
+        """What to call for the next forward pass."""
+        model, size = self._learner.model, self.reducer.overlapped_bucket_bytes
+        if not self._learner.train.compile:
+            return model
+        if size not in self._compiled:
+            self._compiled[size] = compile_in_buckets(model, size) if size else torch.compile(model)
+        return self._compiled[size]
+
+    def backward(self, loss: Tensor, share: float, *, is_last: bool) -> None:
+        """`share` is this pass's part of the global batch."""
+        if is_last:
+            self.reducer.arm(loss)
+        weight = share * self._loss_weight * self._learner.counters.loss_scale
+        torch.autograd.backward(loss * weight)
+
+    def after_update(
+        self, step: int, reduced: Reduced, totals: MetricSums, wants_save: bool
+    ) -> Agreed:
+        """After the optimizer's step and before `on_step`. All ranks pause or save, or none."""
+        return Agreed(reduced.metrics, reduced.pause, reduced.save)
+
+    def one_model(self) -> contextlib.AbstractContextManager[object]:
+        """In here the exported model is the same on all ranks."""
+        return contextlib.nullcontext()
+
+    def on_one_rank(self, function: str) -> contextlib.AbstractContextManager[object]:
+        """Around a function of the recipe that only one rank runs."""
+        return contextlib.nullcontext()
+
+    def exported_weights(self, is_writer: bool) -> dict[str, Any]:
+        """All ranks call this. The unsharded weights on the writing rank; of no use elsewhere."""
+        return self._learner.exported_model.state_dict() if is_writer else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        pass
