@@ -180,5 +180,5 @@ def test_survivors_keep_their_ranks(had, expected):
 
 
 def test_a_state_in_shared_memory_is_waited_for():
-    order = order_for(worker(6, state="building"), worker(5), waited=999)
-    assert order.round is None
+    for step in (5, 6):
+        assert order_for(worker(step, state="building"), worker(5), waited=999).round is None

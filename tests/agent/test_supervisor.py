@@ -132,3 +132,15 @@ def test_nccl_is_not_aborted_while_a_worker_is_out_of_reach():
     one = InRound(1)
     one.rank.obey(Order(all_present=False))
     assert one.commands == ["abort", "handOver"]
+
+
+def test_a_snapshot_that_keeps_killing_its_reader_is_given_up():
+    one = InRound(recovery="handover")
+    one.rank.obey(Order())
+    one.rank.hear(HandedOver(version=VERSION))
+    for _ in range(4):
+        one.rank.exited(137, out_of_memory=True, stack="")
+        one.rank.incidents.uncounted.clear()
+        one.after(60)
+    starts = [call.kwargs["from_snapshot"] for call in one.process.start.call_args_list[1:]]
+    assert (starts, one.rank.status().version) == ([True, True, True, False], None)

@@ -153,3 +153,10 @@ def test_a_sharded_state_resumes_from_its_checkpoint(with_faults, uninterrupted,
     run = with_faults(planned, **fields)
     assert same_bits(run.weights(), uninterrupted(**fields).weights())
     assert "resuming from the checkpoint" in run.log and run.status["failures"] == 2
+
+
+def test_a_rank_that_cannot_abort_still_saves_when_the_job_fails(start, faults):
+    planned = [fault(1, "forward", "block abort", 0), fault(3, "forward", "exit", 1, code=42)]
+    spec = gpu_spec() | {"fatalExitCodes": [42]}
+    run = start(spec, env=machine.environment() | chaos.arm(faults, planned)).finish(1)
+    assert list(run.output.glob("checkpoints/step-000000003*/manifest.json"))

@@ -106,7 +106,7 @@ class Saboteur:
         self._log("commits")
 
     def state_dict(self):
-        if _inside("freeze"):
+        if _inside("read_committed"):
             self.reach("handing over")
         elif _inside("save"):
             self.reach("saving")

@@ -78,3 +78,10 @@ def test_a_hand_over_that_fails_falls_back_to_the_checkpoint(start, tmp_path):
     assert same_bits(run.weights(), uninterrupted.finish().weights())
     recovery = run.status["lastRecovery"]
     assert (recovery["way"], recovery["step"], recovery["stepsLost"]) == ("checkpoint", 10, 3)
+
+
+def test_a_job_that_fails_during_a_hand_over_still_saves_its_last_step(start, tmp_path):
+    faults = [fault("forward", "kill", 1), fault("receiving", "exit", 1, step=0, code=42)]
+    job = spec(recovery="handover", checkpoint={"everySteps": 100}) | {"fatalExitCodes": [42]}
+    run = start(job, env=chaos.arm(tmp_path / "faults", faults)).finish(1)
+    assert list(run.output.glob("checkpoints/step-000000013*/manifest.json"))

@@ -50,7 +50,9 @@ def test_all_three_layouts_in_one_state_load_at_another_size(ranks):
         registry.load(registry.join(shares[0].common, place, lambda r, _=None: shares[r].own))
         expected = [[1, 1], list(place.rows_of(7)), [rank % 3]]
         assert [item.tensor.tolist() for item in items] == expected
-        assert not registry.can_restore_others() and not registry.freeze(pytest.fail)
+        assert not registry.can_restore_others() and not registry.read_committed(
+            pytest.fail, freeze=True
+        )
 
 
 def with_batch_norm():
@@ -69,12 +71,14 @@ def test_a_hand_over_has_the_buffers_of_the_last_commit():
     model(torch.randn(4, 3))
     model[0].running_var = torch.zeros(3)
     with tempfile.TemporaryFile() as file:
-        assert registry.freeze(lambda state: snapshot.write(file, state, lambda: None))
+        assert registry.read_committed(lambda s: snapshot.write(file, s, lambda: None), freeze=True)
         assert same_bits(packing.tensors_of(snapshot.read(file, on_host)), committed)
 
 
 def frozen_in_background(registry, copies):
-    thread = threading.Thread(target=registry.freeze, args=[copies.append], daemon=True)
+    thread = threading.Thread(
+        target=lambda: registry.read_committed(copies.append, freeze=True), daemon=True
+    )
     thread.start()
     return thread
 
@@ -95,7 +99,7 @@ def test_a_commit_that_failed_half_way_is_not_handed_over():
     _, registry = with_batch_norm()
     with pytest.raises(ValueError), registry.commit():
         raise ValueError
-    assert not registry.freeze(pytest.fail)
+    assert not registry.read_committed(pytest.fail, freeze=True)
 
 
 @pytest.mark.parametrize("reached", [False, True])
@@ -110,3 +114,16 @@ def test_a_hand_over_waits_for_a_queued_update_only_if_the_gpu_has_reached_it(re
         registry.cancel_queued()
         thread.join()
         assert copies
+
+
+def test_per_rank_items_that_are_now_replicated_take_the_writers_values():
+    def with_layout(layout, value):
+        registry = Registry(CPU, {}, mock.Mock())
+        registry.add("model", Item(torch.tensor(value)), layout)
+        return registry
+
+    shares = [with_layout(PerRank(), r).split(Place(r, 2), is_writer=r == 0) for r in range(2)]
+    joined = with_layout(Replicated(), 9).join(
+        shares[0].common, Place(1, 2), lambda r: shares[r].own
+    )
+    assert joined["model"]["tensor"] == 0

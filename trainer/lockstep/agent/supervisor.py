@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 _LAST_CHANCE_SECONDS = {False: 0.5, True: 5}  # by whether it is on a GPU
 _MAX_BACK_OFF_SECONDS = 30
 _EXIT_SECONDS = 5
+_SNAPSHOT_TRIES = 3
 
 
 class State(enum.Enum):
@@ -106,6 +107,7 @@ class RankSupervisor:
         self._snapshot: StateVersion | None = None
         self._hang: str | None = None
         self._stop_by: float | None = None
+        self._stops_once_ready = False
         self._running_at = self._step_at = 0.0
         self._failed_builds = 0
         self.rank = self._worker[0] * job.processes + self._index
@@ -156,6 +158,12 @@ class RankSupervisor:
         self._break_off_if_allowed()
 
     def stop(self, *, save: bool) -> None:
+        is_writer = self._status.last_wrote == self._status.round
+        in_transit = self._snapshot or self.state is State.HANDING_OVER
+        is_failing = self.state is State.BACKING_OFF
+        self._stops_once_ready = bool(save and is_writer and in_transit and not is_failing)
+        if self._stops_once_ready:
+            return  # its next process writes the last checkpoint
         self._stop_by = self._clock() + _EXIT_SECONDS
         if self.state is State.BACKING_OFF:
             self._enter(State.STOPPED)
@@ -175,8 +183,7 @@ class RankSupervisor:
 
     def _hand_over(self) -> None:
         if self._stop_by is not None:
-            self._kill()
-            return
+            return  # it saves from a second thread, and is killed if it does not exit
         is_planned = self._part is not None and self._part.planned_end and not self._hang
         self._enter(State.HANDING_OVER)
         self._process.send(Command(verb="saveAndHandOver" if is_planned else "handOver"))
@@ -221,6 +228,8 @@ class RankSupervisor:
             self._snapshot = None
             self._process.drop_snapshot()
         self._enter(State.READY)
+        if self._stops_once_ready:
+            self.stop(save=True)
 
     # From the process.
 
@@ -284,6 +293,8 @@ class RankSupervisor:
         if self.state is not State.EXITING and self._stop_by is None:
             reason, message = cause_of_death(code, out_of_memory=out_of_memory)
             self._record(reason, f"{stack}\n{message}", code)
+        if self._failed_builds >= _SNAPSHOT_TRIES:
+            self._snapshot = None  # loading it may be what kills the process
         status, self._part, self._hang = self._status, None, None
         status.version, status.needs_checkpoint = self._snapshot, False
         status.join_number += 1
@@ -293,6 +304,8 @@ class RankSupervisor:
         if self._snapshot is None:
             self._process.drop_snapshot()  # it may have died half way through one
         self._enter(State.BACKING_OFF if self._stop_by is None else State.STOPPED)
+        if self._stops_once_ready and (self._failed_builds or not self._snapshot):
+            self.stop(save=False)
         self._start_if_due()
 
     def _record(self, reason: str, message: str, exit_code: int | None) -> None:

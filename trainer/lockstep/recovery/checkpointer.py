@@ -1,6 +1,8 @@
 """A rank's part in checkpoints: the writer saves what is common, and each rank what is its own."""
 
+import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +48,9 @@ class Checkpointer:
         self._retired: list[Writer] = []
         self._parts: PartWriter | None = None
         self._wrote_in = self._saved_step = 0
-        self._inherited_save: float | None = None
+        self._closed_parts: PartWriter | None = None
+        self._inherited: tuple[float, int, int] | None = None
+        self._exit_lock = threading.Lock()
         self._began, self._has_offer = 0.0, True
 
     def enter(self, group: Group) -> None:
@@ -59,9 +63,9 @@ class Checkpointer:
             self.writer = None
         if appointed and not self.writer:
             self.writer = Writer(self._location, self._job, self._author, self._tell)
-            if self._inherited_save is not None:
-                self.writer.last_save = self._inherited_save
-        self._wrote_in, self._inherited_save = round.number * appointed, None
+            if self._inherited:
+                self.writer.last_save = self._inherited[0]
+        self._wrote_in, self._inherited = round.number * appointed, None
 
     @property
     def _author(self) -> Author:
@@ -164,23 +168,33 @@ class Checkpointer:
     def leave(self) -> None:
         if self._parts:
             self._parts.close()
-            self._parts = None
+            self._parts, self._closed_parts = None, self._parts
 
     def is_writing(self) -> bool:
-        return any(writer.busy for writer in (*self._retired, self.writer) if writer)
+        writers = (*self._retired, self.writer, self._parts, self._closed_parts)
+        return any(writer.busy for writer in writers if writer)
 
-    def last_save(self) -> float | None:
-        """For the next process, or frequent hand-overs would put every checkpoint off."""
+    def for_successor(self) -> tuple[float, int, int] | None:
+        """The last save, or frequent hand-overs would put checkpoints off; and the term."""
         if not self.writer:
-            return None
-        return -float("inf") if self.writer.has_unwritten_checkpoint else self.writer.last_save
+            return self._inherited
+        last_save = -math.inf if self.writer.has_unwritten_checkpoint else self.writer.last_save
+        return last_save, self.writer.author.generation, self.writer.author.round
 
-    def inherit(self, last_save: float | None) -> None:
-        self._inherited_save = last_save
+    def inherit(self, from_predecessor: tuple[float, int, int] | None) -> None:
+        self._inherited = from_predecessor
 
-    def close(self, step_to_save: int | None) -> None:
-        if self.writer and step_to_save is not None:
-            self.writer.save(step_to_save, self._registry.export())
+    def save_before_exit(self, step: int, state: dict[str, Any]) -> None:
+        """By the last writer, or by the process that it handed over to. From any thread."""
+        with self._exit_lock:
+            if self._inherited and not self.writer:
+                author = Author(self._job.uid, *self._inherited[1:])
+                self.writer = Writer(self._location, self._job, author, self._tell)
+                self.writer.begin(step, ranks=None)
+            if self.writer:
+                self.writer.save(step, state)
+
+    def close(self) -> None:
         for retired in self._retired:
             retired.wait()
         if self.writer:

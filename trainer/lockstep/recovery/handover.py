@@ -13,6 +13,8 @@ from lockstep.state.registry import Registry
 
 # After a fault, what is being written to storage gets this long. The next process does the rest.
 _WRITE_SECONDS = 0.5
+# A leaving worker's checkpoint gets most of its grace period.
+_PLANNED_WRITE_SECONDS = 100
 
 
 class Handover:
@@ -29,21 +31,26 @@ class Handover:
         self._registry, self._checkpointer, self._memory = registry, checkpointer, memory
         self._heartbeat, self._version = heartbeat, version
 
-    def save(self, finishes_writes: bool) -> StateVersion | None:
+    def save(self, is_planned: bool) -> StateVersion | None:
         """On a thread of its own, whatever the training thread is doing. It commits no more."""
-        if not self._registry.freeze(lambda state: self._write(state, finishes_writes)):
-            return None
-        return self._version()
+        until = time.monotonic() + (_PLANNED_WRITE_SECONDS if is_planned else _WRITE_SECONDS)
 
-    def _write(self, state: dict[str, Any], finishes_writes: bool) -> None:
+        def write(state: dict[str, Any]) -> None:
+            self._await_storage(until)
+            if version := self._version():
+                extra = {"version": tuple(version), "writer": self._checkpointer.for_successor()}
+                snapshot.write(self._memory, state | extra, self._beat)
+
+        if self._registry.read_committed(write, freeze=True):
+            return self._version()
+        self._await_storage(until)  # then that checkpoint is all there is
+        return None
+
+    def _await_storage(self, until: float) -> None:
         self._beat()
-        until = time.monotonic() + _WRITE_SECONDS
-        while self._checkpointer.is_writing() and (finishes_writes or time.monotonic() < until):
+        while self._checkpointer.is_writing() and time.monotonic() < until:
             time.sleep(0.002)
             self._beat()
-        if version := self._version():
-            extra = {"version": tuple(version), "lastSave": self._checkpointer.last_save()}
-            snapshot.write(self._memory, state | extra, self._beat)
 
     def _beat(self) -> None:
         self._heartbeat.copied_at = time.monotonic()
@@ -51,7 +58,7 @@ class Handover:
     def load(self) -> StateVersion:
         saved = snapshot.read(self._memory, self._registry.receiving_in_place())
         self._registry.load(saved)
-        self._checkpointer.inherit(saved["lastSave"])
+        self._checkpointer.inherit(saved["writer"])
         version = StateVersion(*saved["version"])
         self._heartbeat.step = version.step
         return version

@@ -25,6 +25,9 @@ from lockstep.protocol.messages import (
     Verb,
 )
 
+# The training thread gets this long to come out of its round and save by itself.
+_OWN_SAVE_SECONDS = 1
+
 
 class AgentLink:
     """Listens on a thread of its own, so that a command arrives whatever training is doing."""
@@ -36,6 +39,7 @@ class AgentLink:
         self._current: RoundSignals | None = None
         self.save_at_exit = False
         self.on_handover: Callable[[bool], StateVersion | None] = lambda _: None
+        self.on_last_save: Callable[[], None] = lambda: None
         threading.Thread(target=self._listen, name="agent-link", daemon=True).start()
 
     def send(self, message: AnyMessage) -> None:
@@ -76,15 +80,17 @@ class AgentLink:
         if verb in ("stop", "saveAndStop"):
             self.save_at_exit = verb == "saveAndStop"
             self._rounds.put(None)
+            if self.save_at_exit:
+                threading.Timer(_OWN_SAVE_SECONDS, self.on_last_save).start()
         elif verb == "discard":
             self.send(HandedOver())
         elif verb in ("handOver", "saveAndHandOver"):
             arguments = [verb == "saveAndHandOver"]
             threading.Thread(target=self._hand_over, args=arguments, daemon=True).start()
 
-    def _hand_over(self, finishes_writes: bool) -> None:
+    def _hand_over(self, is_planned: bool) -> None:
         try:
-            self.send(HandedOver(version=self.on_handover(finishes_writes)))
+            self.send(HandedOver(version=self.on_handover(is_planned)))
         except Exception:
             self.send(Raised(reason="Exception", message=traceback.format_exc()))
             self.send(HandedOver())

@@ -11,6 +11,7 @@ import os
 import traceback
 from io import BufferedRandom
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +25,7 @@ from lockstep.recovery.client import ActiveRound, Client
 from lockstep.recovery.handover import Handover
 from lockstep.recovery.link import AgentLink
 from lockstep.recovery.restore import NeedsFreshProcess, Restorer
+from lockstep.state import packing
 from lockstep_api.job import Assignment
 
 
@@ -59,7 +61,7 @@ class Recovery:
     def run(self, *, from_snapshot: bool) -> None:
         if from_snapshot:
             self._restorer.restored_in = self._handover.load()[2:]
-        self._link.on_handover = self._handover.save
+        self._link.on_handover, self._link.on_last_save = self._handover.save, self._save_if_stuck
         join = Join()
         while True:
             self._heartbeat.beat(Activity.IDLE)
@@ -73,8 +75,9 @@ class Recovery:
             except (Exception, Interrupted) as error:
                 join = self._after_error(error, group)
             self._leave(group, join)
-        saves = self._link.save_at_exit and self._version()
-        self._checkpointer.close(self._client.position.step if saves else None)
+        if self._link.save_at_exit and (version := self._version()):
+            self._checkpointer.save_before_exit(version.step, self._registry.export())
+        self._checkpointer.close()
 
     def _take_part(self, group: Group) -> None:
         round, checkpointer = group.signals.round, self._checkpointer
@@ -120,6 +123,19 @@ class Recovery:
             raise error
         self._link.send(Raised(reason="Exception", message=describe(error)))
         return Join(orderly=False)
+
+    def _save_if_stuck(self) -> None:
+        """With no leader, NCCL may not be aborted, and the training thread never gets out."""
+
+        def copy(state: dict[str, Any]) -> None:
+            copies[:] = [(self._version(), packing.map_tensors(state, lambda _, t: t.cpu()))]
+
+        copies: list[tuple[StateVersion | None, dict[str, Any]]] = []
+        is_wanted = self._gpu and self._checkpointer.writer
+        if is_wanted and self._registry.read_committed(copy, freeze=False):
+            ((version, state),) = copies
+            if version:
+                self._checkpointer.save_before_exit(version.step, state)
 
     def _version(self) -> StateVersion | None:
         """The state that this rank can offer to a round."""

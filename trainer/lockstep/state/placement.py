@@ -57,7 +57,8 @@ class Placement:
             if fits and tensor.is_cuda and tensor.is_contiguous() and self._is_copied_into(name):
                 before_overwriting()
                 return tensor
-            device = self._device if name.startswith(_OPTIMIZER) else "cpu"
+            # Unless it is fused, an optimizer keeps its step counts on the host.
+            device = self._device if name.startswith(_OPTIMIZER) and like.dim() else "cpu"
             return torch.empty(like.shape, dtype=like.dtype, device=device)
 
         return allocate

@@ -94,20 +94,22 @@ class Registry:
         tree = {name: item.state_dict() for name, item in self._items.items()}
         return tree | self._placement.describe(tree)
 
-    def freeze(self, copy: Callable[[Tree], None]) -> bool:
-        """From any thread, once the round is aborted: copies the last committed state, and lets
-        nothing be committed afterwards. False if there is none from which a rank could go on."""
+    def read_committed(self, copy: Callable[[Tree], None], *, freeze: bool) -> bool:
+        """From any thread, once the round is aborted: copies the last committed state.
+
+        False if there is none from which a rank could go on. With `freeze`, nothing can be
+        committed afterwards.
+        """
         while self._is_replicated():
-            self._lock.acquire()
-            if not self.is_consistent:
-                break
-            if self._stream.is_quiet():
-                with self._stream.beside_training():
-                    copy(packing.map_tensors(self.export(), self._rollback.committed()))
+            with self._lock:
+                if not self.is_consistent:
+                    break
                 if self._stream.is_quiet():
-                    return True
-            self._lock.release()  # the training thread is about to commit, or to cancel
-            time.sleep(0.01)
+                    with self._stream.beside_training():
+                        copy(packing.map_tensors(self.export(), self._rollback.committed()))
+                    if self._stream.is_quiet():
+                        return not freeze or self._lock.acquire()
+            time.sleep(0.01)  # the training thread is about to commit, or to cancel
         return False
 
     def load(self, saved: Tree) -> None:

@@ -52,7 +52,9 @@ def join(common: Tree, layouts: Mapping[str, Layout], place: Place, read: ReadPa
         return common
     earlier_rank = place.rank % parts["ranks"]
     if "rows" not in parts:
-        return common | read(earlier_rank)
+        # Where every rank must now hold the same, all take the writer's.
+        is_per_rank = any(isinstance(layout, PerRank) for layout in layouts.values())
+        return common | read(earlier_rank) if is_per_rank else common
     if (rows := _rows_of(layouts)) is None:
         raise BadInput(
             "the checkpoint has sharded weights, and the model has none:"

@@ -25,6 +25,8 @@ class CommitStream:
 
     def is_quiet(self) -> bool:
         """Whether the GPU has not begun a change that is queued."""
+        if self._on_gpu:
+            torch.cuda.set_device(self._device)  # or a new thread would open the first GPU too
         return self.gate is None or not self.gate.query()
 
     @contextlib.contextmanager
@@ -32,7 +34,6 @@ class CommitStream:
         if not self._on_gpu:
             yield
             return
-        torch.cuda.set_device(self._device)
         self._stream.wait_event(self._commit)
         with torch.cuda.stream(self._stream):
             yield

@@ -54,6 +54,10 @@ class PartWriter:
         snapshots.clear()
         self._staging.give_back(part)
 
+    @property
+    def busy(self) -> bool:
+        return self._queue.busy
+
     def flush(self) -> Exception | None:
         self._queue.wake()
         self._queue.flush()

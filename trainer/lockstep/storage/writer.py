@@ -42,7 +42,7 @@ class Writer:
     def __init__(
         self, location: str, job: Assignment, author: Author, tell: Callable[[AnyMessage], None]
     ) -> None:
-        self._folder, self._job, self._author, self._tell = Folder(location), job, author, tell
+        self._folder, self._job, self.author, self._tell = Folder(location), job, author, tell
         self._policy = job.train().checkpoint
         self._journal, self._occupancy = Journal(self._folder), Occupancy(self._folder, job.uid)
         self._lock = threading.RLock()
@@ -216,7 +216,7 @@ class Writer:
 
     def _fences(self, first_step: int) -> tuple[Fence, list[Fence]]:
         with self._fence_lock:
-            self._fence = self._fence or fences.put_up(self._folder, self._author, first_step)
+            self._fence = self._fence or fences.put_up(self._folder, self.author, first_step)
         found = fences.read_fences(self._folder) or [self._fence]
         if found[-1].term[0] > self._fence.term[0]:
             raise BadInput(f"another job has taken over {self._folder.location}")

@@ -10,7 +10,7 @@ import enum
 from lockstep.agent.leader import planning
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import Clock
-from lockstep.protocol.messages import Order
+from lockstep.protocol.messages import Order, RankState
 from lockstep_api.ledger import Ledger
 from lockstep_api.roster import WorkerId
 
@@ -35,7 +35,7 @@ class Rounds:
         self._clock, self._durable = clock, durable
         self.phase, self._waiting_since = Phase.NEW, 0.0
         self._round = Order()
-        self._last_started = Order()
+        self._last_started, self._saved_for_leavers = Order(), -1
         self._released: set[WorkerId] = set()
         self.order = Order()
         self.waiting_for = ""
@@ -112,13 +112,22 @@ class Rounds:
         leavers = view.leavers - self._released
         holders = view.ranks_of(view.stayers | leavers)
         best = view.furthest(holders)
+        if any(rank.version and rank.state == RankState.BUILDING for rank in view.ranks.values()):
+            self._waiting_since = self._clock()  # a hand-over must not make an elastic job shrink
         if best and not view.ready_among(furthest := view.at_step(holders, best.step)):
             workers = planning.names({id.worker for id in furthest})
             self.waiting_for = f"{workers} to load the state that was handed over"
             return
-        if leavers and best and (lineup := planning.for_leavers(view, best, durable=self._durable)):
-            self._start(view, lineup, ledger)
-            return
+        if leavers and best:
+            # If the save for them has failed once, a stayer's copy must do.
+            has_tried = self._saved_for_leavers == best.step
+            saves = self._durable and not (
+                has_tried and view.at_step(view.ranks_of(view.stayers), best.step)
+            )
+            if lineup := planning.for_leavers(view, best, durable=saves):
+                self._saved_for_leavers = best.step
+                self._start(view, lineup, ledger)
+                return
         if leavers and (not best or planning.can_spare_leavers(view, best, durable=self._durable)):
             self._released |= leavers
         is_patient = self._clock() - self._waiting_since < PATIENCE_SECONDS

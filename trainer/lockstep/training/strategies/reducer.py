@@ -210,6 +210,9 @@ class Reducer:
                 self._exchange.finish()
             works, self._works = self._works, []
             waits.wait(*works)
+            if not self._names:
+                # Loading a kernel can block beside a waiting one, and would hold up a hand-over.
+                waits.synchronize(self._zero)
             if self._alone:
                 gradients = [p.grad for p in self._parameters if p.grad is not None]
             else:
