@@ -126,5 +126,7 @@ def _incidents(cluster: Cluster, job: Object, status: Status) -> Iterator[Render
         incidents = [e for e in events if e.get("reason") in ("WorkerFailed", "WorkerDisrupted")]
         for event in sorted(incidents, key=lambda e: e["metadata"]["name"])[-_INCIDENTS:]:
             yield Text(printable(f"{event['lastTimestamp']}  {event['message']}"))
+    if status.last_recovery:
+        yield Text(f"\nThe last recovery: {status.last_recovery.line()}")
     if failure := status.last_failure:
         yield Text(f"\nThe last failure: {failure.headline}\n{failure.message}")

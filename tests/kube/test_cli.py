@@ -72,7 +72,10 @@ def test_status_shows_the_failures_and_why_a_job_is_stuck(kube, namespace):
     )
     job.wait_status(reason="Unschedulable")
     job.wait_for(lambda: "WorkerFailed" in str(job.events()), "the Event")
+    recovery = {"way": "handover", "step": 7, "stepsLost": 0, "seconds": 0.2}
+    kube.call("PATCH", f"{job.path}/status", {"status": {"lastRecovery": recovery}})
     text = namespace.lockstep("status", "job").stdout
+    assert "The last recovery: recovered by hand-over at step 7" in text
     assert text.startswith("job: Pending (Unschedulable)") and "\x1b" not in text
     for part in (pod["metadata"]["name"], "1 failure, 0 disruptions", "Z  worker 0", "[red]Value"):
         assert part in text

@@ -13,7 +13,8 @@ from tests.harness.local import same_bits
 def test_a_recipe_that_always_raises_at_step_7_fails_after_its_retries(start, tmp_path, when):
     fault = {"step": 6 + (when == "commit"), "when": when, "how": "raise", "always": True}
     spec = chaos.spec(20, workers=1, ranks=3) | {"backoffLimit": 2, "hangTimeoutSeconds": 60}
-    run = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1)
+    saved = {"step": 6, "when": "forward", "how": "await checkpoint", "saved": 5, "always": True}
+    run = start(spec, env=chaos.arm(tmp_path / "faults", [saved, fault])).finish(1)
 
     status = run.status
     assert (status["reason"], status["failures"]) == ("BackoffLimitExceeded", 3)

@@ -14,8 +14,10 @@ _FASTEST_SECONDS = 1
 
 def _news_in(poll: polling.Poll) -> object:
     """What must reach the status at once. Metrics can wait their turn."""
-    report = poll.report
-    return poll.cut_off, report and (report.phase, report.reason, report.ledger.failures)
+    if (report := poll.report) is None:
+        return poll.cut_off, None
+    counts = report.ledger.failures, report.ledger.recoveries
+    return poll.cut_off, (report.phase, report.reason, counts)
 
 
 def _is_active(record: JobRecord) -> bool:

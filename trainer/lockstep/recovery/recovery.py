@@ -125,7 +125,7 @@ class Recovery:
         return Join(orderly=False)
 
     def _save_if_stuck(self) -> None:
-        """With no leader, NCCL may not be aborted, and the training thread never gets out."""
+        """On a second thread: if NCCL may not be aborted, the training thread never gets out."""
 
         def copy(state: dict[str, Any]) -> None:
             copies[:] = [(self._version(), packing.map_tensors(state, lambda _, t: t.cpu()))]
@@ -139,11 +139,9 @@ class Recovery:
 
     def _version(self) -> StateVersion | None:
         """The state that this rank can offer to a round."""
-        if (
-            restored_in := self._restorer.restored_in
-        ) is None or not self._registry.can_restore_others():
+        restored_in, position = self._restorer.restored_in, self._client.position
+        if restored_in is None or not self._registry.can_restore_others():
             return None
-        position = self._client.position
         return StateVersion(position.step, position.evaluated, *restored_in)
 
     def _describe_gpu(self, round: Round) -> None:
