@@ -9,8 +9,8 @@ def absorb(plan: Plan) -> None:
     """Only this attempt speaks, and it may well have resumed from an earlier step."""
     workers = plan.current_workers()
     ids = {worker.id for worker in workers}
-    final_message = [worker.exit.report for worker in workers if worker.exit and worker.exit.report]
-    for report in (*final_message, plan.facts.report):
+    at_exit = [worker.exit.report for worker in workers if worker.exit and worker.exit.report]
+    for report in (*at_exit, plan.facts.report):
         if not (report and report.progress and report.worker and report.worker in ids):
             continue
         speaker = plan.bookkeeping.speaker

@@ -44,7 +44,7 @@ class Client(Protocol):
     def load_initial_weights(self) -> None:
         """Called when a run starts from its beginning."""
 
-    def take_notices(self) -> list[str]:
+    def notices(self) -> list[str]:
         """What the user should know about the state that was last loaded."""
 
     def train(self, round: ActiveRound) -> None:

@@ -76,7 +76,7 @@ class Restorer:
                 continue
             self._registry.assign(place)
             self._registry.load(saved)
-            for text in self._client.take_notices() if self._checkpointer.writer else ():
+            for text in self._client.notices() if self._checkpointer.writer else ():
                 self._notice(text)
             return True
         return False

@@ -33,7 +33,7 @@ class BuiltInLoop:
     def load_initial_weights(self) -> None:
         self._state.load_initial_weights()
 
-    def take_notices(self) -> list[str]:
+    def notices(self) -> list[str]:
         return self._state.notices()
 
     def train(self, round: ActiveRound) -> None:
