@@ -57,12 +57,10 @@ class Display:
         for notice in notices:
             self.say_once(notice)
         failure = status.last_failure
+        # The job's last line names a failure that ends it.
+        ends_job = status.state == "Failed" or (failure and failure.is_bad_input)
         for event in events:
-            if (
-                event.reason in _INCIDENTS
-                and not status.finished
-                and not (failure and failure.is_bad_input)
-            ):
+            if event.reason in _INCIDENTS and not ends_job:
                 self.say(event.message, "yellow")
             elif event.reason == "Recovered":
                 self.say(event.message)

@@ -100,7 +100,8 @@ def test_torchs_watchdog_does_not_hold_up_the_survivors(with_faults, uninterrupt
 
 
 def test_a_process_whose_abort_blocks_hands_over_the_only_copy(with_faults, uninterrupted, faults):
-    kills = [fault(3, "backward", "kill", rank) for rank in range(1, RANKS)]
+    others = list(range(1, RANKS))  # which are also their faults' numbers
+    kills = [fault(3, "backward", "kill", rank, together=others) for rank in others]
     run = with_faults([fault(1, "forward", "block abort", 0), *kills])
     lost_nothing(run, uninterrupted(), faults, replaced=RANKS)
     assert (run.status["failures"], run.status["lastRecovery"]["way"]) == (1, "handover")

@@ -60,6 +60,9 @@ class Saboteur:
 
     def _strike(self, fault):
         how = fault["how"]
+        # Otherwise the first to strike may end the round before the others get here.
+        while not all((self.folder / f"fired-{n}").exists() for n in fault.get("together", ())):
+            time.sleep(0.001)
         if how == "raise":
             self._log("struck")
             raise ValueError("a planned fault")

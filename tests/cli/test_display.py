@@ -1,0 +1,16 @@
+import io
+
+import pytest
+
+from lockstep_api.ledger import Failure
+from lockstep_api.status import Status
+from lockstep_cli.display import Display
+from lockstep_operator.policy.model import Event
+
+
+@pytest.mark.parametrize(("state", "times"), [("Running", 1), ("Succeeded", 1), ("Failed", 0)])
+def test_a_failure_is_shown_even_if_its_news_comes_with_the_jobs_success(state, times):
+    failure, stream = Failure(worker=0, rank=1, reason="Hang"), io.StringIO()
+    status = Status(state=state, reason="Training", last_failure=failure)
+    Display(stream, workers=1).update(status, [Event("WorkerFailed", failure.headline)], [])
+    assert stream.getvalue().count("worker 0 (rank 1) failed: Hang") == times
