@@ -71,3 +71,12 @@ def live(tmp_path):
         job.driver.interrupt()
         job.driver.interrupt()
         job.thread.join()
+
+
+@pytest.fixture
+def notices(monkeypatch):
+    """What the trainer's code in this process tells the user."""
+    said = []
+    monkeypatch.setattr("lockstep.notices._send", said.append)
+    monkeypatch.setattr("lockstep.notices._said", set())
+    return said

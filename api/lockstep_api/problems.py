@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from lockstep_api.text import printable
+from lockstep_api.text import head, printable
 
 
 def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
@@ -28,7 +28,7 @@ def _field_names(model: type[BaseModel], path: tuple[int | str, ...]) -> list[st
 def _explain(problem: ErrorDetails, model: type[BaseModel] | None) -> str:
     if problem["type"] == "extra_forbidden" and model:
         names = _field_names(model, problem["loc"][:-1])
-        if close := difflib.get_close_matches(str(problem["loc"][-1]), names, n=1):
+        if close := difflib.get_close_matches(str(problem["loc"][-1])[:253], names, n=1):
             return f"unknown field; did you mean {close[0]}?"
         return f"unknown field; the fields here are {', '.join(names)}"
     if problem["type"] == "missing":
@@ -45,6 +45,7 @@ def _explain(problem: ErrorDetails, model: type[BaseModel] | None) -> str:
 def describe(error: ValidationError, model: type[BaseModel] | None, root: str) -> str:
     lines = []
     for problem in error.errors()[:10]:
-        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in problem["loc"])
+        keys = problem["loc"]
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{head(key, 253)}" for key in keys)
         lines.append(f"{root}{path}: {_explain(problem, model)}")
     return printable("\n".join(lines))

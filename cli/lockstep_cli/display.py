@@ -6,6 +6,7 @@ from typing import Self, TextIO
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from lockstep_api.status import Status
@@ -50,8 +51,11 @@ class Display:
             self._said.add(text)
             self.say(text, style)
 
-    def output(self, worker: int, line: str) -> None:
-        self.say(f"[worker {worker}] {line}" if self._label_output else line)
+    def output(self, worker: int, lines: list[str]) -> None:
+        """As one segment: rich takes so long over each line of a `Text` that workers would wait."""
+        label = f"[worker {worker}] " if self._label_output else ""
+        text = printable(label + f"\n{label}".join(lines) + "\n")
+        self._console.print(Segments([Segment(text)]), crop=False)
 
     def update(self, status: Status, events: list[Event], notices: list[str]) -> None:
         for notice in notices:

@@ -1,15 +1,21 @@
 """Reads YAML and JSON the way kubectl does, which in several places is not PyYAML's way."""
 
 import codecs
+import contextlib
 import json
 import re
+import sys
 from typing import Any
 
 import yaml
 
+from lockstep_api.text import head, printable
 from lockstep_cli.errors import UsageError
+from lockstep_cli.yaml_limits import TooLarge, scan
 
-_MAX_VALUES = 200_000
+_MAX_DIGITS = 400  # more than the largest float has
+_TOO_LONG = 10**_MAX_DIGITS
+_MAX_WARNINGS = 10
 _TRUE, _FALSE = (
     "y Y yes Yes YES true True TRUE on On ON",
     "n N no No NO false False FALSE off Off OFF",
@@ -27,6 +33,8 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 def scalar(text: str) -> object:
     if text in _WORDS:
         return _WORDS[text]
+    if len(text) > _MAX_DIGITS:
+        return text  # as kubectl leaves a number that fits none of its types
     digits = text if text.startswith("_") else text.replace("_", "")
     if _OCTAL.fullmatch(digits):
         return int(digits, 8)
@@ -35,7 +43,7 @@ def scalar(text: str) -> object:
     return float(digits) if _FLOAT.fullmatch(digits) else text
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0] and value != "<<":
             return "!plain"
@@ -45,41 +53,56 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("!plain", lambda loader, node: scalar(node.value))
 
 
-def _as_json(document: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """Keys become strings and whole floats integers, as on the way through JSON."""
-    budget = iter(range(_MAX_VALUES))
+    if isinstance(value, dict):
+        named = {k if isinstance(k, str) else json.dumps(k): v for k, v in value.items()}
+        return {key: _as_json(item) for key, item in named.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    if isinstance(value, int) and abs(value) >= _TOO_LONG:
+        raise TooLarge(f"{_MAX_DIGITS} digits in a number")
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+    return int(value) if whole else value
 
-    def convert(value: Any) -> Any:
-        if next(budget, None) is None:
-            raise ValueError(f"it holds more than {_MAX_VALUES} values")
-        if isinstance(value, dict):
-            named = {k if isinstance(k, str) else json.dumps(k): v for k, v in value.items()}
-            return {key: convert(item) for key, item in named.items()}
-        if isinstance(value, list):
-            return [convert(item) for item in value]
-        whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
-        return int(value) if whole else value
 
-    return convert(document)
+def _load(text: str) -> tuple[list[Any], list[str]]:
+    """The documents, and the keys that are set twice."""
+    if text.lstrip().startswith("{"):
+        with contextlib.suppress(json.JSONDecodeError):
+            document, duplicates = json.loads(text), []
+            # `json` knows no lines. JSON is YAML too, but for surrogate pairs and very long keys.
+            with contextlib.suppress(yaml.YAMLError):
+                duplicates = scan(text.replace("\\u", "\\/"))
+            return [document], duplicates
+    duplicates = scan(text)
+    return list(yaml.load_all(text, _Loader)), duplicates
 
 
 def parse(text: str, source: str) -> list[Any]:
     """The documents that are not empty."""
     try:
-        try:
-            documents = [json.loads(text)] if text.lstrip().startswith("{") else None
-        except json.JSONDecodeError:
-            documents = None
-        documents = documents or list(yaml.load_all(text, _Loader))
-        return [_as_json(document) for document in documents if document is not None]
+        documents, duplicates = _load(text)
+        documents = [_as_json(document) for document in documents if document is not None]
+    except TooLarge as error:
+        raise UsageError(
+            f"{source}: it may hold {error} at most, with aliases written out:"
+            " put large data in an image or a mount"
+        ) from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cure = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
-        raise UsageError(f"{source}{line}: not valid YAML: {error.problem}{cure}") from None
+        number = error.problem_mark.line if error.problem_mark else 0
+        has_tab = "\t" in "".join(text.splitlines()[number : number + 1])
+        cure = "; indent with spaces, not tabs" if has_tab else ""
+        problem = head(str(error.problem), 200)
+        raise UsageError(f"{source}, line {number + 1}: not valid YAML: {problem}{cure}") from None
     except RecursionError:
         raise UsageError(f"{source}: not valid YAML: it is nested too deeply") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
-        raise UsageError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
+        problem = head(str(error).partition("\n")[0], 200)
+        raise UsageError(f"{source}: not valid YAML: {problem}") from None
+    for duplicate in duplicates[:_MAX_WARNINGS]:
+        print(printable(f"warning: {source}, {duplicate}"), file=sys.stderr)
+    return documents
 
 
 def decode(data: bytes, source: str) -> str:

@@ -12,12 +12,15 @@ from pydantic import ValidationError
 from lockstep_api import API_VERSION, KIND, problems
 from lockstep_api.job import MAX_NAME_LENGTH, Job
 from lockstep_api.spec import Spec, TooDeep, check_nesting
+from lockstep_api.text import head
 from lockstep_cli import files, kubeyaml
 from lockstep_cli.errors import UsageError
 from lockstep_cli.kubeflow import CONVERTERS
+from lockstep_cli.yaml_limits import MAX_BYTES
 
-MAX_MANIFEST_BYTES = 3 * 1024 * 1024  # the API server's limit
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_FREE_FORM = re.compile(r": spec\.(files|train\.params)\.")
 _TOP_FIELDS = {"apiVersion", "kind", "metadata", "spec", "status"}
 _METADATA_FIELDS = (
     "name generateName namespace labels annotations uid resourceVersion generation selfLink"
@@ -49,6 +52,7 @@ def load_manifest(path: str, settings: Sequence[str] = (), folder: Path | None =
         raw["files"] = (raw.get("files") or {}) | files.read_folder(folder)
     try:
         check_nesting(raw)
+        _check_text(raw, f"{path}: spec")
         spec = Spec.model_validate(raw)
     except TooDeep as error:
         raise UsageError(f"{path}: {error}") from None
@@ -59,6 +63,20 @@ def load_manifest(path: str, settings: Sequence[str] = (), folder: Path | None =
         raise UsageError(f"{path}: {clash}")
     job = Job(name=name, namespace=namespace, uid=str(uuid.uuid4()), spec=spec)
     return Manifest(job, document, len(objects) - 1)
+
+
+def _check_text(value: Any, place: str) -> None:
+    """No process can be given a NUL, and half a surrogate pair cannot be encoded."""
+    if isinstance(value, str) and (found := _NOT_TEXT.search(value)):
+        if found[0] != "\0" or not _FREE_FORM.search(place):
+            raise UsageError(f"{place}: holds the character {found[0]!a}: remove it")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _check_text(item, f"{place}[{index}]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            _check_text(key, place)
+            _check_text(item, f"{place}.{head(key, 60)}")
 
 
 def _drop_nulls(value: Any) -> None:
@@ -73,10 +91,10 @@ def _drop_nulls(value: Any) -> None:
 def _read(path: str) -> str:
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as stream:
-            data = stream.read(MAX_MANIFEST_BYTES + 1)
+            data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}; name a job's manifest") from None
-    if len(data) > MAX_MANIFEST_BYTES:
+    if len(data) > MAX_BYTES:
         raise UsageError(f"{path}: a manifest may have 3 MiB at most")
     return kubeyaml.decode(data, path)
 
@@ -102,13 +120,13 @@ def _check_envelope(document: dict[str, Any], path: str) -> tuple[str, str]:
     if document.get("apiVersion") != API_VERSION:
         raise UsageError(f"{path}: apiVersion must be {API_VERSION}")
     for field in sorted(document.keys() - _TOP_FIELDS):
-        raise UsageError(f"{path}: {field}: unknown field; does it belong under spec?")
+        raise UsageError(f"{path}: {head(field, 60)}: unknown field; does it belong under spec?")
     for field in ("metadata", "spec"):
         if not isinstance(document.get(field), dict):
             raise UsageError(f"{path}: {field}: required, as a mapping")
     metadata = document["metadata"]
     for field in sorted(metadata.keys() - set(_METADATA_FIELDS.split())):
-        raise UsageError(f"{path}: metadata.{field}: unknown field")
+        raise UsageError(f"{path}: metadata.{head(field, 60)}: unknown field")
     name = metadata.get("name") or str(metadata.get("generateName") or "").rstrip("-")
     if not (isinstance(name, str) and _NAME.fullmatch(name) and len(name) <= MAX_NAME_LENGTH):
         raise UsageError(

@@ -1,4 +1,5 @@
 import io
+from unittest import mock
 
 import pytest
 
@@ -14,3 +15,10 @@ def test_a_failure_is_shown_even_if_its_news_comes_with_the_jobs_success(state, 
     status = Status(state=state, reason="Training", last_failure=failure)
     Display(stream, workers=1).update(status, [Event("WorkerFailed", failure.headline)], [])
     assert stream.getvalue().count("worker 0 (rank 1) failed: Hang") == times
+
+
+def test_a_workers_output_is_labelled_disarmed_and_written_at_once():
+    stream = mock.Mock(wraps=io.StringIO(), encoding="utf-8")
+    Display(stream, workers=2).output(1, ["[bold]a\x1b[2J", "", "b" * 500] * 1000)
+    ((written,),) = (call.args for call in stream.write.call_args_list)
+    assert written == f"[worker 1] [bold]a?[2J\n[worker 1] \n[worker 1] {'b' * 500}\n" * 1000

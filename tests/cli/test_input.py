@@ -1,7 +1,11 @@
 """Bad input gets status 2 and one clear message."""
 
+import functools
+import resource
+
 import pytest
 
+from lockstep_cli import kubeyaml
 from lockstep_cli.errors import UsageError
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
@@ -78,3 +82,62 @@ def test_files_come_from_a_folder_without_what_is_not_source(tmp_path):
 def test_a_spec_that_the_operator_finds_too_deep_is_refused_here_too():
     with pytest.raises(UsageError, match="more than 64 levels"):
         load_job(str(EXAMPLE), ["spec.train.params.a=" + "[" * 70 + "]" * 70])
+
+
+def _doubling(merge):
+    uses = "{{<<: [*a{0}, *a{0}]}}" if merge else "[*a{0}, *a{0}]"
+    return "a0: &a0 {x: 1}\n" + "".join(
+        f"a{n + 1}: &a{n + 1} {uses.format(n)}\n" for n in range(60)
+    )
+
+
+OVERSIZED = {
+    "NUL in env": (f'{TEXT}  env: [{{name: A, value: "a\\0"}}]', r"env[0].value: holds"),
+    "NUL in command": (f'{TEXT}  command: [a, "\\0"]', r"command[1]: holds the character '\x00'"),
+    "hexadecimal": (f"{TEXT}  backoffLimit: 0x{'f' * 100_000}", "backoffLimit: should be a valid"),
+    "tagged": (f"{TEXT}  backoffLimit: !!int 0x{'f' * 100_000}", "400 digits"),
+    "aliased string": (
+        f"{TEXT}  command: [&a {'x' * 900_000}{', *a' * 20_000}]",
+        "3 MiB of text at most",
+    ),
+    "aliased lists": (_doubling(merge=False), "200000 values"),
+    "merge keys": (_doubling(merge=True), "200000 values"),
+    "many values": ("[" + "1," * 1_500_000 + "]", "200000 values"),
+    "many JSON values": ('{"a": [' + "1," * 1_500_000 + "1]}", "200000 values"),
+    "many documents": ("---\n" * 700_000, "200000 values"),
+    "deep": ("[" * 3_000_000, "nest"),
+    "long key": (f"{TEXT}  ? {'k' * 2_000_000}\n  : 1", "unknown field"),
+    "surrogate": (
+        '{"kind": "TrainingJob", "apiVersion": "lockstep.dev/v1", "metadata":'
+        ' {"name": "a"}, "spec": {"command": ["\\ud800"]}}',
+        "command[0]: holds",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_an_oversized_or_unusable_value_is_refused_in_little_memory(tmp_path, name):
+    text, message = OVERSIZED[name]
+    (tmp_path / "job.yaml").write_text(text)
+    cap = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (2**30, 2**30))
+    done = lockstep("run", "job.yaml", cwd=tmp_path, preexec_fn=cap)
+    assert done.returncode == 2 and message in done.stderr
+    assert len(done.stderr.splitlines()) == 1 and len(done.stderr) < 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("spec: {a: 1}\nkind: x\nspec: {a: 2}", "f, line 3: spec is also set on line 1"),
+        ("spec:\n  a: 1\n  'a': 2", "f, line 3: a is also set on line 2"),
+        (
+            '{"spec": {"b": "\\ud83d\\ude00",\n\t"a": 1,\n\t"a": 2}}',
+            "line 3: a is also set on line 2",
+        ),
+        ("base: &b {a: 1}\nspec: {<<: *b, a: 2}", ""),
+    ],
+)
+def test_a_key_that_is_set_twice_is_named_with_its_lines(capsys, text, warning):
+    assert kubeyaml.parse(text, "f")[0]["spec"]["a"] == 2
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)

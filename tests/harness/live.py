@@ -19,8 +19,8 @@ class LiveJob:
         self.thread = threading.Thread(target=lambda: asyncio.run(self.driver.run()))
         self.thread.start()
 
-    def output(self, worker, line):
-        self.lines.append(line)
+    def output(self, worker, lines):
+        self.lines += lines
 
     def update(self, status, events, notices):
         self.notices.update(notices)

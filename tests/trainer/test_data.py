@@ -117,3 +117,71 @@ def test_resnets_have_the_published_size(name, count):
     model = networks.build(name, "", (3, 224, 224), 1000, None, 0)
     assert sum(parameter.numel() for parameter in model.parameters()) == count
     assert model(torch.zeros(2, 3, 65, 65)).shape == (2, 1000)
+
+
+def tree(root, folders):
+    """Each folder gets an image, unless its name ends with a file's."""
+    for name in folders.split():
+        path = root / (name if "." in name else f"{name}/a.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(path, "JPEG")
+    return classifier.build(data=str(root), image_size=8)
+
+
+@pytest.mark.parametrize(
+    ("folders", "validates", "said"),
+    [
+        ("training/a training/b testing/a", True, "1 for validation in"),
+        ("training_set/a training_set/b test_set/b", True, "test_set"),
+        ("train/a train/b eval/a", True, "eval"),
+        ("Train/a Train/b testing/a val/a", True, "ignored testing/"),
+        ("seg_train/seg_train/a seg_train/seg_train/b seg_test/seg_test/a", True, "seg_test"),
+        ("archive/pets/train/a archive/pets/train/b archive/pets/valid/a", True, "pets/valid"),
+        ("pets/a pets/b", False, "of the classes a, b; none for validation"),
+        ("train/a train/b test", False, "ignored test/"),
+        ("a b/x.jfif", False, "2 images"),
+        ("bus train", False, "of the classes bus, train"),
+        ("a b c/x.heic", False, "has no class c"),
+        ("a b b/notes.txt loose.png", False, "ignored 1 .txt file, 1 unlabelled .png file"),
+    ],
+)
+def test_the_usual_trees_of_images_work_and_the_log_says_what_was_found(
+    tmp_path, notices, folders, validates, said
+):
+    recipe = tree(tmp_path, folders)
+    assert recipe.train_data.labels.tolist() == [0, 1]
+    assert (recipe.validation_data is not None) == validates
+    assert said in "\n".join(notices)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "learn/a learn/b testing/a",
+        "training/a training/b train_set/a",
+        "training/a training/b others/a",
+        "train test",
+        "cat/train cat/test dog/train dog/test",
+    ],
+)
+def test_an_ambiguous_tree_is_refused(tmp_path, folders):
+    with pytest.raises(BadInput, match="as train/CLASS/ and val/CLASS/"):
+        tree(tmp_path, folders)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "x_train y_train x_valid y_valid",
+        "train_x train_y test_x test_y",
+        "trainX trainY testX testY",
+        "training_data training_labels validation_data validation_labels",
+        "x y x_eval y_eval",
+    ],
+)
+def test_the_usual_names_in_an_npz_file_work(tmp_path, notices, names):
+    arrays = dict(zip(names.split(), (PIXELS, LABELS, PIXELS[:2], LABELS[:2]), strict=True))
+    np.savez(tmp_path / "a.npz", **arrays, extra=LABELS)
+    recipe = classifier.build(data=str(tmp_path / "a.npz"))
+    assert (len(recipe.train_data), len(recipe.validation_data)) == (6, 2)
+    assert notices[0].endswith("for validation; ignored extra")

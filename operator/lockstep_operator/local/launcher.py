@@ -83,7 +83,9 @@ class Launcher:
             " a cluster keeps only what is written to $LOCKSTEP_RUN_DIR"
         ]
 
-    def start(self, index: int, incarnation: int, relay: Callable[[str], None]) -> LocalWorker:
+    def start(
+        self, index: int, incarnation: int, relay: Callable[[list[str]], None]
+    ) -> LocalWorker:
         folder = self._scratch / f"{index}-{incarnation}"
         folder.mkdir()
         variables = self._variables(index, incarnation)

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import threading
@@ -32,7 +31,7 @@ class WorkerProcess:
         cwd: Path,
         env: dict[str, str],
         inherit: list[int],
-        relay: Callable[[str], None],
+        relay: Callable[[list[str]], None],
     ) -> None:
         # A session of its own keeps Ctrl-C away from it, and marks all that it starts.
         self._process = subprocess.Popen(
@@ -53,16 +52,17 @@ class WorkerProcess:
         self._reader = threading.Thread(target=self._read, args=(relay,), daemon=True)
         self._reader.start()
 
-    def _read(self, relay: Callable[[str], None]) -> None:
+    def _read(self, relay: Callable[[list[str]], None]) -> None:
         decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
         with cast(BufferedIOBase, self._process.stdout) as stream:
             while (data := stream.read1()) or rest:
-                *lines, rest = re.split("\r\n|\r|\n", rest + decoder.decode(data))
+                text = rest + decoder.decode(data).replace("\r\n", "\n").replace("\r", "\n")
+                *lines, rest = text.split("\n")
                 if len(rest) > _MAX_LINE or not data:
                     lines, rest = [*lines, rest], ""
-                for line in lines:
-                    self._last_lines.append(line)
-                    relay(line)
+                if lines:
+                    self._last_lines.extend(lines[-_TAIL_LINES:])
+                    relay(lines)
 
     def terminate(self, grace_seconds: float) -> None:
         self.delete_by = datetime.now(UTC) + timedelta(seconds=grace_seconds)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lockstep.agent.leader.view import View
 from lockstep.protocol.messages import Order, RankId, Round, StateVersion
 from lockstep_api.roster import WorkerId
-from lockstep_api.text import plural
+from lockstep_api.text import listed, plural
 
 
 class Lineup(NamedTuple):
@@ -109,5 +109,4 @@ def order_for(view: View, lineup: Lineup, number: int, follows: int | None) -> O
 
 def names(workers: set[WorkerId]) -> str:
     indices = sorted({index for index, _ in workers})
-    listed = ", ".join(map(str, indices[:8])) + (" and more" if len(indices) > 8 else "")
-    return f"worker{'s' if len(indices) > 1 else ''} {listed}"
+    return f"worker{'s' if len(indices) > 1 else ''} {listed(list(map(str, indices)))}"

@@ -15,18 +15,18 @@ import torch
 from numpy.typing import NDArray
 
 from lockstep.errors import BadInput
+from lockstep.notices import notice
+from lockstep.recipes.data import split_names
 from lockstep.recipes.data.splits import Labelled, Splits
+from lockstep_api.text import listed
 
 MAX_CLASSES = 10_000_000
 _IDX_FILE = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_NPZ_TRAIN = [("x_train", "y_train"), ("train_images", "train_labels"), ("x", "y")]
-_NPZ_VALIDATION = [
-    ("x_val", "y_val"),
-    ("val_images", "val_labels"),
-    ("x_test", "y_test"),
-    ("test_images", "test_labels"),
-]
+_NPZ_ROLES = {
+    **dict.fromkeys(["x", "images", "image", "inputs", "features", "data"], "inputs"),
+    **dict.fromkeys(["y", "labels", "label", "targets", "target"], "labels"),
+}
 
 
 class ArrayImages(Labelled):
@@ -137,12 +137,28 @@ def npz(path: Path) -> Splits:
             f"{path} is not an .npz file of plain arrays, as numpy.savez writes"
         ) from None
 
-    def part(choices: list[tuple[str, str]]) -> ArrayImages | None:
-        for inputs, labels in choices:
-            if inputs in arrays and labels in arrays:
-                return ArrayImages(arrays[inputs], arrays[labels], f"{path} ({labels})")
-        return None
-
-    if (train := part(_NPZ_TRAIN)) is None:
+    pairs = _pairs(list(arrays))
+    train = split_names.for_training(pairs) or ([""] if "" in pairs else [])
+    if not train:
         raise BadInput(f"{path} holds {', '.join(arrays)}: name the arrays x_train and y_train")
-    return _splits(train, part(_NPZ_VALIDATION), str(path))
+    used = [pairs[split] for split in (train[0], *split_names.for_validation(pairs)[:1])]
+    parts = [ArrayImages(arrays[x], arrays[y], f"{path} ({y})") for x, y in used]
+    found = [
+        f"{len(part)} samples in {x} and {y}" for part, (x, y) in zip(parts, used, strict=True)
+    ]
+    ignored = [name for name in arrays if all(name not in pair for pair in used)]
+    notice(
+        f"found {found[0]} of {path}; {found[1] if found[1:] else 'none'} for validation"
+        + (f"; ignored {listed(ignored)}" if ignored else "")
+    )
+    return _splits(parts[0], parts[1] if parts[1:] else None, str(path))
+
+
+def _pairs(names: list[str]) -> dict[str, tuple[str, str]]:
+    """The names of inputs and labels, by what is left of them: `x_valid` is filed under `valid`."""
+    found: dict[str, dict[str, str]] = {}
+    for word, role in _NPZ_ROLES.items():
+        for name in names:
+            if match := re.fullmatch(rf"{word}[-_. ]?(.*)|(.*?)[-_. ]?{word}", name):
+                found.setdefault(match[1] or match[2] or "", {}).setdefault(role, name)
+    return {split: (r["inputs"], r["labels"]) for split, r in found.items() if len(r) == 2}

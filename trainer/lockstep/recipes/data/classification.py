@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lockstep.errors import BadInput
 from lockstep.recipes.data import arrays, images
+from lockstep.recipes.data.image_tree import unwrapped
 from lockstep.recipes.data.splits import Splits
 
 
@@ -19,6 +20,8 @@ def open_data(data: str, *, image_size: int, augment: bool) -> Splits:
             )
         if path.is_file():
             return arrays.npz(path)
-        return arrays.idx_folder(path) or images.image_folder(path, image_size, augment=augment)
+        inner = unwrapped(path)
+        idx = arrays.idx_folder(path) or arrays.idx_folder(inner)
+        return idx or images.image_folder(inner, image_size, augment=augment)
     except PermissionError as error:
         raise BadInput(f"params.data: no permission to read {error.filename}") from None

@@ -10,35 +10,13 @@ import torch
 from PIL import Image, ImageOps
 
 from lockstep.errors import BadInput
+from lockstep.recipes.data.image_tree import FilesByClass, find_images
 from lockstep.recipes.data.splits import Labelled, Splits
 
-_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_VALIDATION_NAMES = ("val", "valid", "validation", "test")
 _MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
 _DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 
 Box = tuple[float, float, float, float]
-
-
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_stray(path.name))
-
-
-def _images_by_class(folder: Path) -> dict[str, list[str]]:
-    classes: dict[str, list[str]] = {}
-    for subfolder in _subfolders(folder):
-        for parent, children, names in os.walk(subfolder, followlinks=True):
-            children[:] = sorted(name for name in children if not _is_stray(name))
-            for name in sorted(names):
-                if name.lower().endswith(_ENDINGS) and not _is_stray(name):
-                    classes.setdefault(subfolder.name, []).append(os.path.join(parent, name))
-    if not classes:
-        raise BadInput(f"{folder} has no images: put them in a subfolder for each class")
-    return classes
 
 
 def _random_box(width: int, height: int) -> Box:
@@ -81,7 +59,7 @@ class ImageFiles(Labelled):
     """Labelled image files, decoded when they are asked for."""
 
     def __init__(
-        self, files: dict[str, list[str]], classes: list[str], size: int, crop: float | None
+        self, files: FilesByClass, classes: list[str], size: int, crop: float | None
     ) -> None:
         """`crop` is the central share to keep; with None the crop and a flip are random."""
         numbers = {name: number for number, name in enumerate(classes)}
@@ -101,16 +79,9 @@ class ImageFiles(Labelled):
 
 
 def image_folder(root: Path, size: int, *, augment: bool) -> Splits:
-    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
-    files = _images_by_class(parts.get("train", root))
-    classes = list(files)
-    train, validation = ImageFiles(files, classes, size, None if augment else 1), None
-    held_out = next((parts[name] for name in _VALIDATION_NAMES if name in parts), None)
-    if held_out and "train" in parts:
-        files = _images_by_class(held_out)
-        if unknown := files.keys() - set(classes):
-            raise BadInput(
-                f"{held_out / min(unknown)} is a class with no images in {parts['train']}"
-            )
-        validation = ImageFiles(files, classes, size, 0.875 if augment else 1)
+    tree = find_images(root)
+    classes = list(tree.train)
+    train, validation = ImageFiles(tree.train, classes, size, None if augment else 1), None
+    if tree.validation:
+        validation = ImageFiles(tree.validation, classes, size, 0.875 if augment else 1)
     return Splits(train, validation, (3, size, size), len(classes))
