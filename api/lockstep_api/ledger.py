@@ -26,7 +26,7 @@ class Failure(Record):
     rank: Counter | None = None
     """Its rank."""
     reason: Reason
-    """What happened, in a word: Error, Exception, Killed, OOMKilled, Hang or BadInput."""
+    """What happened, in a word: such as Exception, Killed, OOMKilled, Hang or BadInput."""
     exit_code: Counter | None = None
     """The exit code; 128 plus the number for a signal."""
     message: Message = ""

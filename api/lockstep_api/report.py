@@ -48,6 +48,8 @@ class Report(Record):
     ledger: Ledger = Field(default_factory=Ledger)
     last_failure: Failure | None = None
     last_recovery: Recovery | None = None
+    saved_step: Counter | None = None
+    """That of the newest checkpoint."""
     unreachable: list[tuple[Counter, Counter]] = Field(default=[], max_length=2 * MAX_WORKERS)
     """Members whose heartbeat has stopped."""
     notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)

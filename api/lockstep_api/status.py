@@ -156,6 +156,11 @@ class Bookkeeping(Record):
     retry_cause: str | None = None
     speaker: tuple[int, int] | None = None
     """The worker of a `command` job whose metrics are shown."""
+    saved_step: int | None = None
+    save_trouble: str | None = None
+    """Why the last checkpoint of a job that is stopping may be missing."""
+    warnings: list[int] | None = None
+    """Checksums of the workers' warnings that have had their Events."""
     loss_curve: list[tuple[int, float]] | None = None
 
 
@@ -187,6 +192,8 @@ class Status(Record):
     """Incidents, each counted once however many ranks it took down."""
     disruptions: int = 0
     """Evictions, deletions and lost nodes. These never use up backoffLimit."""
+    steps_lost: int = 0
+    """Finished steps of a train job that were lost, for any reason."""
     last_failure: Failure | None = None
     """The rank that failed first in the latest incident."""
     last_recovery: Recovery | None = None

@@ -225,6 +225,8 @@ class Train(Input):
     """Log each multiple of this step, the first and the last, and at least every 2 seconds."""
     sample_every_epochs: Count | None = None
     """How often the recipe's sample function runs. Default: every epoch, if it has one."""
+    check_replicas_every_steps: Count = 500
+    """Compare the ranks' states this often, besides after a start or recovery and before a save."""
     recovery: Literal["live", "inPlace", "handover", "checkpoint"] = "live"
     """The first way to try after a fault. live is inPlace on CPUs and handover on GPUs."""
 

@@ -51,6 +51,11 @@ class Display:
             self._said.add(text)
             self.say(text, style)
 
+    def succeeded(self, status: Status) -> None:
+        self.say(
+            f"Succeeded: {status.message}", "yellow" if status.reason == "Diverged" else "green"
+        )
+
     def output(self, worker: int, lines: list[str]) -> None:
         """As one segment: rich takes so long over each line of a `Text` that workers would wait."""
         label = f"[worker {worker}] " if self._label_output else ""
@@ -64,7 +69,7 @@ class Display:
         # The job's last line names a failure that ends it.
         ends_job = status.state == "Failed" or (failure and failure.is_bad_input)
         for event in events:
-            if event.reason in _INCIDENTS and not ends_job:
+            if (event.reason in _INCIDENTS and not ends_job) or event.reason == "StepsLost":
                 self.say(event.message, "yellow")
             elif event.reason == "Recovered":
                 self.say(event.message)

@@ -3,12 +3,14 @@
 import argparse
 import json
 import math
+import os
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
 from lockstep import BadInput
+from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep_api.text import printable
 from lockstep_cli import errors
 from lockstep_cli.errors import UsageError
@@ -21,6 +23,8 @@ def evaluate(options: argparse.Namespace) -> int:
     for setting in options.param:
         apply_setting(params, setting)
     require_trainer()
+    if fix_hash_seed():
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     from lockstep.training.ensemble import evaluate_runs
 
     sys.path.insert(0, str((options.files or Path.cwd()).absolute()))

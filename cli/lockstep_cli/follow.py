@@ -33,7 +33,7 @@ def follow(cluster: Cluster, job: Object, format: str | None) -> int:
     if status.state != "Succeeded":
         display.say(f"Failed ({status.reason}): {status.message}", "red")
         return errors.FAILED
-    display.say(f"Succeeded: {status.message}", "green")
+    display.succeeded(status)
     if status.run_folder:
         display.say(f"For the results: lockstep download {name} -n {cluster.namespace}")
     return errors.SUCCEEDED

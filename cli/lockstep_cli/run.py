@@ -104,12 +104,14 @@ def _final_object(job: Job) -> dict[str, object]:
 
 def _conclude(status: Status, folder: str, display: Display) -> int:
     if status.state == "Succeeded":
-        display.say(f"Succeeded: {status.message}", "green")
+        display.succeeded(status)
         if "://" in folder or os.path.exists(folder):
             display.say(f"Results are in {folder}")
         return errors.SUCCEEDED
     if status.state == "Suspended":
-        resume = f"; to go on, run again with --output {folder}" if status.progress else ""
+        saved = status.bookkeeping.saved_step
+        start = "" if saved is None else f" from step {saved}"
+        resume = f"; to go on{start}, run again with --output {folder}" if status.progress else ""
         display.say(f"Interrupted{resume}")
         return errors.INTERRUPTED
     if status.reason == BAD_INPUT:

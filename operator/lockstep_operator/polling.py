@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from lockstep_operator.policy.model import Worker
 
 TIMEOUT_SECONDS = 2
 _WITNESSES = 2
+_SECOND_CALL_SECONDS = 0.5
 
 Address = tuple[str, int]
 
@@ -53,17 +55,21 @@ async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
         body = await get(running[id], path)
         return Report.parse(body, job.uid) if body else None
 
+    async def is_silent(id: WorkerId) -> bool:
+        """One miss is not enough. The calls overlap, so that a dead node costs one timeout."""
+        first = asyncio.create_task(ask(id))
+        await asyncio.sleep(_SECOND_CALL_SECONDS)
+        return not any([await ask(id), await first])
+
     leader, *others = members
-    silent: set[WorkerId] = set()
+    suspects: list[WorkerId] = []
     if (report := await ask(leader)) is None:
         witnesses = random.sample(others, min(_WITNESSES, len(others)))
         report = next(filter(None, await asyncio.gather(*map(ask, witnesses))), None)
         if report is None:
             return Poll()
-        if report.unreachable:
-            silent.add(leader)
+        suspects = [leader] if report.unreachable else []
     # One worker's word is not enough: it may be the one that is cut off.
-    suspects = list(report.suspects().intersection(others))
-    answers = await asyncio.gather(*map(ask, suspects))
-    silent |= {id for id, answer in zip(suspects, answers, strict=True) if answer is None}
-    return Poll(report, frozenset(silent))
+    suspects += report.suspects().intersection(others)
+    silent = await asyncio.gather(*map(is_silent, suspects))
+    return Poll(report, frozenset(itertools.compress(suspects, silent)))

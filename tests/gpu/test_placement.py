@@ -13,7 +13,7 @@ from lockstep import Recipe
 from lockstep.collectives import route
 from lockstep.state import packing, transfer
 from lockstep.state.staging import Staging
-from lockstep.training.batches import Batch, training_batches
+from lockstep.training.batches import Batch, Batches
 from tests.gpu.machine import RANKS, on_gpus
 from tests.gpu.test_step import on_host, state_on
 from tests.harness.local import same_bits
@@ -59,7 +59,7 @@ def misplaced_batches(group):
     for name, (make, pick) in BATCHES.items():
         given = make(torch.ones(2))
         recipe = Recipe(model=nn.Linear(2, 2), train_data=[0], collate=lambda _, b=given: b)
-        moved = training_batches(state_of(lambda r=recipe: r, group.device), 0, 1).take().data
+        moved = Batches(state_of(lambda r=recipe: r, group.device), 0, 1).take().data
         pinned = pin_memory(Batch(given, 1)).data
         in_place = pick(moved).is_cuda and pick(pinned).is_pinned() and pick(given).is_cpu
         if not (in_place and type(moved) is type(given) and pick(moved).tolist() == [1, 1]):

@@ -14,7 +14,7 @@ from lockstep.nn.sync_batch_norm import synchronise_batch_norms
 from lockstep.state.staging import Staging
 from lockstep.storage import checkpoints
 from lockstep.storage.folder import Folder
-from lockstep.training.buffers import Buffers
+from lockstep.training.tracking.buffers import Buffers
 from tests.gpu.machine import RANKS, on_gpus
 from tests.gpu.test_step import SAMPLES, on_host, state_on
 from tests.harness.ranks import take_steps
@@ -43,7 +43,7 @@ def updates_and_waits(group, optimizer):
         return event if options else mock.Mock(record=event.record, synchronize=wait)
 
     def on_step(context):
-        torch.cuda.set_sync_debug_mode("error" if context.step < 4 else "default")
+        torch.cuda.set_sync_debug_mode("error" if 4 <= context.step < 7 else "default")
         calls.append("commit")
 
     calls, real = [], torch.cuda.Event
@@ -52,8 +52,9 @@ def updates_and_waits(group, optimizer):
     state.recipe.on_step = on_step
     state.optimizer.register_step_post_hook(lambda *_: calls.append("update"))
     with mock.patch.object(torch.cuda, "Event", logged_event):
-        take_steps(state, 4, group)
-    return calls[calls.index("commit") + 1 :]
+        take_steps(state, 7, group)
+    # Steps 1, 2 and 4 also look for writes through `.data`.
+    return calls[[i for i, call in enumerate(calls) if call == "commit"][3] + 1 :]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -64,7 +65,7 @@ def test_the_host_waits_once_a_step_with_the_update_queued_behind_the_wait(optim
 def kernels_for_buffers(group, layers):
     model = nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(layers))).to(group.device)
     model(torch.randn(4, 3, device=group.device))
-    expected, buffers = on_host(model.state_dict()), Buffers(model)
+    expected, buffers = on_host(model.state_dict()), Buffers({"model": model}, group.device)
     encoded = torch.zeros(buffers.length, device=group.device)
     with Kernels() as kernels:
         buffers.remember()

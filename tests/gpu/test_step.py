@@ -186,7 +186,7 @@ def test_the_sharded_head_takes_no_size_or_label_from_an_aborted_collective(tmp_
 def trained_head(group):
     state = with_head(group, optimizer={"name": "lamb", "lr": 0.01})
     take_steps(state, STEPS, group)
-    return on_host(state.strategy.exported_weights(group.rank == 0))
+    return on_host(state.strategy.exported_weights())
 
 
 def test_a_sharded_head_trains_as_it_does_on_one_rank():

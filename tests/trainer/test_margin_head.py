@@ -58,7 +58,7 @@ def trained(group, make_recipe, steps, fields):
     sums = evaluation.score_shard(state, group.rank, group.size, lambda _: None)
     scores = tuple(evaluation.combine(group.gather(sums)))
     rows = len(state.model.head.weight)
-    return metrics, state.strategy.exported_weights(group.rank == 0), scores, rows
+    return metrics, state.strategy.exported_weights(), scores, rows
 
 
 def golden_recipe():

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch import nn
 
+from lockstep import Recipe
 from lockstep.collectives.place import Place
 from lockstep.state import packing, snapshot
 from lockstep.state.layouts import PerRank, Replicated, Sharded
 from lockstep.state.placement import on_host
 from lockstep.state.registry import Registry
-from lockstep.training.buffers import Buffers
 from tests.harness.local import same_bits
-from tests.harness.ranks import CPU
+from tests.harness.ranks import CPU, state_of
 
 
 class Item:
@@ -57,8 +57,7 @@ def test_all_three_layouts_in_one_state_load_at_another_size(ranks):
 
 def with_batch_norm():
     model = nn.Sequential(nn.BatchNorm1d(3))
-    registry = Registry(CPU, {"model": model}, Buffers(model))
-    registry.add("model", model, Replicated())
+    registry = state_of(lambda: Recipe(model=model, train_data=[0])).registry
     registry.add("alias", Item(model[0].running_mean), Replicated())
     return model, registry
 

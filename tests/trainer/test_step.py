@@ -17,7 +17,7 @@ from lockstep import Recipe
 from lockstep.collectives.exchange import Exchange
 from lockstep.errors import Interrupted
 from lockstep.state import packing
-from lockstep.training.batches import training_batches
+from lockstep.training.batches import Batches
 from lockstep.training.strategies.reducer import Reducer
 from tests.harness.local import same_bits
 from tests.harness.ranks import on_ranks, snapshot, state_of, take_steps
@@ -199,7 +199,7 @@ class Noisy(Dataset):
 def test_augmentation_depends_only_on_the_epoch_and_the_sample():
     def draws(ranks, **fields):
         state = state_of(recipe(train_data=Noisy(), collate=list), batchSize=10, epochs=2, **fields)
-        sources = [training_batches(state, rank, ranks) for rank in range(ranks)]
+        sources = [Batches(state, rank, ranks) for rank in range(ranks)]
         passes = state.plan.total_steps * state.plan.passes(1, ranks)
         batches = [source.take() for source in sources for _ in range(passes)]
         return sorted(sample for batch in batches for sample in batch.data or ())

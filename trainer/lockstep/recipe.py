@@ -44,6 +44,9 @@ class Recipe:
     validation_data: Dataset[Any] | None = None
     loss: Callable[[Any, Any], Tensor | Mapping[str, Any]] | None = None
     """`fn(model, batch)`: the batch's mean loss, or a dict of means that holds `loss`."""
+    count: Callable[[Any], float | Tensor] | None = None
+    """`fn(batch)`: how many targets that mean is over, such as tokens. Default: the samples, or
+    with the default loss the labels that are not -100."""
     collate: Callable[[list[Any]], Any] | None = None
     """Makes a batch of a list of samples."""
     optimizer: Callable[[Any], Optimizer] | None = None

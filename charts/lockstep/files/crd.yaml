@@ -687,6 +687,13 @@ spec:
                     minimum: 1
                     description: 'How often the recipe''s sample function runs. Default: every epoch,
                       if it has one.'
+                  checkReplicasEverySteps:
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    default: 500
+                    description: Compare the ranks' states this often, besides after a start or recovery
+                      and before a save.
                   recovery:
                     enum:
                     - live
@@ -851,6 +858,10 @@ spec:
                 type: integer
                 default: 0
                 description: Evictions, deletions and lost nodes. These never use up backoffLimit.
+              stepsLost:
+                type: integer
+                default: 0
+                description: Finished steps of a train job that were lost, for any reason.
               lastFailure:
                 type: object
                 properties:
@@ -866,7 +877,7 @@ spec:
                     description: Its rank.
                   reason:
                     type: string
-                    description: 'What happened, in a word: Error, Exception, Killed, OOMKilled, Hang
+                    description: 'What happened, in a word: such as Exception, Killed, OOMKilled, Hang
                       or BadInput.'
                   exitCode:
                     type: integer

@@ -7,6 +7,7 @@ from typing import get_args
 from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from pydantic.alias_generators import to_camel
 
 from lockstep_api.job import Job
 from lockstep_api.status import PROGRESS_METRICS, State
@@ -51,9 +52,9 @@ class JobMetrics(Collector):
             )
         yield gpus
 
-        for field in ("failures", "disruptions"):
+        for field in ("failures", "disruptions", "steps_lost"):
             counter = CounterMetricFamily(
-                f"lockstep_job_{field}", f"status.{field}", labels=_LABELS
+                f"lockstep_job_{field}", f"status.{to_camel(field)}", labels=_LABELS
             )
             for job in jobs:
                 counter.add_metric([job.namespace, job.name], getattr(job.status, field))

@@ -16,8 +16,8 @@ def _news_in(poll: polling.Poll) -> object:
     """What must reach the status at once. Metrics can wait their turn."""
     if (report := poll.report) is None:
         return poll.cut_off, None
-    counts = report.ledger.failures, report.ledger.recoveries
-    return poll.cut_off, (report.phase, report.reason, counts)
+    counts = report.ledger.failures, report.ledger.recoveries, report.ledger.steps_lost
+    return poll.cut_off, (report.phase, report.reason, counts, report.notices)
 
 
 def _is_active(record: JobRecord) -> bool:

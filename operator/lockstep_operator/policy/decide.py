@@ -10,6 +10,7 @@ from lockstep_operator.policy import (
     deadlines,
     explain,
     gang,
+    losses,
     membership,
     replacement,
     reports,
@@ -22,8 +23,12 @@ from lockstep_operator.policy.plan import Plan
 
 def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> Decision:
     plan = Plan(job, workers, now, facts)
+    if plan.spec.train:
+        losses.note_saves(plan)
     if not plan.status.finished:
         _advance(plan)
+    if plan.spec.train:
+        losses.count(plan)
     if plan.status.finished:
         cleanup.after_finish(plan)
     plan.status.observed_generation = job.generation

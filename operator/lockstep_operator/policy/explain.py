@@ -28,7 +28,9 @@ def is_running(plan: Plan) -> bool:
         return sum(w.running for w in workers) + sum(bool(s.done) for s in slots) >= len(slots)
     members, needed = plan.bookkeeping.members, gang.needed(plan.spec, plan.bookkeeping)
     if plan.facts.report:
-        return len(members) >= needed and plan.facts.report.phase in ("Training", "Succeeded")
+        # The report may be a second old, and speak of workers that have gone since.
+        has_workers = len(members) >= needed and any(worker.running for worker in workers)
+        return has_workers and plan.facts.report.phase in ("Training", "Succeeded")
     # Training does not depend on the operator's poll, so neither does the state.
     stayers = [plan.workers.get(member.id) for member in membership.staying(members)]
     return sum(bool(worker and worker.warm) for worker in stayers) >= needed
@@ -77,6 +79,8 @@ def _activity(plan: Plan) -> Why:
         reason, notes = report.reason, [report.message]
     if plan.status.workers < plan.spec.workers and (hindrance := _hindrance(plan)):
         notes.append(f"on {plan.status.workers} of {plan.spec.workers}; {hindrance.message}")
+    if lost := plan.bookkeeping.ledger.steps_lost:
+        notes.append(f"{plural(lost, 'step')} lost so far")
     if not plan.facts.durable:
         notes.append(DISCARDED)
     return Why(reason, "; ".join(notes) or f"{plural(plan.spec.workers, 'worker')} at work")

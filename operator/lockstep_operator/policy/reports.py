@@ -1,10 +1,14 @@
 """Takes over what the workers say: progress, failures inside pods, and how training ended."""
 
-from lockstep_api.report import Report
+import zlib
+
+from lockstep_api.report import MAX_NOTICES, Report
 from lockstep_api.status import Progress
 from lockstep_operator.policy import curve
 from lockstep_operator.policy.model import Event, Why
 from lockstep_operator.policy.plan import Plan
+
+_WARNING = "warning: "
 
 
 def absorb(plan: Plan) -> None:
@@ -32,6 +36,7 @@ def _take_progress(plan: Plan, report: Report) -> None:
         plan.status.last_recovery = report.last_recovery
         lost = report.last_recovery.steps_lost > 0
         plan.events.append(Event("Recovered", report.last_recovery.line(), warning=lost))
+    _take_warnings(plan, report.notices)
     if report.progress is None:
         return
     # Reports arrive in any order, so a lower step counts only when steps were in fact lost.
@@ -39,6 +44,14 @@ def _take_progress(plan: Plan, report: Report) -> None:
     shown = plan.status.progress
     if shown is None or report.progress.step >= shown.step or went_back:
         show(plan, report.progress)
+
+
+def _take_warnings(plan: Plan, notices: list[str]) -> None:
+    for notice in notices:
+        known, checksum = plan.bookkeeping.warnings or [], zlib.crc32(notice.encode())
+        if notice.startswith(_WARNING) and checksum not in known:
+            plan.bookkeeping.warnings = [*known, checksum][-4 * MAX_NOTICES :]
+            plan.events.append(Event("TrainerWarning", notice.removeprefix(_WARNING), warning=True))
 
 
 def show(plan: Plan, progress: Progress) -> None:

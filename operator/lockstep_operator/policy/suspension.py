@@ -1,5 +1,6 @@
 """Stops and starts the job's clock, and its workers with it."""
 
+from lockstep_operator.policy import losses
 from lockstep_operator.policy.model import Why
 from lockstep_operator.policy.plan import Plan
 
@@ -15,7 +16,12 @@ def suspend(plan: Plan) -> None:
     bookkeeping.slots, bookkeeping.quorum = [], 0
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
-    plan.set_state("Suspended", Why("Suspended", "spec.suspend is true"))
+    notes = ["spec.suspend is true"]
+    if plan.spec.train and (lost := losses.unsaved(plan)):
+        notes.append(lost[1])
+    elif plan.status.workers and bookkeeping.save_trouble:
+        notes.append(f"the last checkpoint is not yet saved: {bookkeeping.save_trouble}")
+    plan.set_state("Suspended", Why("Suspended", "; ".join(notes)))
 
 
 def activate(plan: Plan) -> None:

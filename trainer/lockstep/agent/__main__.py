@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lockstep import web
 from lockstep.agent.agent import Agent, Settings
+from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep_api import AGENT_PORT, METRICS_PORT
 from lockstep_api.job import Assignment
 
@@ -36,6 +37,7 @@ def main() -> int:
     logging.getLogger("lockstep").setLevel(level)
     # For the ranks. Huge pages spare a new one most of the page faults of filling its memory.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    fix_hash_seed()
     settings = Settings(
         assignment=Assignment.model_validate_json(options.job.read_bytes()),
         worker=(int(os.environ["NODE_RANK"]), int(os.environ["LOCKSTEP_ATTEMPT"])),

@@ -270,6 +270,8 @@ class RankSupervisor:
     def _on_raised(self, raised: Raised) -> None:
         if not raised.blameless:
             self._record(raised.reason, raised.message, 1)
+        else:
+            self._status.error = raised.message or None
         if raised.exiting:
             self._enter(State.EXITING)
 
@@ -298,7 +300,7 @@ class RankSupervisor:
         status, self._part, self._hang = self._status, None, None
         status.version, status.needs_checkpoint = self._snapshot, False
         status.join_number += 1
-        if storage := status.storage:
+        if (storage := status.storage) and self._stop_by is None:
             kept = {"begun_step": storage.saved_step, "busy": False, "trouble": None}
             status.storage = storage.model_copy(update=kept)
         if self._snapshot is None:
@@ -330,7 +332,9 @@ class RankSupervisor:
             self._start_if_due()
         elif self._stop_by is not None:
             storage = self._status.storage
-            if storage and storage.busy:
+            # A process that is on its way out limits its own saving and exit handlers.
+            is_exiting = self._process.heartbeat.activity == Activity.EXITING
+            if ((storage and storage.busy) or is_exiting) and not self._process.is_stopped():
                 self._stop_by = now + _EXIT_SECONDS
             elif now >= self._stop_by:
                 self._kill()
@@ -392,6 +396,10 @@ class RankSupervisor:
             self._process.send(message)
 
     @property
+    def storage(self) -> StorageStatus:
+        return self._status.storage or StorageStatus()
+
+    @property
     def work_seconds(self) -> float:
         return self._process.heartbeat.work_seconds
 
@@ -407,6 +415,9 @@ class RankSupervisor:
             "step": beat.step,
             "work_seconds": beat.work_seconds,
             "seconds_waiting": now - beat.beat_at if is_waiting else 0,
+            "seconds_waiting_for_storage": (
+                now - beat.beat_at if beat.activity == Activity.WAITING_FOR_STORAGE else 0
+            ),
             "seconds_since_step": now - self._step_at if self._step_at else None,
         }
         return self._status.model_copy(update=current)

@@ -81,7 +81,7 @@ class Worker:
         self._hello: Hello | None = None
         self._heard_at = self._polled_at = -math.inf
         self._leaving_since: float | None = None
-        self._released = False
+        self._released = self._is_last_copy = False
         self._metrics: Metrics | None = None
         self._notices: list[str] = []
         self._outcome: Outcome | None = None
@@ -101,7 +101,7 @@ class Worker:
         if self.state in (State.WORKING, State.LEAVING) and self._may_stop():
             self._enter(State.STOPPING)
             for rank in self.ranks:
-                rank.stop(save=self.job.durable and not self._released)
+                rank.stop(save=self.job.durable and (self._is_last_copy or not self._released))
         if self.state is State.STOPPING and all(
             rank.state is supervisor.State.STOPPED for rank in self.ranks
         ):
@@ -148,6 +148,7 @@ class Worker:
         elif isinstance(message, Order):
             self.ledger.round = max(self.ledger.round, message.running)
             self._released |= self.id in message.released
+            self._is_last_copy = message.is_last_copy
             for rank in self.ranks:
                 rank.obey(message)
         elif isinstance(message, Put):
@@ -183,10 +184,12 @@ class Worker:
                 and before.progress.step > before.first_step
             ):
                 return  # the next heartbeat is soon enough
-        elif isinstance(message, Notice):
+        elif isinstance(message, Notice) and message.text not in self._notices:
             self._notices = [*self._notices, message.text][-MAX_NOTICES:]
         elif isinstance(message, Finished):
-            self._outcome = Outcome(phase="Succeeded", reason="Completed", message=message.message)
+            self._outcome = Outcome(
+                phase="Succeeded", reason=message.reason, message=message.message
+            )
         self.changed()
 
     def heartbeat(self, *, routine: bool) -> None:
@@ -218,10 +221,18 @@ class Worker:
         if by_operator:
             self._polled_at = self._clock()
         report, is_silent = self.summary.report, self._clock() - self._heard_at >= SILENCE_SECONDS
+        # The last save may end after the leader has gone.
+        saved = max(report.saved_step or 0, *(rank.storage.saved_step for rank in self.ranks))
+        report = report.model_copy(update={"saved_step": saved})
         if self.summary.outcome:
             return report
         if self.state is State.DONE:
-            return report.model_copy(update={"phase": "Left", "reason": "Left", "message": ""})
+            report = report.model_copy(update={"phase": "Left", "reason": "Left", "message": ""})
+        trouble = next(filter(None, (rank.storage.trouble for rank in self.ranks)), None)
+        if trouble and self.state not in (State.WORKING, State.LEAVING):
+            return report.model_copy(update={"reason": "StorageError", "message": trouble})
+        if self.state is State.DONE:
+            return report
         if not (self._hello and is_silent):
             return report
         leader = self._hello.leader

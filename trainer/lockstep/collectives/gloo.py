@@ -36,6 +36,9 @@ class Gloo:
         c10d._set_pg_timeout(waits.NEVER)
         self._sockets = sockets.open_sockets() - self._others
 
+    def has_lost_peer(self) -> bool:
+        return any(map(sockets.is_closed, self._sockets or ()))
+
     def _abort(self) -> None:
         """Runs on the listener's thread, while the training thread may be in a collective."""
         sockets.shut_down(self._sockets or sockets.open_sockets() - self._others)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,12 +19,6 @@ from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import Put
 
 _FRAME_BYTES = 512
-_GROUP_ERROR = re.compile("gloo|NCCL|Connection (closed|reset) by peer", re.IGNORECASE)
-
-
-def is_group_error(error: BaseException) -> bool:
-    from_torch = type(error) is RuntimeError and bool(_GROUP_ERROR.search(str(error)))
-    return from_torch or isinstance(error, dist.DistError)
 
 
 class Group:
@@ -36,13 +29,27 @@ class Group:
         self.rank, self.size = signals.rank, signals.round.size
         self.on_gpu = device.type == "cuda"
         self._backend = Nccl(signals, device, heartbeat) if self.on_gpu else Gloo(signals)
+        self._is_forming = False
 
     def form(self, send: Callable[[Put], None]) -> None:
-        with self.waiting():
-            self._backend.connect(RelayedStore(self.signals, send))
+        self._is_forming = True
+        try:
+            with self.waiting():
+                self._backend.connect(RelayedStore(self.signals, send))
+        finally:
+            self._is_forming = False
 
     def drop(self) -> None:
         self._backend.close()
+
+    def explains(self, error: BaseException) -> bool:
+        """Whether the group is known to be broken, so that `error` may be no fault of this rank.
+
+        The text of an error says nothing: a tracker's connection can be reset by its peer too.
+        """
+        has_lost_peer = isinstance(self._backend, Gloo) and self._backend.has_lost_peer()
+        is_from_nccl = self.on_gpu and isinstance(error, dist.DistError)
+        return self.signals.aborted or self._is_forming or has_lost_peer or is_from_nccl
 
     def aborted_on_device(self) -> torch.Tensor:
         assert isinstance(self._backend, Nccl)
@@ -56,7 +63,7 @@ class Group:
             with self.heartbeat.during(Activity.WAITING_FOR_PEERS):
                 yield
         except RuntimeError as error:
-            if not (self.signals.aborted or is_group_error(error)):
+            if not self.explains(error):
                 raise
             raise Interrupted(str(error)) from None
         self.signals.check()

@@ -6,6 +6,7 @@ and a stopped peer gives no error at all. Shutting the group's sockets down ends
 
 import contextlib
 import os
+import select
 import socket
 import stat
 
@@ -21,6 +22,17 @@ def open_sockets() -> set[Descriptor]:
             if stat.S_ISSOCK(status.st_mode):
                 found.add((int(name), status.st_ino))
     return found
+
+
+def is_closed(descriptor: Descriptor) -> bool:
+    """By the peer, or by gloo after an error."""
+    number, inode = descriptor
+    poll = select.poll()
+    poll.register(number, getattr(select, "POLLRDHUP", select.POLLHUP))
+    try:
+        return bool(poll.poll(0)) or os.fstat(number).st_ino != inode
+    except OSError:
+        return True
 
 
 def shut_down(descriptors: set[Descriptor]) -> None:

@@ -1,6 +1,8 @@
 """Sets and clears torch's default process group, any number of times in one process."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -13,6 +15,16 @@ def register(backend: str, store: dist.Store, rank: int, size: int, timeout: tim
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     finally:
         sys.excepthook = excepthook  # torch wraps it again with every group
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """For code that one rank runs alone. torchmetrics would otherwise wait for the others."""
+    group, c10d._world.default_pg = c10d._world.default_pg, None
+    try:
+        yield
+    finally:
+        c10d._world.default_pg = group
 
 
 def unregister() -> list[dist.ProcessGroup]:

@@ -37,6 +37,11 @@ def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> Non
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+def add_parameter(optimizer: torch.optim.Optimizer, name: str, parameter: nn.Parameter) -> None:
+    """To an optimizer from `build_optimizer`, for a parameter that is unfrozen later."""
+    optimizer.param_groups[name.endswith("bias")]["params"].append(parameter)
+
+
 def build_optimizer(spec: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     weights = {"params": [p for name, p in trainable if not name.endswith("bias")]}

@@ -18,6 +18,7 @@ class Activity(enum.IntEnum):
     WAITING_FOR_PEERS = 2
     WAITING_FOR_STORAGE = 3
     BUILDING = 4
+    EXITING = 5
 
 
 class Heartbeat(ctypes.Structure):

@@ -101,7 +101,7 @@ class Raised(Record):
     message: Message
     exiting: bool = False
     blameless: bool = False
-    """A peer was lost while this rank was changing its state."""
+    """A peer was lost while this rank was changing its state. The message is what it saw."""
 
 
 class Aborted(Record):
@@ -131,6 +131,8 @@ class Metrics(Record):
     gradient_norm: float | None = None
     goodput: float | None = None
     phase_seconds: dict[str, float] = Field(default={})
+    divergence: Message | None = None
+    """Set while every step is being skipped."""
 
 
 class StorageStatus(Record):
@@ -155,6 +157,7 @@ class Finished(Record):
     """Training is over, and its results are durable."""
 
     kind: Literal["finished"] = "finished"
+    reason: str = "Completed"
     message: Message
 
 
@@ -235,6 +238,7 @@ class RankStatus(Record):
     seconds_since_step: float | None = None
     seconds_waiting: float = 0
     """How long it has been waiting for its peers."""
+    seconds_waiting_for_storage: float = 0
     work_seconds: float = 0
     """What a step takes it, without the wait for its peers."""
     storage: Annotated[StorageStatus | None, Field(alias="saves")] = None
@@ -292,6 +296,8 @@ class Order(Record):
     """End the round at the next step boundary."""
     released: list[WorkerId] = Field(default=[])
     """Leaving workers that are no longer needed."""
+    is_last_copy: bool = False
+    """Only those hold the state, so the writer keeps trying to save it before it exits."""
     final: bool = False
     """The job is over."""
 

@@ -14,12 +14,16 @@ from typing import NoReturn
 import torch
 from pydantic import ValidationError
 
+from lockstep import notices
 from lockstep.collectives.gpu import Gpu
 from lockstep.errors import BadInput
 from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import Raised
+from lockstep.rank import lifetime
 from lockstep.recovery.link import AgentLink
-from lockstep.recovery.recovery import Recovery, describe
+from lockstep.recovery.recovery import Recovery
+from lockstep.recovery.replicas import FaultyReplica
+from lockstep.recovery.tracebacks import describe, shortened
 from lockstep.training import kernels
 from lockstep.training.build import build_state
 from lockstep.training.loop import BuiltInLoop
@@ -41,9 +45,9 @@ def main(
 ) -> NoReturn:
     faulthandler.enable(stacks.fileno())
     faulthandler.register(signal.SIGUSR1, stacks.fileno())
-    # The agent decides when to stop, even if a signal was sent to every process in the pod.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    lifetime.leave_stopping_to_the_agent()
     link, code = AgentLink(connection), 1
+    notices.send_to(link.notice)
     try:
         assignment = Assignment.model_validate_json(job)
         _set_environment(assignment, worker, local_rank)
@@ -57,19 +61,18 @@ def main(
         recovery.run(from_snapshot=from_snapshot)
         code = 0
     except BadInput as error:
-        link.send(Raised(reason=BAD_INPUT, message=str(error), exiting=True))
+        link.send(Raised(reason=BAD_INPUT, message=shortened(str(error)), exiting=True))
+    except FaultyReplica as error:
+        link.send(Raised(reason="ReplicaMismatch", message=str(error), exiting=True))
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         if isinstance(exit.code, str):
-            link.send(Raised(reason="Error", message=exit.code, exiting=True))
+            link.send(Raised(reason="Error", message=shortened(exit.code), exiting=True))
     except Exception as error:
         link.send(Raised(reason="Exception", message=describe(error), exiting=True))
     except BaseException:
         traceback.print_exc()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # Without the interpreter's teardown, in which an aborted group can block.
-    os._exit(code)
+    lifetime.exit_process(code)
 
 
 def _train(assignment: Assignment) -> Train:

@@ -2,6 +2,11 @@
 
 # ruff: noqa: E402
 import gc
+import signal
+
+# This server shares the agent's process group, and its end would look like the death of each rank.
+for number in (signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
 
 gc.disable()  # collections would take a sixth of the time of these imports
 

@@ -23,6 +23,8 @@ from lockstep_api.job import Assignment
 _RETRY_SECONDS = 2
 # Until then a recovery needs the cores, and the optimizer may have no state yet.
 _RESERVE_AFTER_SECONDS = 1
+# Most of a pod's grace period. The rest is for saying what could not be saved.
+GRACE_SECONDS = 100
 _NO_SHARED_FOLDER = (
     "warning: without spec.storage the workers cannot save a sharded head or BMUF,"
     " so training starts over after any fault or resize"
@@ -116,14 +118,13 @@ class Checkpointer:
         can_save = self._has_offer or self._folder_is_shared
         return self.writer is not None and can_save and self.writer.is_overdue()
 
-    def save_if_due(self, step: int, *, agreed: bool) -> bool:
-        if due := agreed or bool(self._every_steps and step % self._every_steps == 0):
-            self.save(step)
-        elif self.writer and not self.writer.staging.is_used:
-            self._reserve_memory(self.writer)
-        return due
+    def is_due(self, step: int) -> bool:
+        return bool(self._every_steps and step and step % self._every_steps == 0)
 
-    def _reserve_memory(self, writer: Writer) -> None:
+    def reserve_memory(self) -> None:
+        """For the first save. Call it between steps."""
+        if not (writer := self.writer) or writer.staging.is_used:
+            return
         if time.monotonic() - self._began > _RESERVE_AFTER_SECONDS:
             place = Place(self._group.rank, self._group.size)
             writer.staging.reserve(self._registry.split(place, is_writer=True).common or {})
@@ -174,6 +175,11 @@ class Checkpointer:
         writers = (*self._retired, self.writer, self._parts, self._closed_parts)
         return any(writer.busy for writer in writers if writer)
 
+    def is_saving(self) -> bool:
+        """Whether a checkpoint is being written, which takes a share of the interpreter."""
+        writer, parts = self.writer, self._parts
+        return bool((writer and writer.has_unwritten_checkpoint) or (parts and parts.busy))
+
     def for_successor(self) -> tuple[float, int, int] | None:
         """The last save, or frequent hand-overs would put checkpoints off; and the term."""
         if not self.writer:
@@ -194,11 +200,11 @@ class Checkpointer:
             if self.writer:
                 self.writer.save(step, state)
 
-    def close(self) -> None:
+    def close(self, *, is_last_copy: bool) -> None:
         for retired in self._retired:
             retired.wait()
         if self.writer:
-            self.writer.close()
+            self.writer.close(GRACE_SECONDS if is_last_copy else 0)
 
     def _notice(self, text: str) -> None:
         self._tell(Notice(text=text))

@@ -16,6 +16,10 @@ class Position(Protocol):
 
     step: int
     evaluated: bool
+    checked_step: int
+    """The last after which the replicas were found alike."""
+    repaired: tuple[int, int, int] | None
+    """The last rank that was replaced for a mismatch, and the first and last step in doubt."""
 
     def begin_job(self, uid: str) -> None: ...
 

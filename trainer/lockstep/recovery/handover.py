@@ -7,14 +7,12 @@ from typing import Any
 
 from lockstep.protocol.heartbeat import Heartbeat
 from lockstep.protocol.messages import StateVersion
-from lockstep.recovery.checkpointer import Checkpointer
+from lockstep.recovery.checkpointer import GRACE_SECONDS, Checkpointer
 from lockstep.state import snapshot
 from lockstep.state.registry import Registry
 
 # After a fault, what is being written to storage gets this long. The next process does the rest.
 _WRITE_SECONDS = 0.5
-# A leaving worker's checkpoint gets most of its grace period.
-_PLANNED_WRITE_SECONDS = 100
 
 
 class Handover:
@@ -33,7 +31,7 @@ class Handover:
 
     def save(self, is_planned: bool) -> StateVersion | None:
         """On a thread of its own, whatever the training thread is doing. It commits no more."""
-        until = time.monotonic() + (_PLANNED_WRITE_SECONDS if is_planned else _WRITE_SECONDS)
+        until = time.monotonic() + (GRACE_SECONDS if is_planned else _WRITE_SECONDS)
 
         def write(state: dict[str, Any]) -> None:
             self._await_storage(until)

@@ -8,15 +8,13 @@ checkpoint.
 
 import contextlib
 import os
-import traceback
 from io import BufferedRandom
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lockstep.collectives.gpu import Gpu
-from lockstep.collectives.group import Group, is_group_error
+from lockstep.collectives.group import Group
 from lockstep.errors import BadInput, Interrupted
 from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import Join, Left, Raised, Restored, Round, StateVersion
@@ -24,18 +22,11 @@ from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import ActiveRound, Client
 from lockstep.recovery.handover import Handover
 from lockstep.recovery.link import AgentLink
+from lockstep.recovery.replicas import FaultyReplica
 from lockstep.recovery.restore import NeedsFreshProcess, Restorer
+from lockstep.recovery.tracebacks import describe
 from lockstep.state import packing
 from lockstep_api.job import Assignment
-
-
-def describe(error: BaseException) -> str:
-    """The traceback from the first frame that is not Lockstep's, if there is one."""
-    summary = traceback.TracebackException.from_exception(error)
-    ours = str(Path(__file__).parents[1]) + os.sep
-    foreign = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(ours)]
-    del summary.stack[: foreign[0] if foreign else 0]
-    return "".join(summary.format())
 
 
 class Recovery:
@@ -75,9 +66,10 @@ class Recovery:
             except (Exception, Interrupted) as error:
                 join = self._after_error(error, group)
             self._leave(group, join)
+        self._heartbeat.beat(Activity.EXITING)
         if self._link.save_at_exit and (version := self._version()):
             self._checkpointer.save_before_exit(version.step, self._registry.export())
-        self._checkpointer.close()
+        self._checkpointer.close(is_last_copy=self._link.save_at_exit)
 
     def _take_part(self, group: Group) -> None:
         round, checkpointer = group.signals.round, self._checkpointer
@@ -109,19 +101,22 @@ class Recovery:
 
     def _after_error(self, error: BaseException, group: Group) -> Join:
         """Raises if this process is of no further use."""
+        if isinstance(error, FaultyReplica):
+            raise error
         # After an abort, code on a GPU may have run on partial data, and failed for that.
-        after_abort = group.on_gpu and group.signals.aborted
-        by_peer = after_abort or isinstance(error, Interrupted) or is_group_error(error)
+        is_own = isinstance(error, BadInput) and not (group.on_gpu and group.signals.aborted)
+        by_peer = isinstance(error, Interrupted) or (not is_own and group.explains(error))
         is_consistent = self._registry.is_consistent
+        text = str(error) if isinstance(error, Interrupted) else describe(error)
         if (by_peer and not is_consistent) or isinstance(error, NeedsFreshProcess):
-            self._link.send(Raised(reason="", message="", exiting=True, blameless=True))
+            self._link.send(Raised(reason="", message=text, exiting=True, blameless=True))
             raise SystemExit(1) from None
         if by_peer:
-            return Join(orderly=group.signals.paused, error=str(error) or None)
+            return Join(orderly=group.signals.paused, error=text or None)
         # After a CUDA error the context is of no further use.
         if not is_consistent or isinstance(error, BadInput | torch.AcceleratorError):
             raise error
-        self._link.send(Raised(reason="Exception", message=describe(error)))
+        self._link.send(Raised(reason="Exception", message=text))
         return Join(orderly=False)
 
     def _save_if_stuck(self) -> None:

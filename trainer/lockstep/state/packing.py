@@ -39,8 +39,18 @@ def tensors_of(tree: Any) -> dict[str, Tensor]:
     return found
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values are plain bytes, as those of sparse and quantized tensors are not."""
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def nbytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_of(tree).values() if is_dense(tensor))
+
+
 def cpu_copy(name: str, tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    layout = torch.contiguous_format if is_dense(tensor) else torch.preserve_format
+    return tensor.to("cpu", copy=True, memory_format=layout)
 
 
 def to_bytes(tree: Any) -> bytes:
@@ -53,7 +63,7 @@ def pack(tree: dict[str, Any], *, inline_bytes: int = 0) -> tuple[bytes, dict[st
     tensors: dict[str, Tensor] = {}
 
     def take_out(name: str, tensor: Tensor) -> Tensor:
-        if tensor.nbytes <= inline_bytes:
+        if not is_dense(tensor) or tensor.nbytes <= inline_bytes:
             return cpu_copy(name, tensor)
         tensors[name] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

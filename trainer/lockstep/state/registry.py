@@ -5,6 +5,7 @@ lock, even while the training thread is stuck in a collective.
 """
 
 import contextlib
+import enum
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 
 from lockstep.collectives.place import Place
 from lockstep.recipe import Stateful
-from lockstep.state import packing, resharding
-from lockstep.state.layouts import Layout, Replicated, Sharded
+from lockstep.state import fingerprint, packing, resharding
+from lockstep.state.layouts import Layout, PerRank, Replicated, Sharded
 from lockstep.state.placement import Placement
 from lockstep.state.streams import CommitStream
 
@@ -24,11 +25,24 @@ Tree = dict[str, Any]
 
 
 class Rollback(Protocol):
-    """Tensors that a step changes before its commit, such as batch-norm statistics."""
+    """What a step changes before its commit, such as batch-norm statistics."""
 
     def remember(self) -> None: ...
-    def committed(self) -> packing.Visit:
-        """A function that puts each such tensor's remembered value in its place."""
+
+    def committed(self, tree: Tree) -> Tree:
+        """An exported state, with the remembered values in their places."""
+
+    def is_reversible(self) -> bool:
+        """Whether all that has changed since the last commit was remembered."""
+
+
+class Agreement(enum.Enum):
+    """How alike the ranks' copies of an item must be, where it is replicated."""
+
+    REQUIRED = enum.auto()
+    """Of its tensors. Its other values are only expected to agree."""
+    EXPECTED = enum.auto()
+    NONE = enum.auto()
 
 
 class Shares(NamedTuple):
@@ -49,6 +63,7 @@ class Registry:
         """`modules` are the modules within the items, by their paths in an exported state."""
         self._items: dict[str, Stateful] = {}
         self._layouts: dict[str, Layout] = {}
+        self._agreements: dict[str, Agreement] = {}
         self._rollback, self._lock = rollback, threading.RLock()
         self._placement, self._stream = Placement(device, modules), CommitStream(device)
         self.is_modified = False
@@ -56,9 +71,12 @@ class Registry:
         self.is_consistent = True
         """False from the start of a change to its end. A state that stays so is of no use."""
 
-    def add(self, name: str, item: Stateful, layout: Layout) -> None:
+    def add(
+        self, name: str, item: Stateful, layout: Layout, agreement: Agreement = Agreement.REQUIRED
+    ) -> None:
         """Items are loaded in the order in which they were added."""
         self._items[name], self._layouts[name] = item, layout
+        self._agreements[name] = agreement
 
     @contextlib.contextmanager
     def commit(self) -> Iterator[None]:
@@ -81,6 +99,25 @@ class Registry:
     def cancel_queued(self) -> None:
         with self._lock:
             self._stream.committed()
+
+    def spoil(self) -> None:
+        """From now on this state is neither saved nor offered to another rank."""
+        with self._lock:
+            self.is_consistent, self.is_modified = False, True
+
+    def replicated(self) -> tuple[Tree, Tree]:
+        """By name: the tensors that all ranks must hold alike, and the values that they should."""
+        required, expected = {}, {}
+        for name, item in self._items.items():
+            layout, agreement = self._layouts[name], self._agreements[name]
+            if agreement is Agreement.NONE or isinstance(layout, PerRank):
+                continue
+            for path, value in fingerprint.leaves(item.state_dict(), name):
+                if not (isinstance(value, Tensor) and agreement is Agreement.REQUIRED):
+                    expected[path] = value
+                elif not (isinstance(layout, Sharded) and layout.rows.total(value)):
+                    required[path] = value
+        return required, expected
 
     def can_restore_others(self) -> bool:
         """Whether this rank alone holds all that another needs."""
@@ -106,7 +143,10 @@ class Registry:
                     break
                 if self._stream.is_quiet():
                     with self._stream.beside_training():
-                        copy(packing.map_tensors(self.export(), self._rollback.committed()))
+                        copy(self._rollback.committed(self.export()))
+                        is_reversible = self._rollback.is_reversible()
+                    if not is_reversible:
+                        break
                     if self._stream.is_quiet():
                         return not freeze or self._lock.acquire()
             time.sleep(0.01)  # the training thread is about to commit, or to cancel
@@ -120,12 +160,7 @@ class Registry:
 
     def receiving_in_place(self) -> packing.Visit:
         """Where to put incoming tensors, for a state that is not worth keeping. Load them next."""
-
-        def spoil() -> None:
-            with self._lock:
-                self.is_consistent, self.is_modified = False, True
-
-        return self._placement.in_place(spoil)
+        return self._placement.in_place(self.spoil)
 
     def assign(self, place: Place) -> None:
         """Shapes the shards for this rank. Call it before `load`."""

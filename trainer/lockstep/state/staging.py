@@ -22,7 +22,7 @@ class Staging:
 
         def fill() -> None:
             for name, tensor in tensors.items():
-                if self._spare is spare:
+                if self._spare is spare and packing.is_dense(tensor):
                     spare[name] = _host_memory_for(tensor).zero_()
 
         threading.Thread(target=fill, name="staging", daemon=True).start()
@@ -32,7 +32,7 @@ class Staging:
         devices: set[torch.device] = set()
 
         def copy(name: str, tensor: Tensor) -> Tensor:
-            if tensor.layout != torch.strided or tensor.is_quantized:
+            if not packing.is_dense(tensor):
                 return packing.cpu_copy(name, tensor)
             target = spare.pop(name, None)
             if target is None or (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
@@ -49,7 +49,7 @@ class Staging:
     def give_back(self, copy: dict[str, Any]) -> None:
         """Only once nothing reads it any more."""
         spare = packing.tensors_of(copy)
-        self._spare = {name: t for name, t in spare.items() if t.layout == torch.strided}
+        self._spare = {name: t for name, t in spare.items() if packing.is_dense(t)}
 
 
 def _host_memory_for(tensor: Tensor) -> Tensor:

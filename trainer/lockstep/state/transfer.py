@@ -28,8 +28,25 @@ def share(group: Group, state: dict[str, Any], allocate: packing.Visit) -> dict[
     return state
 
 
+def broadcast(group: Group, state: dict[str, Any]) -> dict[str, Any]:
+    """Rank 0's state on every rank, with each tensor on the kind of device that it was on."""
+    route = Route(group, 0, range(1, group.size))
+    if group.rank == 0:
+        on_gpu = [name for name, tensor in packing.tensors_of(state).items() if tensor.is_cuda]
+        _send(route, {"state": state, "onGpu": on_gpu})
+        return state
+    received = _receive(route, on_host)
+    names, device = set(received["onGpu"]), group.device
+    return dict(
+        packing.map_tensors(received["state"], lambda n, t: t.to(device) if n in names else t)
+    )
+
+
 def send(group: Group, state: dict[str, Any]) -> None:
-    route = Route.of_round(group)
+    _send(Route.of_round(group), state)
+
+
+def _send(route: Route, state: dict[str, Any]) -> None:
     skeleton, tensors = packing.pack(state, inline_bytes=_INLINE_BYTES)
     route.carry(torch.tensor([len(skeleton)]))
     route.carry(torch.frombuffer(bytearray(skeleton), dtype=torch.uint8))
@@ -39,7 +56,10 @@ def send(group: Group, state: dict[str, Any]) -> None:
 
 def receive(group: Group, allocate: packing.Visit = on_host) -> dict[str, Any]:
     """`allocate` is given each large tensor's name and a meta tensor, and says where it goes."""
-    route = Route.of_round(group)
+    return _receive(Route.of_round(group), allocate)
+
+
+def _receive(route: Route, allocate: packing.Visit) -> dict[str, Any]:
     length = route.carry(torch.zeros(1, dtype=torch.int64))
     skeleton = route.carry(torch.empty(int(length), dtype=torch.uint8)).numpy().tobytes()
     return packing.unpack(skeleton, lambda name, like: route.carry(allocate(name, like)))

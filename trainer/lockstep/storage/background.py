@@ -1,7 +1,14 @@
 """A background thread that does one piece of storage work again and again until it succeeds."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
+
+# A hung mount gives no error, so work that takes longer than this counts as failing until it ends.
+STALL_SECONDS = 10
+_SLOWEST_BYTES_PER_SECOND = 20e6
+_LOOK_SECONDS = 0.5
 
 
 class BackgroundQueue:
@@ -14,22 +21,38 @@ class BackgroundQueue:
         self._news = threading.Condition()
         self._asked = self._done = 0
         self._closed = False
-        self.error: Exception | None = None
+        self._error: Exception | None = None
+        self._began, self._allowed = 0.0, math.inf
         threading.Thread(target=self._run, name="storage", daemon=True).start()
 
     @property
+    def is_stalled(self) -> bool:
+        return time.monotonic() - self._began > self._allowed
+
+    @property
+    def error(self) -> Exception | None:
+        allowed = self._allowed
+        return TimeoutError(f"no answer in {allowed:.0f} s") if self.is_stalled else self._error
+
+    @property
     def busy(self) -> bool:
-        return self._done < self._asked
+        """Whether there is work that is worth waiting for."""
+        return self._done < self._asked and not self.is_stalled
+
+    def allow(self, *, nbytes: int = 0, seconds: float = 0) -> None:
+        """From the work itself, before something that takes time even on healthy storage."""
+        self._allowed += seconds + nbytes / _SLOWEST_BYTES_PER_SECOND
 
     def wake(self) -> None:
         with self._news:
             self._asked += 1
             self._news.notify_all()
 
-    def flush(self) -> None:
-        """Waits for the end of an attempt that began after the last `wake`."""
+    def flush(self, unless: Callable[[], object] = lambda: False) -> None:
+        """Waits until an attempt that began after the last `wake` has ended, or has stalled."""
         with self._news:
-            self._news.wait_for(lambda: not self.busy)
+            while self.busy and not unless():
+                self._news.wait(_LOOK_SECONDS)
 
     def close(self) -> None:
         with self._news:
@@ -43,12 +66,13 @@ class BackgroundQueue:
                 if self._closed and not self.busy:
                     return
                 asked = self._asked
+            self._began, self._allowed = time.monotonic(), STALL_SECONDS
             try:
                 self._work()
-                self.error = None
+                self._error = None
             except Exception as error:
-                self.error = error.with_traceback(None)
+                self._error = error.with_traceback(None)
             with self._news:
-                self._done = asked
+                self._done, self._allowed = asked, math.inf
                 self._news.notify_all()
             self._changed()

@@ -51,8 +51,17 @@ def _listed(folder: Folder) -> list[Checkpoint]:
 
 def usable(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     """The newest first."""
+    return _having(_MANIFEST, folder, fences)
+
+
+def fully_written(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
+    """Those that have the last file before the manifest, and so very likely had that too."""
+    return _having(_SKELETON, folder, fences)
+
+
+def _having(name: str, folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     followed = [one for one in _listed(folder) if is_followed(one.term, one.step, fences)]
-    return [one for one in followed if folder.exists(f"{one.path}/{_MANIFEST}")]
+    return [one for one in followed if folder.exists(f"{one.path}/{name}")]
 
 
 def part_path(checkpoint: str, rank: int) -> str:

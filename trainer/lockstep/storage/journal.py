@@ -26,10 +26,11 @@ _MAX_WAITING = 100_000
 class _GrowingFile:
     """S3 cannot append, so there the whole content is kept and sent again."""
 
-    def __init__(self, folder: Folder, name: str, content: bytes) -> None:
-        self._folder, self._name = folder, name
+    def __init__(self, folder: Folder, name: str, content: bytes, *, keeps: bool) -> None:
+        """`keeps` keeps the content on a disk too, for `restore`."""
+        self._folder, self._name, self._keeps = folder, name, keeps or folder.is_remote
         folder.write(name, content)
-        self._content = bytearray(content if folder.is_remote else b"")
+        self._content = bytearray(content if self._keeps else b"")
         self._written = len(content)
         self._unwritten = bytearray()
 
@@ -41,17 +42,21 @@ class _GrowingFile:
             return
         if self._folder.is_remote:
             self._folder.write(self._name, bytes(self._content + self._unwritten))
-            self._content += self._unwritten
         else:
-            if not self._folder.exists(self._name):  # someone has tidied up
-                self._folder.write(self._name, b"")
-                self._written = 0
+            if not self._folder.exists(self._name):
+                self.restore()
             # At the known end, which overwrites half a line that a full disk may have left.
             with Path(self._folder.url(self._name)).open("r+b") as stream:
                 stream.seek(self._written)
                 stream.write(self._unwritten)
+        if self._keeps:
+            self._content += self._unwritten
         self._written += len(self._unwritten)
         self._unwritten.clear()
+
+    def restore(self) -> None:
+        self._folder.write(self._name, bytes(self._content))
+        self._written = len(self._content)
 
 
 def _key(record: dict[str, Any]) -> tuple[int, bool]:
@@ -95,6 +100,12 @@ class Journal:
         history.flush()
         events.flush()
 
+    def restore_history(self) -> bool:
+        """Whether there was any to write again."""
+        if self._files:
+            self._files[0].restore()
+        return bool(self._files)
+
     def _open(self, fence: Fence) -> tuple[_GrowingFile, _GrowingFile]:
         """Drops what was logged beyond the step from which the run goes on."""
         kept = []
@@ -109,8 +120,10 @@ class Journal:
         term = "{:04}-{:06}-{:06}".format(*fence.term)
         name = f"tensorboard/events.out.tfevents.{int(time.time())}.{term}"
         return (
-            _GrowingFile(self._folder, HISTORY, b"".join(kept)),
-            _GrowingFile(self._folder, name, _event(file_version="brain.Event:2") + restart),
+            _GrowingFile(self._folder, HISTORY, b"".join(kept), keeps=True),
+            _GrowingFile(
+                self._folder, name, _event(file_version="brain.Event:2") + restart, keeps=False
+            ),
         )
 
 

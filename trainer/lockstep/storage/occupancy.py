@@ -69,9 +69,9 @@ class Occupancy:
         return False
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            os.close(lock)
 
     def release(self) -> None:
         self.unlock()

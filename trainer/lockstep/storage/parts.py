@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.collectives.signals import RoundSignals
+from lockstep.state import packing
 from lockstep.state.staging import Staging
 from lockstep.storage import checkpoints, fences
 from lockstep.storage.background import BackgroundQueue
@@ -39,8 +40,8 @@ class PartWriter:
 
     def save(self, step: int, part: dict[str, Any]) -> None:
         """Returns once the part is copied. A copy that could not be written yet gives way."""
-        if not self._queue.error:
-            self._queue.flush()
+        self._queue.flush(unless=lambda: self._queue.error)
+        self._tell_trouble()
         self._snapshots = [(step, self._staging.copy(part))]
         self._queue.wake()
 
@@ -48,6 +49,7 @@ class PartWriter:
         if not (snapshots := self._snapshots):
             return
         step, part = snapshots[0]
+        self._queue.allow(nbytes=packing.nbytes(part))
         term = fences.term_of(self._folder, self._author)
         path = checkpoints.part_path(checkpoints.Checkpoint(step, term).path, self._signals.rank)
         checkpoints.write(self._folder, path, step, part)
@@ -63,8 +65,9 @@ class PartWriter:
         self._queue.flush()
         return self._queue.error
 
-    def await_all(self, checkpoint: str) -> None:
-        """For the writer's background thread."""
+    def await_all(self, checkpoint: str, waiting: BackgroundQueue) -> None:
+        """For the writer's background thread, whose queue is `waiting`."""
+        waiting.allow(nbytes=packing.nbytes(self._snapshots), seconds=_PATIENCE_SECONDS)
         self._queue.flush()
         if error := self._queue.error:
             raise error

@@ -16,9 +16,16 @@ def newest_state(
     damaged: Mapping[str, str] = {},
 ) -> dict[str, Any] | None:
     """`damaged` has what other ranks found wrong with their parts, by checkpoint."""
-    candidates, before = checkpoints.usable(folder, read_fences(folder)), record.read(folder)
+    fences = read_fences(folder)
+    candidates, before = checkpoints.usable(folder, fences), record.read(folder)
     if not candidates:
         is_ours = before is not None and before.get("uid") == wanted["uid"]
+        # This job's own writer may have died just before its first manifest.
+        if len(written := checkpoints.fully_written(folder, fences)) > is_ours:
+            raise BadInput(
+                f"no checkpoint in {folder.location} has its manifest.json, not even"
+                f" {written[0].path}: restore the manifests, or use a new folder"
+            )
         if not is_ours and folder.exists("model.pt"):
             raise BadInput(
                 f"{folder.location} holds a model.pt but no checkpoint to resume from:"

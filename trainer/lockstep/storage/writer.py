@@ -15,29 +15,43 @@ from lockstep.protocol.messages import AnyMessage, Notice, StorageStatus
 from lockstep.state import packing
 from lockstep.state.staging import Staging
 from lockstep.storage import checkpoints, fences, record, resume
-from lockstep.storage.background import BackgroundQueue
+from lockstep.storage.background import STALL_SECONDS, BackgroundQueue
 from lockstep.storage.fences import Author, Fence
+from lockstep.storage.files import BEST, MODEL, RESULT, Files
 from lockstep.storage.folder import Folder
-from lockstep.storage.journal import Journal
+from lockstep.storage.journal import HISTORY, Journal
 from lockstep.storage.occupancy import Occupancy
 from lockstep_api.job import Assignment
 
 Sleep = Callable[[float], None]
+AwaitParts = Callable[[str, BackgroundQueue], None]
 
 _DEFAULT_SAVE_SECONDS = 300
 _RETRY_SECONDS = 2
 _FLUSH_SECONDS = 0.1
-_RESULT = "result.json"
+_WATCH_SECONDS = 1
+
+
+def _in_background(work: Callable[[], None]) -> threading.Thread:
+    """Even closing a file blocks on a hung mount."""
+
+    def run() -> None:
+        with contextlib.suppress(Exception):
+            work()
+
+    thread = threading.Thread(target=run, name="storage", daemon=True)
+    thread.start()
+    return thread
 
 
 class _Snapshot(NamedTuple):
     step: int
     state: dict[str, Any]
-    await_parts: Callable[[str], None] | None
+    await_parts: AwaitParts | None
 
 
 class Writer:
-    """The one rank's writer of the run's folder. It works on two background threads."""
+    """The one rank's writer of the run's folder. It works on background threads."""
 
     def __init__(
         self, location: str, job: Assignment, author: Author, tell: Callable[[AnyMessage], None]
@@ -49,17 +63,19 @@ class Writer:
         self._fence_lock = threading.Lock()
         self._first_step: int | None = None
         self._fence: Fence | None = None
-        self._files: dict[str, bytes] = {}
+        self._files = Files(self._folder)
         self._snapshot: _Snapshot | None = None
         self._status, self._told = StorageStatus(), StorageStatus()
         self.last_save, self._logged_clock = time.monotonic(), 0.0
         self.staging = Staging()
         self._read_error: Exception | None = None
-        self._retired = self._record_stands = False
+        self._opening_since = math.inf
+        self._retired = self._record_stands = self._must_save = False
         # Two threads, so that a long save does not hold up best.pt, for which training waits.
         interval = 5 if self._folder.is_remote else 1
         self._file_queue = BackgroundQueue(self._write_files, interval, self._report)
         self._save_queue = BackgroundQueue(self._write_checkpoint, _RETRY_SECONDS, self._report)
+        threading.Thread(target=self._watch, name="storage-watch", daemon=True).start()
 
     def resume(
         self, ranks: int, last_step: int, *, sleep: Sleep, damaged: Mapping[str, str] | None = None
@@ -96,10 +112,13 @@ class Writer:
                 return state
 
     def _check_access(self, sleep: Sleep) -> None:
+        self._opening_since = time.monotonic()
         try:
             self._occupancy.renew()
         except (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
             raise BadInput(f"{self._describe(error)}: check the path and permissions") from None
+        finally:
+            self._opening_since = math.inf
         self._occupancy.refuse_if_taken(sleep)
 
     def _notice(self, text: str) -> None:
@@ -108,7 +127,7 @@ class Writer:
     def begin(self, step: int, *, ranks: int | None) -> None:
         if ranks and not self._record_stands:
             description = json.dumps(record.describe(self._job, ranks), indent=2)
-            self._add_file(record.FILE, description.encode() + b"\n")
+            self._files.add(record.FILE, description.encode() + b"\n")
         if self._first_step is None:
             self._first_step = step
         self._file_queue.wake()
@@ -128,9 +147,10 @@ class Writer:
         self._journal.add_images(step, images)
 
     def queue_weights(self, name: str, weights: dict[str, Any]) -> None:
-        self._add_file(
-            name, packing.to_bytes(packing.map_tensors(weights, lambda _, t: t.cpu().contiguous()))
-        )
+        def on_host(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.cpu().contiguous() if packing.is_dense(tensor) else tensor.cpu()
+
+        self._files.add(name, packing.to_bytes(packing.map_tensors(weights, on_host)))
 
     def flush_files(self) -> None:
         """Waits for the log and the queued files, unless the store is known to be in trouble."""
@@ -138,28 +158,25 @@ class Writer:
         if not self._file_queue.error:
             self._file_queue.flush()
 
-    def _add_file(self, name: str, data: bytes) -> None:
-        with self._lock:
-            self._files[name] = data
+    @property
+    def has_unwritten_best(self) -> bool:
+        return self._files.is_unwritten(BEST)
 
     def is_overdue(self) -> bool:
         policy = self._policy
         seconds = policy.every_seconds or (not policy.every_steps and _DEFAULT_SAVE_SECONDS)
         overdue = time.monotonic() - self.last_save >= (seconds or math.inf)
-        return overdue and not self._save_queue.busy
+        return (overdue or self._must_save) and not self._save_queue.busy
 
-    def save(
-        self, step: int, state: dict[str, Any], await_parts: Callable[[str], None] | None = None
-    ) -> None:
+    def save(self, step: int, state: dict[str, Any], await_parts: AwaitParts | None = None) -> None:
         """Returns once the state is copied. A copy that could not be written yet gives way."""
         if step <= self._status.begun_step:
             return
-        if not (self._save_queue.error or self._file_queue.error):
-            self._save_queue.flush()
+        self._save_queue.flush(unless=self._trouble)
         snapshot = _Snapshot(step, self.staging.copy(state), await_parts)
         with self._lock:
             self._snapshot, self._status.begun_step = snapshot, step
-        self.last_save = time.monotonic()
+        self.last_save, self._must_save = time.monotonic(), False
         self._save_queue.wake()
         self._report()
 
@@ -168,11 +185,11 @@ class Writer:
         try:
             self.wait_until_written(sleep)
         except BadInput:
-            self.queue_weights("model.pt", weights)  # even if the rest cannot be saved
+            self.queue_weights(MODEL, weights)  # even if the rest cannot be saved
             self._flush()
             raise
-        self.queue_weights("model.pt", weights)
-        self._add_file(_RESULT, json.dumps(result, indent=2).encode() + b"\n")
+        self.queue_weights(MODEL, weights)
+        self._files.add(RESULT, json.dumps(result, indent=2).encode() + b"\n")
         self.wait_until_written(sleep)
 
     def wait_until_written(self, sleep: Sleep) -> None:
@@ -188,20 +205,26 @@ class Writer:
         self._report()
         for queue in queues:
             queue.flush()
-        return [queue.error for queue in queues if queue.error]
+        return [error for queue in queues if (error := queue.error)]
 
-    def close(self) -> None:
-        self._flush()
-        self.retire()
-        with contextlib.suppress(Exception):
-            self._occupancy.release()
+    def close(self, patience_seconds: float = 0) -> None:
+        """Goes on trying for that long to write a checkpoint that is waiting."""
+        until = time.monotonic() + patience_seconds
+        while (errors := self._flush()) and self._snapshot and time.monotonic() < until:
+            if isinstance(errors[0], BadInput):
+                break
+            time.sleep(_RETRY_SECONDS)
+        self._report()
+        self._file_queue.close()
+        self._save_queue.close()
+        _in_background(self._occupancy.release).join(_RETRY_SECONDS)
 
     def retire(self) -> None:
         """Another rank takes over. A save that is under way still runs to its end."""
         self._retired = True
         self._file_queue.close()
         self._save_queue.close()
-        self._occupancy.unlock()
+        _in_background(self._occupancy.unlock)
 
     @property
     def busy(self) -> bool:
@@ -216,40 +239,54 @@ class Writer:
 
     def _fences(self, first_step: int) -> tuple[Fence, list[Fence]]:
         with self._fence_lock:
-            self._fence = self._fence or fences.put_up(self._folder, self.author, first_step)
-        found = fences.read_fences(self._folder) or [self._fence]
-        if found[-1].term[0] > self._fence.term[0]:
+            ours = self._fence = self._fence or fences.put_up(self._folder, self.author, first_step)
+        found = fences.read_fences(self._folder)
+        is_gone, last = ours not in found, found[-1] if found else ours
+        if last.term[0] > ours.term[0] or (is_gone and last.job_uid != ours.job_uid):
             raise BadInput(f"another job has taken over {self._folder.location}")
-        return self._fence, found
+        if is_gone and last <= ours:
+            self._folder.write(ours.file, b"")
+            self._occupancy.unlock()  # its file is gone too, and `renew` makes another
+            found.append(ours)
+        return ours, found
 
     def _write_files(self) -> None:
         if self._first_step is None:
             return
-        self._occupancy.renew()
         ours, found = self._fences(self._first_step)
+        self._occupancy.renew()
         if found[-1].term > ours.term:
             raise RuntimeError("a later round of this job has another writer")
+        self._restore_what_was_removed()
         self._journal.flush(ours)
-        with self._lock:
-            files = list(self._files.items())
-        for name, data in files:
-            if name == record.FILE:
-                self._folder.remove(_RESULT)  # the run is no longer finished
-            self._folder.write(name, data)
-            with self._lock:
-                if self._files[name] is data:
-                    del self._files[name]
+        self._files.write(lambda nbytes: self._file_queue.allow(nbytes=nbytes))
+
+    def _restore_what_was_removed(self) -> None:
+        has_saved, present = self._status.saved_step, self._folder.names()
+        missing = self._files.restore_missing(present)
+        if HISTORY not in present and self._journal.restore_history():
+            missing.append(HISTORY)
+        if has_saved and not self._folder.names(checkpoints.DIRECTORY):
+            self._status.saved_step, self._must_save = 0, True
+            missing.append("a checkpoint")
+        if missing:
+            self._notice(
+                f"warning: files were removed from {self._folder.location} while the job ran:"
+                f" writing {', '.join(missing)} again"
+            )
 
     def _write_checkpoint(self) -> None:
         if (snapshot := self._snapshot) is None or self._first_step is None:
             return
         step, (ours, found) = snapshot.step, self._fences(self._first_step)
         checkpoint = checkpoints.Checkpoint(step, ours.term)
+        # Twice the size, for removing an old checkpoint.
+        self._save_queue.allow(nbytes=2 * packing.nbytes(snapshot.state))
         if all(one.step != step for one in checkpoints.usable(self._folder, found)):
             if snapshot.await_parts:
                 if found[-1] == ours:
                     checkpoints.remove_unfinished(self._folder, checkpoint)
-                snapshot.await_parts(checkpoint.path)
+                snapshot.await_parts(checkpoint.path, self._save_queue)
             checkpoints.write(self._folder, checkpoint.path, step, snapshot.state)
         ours, found = self._fences(self._first_step)
         if found[-1] == ours:
@@ -264,9 +301,20 @@ class Writer:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         return f"cannot use {self._folder.location}: {cause}"
 
+    def _trouble(self) -> Exception | None:
+        if time.monotonic() - self._opening_since > STALL_SECONDS:
+            return TimeoutError(f"no answer in {STALL_SECONDS} s")
+        return self._read_error or self._save_queue.error or self._file_queue.error
+
+    def _watch(self) -> None:
+        """A thread that is blocked cannot say so itself."""
+        while not self._retired:
+            time.sleep(_WATCH_SECONDS)
+            self._report()
+
     def _report(self) -> None:
         with self._lock:
-            error = self._read_error or self._save_queue.error or self._file_queue.error
+            error = self._trouble()
             status = self._status.model_copy(
                 update={"busy": self.busy, "trouble": error and self._describe(error)}
             )

@@ -1,79 +1,41 @@
-"""Turns sample indices into batches on the device, here or in loader processes."""
+"""The stream of batches on the device, from this process or from loader processes."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+import os
+import signal
+import sys
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader
 
 from lockstep.errors import BadInput
-from lockstep.training import seeds, upload
-from lockstep.training.plan import Indices
+from lockstep.notices import warn
+from lockstep.training import upload
+from lockstep.training.fetching import Batch, Fetcher, Request
 from lockstep.training.state import TrainingState
+from lockstep.training.tracking import reach
+from lockstep.training.tracking.variables import Baseline
 
-
-class Request(NamedTuple):
-    """The samples of one forward pass. Those of a stand-in batch do not count."""
-
-    epoch: int
-    indices: Indices
-    counts: bool = True
-
-
-class Batch(NamedTuple):
-    """The data of one forward pass."""
-
-    data: Any
-    size: int
-    """0 for an empty shard. Its data are None, or a stand-in if the model must run on all ranks."""
-    problem: str = ""
-
-    def pin_memory(self) -> "Batch":
-        """For the DataLoader, whose own pinning does not look into dataclasses."""
-        return self._replace(data=upload.pin(self.data))
-
-
-class Fetcher(Dataset[Batch]):
-    """A data set of whole batches, so that a DataLoader can fetch them in its workers."""
-
-    def __init__(
-        self, data: Dataset[Any], collate: Callable[[list[Any]], Any] | None, seed: int
-    ) -> None:
-        self._data, self._collate, self._seed = data, collate, seed
-
-    def __getitem__(self, request: Request) -> Batch:
-        if not len(request.indices):
-            return Batch(None, 0)
-        try:
-            return Batch(self._fetch(request), len(request.indices) * request.counts)
-        except BadInput as error:
-            # Raised in a loader process, it would arrive wrapped in a traceback.
-            return Batch(None, 0, str(error))
-
-    def _fetch(self, request: Request) -> Any:
-        if not self._collate and (batch := _index_at_once(self._data, request.indices)):
-            return batch
-        samples = []
-        for index in request.indices.tolist():
-            seeds.seed_host(seeds.derive(self._seed, seeds.ITEM, request.epoch, index))
-            samples.append(self._data[index])
-        return (self._collate or default_collate)(samples)
-
-
-def _index_at_once(data: Dataset[Any], indices: Indices) -> list[torch.Tensor] | None:
-    """By exact type: a subclass may transform each sample."""
-    if type(data) is Subset:
-        return _index_at_once(data.dataset, np.array([data.indices[i] for i in indices.tolist()]))
-    if type(data) is TensorDataset:
-        rows = torch.from_numpy(indices)
-        return [t.index_select(0, rows.to(t.device, non_blocking=True)) for t in data.tensors]
-    at_once = vars(type(data)).get("_lockstep_batch")
-    return at_once(data, indices) if at_once else None
+_RESTARTS_WORTH_A_WARNING = 5
 
 
 def _as_is(batch: Any) -> Any:
     return batch
+
+
+def _obey_only_the_rank(_: int) -> None:
+    """A SIGTERM for the whole pod must not break the step that the rank wants to finish."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=wait, daemon=True).start()
 
 
 def load(
@@ -89,22 +51,63 @@ def load(
             collate_fn=_as_is,
             num_workers=workers,
             pin_memory=bool(to_gpu),
+            worker_init_fn=_obey_only_the_rank,
         )
     for batch in batches:
         if batch.problem:
             raise BadInput(batch.problem)
+        if batch.warning:
+            warn(batch.warning)
         yield batch._replace(data=to_gpu(batch.data)) if to_gpu else batch
 
 
 class Batches:
-    """Can fetch the next one early, while the ranks or the GPU finish a step."""
+    """One rank's training batches. It can fetch the next early, while the ranks finish a step."""
 
-    def __init__(self, source: Generator[Batch, None, None], *, may_run_ahead: bool) -> None:
-        self._source, self._may_run_ahead = source, may_run_ahead
+    def __init__(self, state: TrainingState, rank: int, ranks: int) -> None:
+        self._state, self._rank, self._ranks, recipe = state, rank, ranks, state.recipe
+        # These may change, between two steps, what the data set gives next.
+        self._is_steered = bool(recipe.on_step or recipe.state or recipe.score)
         self._ahead: Batch | Exception | None = None
+        self._restarts_in_a_row = 0
+        self._start()
+
+    def _start(self) -> None:
+        state, recipe, workers = self._state, self._state.recipe, self._state.train.loader_workers
+        fetcher = Fetcher(recipe.train_data, recipe, state.train.seed)
+        self._source = load(fetcher, self._requests(state.counters.step + 1), workers, state.device)
+        self._as_forked: Baseline | None = None
+        if workers and self._is_steered:
+            roots = {
+                "train_data": recipe.train_data,
+                "collate": recipe.collate,
+                "count": recipe.count,
+            }
+            self._as_forked = Baseline(reach.data_namespaces(roots, state.is_own), lambda _: False)
+
+    def _requests(self, first: int) -> Iterator[Request]:
+        plan, needs_data = self._state.plan, self._state.strategy.every_rank_trains
+        for step in range(first, plan.total_steps + 1):
+            stand_in = int(plan.batch(step)[0]) if needs_data else None
+            for shard in plan.shards(step, self._rank, self._ranks):
+                yield Request(step, plan.epochs_in(step - 1), shard, stand_in)
+
+    def begin_step(self) -> None:
+        """Loader processes have a copy of the data set, so they are forked again if it changes."""
+        if not (change := self._as_forked and next(self._as_forked.changes(), None)):
+            self._restarts_in_a_row = 0
+            return
+        self._restarts_in_a_row += 1
+        if self._restarts_in_a_row == _RESTARTS_WORTH_A_WARNING:
+            warn(
+                f"{change.name} changes at every step, so the loader processes start again at every"
+                " step: change it less often, or set spec.train.loaderWorkers to 0"
+            )
+        self.close()
+        self._start()
 
     def fetch_ahead(self) -> None:
-        if self._may_run_ahead and self._ahead is None:
+        if not self._is_steered and self._ahead is None:
             try:
                 self._ahead = next(self._source, None)
             except Exception as error:
@@ -118,22 +121,3 @@ class Batches:
 
     def close(self) -> None:
         self._source.close()
-
-
-def training_batches(state: TrainingState, rank: int, ranks: int) -> Batches:
-    plan, first = state.plan, state.counters.step + 1
-
-    def requests() -> Iterator[Request]:
-        for step in range(first, plan.total_steps + 1):
-            epoch = plan.epochs_in(step - 1)
-            for shard in plan.shards(step, rank, ranks):
-                if len(shard) or not state.strategy.every_rank_trains:
-                    yield Request(epoch, shard)
-                else:
-                    yield Request(epoch, plan.batch(step)[:1], counts=False)
-
-    fetcher = Fetcher(state.recipe.train_data, state.recipe.collate, state.train.seed)
-    source = load(fetcher, requests(), state.train.loader_workers, state.device)
-    # These may change, between two steps, what the data set gives next.
-    steered = state.recipe.on_step or state.recipe.state or state.recipe.score
-    return Batches(source, may_run_ahead=not steered)

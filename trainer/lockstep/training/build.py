@@ -1,21 +1,22 @@
 """Builds the training state from the spec, and refuses a recipe that could not be trained."""
 
-import pickle
+import dataclasses
 
 import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
 from lockstep.errors import BadInput
-from lockstep.nn.margin_head import deferred_weights, heads_in
+from lockstep.nn.margin_head import deferred_weights
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
-from lockstep.state import packing
 from lockstep.training import seeds
 from lockstep.training.loading import BUILT_IN, load_recipe
 from lockstep.training.plan import Plan
 from lockstep.training.state import TrainingState
+from lockstep.training.tracking.closures import can_be_saved, captured_state
+from lockstep.training.tracking.reach import own_code
 from lockstep_api.train import Train
 
 
@@ -47,7 +48,10 @@ def build_state(train: Train, device: torch.device) -> TrainingState:
         use_channels_last(recipe.model)
     if not recipe.model.training:
         recipe.model.train()
-    return TrainingState(recipe, plan, _optimizer(recipe, train), device)
+    optimizer = _optimizer(recipe, train)
+    captured = captured_state(recipe, optimizer, own_code(train.recipe))
+    recipe = dataclasses.replace(recipe, state={**recipe.state, **captured})
+    return TrainingState(recipe, plan, optimizer, device)
 
 
 def _suits_channels_last(recipe: Recipe, train: Train, device: torch.device) -> bool:
@@ -89,22 +93,18 @@ def _check_model(recipe: Recipe) -> None:
     if not isinstance(recipe.model, nn.Module):
         raise BadInput(f"Recipe.model must be a torch.nn.Module, not {type(recipe.model).__name__}")
     parameters = list(recipe.model.parameters())
-    if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
+    if any(map(nn.parameter.is_lazy, (*parameters, *recipe.model.buffers()))):
         raise BadInput("Recipe.model has lazy parameters: run a batch through it in the recipe")
     if not any(parameter.requires_grad for parameter in parameters):
         raise BadInput("Recipe.model has no trainable parameters")
     for name, item in recipe.state.items():
         if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise BadInput(f"Recipe.state[{name!r}] needs state_dict and load_state_dict methods")
-        if heads_in(item):
-            continue  # asking for its state dict would make the whole weight
-        try:
-            packing.unpack(packing.pack(dict(item.state_dict()))[0], lambda _, tensor: tensor)
-        except (BadInput, pickle.PickleError, TypeError):
+        if not can_be_saved(item):
             raise BadInput(
                 f"Recipe.state[{name!r}].state_dict() may hold only tensors, Python numbers,"
                 " strings, lists and dicts"
-            ) from None
+            )
 
 
 def _is_from(thing: object, *modules: str) -> bool:
@@ -112,13 +112,16 @@ def _is_from(thing: object, *modules: str) -> bool:
 
 
 def _check_functions(recipe: Recipe) -> None:
+    for name in ("loss", "count", "collate", "on_step", "score", "sample"):
+        if (function := getattr(recipe, name)) is not None and not callable(function):
+            raise BadInput(f"Recipe.{name} must be a function, not {type(function).__name__}")
     if _is_from(recipe.loss, "torch.nn.modules.loss", "torch.nn.functional"):
         raise BadInput(
             "Recipe.loss must be a function of the model and the batch:"
             " lambda model, batch: criterion(model(batch[0]), batch[1])"
         )
     optimizer = recipe.optimizer
-    if isinstance(optimizer, torch.optim.Optimizer) or _is_from(optimizer, "torch.optim."):
+    if (optimizer and not callable(optimizer)) or _is_from(optimizer, "torch.optim."):
         raise BadInput(
             "Recipe.optimizer must be a function of the model:"
             " lambda model: torch.optim.Adam(model.parameters())"
@@ -144,6 +147,11 @@ def _optimizer(recipe: Recipe, train: Train) -> torch.optim.Optimizer:
     if recipe.optimizer is None:
         raise BadInput("spec.train.optimizer is required, such as {name: adamw, lr: 0.001}")
     optimizer = recipe.optimizer(recipe.model)
+    if not all(hasattr(optimizer, name) for name in ("param_groups", "step", "state_dict")):
+        raise BadInput(
+            f"Recipe.optimizer must return one optimizer, not {type(optimizer).__name__}: give it a"
+            " parameter group for each part of the model, and step a scheduler in Recipe.on_step"
+        )
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise BadInput(
             "Recipe.optimizer: gradients are summed densely, so use Adam, not SparseAdam"

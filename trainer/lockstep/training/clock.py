@@ -18,7 +18,7 @@ class PhaseClock:
         self._on_gpu = device.type == "cuda"
         self._events: deque[tuple[str | None, torch.cuda.Event]] = deque()
         self._step = dict.fromkeys(PHASES, 0.0)
-        self._steps = 0
+        self._steps, self._work = 0, 0.0
         self.recent = dict.fromkeys(PHASES, 0.0)
         self.restart()
 
@@ -41,7 +41,7 @@ class PhaseClock:
             event.record()
             self._events.append((phase, event))
 
-    def end_step(self) -> float:
+    def end_step(self, *, is_saving: bool) -> float:
         """The step's wall time. A GPU's update is still queued, and counts towards the next."""
         while len(self._events) > 1 and self._events[1][1].query():
             (_, start), (phase, end) = self._events.popleft(), self._events[0]
@@ -49,6 +49,8 @@ class PhaseClock:
                 self._step[phase] += start.elapsed_time(end) / 1000
         self._steps += 1
         weight = max(_SMOOTHING, 1 / max(self._steps - 1, 1))
+        if not is_saving:  # the thread that writes a checkpoint slows this rank down
+            self._work += weight * (sum(self._step.values()) - self._step["reduction"] - self._work)
         for name, seconds in self._step.items():
             self.recent[name] += weight * (seconds - self.recent[name])
             self._step[name] = 0
@@ -57,6 +59,4 @@ class PhaseClock:
 
     @property
     def work_seconds(self) -> float:
-        if self._steps < _SETTLING_STEPS:
-            return 0
-        return sum(self.recent.values()) - self.recent["reduction"]
+        return self._work if self._steps >= _SETTLING_STEPS else 0

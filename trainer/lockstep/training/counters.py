@@ -15,6 +15,12 @@ class Counters:
     step: int = 0
     samples: int = 0
     skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    """For their gradients, since the last update."""
+    targets_per_sample: float = 0
+    """In the last step. The next one's loss is scaled by it until its own count is known."""
+    checked_step: int = 0
+    repaired: tuple[int, int, int] | None = None
     learning_rate: float = 0
     metrics: dict[str, float] = field(default_factory=dict)
     evaluated: bool = False
@@ -30,6 +36,7 @@ class Counters:
         """Goodput is a job's own: it starts over when another job resumes the run."""
         if uid != self.job_uid:
             self.job_uid, self.started_at, self.kept_seconds = uid, time.time(), 0
+            self.repaired = None
 
     def commit_step(
         self, samples: int, metrics: dict[str, float], learning_rate: float, skipped: bool

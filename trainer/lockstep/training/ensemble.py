@@ -49,10 +49,10 @@ def evaluate_runs(
     if not states[0].plan.validates:
         raise BadInput(f"the recipe of {locations[0]} has no validation data")
     if len(states) == 1:
-        sums = evaluation.score_shard(states[0], 0, 1, lambda _: None)
+        shard = evaluation.score_shard(states[0], 0, 1, lambda _: None)
     else:
-        sums = _score_together(states, locations, averaging).to_host()
-    scores = evaluation.combine([sums])
+        shard = _score_together(states, locations, averaging)
+    scores = evaluation.combine([shard])
     return {**scores.metrics, "validationSamples": scores.samples}
 
 
@@ -69,19 +69,22 @@ def _logits(state: TrainingState, inputs: Any, targets: Tensor) -> Tensor:
 
 def _score_together(
     states: list[TrainingState], locations: Sequence[str], averaging: Averaging
-) -> MetricSums:
-    totals = MetricSums()
+) -> evaluation.Shard:
+    totals, samples = MetricSums(), 0
     with contextlib.ExitStack() as stack:
         for state in states:
             stack.enter_context(evaluation.evaluating(state))
         for batch in evaluation.validation_batches(states[0], 0, 1):
+            samples += batch.size
+            if not batch.targets:
+                continue
             try:
                 inputs, targets = split_batch(batch.data)
                 logits = torch.stack([_logits(state, inputs, targets) for state in states])
-                totals.add(ensemble_metrics(logits, targets, averaging), batch.size)
+                totals.add(ensemble_metrics(logits, targets, averaging), batch.targets)
             except (BadInput, RuntimeError, AttributeError, TypeError, ValueError) as error:
                 raise BadInput(
                     "several runs are scored as one ensemble, which needs classifiers that fit the"
                     f" data of {locations[0]}; evaluate them one by one ({error})"
                 ) from None
-    return totals
+    return evaluation.Shard(totals.to_host(), samples)

@@ -1,4 +1,4 @@
-"""Scores the validation data. Each sample counts once, at any number of ranks."""
+"""Scores the validation data. Each target counts once, at any number of ranks."""
 
 import contextlib
 import math
@@ -8,12 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lockstep.collectives import world
 from lockstep.errors import BadInput
+from lockstep.notices import warn
 from lockstep.training import seeds
-from lockstep.training.batches import Batch, Fetcher, Request, load
+from lockstep.training.batches import load
+from lockstep.training.fetching import Batch, Fetcher, Request
 from lockstep.training.objective import checked_metrics
 from lockstep.training.state import TrainingState
 from lockstep.training.sums import MetricSums, Sums, means
+
+
+class Shard(NamedTuple):
+    """What one rank measured."""
+
+    sums: Sums
+    samples: int
 
 
 class Scores(NamedTuple):
@@ -29,14 +39,14 @@ def validation_name(name: str) -> str:
 
 @contextlib.contextmanager
 def evaluating(state: TrainingState) -> Iterator[None]:
-    """Leaves each module in the mode that it had, so a frozen batch norm stays frozen."""
+    """Leaves the state as it was, each module's mode included."""
     modes = [(module, module.training) for module in state.exported_model.modules()]
     state.exported_model.eval()
     try:
         with torch.no_grad(), state.autocast():
             yield
     finally:
-        state.buffers.roll_back()
+        state.side_effects.roll_back()
         for module, training in modes:
             module.training = training
 
@@ -45,46 +55,69 @@ def validation_batches(state: TrainingState, rank: int, ranks: int) -> Iterator[
     train, data = state.train, state.recipe.validation_data
     if data is None:
         return
-    count = len(data)  # type: ignore[arg-type]
-    indices = np.arange(rank, count, ranks)
+    count, readers = len(data), _readers(state, ranks)  # type: ignore[arg-type]
+    indices = np.arange(rank, count if rank < readers else 0, readers)
     size = train.micro_batch_size or math.ceil(train.batch_size / ranks)
     # As many on every rank, since they vote after some, and the model may call collectives.
-    shards = [indices[i : i + size] for i in range(0, math.ceil(count / ranks), size)]
-    stand_in = Request(0, np.arange(int(state.strategy.every_rank_evaluates)), counts=False)
-    requests = [Request(0, shard) if len(shard) else stand_in for shard in shards]
-    fetcher = Fetcher(data, state.recipe.collate, train.seed)
+    shards = [indices[i : i + size] for i in range(0, math.ceil(count / readers), size)]
+    stand_in = 0 if state.strategy.every_rank_evaluates else None
+    requests = [Request(0, 0, shard, stand_in) for shard in shards]
+    fetcher = Fetcher(data, state.recipe, train.seed)
     for number, batch in enumerate(load(fetcher, requests, train.loader_workers, state.device)):
         seeds.seed_all(train.seed, seeds.EVALUATION, rank, number)
         yield batch
 
 
+def _readers(state: TrainingState, ranks: int) -> int:
+    """The rank that runs `score` must see all the data, if `loss` collects results for it."""
+    if state.collectors and ranks > 1 and state.strategy.every_rank_evaluates:
+        warn("what Recipe.loss collects for Recipe.score covers only rank 0's share of the data")
+        return ranks
+    return 1 if state.collectors else ranks
+
+
 def score_shard(
     state: TrainingState, rank: int, ranks: int, after_batch: Callable[[int], None]
-) -> Sums:
-    totals, model = MetricSums(), state.exported_model
-    with evaluating(state):
+) -> Shard:
+    totals, model, samples = MetricSums(), state.exported_model, 0
+    with evaluating(state), _emptied_on_error(state.collectors):
         for number, batch in enumerate(validation_batches(state, rank, ranks)):
-            if batch.data is not None:
-                totals.add(state.objective(model, batch.data, training=False), batch.size)
+            if batch.targets or (batch.data is not None and state.strategy.every_rank_evaluates):
+                with batch.named_in_errors():
+                    totals.add(state.objective(model, batch.data, training=False), batch.targets)
+            samples += batch.size
             after_batch(number)
         if state.recipe.score and rank == 0:
-            with state.strategy.on_one_rank("Recipe.score"):
+            with state.strategy.on_one_rank("Recipe.score"), world.hidden():
                 metrics = checked_metrics(state.recipe.score(model), state.device, "Recipe.score")
             if taken := metrics.keys() & totals.sums.keys():
                 raise BadInput(f"Recipe.score and the loss both give {min(taken)!r}: rename one")
             totals.add(metrics, 1)
-    return totals.to_host()
+    return Shard(totals.to_host(), samples)
 
 
-def combine(shards: list[Sums]) -> Scores:
-    samples = sum(shard["loss"][1] for shard in shards if shard)
-    metrics = {validation_name(name): value for name, value in means(shards).items()}
-    return Scores(metrics, int(samples))
+@contextlib.contextmanager
+def _emptied_on_error(collectors: list[Any]) -> Iterator[None]:
+    """An evaluation that is broken off is done again from its start."""
+    try:
+        yield
+    except BaseException:
+        for collector in collectors:
+            collector.clear() if isinstance(collector, list | dict) else collector.reset()
+        raise
+
+
+def combine(shards: list[Shard]) -> Scores:
+    sums, samples = zip(*shards, strict=True)
+    return Scores({validation_name(name): v for name, v in means(sums).items()}, sum(samples))
 
 
 def new_best(state: TrainingState, scores: Scores) -> dict[str, Any] | None:
     """What to remember of this evaluation, if it is strictly better than the best so far."""
     metrics, wanted, best = scores.metrics, state.train.evaluate.best, state.counters.best
+    if "validationLoss" not in metrics:
+        warn("Recipe.validation_data has no target to score: check its labels, and Recipe.count")
+        return None
     metric = "validationAccuracy" if "validationAccuracy" in metrics else "validationLoss"
     if wanted:
         metric = wanted.metric if wanted.metric in metrics else validation_name(wanted.metric)

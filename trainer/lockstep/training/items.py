@@ -13,6 +13,8 @@ import torch
 from lockstep.errors import BadInput
 from lockstep.state.registry import Named
 from lockstep.training.learner import Learner
+from lockstep.training.tracking.buffers import fit_buffers
+from lockstep.training.tracking.closures import CAPTURED
 
 
 class Settings:
@@ -21,13 +23,13 @@ class Settings:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         self.groups = [_settings_of(group) for group in learner.optimizer.param_groups]
+        self._sizes = [len(group["params"]) for group in learner.optimizer.param_groups]
         self.saved = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         optimizer, train = self._learner.optimizer, self._learner.train
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
         return {
-            "optimizer": [type(optimizer).__name__, *sizes],
+            "optimizer": [type(optimizer).__name__, *self._sizes],
             "groups": self.groups,
             "schedule": train.schedule.to_json(),
             "precision": train.precision,
@@ -62,11 +64,25 @@ class Model:
         return self._model.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        fit_buffers(self._model, saved)
         try:
             self._model.load_state_dict(saved)
         except RuntimeError as error:
             cure = "restore the recipe's code, or use a new folder"
             raise BadInput(f"the saved state does not fit the model; {cure}\n{error}") from None
+
+
+class Trained:
+    """Which parameters are trained, and in which groups."""
+
+    def __init__(self, learner: Learner, settings: Settings) -> None:
+        self._trainable, self._settings = learner.trainable, settings
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._trainable.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._trainable.load(saved, with_groups=not self._settings.changed("optimizer"))
 
 
 class Optimizer:
@@ -84,7 +100,7 @@ class Optimizer:
         if settings.changed("optimizer"):
             return
         new_schedule = settings.changed("schedule")
-        groups = zip(saved["param_groups"], settings.groups, settings.saved["groups"], strict=True)
+        groups = zip(saved["param_groups"], settings.groups, settings.saved["groups"], strict=False)
         for group, now, then in groups:
             for key, value in now.items():
                 if value != then.get(key) or (key == "lr" and new_schedule):
@@ -102,11 +118,27 @@ class RecipeState(Named):
     """The objects in `Recipe.state`."""
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        if missing := self._items.keys() - saved.keys():
+        if missing := [n for n in self._items if n not in saved and not n.startswith(CAPTURED)]:
             raise BadInput(
                 f"the checkpoint has no Recipe.state[{min(missing)!r}]: use a new folder"
             )
-        super().load_state_dict(saved)
+        for name, item in self._items.items():
+            if isinstance(item, torch.nn.Module):
+                fit_buffers(item, saved.get(name, {}))
+            if name in saved:
+                item.load_state_dict(saved[name])
+
+
+class UnwrittenBest:
+    """The best weights while storage refuses them, so that they outlive the writer."""
+
+    weights: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.weights} if self.weights else {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.weights = saved.get("weights")
 
 
 class Counters:

@@ -7,13 +7,19 @@ from torch import nn
 
 from lockstep.optim.schedules import learning_rate_factor
 from lockstep.recipe import Recipe
-from lockstep.training.buffers import Buffers
 from lockstep.training.counters import Counters
 from lockstep.training.objective import Objective
 from lockstep.training.plan import Plan
+from lockstep.training.tracking.attributes import Attributes
+from lockstep.training.tracking.buffers import Buffers
+from lockstep.training.tracking.reach import own_code
+from lockstep.training.tracking.side_effects import SideEffects
+from lockstep.training.tracking.trainable import Trainable
 from lockstep_api.train import Train
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+LR_MULTIPLIER = "lr_multiplier"
+"""A key of a parameter group, by which a recipe scales the scheduled rate."""
 
 
 class Learner:
@@ -25,8 +31,19 @@ class Learner:
         self.recipe, self.plan, self.optimizer, self.device = recipe, plan, optimizer, device
         self.train: Train = plan.train
         self.model = recipe.model
-        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
-        self.buffers = Buffers(self.model)
+        self.is_own = own_code(self.train.recipe)
+        items = {f"state/{name}": item for name, item in recipe.state.items()}
+        self.modules = {"model": self.model} | {
+            k: v for k, v in items.items() if isinstance(v, nn.Module)
+        }
+        """By their paths in an exported state."""
+        self.buffers = Buffers(self.modules, device)
+        self.attributes = Attributes(self.modules, optimizer, self.is_own)
+        self.trainable = Trainable(self.modules, optimizer, self.train)
+        self.parameters = self.trainable.reduced
+        objects = {path: item for path, item in items.items() if path not in self.modules}
+        parts = self.buffers, self.attributes, self.trainable
+        self.side_effects = SideEffects(self.modules, objects, parts)
         self.objective = Objective(recipe, self.train.label_smoothing)
         self.counters = Counters()
         self.counters.reset_loss_scale(self.train.precision)
@@ -40,11 +57,24 @@ class Learner:
         dtype = _AUTOCAST.get(self.train.precision)
         return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
 
+    @property
+    def has_schedule(self) -> bool:
+        schedule = self.train.schedule
+        return bool(schedule.name != "constant" or schedule.warmup_steps or schedule.warmup_epochs)
+
     def set_learning_rate(self, step: int) -> float:
         """Without a schedule the rate is left alone, so that a recipe may steer it itself."""
-        groups, schedule, plan = self.optimizer.param_groups, self.train.schedule, self.plan
-        if schedule.name != "constant" or schedule.warmup_steps or schedule.warmup_epochs:
-            factor = learning_rate_factor(schedule, step, plan.steps_per_epoch, plan.total_steps)
-            for group, peak in zip(groups, self._peak_rates, strict=True):
-                group["lr"] = peak * factor
+        groups, plan, peaks = self.optimizer.param_groups, self.plan, self._peak_rates
+        factor = learning_rate_factor(
+            self.train.schedule, step, plan.steps_per_epoch, plan.total_steps
+        )
+        for index, group in enumerate(groups):
+            if self.has_schedule or LR_MULTIPLIER in group:
+                # A group that the recipe adds later has its peak as torch's schedulers keep it.
+                peak = (
+                    peaks[index]
+                    if index < len(peaks)
+                    else group.setdefault("initial_lr", group["lr"])
+                )
+                group["lr"] = peak * factor * group.get(LR_MULTIPLIER, 1)
         return float(groups[0]["lr"])

@@ -2,18 +2,23 @@
 
 import contextlib
 import time
+from typing import Any
 
 import torch
 
+from lockstep.collectives import world
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.messages import Finished
 from lockstep.recovery.client import ActiveRound
+from lockstep.recovery.replicas import ReplicaCheck
+from lockstep.state import packing
+from lockstep.storage.files import BEST
 from lockstep.storage.writer import Writer
 from lockstep.training import evaluation, kernels, seeds
-from lockstep.training.batches import training_batches
+from lockstep.training.batches import Batches
 from lockstep.training.monitor import Monitor
 from lockstep.training.state import TrainingState
 from lockstep.training.step import Stepper
+from lockstep.training.weights import without_compile_prefix
 
 # In an evaluation, the ranks ask each other about this often whether to pause.
 _VOTE_SECONDS = 0.5
@@ -51,40 +56,57 @@ class Loop:
         number = round.group.signals.round.number
         self._monitor = round.writer and Monitor(state, round.writer, number, round.tell)
         self._stepper = Stepper(state, round.group)
+        every = state.train.check_replicas_every_steps
+        self._replicas = ReplicaCheck(state.registry, state.counters, round.group, every)
         self._next_vote, self._evaluation_began = 0, 0.0
+        if self._writer and (weights := state.unwritten_best.weights):
+            self._writer.queue_weights(BEST, weights)
 
     def run(self) -> None:
         with contextlib.closing(self._stepper):
             try:
                 self._train()
             except _Paused:
+                self._replicas.run()
                 self._checkpointer.before_pause(self._counters.step)
                 self._group.barrier()
                 return
         self._finish()
 
     def _train(self) -> None:
-        self._between_steps(save=False)
-        stepper, group = self._stepper, self._group
+        self._between_steps(check=False, save=False)
+        stepper, group, checkpointer = self._stepper, self._group, self._checkpointer
         stepper.clock.restart()
-        with contextlib.closing(training_batches(self._state, group.rank, group.size)) as batches:
+        with contextlib.closing(Batches(self._state, group.rank, group.size)) as batches:
             while self._counters.step < self._plan.total_steps:
-                result = stepper.step(batches, wants_save=self._checkpointer.is_overdue())
+                result = stepper.step(
+                    batches,
+                    wants_save=checkpointer.is_overdue(),
+                    is_saving=checkpointer.is_saving(),
+                )
                 if self._monitor:
                     self._monitor.stepped(result, stepper.clock.recent)
-                if result.pause:
+                if (agreed := result.agreed).pause:
                     raise _Paused
-                if self._between_steps(save=result.save):
+                check = agreed.in_step and self._replicas.is_due()
+                if self._between_steps(check=check, save=agreed.save):
                     stepper.clock.restart()
 
-    def _between_steps(self, *, save: bool) -> bool:
+    def _between_steps(self, *, check: bool, save: bool) -> bool:
         """Safe to repeat after a fault. Says whether there was anything to do."""
         step, writer = self._counters.step, self._writer
+        if check:
+            self._replicas.run()
         if evaluates := self._plan.evaluates_after(step) and not self._counters.evaluated:
             self._evaluate()
         if samples := writer and self._plan.samples_after(step):
             self._sample(writer)
-        return self._checkpointer.save_if_due(step, agreed=save) or bool(evaluates or samples)
+        if save := save or self._checkpointer.is_due(step):
+            self._replicas.run()
+            self._checkpointer.save(step)
+        else:
+            self._checkpointer.reserve_memory()
+        return bool(check or evaluates or samples or save)
 
     def _evaluate(self) -> None:
         state, group = self._state, self._group
@@ -92,22 +114,34 @@ class Loop:
             self._monitor.report()  # no step reports for a while, and a pause may end the round
         self._next_vote, self._evaluation_began = 0, time.monotonic()
         with self._strategy.one_model():
-            sums = evaluation.score_shard(state, group.rank, group.size, self._after_batch)
-            scores = evaluation.combine(group.gather(sums))
-            best = evaluation.new_best(state, scores)
-            weights = self._strategy.exported_weights(bool(self._writer)) if best else {}
-            if self._writer and self._monitor:
-                self._monitor.log_evaluation(scores)
-                if best:
-                    self._writer.queue_weights("best.pt", weights)
-                with group.heartbeat.during(Activity.WAITING_FOR_STORAGE):
-                    self._writer.flush_files()
-        # No rank may count this evaluation as done while its results are only in one's memory.
-        group.barrier()
+            shard = evaluation.score_shard(state, group.rank, group.size, self._after_batch)
+            scores = evaluation.combine(group.gather(shard))
+            if best := evaluation.new_best(state, scores):
+                self._replicas.run()
+            unwritten = self._write_evaluation(scores, is_best=bool(best))
         with state.registry.commit():
             self._counters.commit_evaluation(scores.metrics, best)
+            state.unwritten_best.weights = unwritten
         if self._monitor:
             self._monitor.report()
+
+    def _write_evaluation(
+        self, scores: evaluation.Scores, *, is_best: bool
+    ) -> dict[str, Any] | None:
+        """Returns the best weights if storage has not taken them yet."""
+        group, writer = self._group, self._writer
+        weights = without_compile_prefix(self._strategy.exported_weights()) if is_best else {}
+        if writer and self._monitor:
+            self._monitor.log_evaluation(scores)
+            if is_best:
+                writer.queue_weights(BEST, weights)
+            with group.heartbeat.during(Activity.WAITING_FOR_STORAGE):
+                writer.flush_files()
+        # No rank may count this evaluation as done while its results are only in one's memory.
+        if not any(group.gather(bool(writer and writer.has_unwritten_best))):
+            return None
+        kept = packing.map_tensors(weights, packing.cpu_copy)
+        return kept if is_best else self._state.unwritten_best.weights
 
     def _after_batch(self, number: int) -> None:
         """All ranks have equally many validation batches, and leave an evaluation together."""
@@ -125,20 +159,25 @@ class Loop:
         state = self._state
         if state.recipe.sample:
             seeds.seed_all(state.train.seed, seeds.SAMPLE)
-            with evaluation.evaluating(state), self._strategy.on_one_rank("Recipe.sample"):
+            with (
+                evaluation.evaluating(state),
+                self._strategy.on_one_rank("Recipe.sample"),
+                world.hidden(),
+            ):
                 images = state.recipe.sample(state.exported_model)
             writer.log_images(self._counters.step, torch.as_tensor(images))
 
     def _finish(self) -> None:
         signals, heartbeat = self._group.signals, self._group.heartbeat
+        self._replicas.run()
         self._checkpointer.save(self._counters.step)
         with self._strategy.one_model():
-            weights = self._strategy.exported_weights(bool(self._writer))
+            weights = without_compile_prefix(self._strategy.exported_weights())
             if self._writer and self._monitor:
                 self._monitor.report()
                 with heartbeat.during(Activity.WAITING_FOR_STORAGE):
                     self._writer.finish(weights, self._monitor.result(), sleep=signals.sleep)
-                self._tell(Finished(message=self._monitor.final_message()))
+                self._tell(self._monitor.finished())
         # Every rank keeps its state until the leader has heard that the results are durable.
         heartbeat.beat(Activity.IDLE)
         signals.wait_until(lambda: signals.paused)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.protocol.messages import AnyMessage, Metrics, Notice
+from lockstep.protocol.messages import AnyMessage, Finished, Metrics
 from lockstep.storage.writer import Writer
 from lockstep.training.evaluation import Scores
 from lockstep.training.state import TrainingState
@@ -15,8 +15,8 @@ from lockstep_api.status import Progress
 _REPORT_SECONDS = 0.5
 _LOG_SECONDS = 2
 _PACE_SECONDS = 30
-# fp16 skips up to about this many steps at the start, while the loss scale settles.
-_SKIPS_WORTH_A_NOTICE = 30
+# fp16 skips up to about 30 steps in a row at the start, while the loss scale settles.
+_DIVERGED_SKIPS, _DIVERGED_SKIPS_IN_FP16 = 3, 30
 
 
 def _named(metrics: dict[str, float], *columns: str) -> dict[str, Any]:
@@ -32,8 +32,7 @@ class Monitor:
     ) -> None:
         self._state, self._counters, self._plan = state, state.counters, state.plan
         self._writer, self._round, self._tell = writer, round, tell
-        self._first_step, self._skipped = state.counters.step, state.counters.skipped_steps
-        self._skips_in_a_row = 0
+        self._first_step = state.counters.step
         self._gradient_norm: float | None = None
         self._phases: dict[str, float] = {}
         self._recent: deque[tuple[float, int, int, float]] = deque()
@@ -43,7 +42,6 @@ class Monitor:
     def stepped(self, result: StepResult, phases: dict[str, float]) -> None:
         counters, now = self._counters, time.monotonic()
         self._gradient_norm, self._phases = result.gradient_norm, phases
-        self._watch_skips()
         at_edge = counters.step in (1, self._plan.total_steps)
         on_grid = counters.step % self._state.train.log_every_steps == 0
         if at_edge or on_grid or now - self._logged_at >= _LOG_SECONDS:
@@ -52,22 +50,19 @@ class Monitor:
             progress.metrics["gradientNorm"] = result.gradient_norm
             self._writer.log(progress.finite().to_wire())
         first = counters.step == self._first_step + 1
-        if first or result.pause or now - self._recent[-1][0] >= _REPORT_SECONDS:
+        if first or result.agreed.pause or now - self._recent[-1][0] >= _REPORT_SECONDS:
             self.report()
 
-    def _watch_skips(self) -> None:
-        skipped, self._skipped = (
-            self._skipped != self._counters.skipped_steps,
-            self._counters.skipped_steps,
+    def divergence(self) -> str | None:
+        counters, is_fp16 = self._counters, self._state.train.precision == "fp16"
+        if counters.skipped_in_a_row < (_DIVERGED_SKIPS_IN_FP16 if is_fp16 else _DIVERGED_SKIPS):
+            return None
+        first = counters.step - counters.skipped_in_a_row + 1
+        cause = "not finite" + " or above skipGradNorm" * bool(self._state.train.skip_grad_norm)
+        return (
+            f"training has diverged: every step since {first} was skipped, as its gradient norm"
+            f" was {cause}; try a lower learning rate"
         )
-        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
-        if self._skips_in_a_row == _SKIPS_WORTH_A_NOTICE:
-            text = (
-                f"{_SKIPS_WORTH_A_NOTICE} steps in a row were skipped by step"
-                f" {self._counters.step}, with a gradient norm of {self._gradient_norm:.3g}:"
-                " try a lower learning rate"
-            )
-            self._tell(Notice(text=text))
 
     def log_evaluation(self, scores: Scores) -> None:
         metrics = _named(scores.metrics, "validationLoss", "validationAccuracy")
@@ -89,6 +84,7 @@ class Monitor:
             gradient_norm=self._gradient_norm,
             goodput=min(counters.kept_seconds / elapsed, 1) if counters.kept_seconds else None,
             phase_seconds=self._phases,
+            divergence=self.divergence(),
         )
         self._tell(metrics)
 
@@ -114,14 +110,23 @@ class Monitor:
             values["etaSeconds"] = round(max(self._plan.total_steps - counters.step, 0) * pace)
         return Progress.model_validate(values)
 
-    def final_message(self) -> str:
-        line, counters = self.progress().line(), self._counters
+    def finished(self) -> Finished:
+        counters, divergence = self._counters, self.divergence()
+        notes = [divergence, self.progress().line()]
+        if counters.repaired:
+            rank, first, last = counters.repaired
+            notes.append(
+                f"rank {rank} was replaced for a replica mismatch, and may have affected steps"
+                f" {first} to {last}"
+            )
         if counters.skipped_steps:
-            return f"{line}; {counters.skipped_steps} of {counters.step} steps were skipped"
-        return line
+            notes.append(f"{counters.skipped_steps} of {counters.step} steps were skipped")
+        reason = "Diverged" if divergence else "Completed"
+        return Finished(reason=reason, message="; ".join(filter(None, notes)))
 
     def result(self) -> dict[str, Any]:
         counters, progress = self._counters, self.progress().finite().to_wire()
         progress.pop("etaSeconds", None)
         totals = {"samples": counters.samples, "skippedSteps": counters.skipped_steps}
+        totals |= {"diverged": True} if self.divergence() else {}
         return {"state": "Succeeded", **progress, **totals, "best": counters.best}

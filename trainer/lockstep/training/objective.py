@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from lockstep.errors import BadInput
 from lockstep.recipe import Recipe
+from lockstep.training.targets import IGNORED
 
 MAX_METRICS = 32
 _MAX_NAME = 48
@@ -19,7 +20,7 @@ def accuracies(scores: Tensor, targets: Tensor) -> dict[str, Tensor]:
     if targets.is_floating_point():
         targets = targets.argmax(1)
     hits = scores.detach().topk(min(5, scores.shape[1]), 1).indices == targets.unsqueeze(1)
-    count = targets.numel()
+    count = (targets != IGNORED).sum()
     return {"accuracy": hits[:, 0].sum() / count, "top5Accuracy": hits.sum() / count}
 
 
@@ -42,8 +43,8 @@ def classification(logits: Tensor, targets: Tensor, smoothing: float = 0) -> dic
     try:
         loss = functional.cross_entropy(logits, targets, label_smoothing=smoothing)
     except IndexError:
-        classes = logits.shape[-1]
-        stray = targets[(targets < 0) | (targets >= classes)]
+        classes = logits.shape[1]
+        stray = targets[((targets < 0) & (targets != IGNORED)) | (targets >= classes)]
         if not len(stray):
             raise
         raise BadInput(

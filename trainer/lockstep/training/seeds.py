@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-STEP, ITEM, ON_STEP, EVALUATION, SAMPLE = range(5)
+STEP, ITEM, ON_STEP, EVALUATION, SAMPLE, UPDATE = range(6)
 _MASK = 2**64 - 1
 
 

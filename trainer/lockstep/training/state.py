@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from lockstep.recipe import Recipe
 from lockstep.state.layouts import Replicated
-from lockstep.state.registry import Named, Registry
+from lockstep.state.registry import Agreement, Named, Registry
 from lockstep.training import items
 from lockstep.training.learner import Learner
 from lockstep.training.plan import Plan
 from lockstep.training.strategies import STRATEGIES
+from lockstep.training.tracking.closures import Closures, shared_with_score
 from lockstep.training.weights import load_weights
 
 
@@ -26,14 +26,22 @@ class TrainingState(Learner):
         name = self.train.strategy.name
         self.strategy = strategy = STRATEGIES[name](self)
         self._settings = settings = items.Settings(self)
-        modules = {f"state/{k}": v for k, v in recipe.state.items() if isinstance(v, nn.Module)}
-        self.registry = registry = Registry(device, {"model": self.model} | modules, self.buffers)
+        self.closures = Closures(recipe, optimizer, self.is_own)
+        self.collectors = shared_with_score(recipe, self.is_own)
+        self.unwritten_best = items.UnwrittenBest()
+        self.registry = registry = Registry(device, self.modules, self.side_effects)
         # The names are the keys of a checkpoint.
-        registry.add("settings", settings, strategy.layout)
-        registry.add("model", items.Model(self.model), strategy.layout)
-        registry.add("optimizer", items.Optimizer(optimizer, settings), strategy.layout)
-        registry.add("state", items.RecipeState(recipe.state), strategy.layout)
-        registry.add("books", items.Counters(self, settings), strategy.layout)
+        layout = strategy.layout
+        registry.add("settings", settings, layout, Agreement.NONE)
+        registry.add("attributes", self.attributes, layout, Agreement.EXPECTED)
+        registry.add("trainable", items.Trained(self, settings), layout)
+        registry.add("model", items.Model(self.model), layout)
+        registry.add("optimizer", items.Optimizer(optimizer, settings), layout)
+        registry.add("state", items.RecipeState(recipe.state), layout)
+        registry.add("closures", self.closures, layout, Agreement.NONE)
+        registry.add("sideEffects", self.side_effects, layout, Agreement.NONE)
+        registry.add("books", items.Counters(self, settings), layout, Agreement.NONE)
+        registry.add("best", self.unwritten_best, Replicated(), Agreement.NONE)
         registry.add("strategy", _ByName({name: strategy}), Replicated())
 
     def load_initial_weights(self) -> None:

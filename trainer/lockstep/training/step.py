@@ -4,23 +4,25 @@ import math
 from typing import NamedTuple
 
 from lockstep.collectives.group import Group
-from lockstep.errors import BadInput
-from lockstep.recipe import StepContext
 from lockstep.training import seeds
 from lockstep.training.batches import Batches
 from lockstep.training.clock import PhaseClock
+from lockstep.training.fetching import Batch
+from lockstep.training.loading import BUILT_IN
+from lockstep.training.on_step import call_on_step
 from lockstep.training.state import TrainingState
 from lockstep.training.strategies.reducer import Reduced
+from lockstep.training.strategies.strategy import Agreed
 from lockstep.training.sums import MetricSums
+from lockstep.training.tracking.side_effects import is_probed
 from lockstep.training.update import update_for
 
 
 class StepResult(NamedTuple):
-    """What the loop needs to know of a step. All ranks agree on `pause` and `save`."""
+    """What the loop needs to know of a step."""
 
     gradient_norm: float
-    pause: bool
-    save: bool
+    agreed: Agreed
 
 
 class Stepper:
@@ -31,63 +33,83 @@ class Stepper:
         self._strategy = state.strategy
         self._strategy.begin_round(group)
         self._update = update_for(state)
-        self._frozen = list(set(state.model.parameters()) - set(state.parameters))
         self.clock = PhaseClock(state.device)
 
-    def step(self, batches: Batches, *, wants_save: bool = False) -> StepResult:
+    def step(
+        self, batches: Batches, *, wants_save: bool = False, is_saving: bool = False
+    ) -> StepResult:
         state, counters = self._state, self._state.counters
         step = counters.step + 1
         try:
             totals = self._forward_and_backward(step, batches)
             reduced = self._reduce(totals, batches, wants_save)
+            shared = state.side_effects.share(self._group) if reduced.share else None
         except BaseException:
-            state.buffers.roll_back()
-            state.registry.cancel_queued()
+            self._roll_back()
             raise
 
         with state.registry.commit():
             rate = state.set_learning_rate(step)
-            norm = reduced.gradient_norm / counters.loss_scale
-            if skipped := self._update.skips(norm):
-                state.buffers.roll_back()
-            else:
-                state.buffers.assign(reduced.buffers)
-                self._update.apply(reduced, norm)
-            if self._train.precision == "fp16":
-                counters.adjust_loss_scale(overflowed=not math.isfinite(norm))
+            state.side_effects.adopt(reduced.buffers, shared)
+            norm, skipped = self._update_or_skip(step, reduced)
             self.clock.lap("update")
             agreed = self._strategy.after_update(step, reduced, totals, wants_save)
             self.clock.lap("reduction")
             counters.commit_step(state.plan.size_of(step), agreed.metrics, rate, skipped)
             if state.recipe.on_step and not skipped:
-                self._call_on_step()
+                call_on_step(state)
             self.clock.lap("update")
-            counters.kept_seconds += self.clock.end_step()
+            counters.kept_seconds += self.clock.end_step(is_saving=is_saving)
             self._group.heartbeat.commit(step, self.clock.work_seconds)
-        return StepResult(norm, agreed.pause, agreed.save)
+        return StepResult(norm, agreed)
 
     def _forward_and_backward(self, step: int, batches: Batches) -> MetricSums:
         state, group, totals = self._state, self._group, MetricSums()
-        for parameter in state.parameters:
-            parameter.grad = None
-        passes = state.plan.passes(step, group.size)
+        self._begin(step, batches)
+        passes, per_sample = state.plan.passes(step, group.size), 0.0
         for number in range(passes):
             batch = batches.take()
             group.heartbeat.beat()
             group.signals.check()
             self.clock.lap("data")
-            if batch.data is None:
+            per_sample = per_sample or self._expect_targets(step, batch, passes)
+            if not (batch.targets or self._strategy.every_rank_trains):
                 continue
             seeds.seed_all(self._train.seed, seeds.STEP, step, group.rank, number)
             model = self._strategy.model_for(is_stand_in=batch.size == 0)
-            with state.autocast():
-                metrics = state.objective(model, batch.data, training=True)
-            share = batch.size / state.plan.size_of(step)
-            totals.add(metrics, share)
-            self.clock.lap("forward")
-            self._strategy.backward(metrics["loss"], share, is_last=number == passes - 1)
+            with batch.named_in_errors():
+                with state.autocast():
+                    metrics = state.objective(model, batch.data, training=True)
+                totals.add(metrics, batch.targets)
+                self.clock.lap("forward")
+                share = batch.targets / (per_sample * state.plan.size_of(step))
+                self._strategy.backward(metrics["loss"], share, is_last=number == passes - 1)
             self.clock.lap("backward")
         return totals
+
+    def _begin(self, step: int, batches: Batches) -> None:
+        state = self._state
+        self._strategy.begin_step()
+        batches.begin_step()
+        for parameter in state.parameters:
+            parameter.grad = None
+        if is_probed(step) and self._train.recipe not in BUILT_IN:
+            state.closures.check_loss()
+            state.side_effects.probe()
+
+    def _expect_targets(self, step: int, first: Batch, passes: int) -> float:
+        """A guess at the targets per sample, so that gradients have about their final size.
+
+        The true count comes with the gradients, and so costs no collective of its own.
+        """
+        group, guess = self._strategy.reducer.group, self._state.counters.targets_per_sample
+        if not guess or group.size == passes == 1:
+            counts, sizes = zip(
+                *group.gather([first.targets, len(first.request.indices)]), strict=True
+            )
+            guess = sum(counts) / sum(sizes) if any(counts) else 1
+        self._update.expect(guess * self._strategy.samples_in(step))
+        return guess
 
     def _reduce(self, totals: MetricSums, batches: Batches, wants_save: bool) -> Reduced:
         def fetch_ahead() -> None:
@@ -96,31 +118,37 @@ class Stepper:
             self.clock.lap("data")
 
         reduced = self._strategy.reducer.finish(
-            totals, save=wants_save, meanwhile=fetch_ahead, queue_update=self._update.queue
+            totals,
+            save=wants_save,
+            share=self._state.side_effects.after_passes(),
+            meanwhile=fetch_ahead,
+            queue_update=self._update.queue,
         )
         self.clock.lap("reduction")
         return reduced
 
-    def _call_on_step(self) -> None:
+    def _update_or_skip(self, step: int, reduced: Reduced) -> tuple[float, bool]:
+        """The gradient norm, and whether the step was skipped."""
         state, counters = self._state, self._state.counters
-        assert state.recipe.on_step
-        # The same random numbers on every rank, or their states would drift apart.
-        seeds.seed_all(self._train.seed, seeds.ON_STEP, counters.step)
-        context = StepContext(
-            step=counters.step,
-            total_steps=state.plan.total_steps,
-            epoch=state.plan.epochs_in(counters.step),
-            model=state.model,
-            optimizer=state.optimizer,
-            learning_rate=counters.learning_rate,
-            metrics=dict(counters.metrics),
-        )
-        state.recipe.on_step(context)
-        if any(parameter.requires_grad for parameter in self._frozen):
-            raise BadInput(
-                "Recipe.on_step unfroze a parameter, which a replaced process would not know:"
-                " keep it trainable from the start, with a learning rate of 0 until its time"
-            )
+        if not (divisor := self._update.divisor(reduced)):  # the batch has no target
+            state.side_effects.roll_back()
+            return 0, True
+        if skipped := self._update.skips(norm := reduced.gradient_norm / divisor):
+            state.side_effects.roll_back()
+        else:
+            self._update.apply(reduced, norm)
+        if self._train.precision == "fp16":
+            counters.adjust_loss_scale(overflowed=not math.isfinite(norm))
+        counters.skipped_in_a_row = counters.skipped_in_a_row + 1 if skipped else 0
+        counters.targets_per_sample = reduced.targets / (self._strategy.samples_in(step) or 1)
+        return norm, skipped
+
+    def _roll_back(self) -> None:
+        state = self._state
+        if not state.side_effects.is_reversible():
+            state.registry.spoil()
+        state.side_effects.roll_back()
+        state.registry.cancel_queued()
 
     def close(self) -> None:
         self._strategy.reducer.close()

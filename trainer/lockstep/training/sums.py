@@ -14,6 +14,11 @@ class MetricSums:
         self.sums: dict[str, Tensor] = {}
         self.weights: dict[str, float] = {}
 
+    @property
+    def targets(self) -> float:
+        """Every pass has a loss, and adds it with its count."""
+        return self.weights.get("loss", 0)
+
     def add(self, metrics: Mapping[str, Tensor], weight: float) -> None:
         if not weight:
             return
@@ -27,7 +32,7 @@ class MetricSums:
 
 
 def means(shards: Iterable[Sums]) -> dict[str, float]:
-    """Each metric over the samples that had it."""
+    """Each metric over the targets that had it."""
     totals: Sums = {}
     for shard in shards:
         for name, (total, weight) in shard.items():

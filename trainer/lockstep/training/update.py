@@ -6,6 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
+from lockstep.training import seeds
 from lockstep.training.state import TrainingState
 from lockstep.training.strategies.reducer import Gate, Reduced
 
@@ -18,20 +19,31 @@ class Update:
     def __init__(self, state: TrainingState) -> None:
         self._state = state
         self._largest_norm = state.train.skip_grad_norm or sys.float_info.max
+        self._expected = 0.0
+
+    def expect(self, targets: float) -> None:
+        """The count by which this step's losses are divided, before the true one is known."""
+        self._expected = targets
+
+    def divisor(self, reduced: Reduced) -> float:
+        """What turns the summed gradients into those of the mean loss over all targets."""
+        excess = reduced.targets / self._expected if self._expected else 1
+        return excess * self._state.counters.loss_scale
 
     def skips(self, norm: float) -> bool:
         return math.isnan(norm) or norm > self._largest_norm
 
-    def queue(self, norm: Tensor, gate: Gate | None) -> None:
+    def queue(self, norm: Tensor, targets: Tensor, gate: Gate | None) -> None:
         """Called on a GPU before the host waits for the step's collectives."""
 
     def apply(self, reduced: Reduced, norm: float) -> None:
         state, limit = self._state, self._state.train.clip_grad_norm
-        factor = (
-            min(1, limit / (norm + _CLIP_EPSILON)) if limit else 1
-        ) / state.counters.loss_scale
+        factor = (min(1, limit / (norm + _CLIP_EPSILON)) if limit else 1) / self.divisor(reduced)
         if factor != 1 and reduced.gradients:
             torch._foreach_mul_(reduced.gradients, factor)
+        if state.recipe.optimizer:
+            # The same on every rank, for an optimizer that draws noise.
+            seeds.seed_all(state.train.seed, seeds.UPDATE, state.counters.step + 1)
         state.optimizer.step()
 
 
@@ -46,15 +58,14 @@ class FusedUpdate(Update):
         self._divisor: Tensor | None = None
         self._queued = False
 
-    def queue(self, norm: Tensor, gate: Gate | None) -> None:
+    def queue(self, norm: Tensor, targets: Tensor, gate: Gate | None) -> None:
         state, limit = self._state, self._state.train.clip_grad_norm
-        # In float64 and with a scale that is a power of 2, so `skips` comes to the same answer.
-        scale = state.counters.loss_scale
-        norm = norm.reshape(()).double() / scale
-        self._divisor = None
-        if limit or scale != 1:
-            excess = (norm + _CLIP_EPSILON) / limit if limit else torch.ones_like(norm)
-            self._divisor = (excess.clamp(min=1) * scale).float()
+        # In float64 and in the order of `divisor`, so that `skips` comes to the same answer.
+        excess = targets.double() / self._expected if self._expected else torch.ones_like(targets)
+        divisor = excess.double() * state.counters.loss_scale
+        norm = norm.reshape(()).double() / divisor
+        clipping = ((norm + _CLIP_EPSILON) / limit).clamp(min=1) if limit else 1
+        self._divisor = (clipping * divisor).float()
         self._queued = gate is not None
         if gate:
             wanted = (norm <= self._largest_norm) & (gate.veto.reshape(()) == 0)

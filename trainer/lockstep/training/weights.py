@@ -2,7 +2,9 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +12,16 @@ from torch import nn
 from lockstep.errors import BadInput
 from lockstep.nn.margin_head import ShardedMarginHead
 from lockstep.storage.folder import Folder
+from lockstep.training.tracking.buffers import fit_buffers
+
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+
+
+def without_compile_prefix(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """With the names that a model has before `torch.compile` wraps it, or a part of it."""
+    if not any(_COMPILED.search(str(name)) for name in weights):
+        return weights if isinstance(weights, dict) else dict(weights)  # with its `_metadata`
+    return {_COMPILED.sub("", name): value for name, value in weights.items()}
 
 
 def _read(location: str, field: str) -> Mapping[str, torch.Tensor]:
@@ -37,9 +49,12 @@ def load_weights(model: nn.Module, location: str, exclude: list[str], field: str
     def wanted(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {k: v for k, v in tensors.items() if not str(k).startswith(tuple(exclude))}
 
-    weights, own = wanted(_read(location, field)), wanted(model.state_dict())
+    weights = wanted(without_compile_prefix(_read(location, field)))
+    real_names = {_COMPILED.sub("", name): name for name in model.state_dict()}
+    fit_buffers(model, {real_names.get(k, k): v for k, v in weights.items()}, unsized_only=True)
+    own = wanted(without_compile_prefix(model.state_dict()))
     for prefix, module in model.named_modules(remove_duplicate=False):
-        name = f"{prefix}.weight".lstrip(".")
+        name = _COMPILED.sub("", f"{prefix}.weight".lstrip("."))
         if isinstance(module, ShardedMarginHead) and name in own:
             own[name] = torch.empty(module.classes, module.features, device="meta")
     misfits = [f"{name} is not in the file" for name in own if name not in weights]
@@ -54,4 +69,4 @@ def load_weights(model: nn.Module, location: str, exclude: list[str], field: str
             f"{field}: {location} does not fit the model: {'; '.join(misfits[:5])}{more}."
             " To start some tensors afresh, list their prefixes in initFrom.exclude"
         )
-    model.load_state_dict(weights, strict=False)
+    model.load_state_dict({real_names.get(k, k): v for k, v in weights.items()}, strict=False)

@@ -24,7 +24,7 @@ from lockstep_api.job import Assignment
 from lockstep_api.ledger import Failure
 from lockstep_api.report import MAX_NOTICES
 
-# Rounds may break this often in a row with nobody to blame before that counts as a failure.
+# Rounds may break this often at one step with nobody to blame before that counts as a failure.
 UNEXPLAINED_BREAKS = 3
 # A planned change of members that is over this soon is not worth calling a recovery.
 RESIZE_SECONDS = 3
@@ -52,7 +52,8 @@ class Coordinator:
         self._incidents: list[Incident] = []
         self._last_order: Order | None = None
         self._paused_at: float | None = None
-        self._unexplained = 0
+        self._unexplained = self._unexplained_at = 0
+        self._ended_by_fault = False
 
     def note(self, status: WorkerStatus) -> None:
         """Keeps what a later status of the same worker might no longer say."""
@@ -91,7 +92,6 @@ class Coordinator:
             if (known is None or newest.round > known.round) and newest.round == self._ledger.round:
                 recoveries.round_restored(newest, self._ledger)
             if self._is_training() and newest.progress.step > newest.first_step:
-                self._unexplained = 0
                 recoveries.stepped(newest, self._ledger)
         if self._is_training() or not self._rounds.is_running:
             steps = (rank.step for rank in view.ranks.values() if rank.round == self._ledger.round)
@@ -111,6 +111,7 @@ class Coordinator:
             recoveries.begin(view)
         elif before.running and after.running != before.running:
             is_planned = before.pause or (before.round and before.round.transfer_only)
+            self._ended_by_fault = not is_planned
             if not is_planned:
                 self._paused_at = None
                 recoveries.begin(view)
@@ -165,16 +166,24 @@ class Coordinator:
         now = {(id.worker, id.process): rank for id, rank in view.ranks.items()}
         ranks = [now.get((id.worker, id.process)) for id in last.ranks]
         errors = [(id, r.error) for id, r in zip(last.ranks, ranks, strict=True) if r and r.error]
-        if errors and all(ranks) and self._ledger.incident[0] < last.running:
-            self._unexplained += 1
-            if self._unexplained >= UNEXPLAINED_BREAKS:
-                self._blame(view, last, errors[0][0], "GroupError", errors[0][1])
+        is_explained = not all(ranks) or self._ledger.incident[0] >= last.running
+        if is_explained or not (errors or self._ended_by_fault):
+            return
+        # Steps that are done again after a checkpoint are no progress.
+        if (step := self._recoveries.step or 0) > self._unexplained_at:
+            self._unexplained, self._unexplained_at = 0, step
+        self._unexplained += 1
+        if self._unexplained >= UNEXPLAINED_BREAKS:
+            unknown = f"the process group broke {self._unexplained} times: check the network"
+            id, error = errors[0] if errors else (last.ranks[0], unknown)
+            self._blame(view, last, id, "GroupError", error)
 
     def _summarise(self, view: View) -> Summary:
         members = self._rounds.order.members
         storage = view.ranks[view.last_writer(view.ranks)].storage if view.ranks else None
         slow = summary.straggler(view, members) if self._is_training() else None
-        phase, reason, message = self._describe(storage, slow)
+        phase, reason, message = self._describe(view, storage, slow)
+        saved = (rank.storage.saved_step for rank in view.ranks.values() if rank.storage)
         report = self.summary.report.model_copy(
             update={
                 "phase": phase,
@@ -184,6 +193,7 @@ class Coordinator:
                 "ledger": self._ledger.model_copy(),
                 "last_failure": self._last_failure,
                 "last_recovery": self._recoveries.last,
+                "saved_step": max([self.summary.report.saved_step or 0, *saved]),
                 "unreachable": view.unreachable,
                 "notices": list(self._notices)[-MAX_NOTICES:],
             }
@@ -198,16 +208,21 @@ class Coordinator:
             outcome=self._outcome,
         )
 
-    def _describe(self, storage: StorageStatus | None, slow: int | None) -> summary.Words:
+    def _describe(
+        self, view: View, storage: StorageStatus | None, slow: int | None
+    ) -> summary.Words:
         if self._outcome:
             return self._outcome.phase, self._outcome.reason, self._outcome.message
-        paused_at, has_trained = self._paused_at, self._metrics is not None
-        is_resizing = paused_at is not None and self._clock() - paused_at < RESIZE_SECONDS
-        has_trouble = storage and storage.trouble
-        if self._is_training() or (is_resizing and has_trained and not has_trouble):
-            members = self._rounds.order.members
-            return summary.while_training(storage, None if slow is None else (slow, members[slow]))
-        return summary.while_waiting(storage, self._rounds.waiting_for, has_trained=has_trained)
+        paused_at, metrics, rounds = self._paused_at, self._metrics, self._rounds
+        trouble = summary.storage_trouble(view, storage)
+        is_recent = paused_at is not None and self._clock() - paused_at < RESIZE_SECONDS
+        is_resizing = is_recent and len(view.stayers) >= max(view.roster.quorum, 1) and not trouble
+        is_training = self._is_training()
+        if metrics and (is_training or is_resizing) and not self._recoveries.is_under_way:
+            straggler = None if slow is None else (slow, rounds.order.members[slow])
+            return summary.while_training(trouble, metrics.divergence, straggler)
+        cause = "the first step" if is_training else rounds.waiting_for
+        return summary.while_waiting(trouble, cause, has_trained=metrics is not None)
 
 
 def _age(metrics: Metrics) -> tuple[int, int]:

@@ -21,6 +21,10 @@ class Recoveries:
         self._steps_lost = 0
         self._has_resumed = False
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._seconds is not None
+
     def begin(self, view: View) -> None:
         """A fault during a recovery only makes that one longer."""
         pauses = [r.seconds_since_step for r in view.ranks.values() if r.seconds_since_step]

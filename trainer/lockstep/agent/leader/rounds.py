@@ -37,6 +37,7 @@ class Rounds:
         self._round = Order()
         self._last_started, self._saved_for_leavers = Order(), -1
         self._released: set[WorkerId] = set()
+        self._is_last_copy = False
         self.order = Order()
         self.waiting_for = ""
 
@@ -65,6 +66,7 @@ class Rounds:
                 "unblock": view.all_are_safe(self._round, ledger.round),
                 "all_present": not view.absent,
                 "released": sorted(self._released),
+                "is_last_copy": self._is_last_copy and bool(self._released),
             }
         )
 
@@ -130,6 +132,7 @@ class Rounds:
                 return
         if leavers and (not best or planning.can_spare_leavers(view, best, durable=self._durable)):
             self._released |= leavers
+            self._is_last_copy = bool(best) and not view.furthest(view.ranks_of(view.stayers))
         is_patient = self._clock() - self._waiting_since < PATIENCE_SECONDS
         self.waiting_for = planning.obstacle(view, best, is_patient=is_patient)
         if not self.waiting_for:

@@ -9,9 +9,12 @@ from lockstep_api.report import Phase
 STRAGGLER_RATIO = 2
 # Below this, differences between ranks are the operating system's noise.
 STRAGGLER_SECONDS = 0.02
+STORAGE_WAIT_SECONDS = 5
 
 Words = tuple[Phase, str, str]
 """A phase, a reason and a message."""
+Trouble = tuple[str, str]
+"""A reason and a message."""
 
 
 def straggler(view: View, members: list[RankId]) -> int | None:
@@ -23,17 +26,31 @@ def straggler(view: View, members: list[RankId]) -> int | None:
     return work.index(slowest) if lags else None
 
 
-def while_training(storage: StorageStatus | None, slow: tuple[int, RankId] | None) -> Words:
+def storage_trouble(view: View, storage: StorageStatus | None) -> Trouble | None:
     if storage and storage.trouble:
-        return "Training", "StorageError", storage.trouble
+        return "StorageError", storage.trouble
+    for id, rank in view.ranks.items():
+        if rank.seconds_waiting_for_storage >= STORAGE_WAIT_SECONDS:
+            waited = f"has waited over {STORAGE_WAIT_SECONDS} s for the run's folder"
+            return "WaitingForStorage", f"worker {id.worker[0]} {waited}"
+    return None
+
+
+def while_training(
+    trouble: Trouble | None, divergence: str | None, slow: tuple[int, RankId] | None
+) -> Words:
+    if trouble:
+        return "Training", *trouble
+    if divergence:
+        return "Training", "Diverged", divergence
     if slow is None:
         return "Training", "Training", ""
     slower = f"over {STRAGGLER_RATIO} times as long as the others"
     return "Training", "Straggler", f"rank {slow[0]} (worker {slow[1].worker[0]}) takes {slower}"
 
 
-def while_waiting(storage: StorageStatus | None, cause: str, *, has_trained: bool) -> Words:
+def while_waiting(trouble: Trouble | None, cause: str, *, has_trained: bool) -> Words:
     phase: Phase = "Recovering" if has_trained else "Starting"
-    if storage and storage.trouble:
-        return phase, "StorageError", storage.trouble
+    if trouble:
+        return phase, *trouble
     return phase, phase, f"waiting for {cause or 'the ranks to connect and share their state'}"

@@ -17,11 +17,11 @@ from lockstep.errors import BadInput
 from lockstep.nn.margin_head import heads_in
 from lockstep.state import packing
 from lockstep.state.layouts import PerRank
-from lockstep.training.buffers import Buffers
 from lockstep.training.learner import Learner
 from lockstep.training.strategies.reducer import Reduced, Reducer
 from lockstep.training.strategies.strategy import Agreed, Strategy
 from lockstep.training.sums import MetricSums, means
+from lockstep.training.tracking.buffers import Buffers
 
 DEFAULT_BLOCK_STEPS = 50
 
@@ -44,12 +44,19 @@ class Bmuf(Strategy):
         self._tensors: dict[str, list[Tensor]] = {}
 
     def begin_round(self, group: Group) -> None:
-        learner, self._group = self._learner, group
-        self.reducer = Reducer(learner.parameters, learner.buffers, group.alone(), overlap=False)
+        super().begin_round(group)
         # So that the mean over ranks weights every sample alike, however uneven the shards.
         self._loss_weight, self._catch_up_to = group.size, 0
         if not self._tensors:
             self._start_afresh()
+
+    def make_reducer(self) -> Reducer:
+        learner, alone = self._learner, self._group.alone()
+        names = list(learner.counters.metrics)
+        return Reducer(learner.parameters, learner.buffers, alone, overlap=False, names=names)
+
+    def samples_in(self, step: int) -> int:
+        return sum(map(len, self._learner.plan.shards(step, self._group.rank, self._group.size)))
 
     def state_dict(self) -> dict[str, Any]:
         return self._tensors
@@ -84,10 +91,10 @@ class Bmuf(Strategy):
             or self._learner.plan.evaluates_after(step)
         )
         if not (due or step == self._catch_up_to or (paused and step > self._catch_up_to)):
-            return Agreed(reduced.metrics)
+            return Agreed(reduced.metrics, in_step=False)
         mine = {"step": step, "pause": paused, "save": wants_save, "sums": totals.to_host()}
         if not (reports := self._meet(mine | {"moments": self._moment_names()})):
-            return Agreed(reduced.metrics)
+            return Agreed(reduced.metrics, in_step=False)
         if merges:
             self._merge(step, sorted({name for report in reports for name in report["moments"]}))
         return Agreed(
@@ -181,7 +188,10 @@ class Bmuf(Strategy):
             yield
             return
         weights = [p.data for p in model.parameters() if p.is_floating_point()]
-        own, buffers = [weight.clone() for weight in weights], Buffers(model)
+        own, buffers = (
+            [weight.clone() for weight in weights],
+            Buffers({"model": model}, self._group.device),
+        )
         try:
             self._sum(weights, buffers)
             self._learner.buffers.remember()  # which an evaluation rolls back to

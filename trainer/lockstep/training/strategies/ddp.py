@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.collectives.group import Group
 from lockstep.collectives.place import guard_collectives
 from lockstep.nn.sync_batch_norm import SyncBatchNorm
 from lockstep.state.layouts import Sharded
@@ -26,17 +25,18 @@ class Ddp(Strategy):
         if self._heads:
             self.layout = Sharded(self._heads)
 
-    def begin_round(self, group: Group) -> None:
-        learner, self._group = self._learner, group
+    def make_reducer(self) -> Reducer:
+        learner, group = self._learner, self._group
         # A model's own collectives must not be overtaken by a bucket's on some ranks only.
         overlap = learner.train.strategy.reduction != "blocking" and not self.every_rank_trains
         guard_collectives(group.waiting)
         sharded = set(self._heads.weights)
-        self.reducer = Reducer(
+        return Reducer(
             [p for p in learner.parameters if p not in sharded],
             learner.buffers,
             group,
             overlap=overlap,
+            names=list(learner.counters.metrics),
             shards=[p for p in learner.parameters if p in sharded],
         )
 
@@ -48,7 +48,7 @@ class Ddp(Strategy):
     def on_one_rank(self, function: str) -> contextlib.AbstractContextManager[object]:
         return self._heads.off_limits(function)
 
-    def exported_weights(self, is_writer: bool) -> dict[str, Any]:
+    def exported_weights(self) -> dict[str, Any]:
         if not self._heads:
-            return super().exported_weights(is_writer)
+            return super().exported_weights()
         return self._heads.gather_weights(self._learner.exported_model, self._group)

@@ -1,9 +1,9 @@
 """Sums the gradients over ranks, and with them everything else that a step must agree on.
 
 The buckets never change, so the order of summation depends on the world size alone. The last one
-has a tail that carries the metrics, the wishes to pause or save, which parameters were used, the
-norm of sharded gradients, and rank 0's buffers. So a step has no collective beyond its buckets, and
-waits for the device once.
+has a tail that carries the metrics, the count of targets, the wishes to pause or save, which
+parameters were used, the norm of sharded gradients, and rank 0's buffers. So an ordinary step has
+no collective beyond its buckets, and waits for the device once.
 """
 
 import functools
@@ -14,19 +14,22 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lockstep.collectives import waits
 from lockstep.collectives.exchange import Exchange
 from lockstep.collectives.group import Group
 from lockstep.errors import BadInput, Interrupted
 from lockstep.protocol.heartbeat import Activity
-from lockstep.training.buffers import Buffers
 from lockstep.training.objective import MAX_METRICS
 from lockstep.training.strategies.overlap import reached_parameters
 from lockstep.training.sums import MetricSums, means
+from lockstep.training.tracking.buffers import Buffers
 
 BUCKET_BYTES = 25 * 1024 * 1024
-_NEW_NAMES = MAX_METRICS + 3  # that flag's place in the tail
+# Places in the tail. The last two flags ask for another collective.
+_TARGETS = MAX_METRICS + 1
+_MORE_COLLECTIVES = slice(_TARGETS + 3, _TARGETS + 5)
 
 
 class Gate(NamedTuple):
@@ -38,8 +41,9 @@ class Gate(NamedTuple):
     """The update must do nothing unless this is 0."""
 
 
-QueueUpdate = Callable[[Tensor, Gate | None], None]
-"""Takes the gradient norm, which the GPU is still computing. Without a gate it changes nothing."""
+QueueUpdate = Callable[[Tensor, Tensor, Gate | None], None]
+"""Takes the gradient norm and the targets, which the GPU is still computing. Without a gate it
+changes nothing."""
 
 
 class Reduced(NamedTuple):
@@ -47,10 +51,13 @@ class Reduced(NamedTuple):
 
     gradients: list[Tensor]
     gradient_norm: float
+    targets: float
     metrics: dict[str, float]
     buffers: Tensor | None
     pause: bool
     save: bool
+    share: bool
+    """Some rank has side effects that the tail could not carry."""
     vetoed: bool
 
 
@@ -96,6 +103,14 @@ def _sort_into_buckets(parameters: list[nn.Parameter]) -> list[list[nn.Parameter
     return [*buckets, []] if buckets[-1] and buckets[-1][0].dtype != torch.float32 else buckets
 
 
+def _after_gradient(parameter: nn.Parameter, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """torch refuses a frozen parameter, and this one may be unfrozen again."""
+    was_trainable = parameter.requires_grad
+    handle: RemovableHandle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(was_trainable)
+    return handle
+
+
 class Reducer:
     """The gradient buckets of one round, and the collectives that sum them."""
 
@@ -106,16 +121,20 @@ class Reducer:
         group: Group,
         *,
         overlap: bool,
+        names: Sequence[str],
         shards: Sequence[nn.Parameter] = (),
     ) -> None:
-        """The gradients of `shards` stay on their rank, and only count towards the norm."""
+        """The gradients of `shards` stay on their rank, and only count towards the norm.
+
+        `names` are the metrics of the last step, which a recovery must go on summing the same way.
+        """
         self._shards = shards
-        self._group, self._parameters, self._buffers = group, parameters, buffers
+        self.group, self._parameters, self._buffers = group, list(parameters), buffers
         self._alone = group.size == 1
         shared = [] if self._alone else parameters
         sizes = [
             MAX_METRICS + 1,
-            3 + MAX_METRICS + len(shared),
+            5 + MAX_METRICS + len(shared),
             0 if self._alone else buffers.length,
         ]
         *early, last = _sort_into_buckets(shared)
@@ -130,11 +149,11 @@ class Reducer:
             self._on_host = torch.empty(len(self._readable) + 2, pin_memory=True)
             self._reached, self._downloaded = torch.cuda.Event(), torch.cuda.Event()
         self._zero = torch.zeros((), dtype=torch.float64, device=group.device)
-        self._names: list[str] = []
+        self._names = list(names)
         self._works: list[dist.Work] = []
-        self._armed = self._all_were_used = False
+        self._armed = self._all_were_used = self._has_stepped = False
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, index))
+            _after_gradient(parameter, functools.partial(self._arrived, index))
             for index, bucket in enumerate(self._buckets[:-1] if overlap else [])
             for parameter in bucket.parameters
         ]
@@ -179,7 +198,7 @@ class Reducer:
         self._works.append(self._all_reduce(bucket.flat))
 
     def _all_reduce(self, flat: Tensor) -> dist.Work:
-        self._group.signals.check()
+        self.group.signals.check()
         work: dist.Work = dist.all_reduce(flat, async_op=True)
         return work
 
@@ -188,6 +207,7 @@ class Reducer:
         totals: MetricSums,
         *,
         save: bool,
+        share: bool,
         meanwhile: Callable[[], None],
         queue_update: QueueUpdate,
     ) -> Reduced:
@@ -197,53 +217,54 @@ class Reducer:
         own = [p.grad for p in self._shards if p.grad is not None]
         if self._shards:
             self._sums[MAX_METRICS:] = self._norm(own).square()
-        self._write_tail(totals, save)
-        with self._group.waiting():
+        self._write_tail(totals, save, share)
+        with self.group.waiting():
             while len(self._works) < len(self._buckets) - bool(self._exchange or self._alone):
                 self._launch_next()
             if self._exchange:
                 self._buckets[-1].fill()
                 self._exchange.send()
         meanwhile()
-        with self._group.waiting():
+        with self.group.waiting():
             if self._exchange:
                 self._exchange.finish()
             works, self._works = self._works, []
             waits.wait(*works)
-            if not self._names:
+            if not self._has_stepped:
                 # Loading a kernel can block beside a waiting one, and would hold up a hand-over.
                 waits.synchronize(self._zero)
+                self._has_stepped = True
             if self._alone:
                 gradients = [p.grad for p in self._parameters if p.grad is not None]
             else:
                 gradients = [bucket.gradients for bucket in self._buckets if bucket.parameters]
-        with self._group.heartbeat.during(Activity.WAITING_FOR_PEERS):
+        with self.group.heartbeat.during(Activity.WAITING_FOR_PEERS):
             *tail, norm = self._read(self._norm(gradients), queue_update)
         sums = tail[:MAX_METRICS]
-        own_squares, pause, saving, new_names, *rest = tail[MAX_METRICS:]
+        own_squares, targets, pause, saving, sharing, new_names, *rest = tail[MAX_METRICS:]
         self._set_gradients(used=rest[MAX_METRICS:])
         if new_names:
-            metrics = means(self._group.gather(totals.to_host()))
+            metrics = means(self.group.gather(totals.to_host()))
             self._names = list(dict.fromkeys([*metrics, *self._names]))[:MAX_METRICS]
         else:
             metrics = {name: sums[i] / rest[i] for i, name in enumerate(self._names) if rest[i]}
         buffers = None if self._alone else self._shared_buffers
         norm = math.hypot(norm, math.sqrt(own_squares))
-        flags = bool(pause), bool(saving), bool(new_names)
-        return Reduced([*gradients, *own], norm, metrics, buffers, *flags)
+        flags = bool(pause), bool(saving), bool(sharing), bool(sharing or new_names)
+        return Reduced([*gradients, *own], norm, targets, metrics, buffers, *flags)
 
     def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
         """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
-        if not self._group.on_gpu:
+        if not self.group.on_gpu:
             return torch.cat([self._readable, norm]).tolist()
         self._reached.record()
-        aborted = self._group.aborted_on_device()
+        aborted = self.group.aborted_on_device()
         self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
         self._downloaded.record()
-        # New names need another collective, which may fail. Only the tail can tell whether
-        # another rank used a parameter that this one did not.
-        gate = Gate(self._reached, aborted + self._readable[_NEW_NAMES])
-        queue_update(norm, gate if self._all_were_used else None)
+        # A further collective may fail. Only the tail can tell whether another rank used a
+        # parameter that this one did not.
+        gate = Gate(self._reached, aborted + self._readable[_MORE_COLLECTIVES].sum())
+        queue_update(norm, self._readable[_TARGETS], gate if self._all_were_used else None)
         self._downloaded.synchronize()
         # The GPU's verdict counts, not a later abort: it may have made the update already.
         *values, was_aborted = self._on_host.tolist()
@@ -251,14 +272,16 @@ class Reducer:
             raise Interrupted
         return values
 
-    def _write_tail(self, totals: MetricSums, save: bool) -> None:
+    def _write_tail(self, totals: MetricSums, save: bool, share: bool) -> None:
         if self._names:
             sums = [totals.sums.get(name, self._zero) for name in self._names]
             self._sums[: len(sums)] = torch.stack(sums)
         weights = [totals.weights.get(name, 0) for name in self._names]
         flags = [
-            self._group.signals.paused,
+            totals.targets,
+            self.group.signals.paused,
             save,
+            share and not self._alone,
             any(name not in self._names for name in totals.sums),
             *weights,
             *[0] * (MAX_METRICS - len(weights)),
@@ -266,7 +289,7 @@ class Reducer:
         ]
         self._flags.copy_(torch.tensor(flags, dtype=torch.float32), non_blocking=True)
         if self._shared_buffers.numel():
-            if self._group.rank == 0:
+            if self.group.rank == 0 and not (share and self._buffers.have_new_shapes()):
                 self._buffers.encode(self._shared_buffers)
             else:
                 self._shared_buffers.zero_()

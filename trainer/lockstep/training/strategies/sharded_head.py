@@ -88,12 +88,12 @@ class ShardedHeads:
         return 0
 
     def gather_weights(self, model: nn.Module, group: Group) -> dict[str, Any]:
-        """The model's state dict. All ranks must call this, and only the writer's has all rows."""
+        """The model's state dict. All ranks must call this, and only the writer gets it."""
         weights = model.state_dict()
         for name, tensor in weights.items():
             if isinstance(tensor, Tensor) and (rows := self.total(tensor)):
                 weights[name] = _collect(tensor, rows, group)
-        return weights
+        return weights if group.rank == group.signals.round.writer else {}
 
 
 def _collect(shard: Tensor, total: int, group: Group) -> Tensor:

@@ -21,6 +21,8 @@ class Agreed(NamedTuple):
     metrics: dict[str, float]
     pause: bool = False
     save: bool = False
+    in_step: bool = True
+    """Whether all ranks are at this step, and could call a collective together."""
 
 
 class Strategy:
@@ -41,8 +43,27 @@ class Strategy:
         self._compiled: dict[int | None, Callable[..., Any]] = {}
 
     def begin_round(self, group: Group) -> None:
-        """Sets `reducer`."""
+        self._group = group
+        self._renew_reducer()
+
+    def make_reducer(self) -> Reducer:
         raise NotImplementedError
+
+    def _renew_reducer(self) -> None:
+        self.reducer, self._reducer_is_for = self.make_reducer(), self._reduced_sizes()
+
+    def _reduced_sizes(self) -> tuple[int, int]:
+        return len(self._learner.parameters), self._learner.buffers.length
+
+    def begin_step(self) -> None:
+        """The last one may have unfrozen a parameter, or resized a buffer."""
+        if self._reduced_sizes() != self._reducer_is_for:
+            self.reducer.close()
+            self._renew_reducer()
+
+    def samples_in(self, step: int) -> int:
+        """Of the ranks whose gradients are summed."""
+        return self._learner.plan.size_of(step)
 
     def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:
         """What to call for the next forward pass."""
@@ -54,7 +75,7 @@ class Strategy:
         return self._compiled[size]
 
     def backward(self, loss: Tensor, share: float, *, is_last: bool) -> None:
-        """`share` is this pass's part of the global batch."""
+        """`share` is this pass's part of the targets that the global batch is expected to have."""
         if is_last:
             self.reducer.arm(loss)
         weight = share * self._loss_weight * self._learner.counters.loss_scale
@@ -74,9 +95,9 @@ class Strategy:
         """Around a function of the recipe that only one rank runs."""
         return contextlib.nullcontext()
 
-    def exported_weights(self, is_writer: bool) -> dict[str, Any]:
-        """All ranks call this. The unsharded weights on the writing rank; of no use elsewhere."""
-        return self._learner.exported_model.state_dict() if is_writer else {}
+    def exported_weights(self) -> dict[str, Any]:
+        """All ranks call this. If the weights are sharded, only the writer gets them."""
+        return self._learner.exported_model.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -1,0 +1,168 @@
+"""Compares the ranks' copies of the replicated state, which must be the same bit for bit."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep.collectives.group import Group
+from lockstep.errors import BadInput, Interrupted
+from lockstep.notices import warn
+from lockstep.recovery.client import Position
+from lockstep.state import fingerprint
+from lockstep.state.registry import Registry
+from lockstep_api.text import listed, plural
+
+# Between unlike machines only the tensors' norms are compared, to this relative tolerance.
+_ROUNDING = 1e-3
+_CAUSES = (
+    "The likely cause is code that changes it from a rank's own batch, rank or random numbers:"
+    " initialisation from the first batch, an Embedding with max_norm, or an update in on_step or"
+    " score. Make that change the same on all ranks. Otherwise a machine computes wrongly."
+)
+
+
+class FaultyReplica(Exception):
+    """This rank alone disagrees with the others. Its next process takes their state."""
+
+
+class Mismatch(NamedTuple):
+    """The first name whose value differs, and the ranks that agree on each value, most first."""
+
+    name: str
+    camps: list[list[int]]
+
+    def describe(self) -> str:
+        camps = (f"rank{'s' * (len(c) > 1)} {listed(list(map(str, c)))}" for c in self.camps[:4])
+        return f"{self.name} differs between {' and '.join(camps)}"
+
+
+def mismatches(
+    tables: Sequence[Mapping[str, Any]], same: Callable[[Any, Any], bool]
+) -> list[Mismatch]:
+    """`tables` has each rank's values by name."""
+    found = []
+    for name in dict.fromkeys(name for table in tables for name in table):
+        camps: list[list[int]] = []
+        values = [table.get(name, 0) for table in tables]
+        for rank, value in enumerate(values):
+            camp = next((camp for camp in camps if same(values[camp[0]], value)), None)
+            camps.append([rank]) if camp is None else camp.append(rank)
+        if len(camps) > 1:
+            found.append(Mismatch(name, sorted(camps, key=len, reverse=True)))
+    return found
+
+
+def outlier(found: list[Mismatch]) -> int | None:
+    """The one rank against which a majority agrees on everything, if there is one."""
+    majority, *others = found[0].camps
+    is_one = len(majority) > 1 and len(others) == 1 and len(others[0]) == 1
+    return others[0][0] if is_one and all(one.camps == found[0].camps for one in found) else None
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING) or (
+        math.isnan(first) and math.isnan(second)
+    )
+
+
+class ReplicaCheck:
+    """One round's checks. All ranks call them at the same points, and reach the same verdict."""
+
+    def __init__(self, registry: Registry, position: Position, group: Group, every: int) -> None:
+        self._registry, self._position, self._group, self._every = registry, position, group, every
+        self._due_at = position.step + 1
+        self._checked: tuple[int, bool] | None = None
+
+    def is_due(self) -> bool:
+        """After a round's first step, and then at intervals."""
+        return self._position.step >= self._due_at and self._group.size > 1
+
+    def run(self) -> None:
+        """Call it before the state is saved. Raises unless the replicas are alike."""
+        position, group = self._position, self._group
+        if group.size == 1 or self._checked == (position.step, position.evaluated):
+            return
+        required, expected = self._registry.replicated()
+        tables = [_fingerprints(required), _fingerprints(expected)]
+        totals = group.gather([sum(table.values()) for table in tables])
+        required_totals, expected_totals = map(set, zip(*totals, strict=True))
+        if len(required_totals) > 1:
+            self._judge(self._compare(required, tables[0]))
+        elif len(expected_totals) > 1:
+            for mismatch in mismatches(group.gather(tables[1]), int.__eq__)[:1]:
+                warn(
+                    f"{mismatch.name} differs between the ranks. If training depends on it, a"
+                    " recovery is not exact: make it a buffer, which all ranks take from rank 0"
+                )
+        with self._registry.commit():
+            position.checked_step = position.step
+        self._checked = position.step, position.evaluated
+        if position.step >= self._due_at:
+            self._due_at = (position.step // self._every + 1) * self._every
+
+    def _compare(self, tensors: dict[str, Any], table: dict[str, int]) -> list[Mismatch]:
+        group = self._group
+        if len(kinds := set(group.gather(_hardware(group.device)))) == 1:
+            return mismatches(group.gather(table), int.__eq__)
+        warn(
+            f"the ranks compute on different hardware ({listed(sorted(kinds))}) and round"
+            " differently: only the norms of their tensors are compared, and recovery is not exact"
+        )
+        values = {name: fingerprint.values_of(tensor) for name, tensor in tensors.items()}
+        norms = {
+            name: float(value.abs().sum(dtype=torch.float64)) for name, value in values.items()
+        }
+        return mismatches(group.gather(norms), _is_close)
+
+    def _judge(self, found: list[Mismatch]) -> None:
+        if not found:
+            return
+        position, step, odd = self._position, self._position.step, outlier(found)
+        first = min(position.checked_step + 1, step)
+        more = f" (and {plural(len(found) - 1, 'more tensor')})" if found[1:] else ""
+        facts = f"{found[0].describe()}{more} after step {step}"
+        # A fault of the machine does not come back with the next process, as one of the code does.
+        last = position.repaired
+        is_back = last is not None and (last[0] == odd or step - last[2] <= self._every)
+        if odd is None or is_back:
+            self._registry.spoil()
+            self._meet()
+            again = f", although rank {last[0]} was replaced after step {last[2]}" if last else ""
+            since = f"They were last alike after step {first - 1}"
+            raise BadInput(f"the replicas have diverged: {facts}{again}. {since}. {_CAUSES}")
+        report = (
+            f"{facts}. Rank {odd} alone disagrees, so its machine is probably faulty. Its process"
+            " is replaced and takes the others' state."
+            f" It may have affected steps {first} to {step}"
+        )
+        if odd == self._group.rank:
+            self._registry.spoil()
+            self._meet()
+            raise FaultyReplica(report)
+        with self._registry.commit():
+            position.repaired = odd, first, step
+        self._meet()
+        self._group.signals.wait_until(lambda: False)
+
+    def _meet(self) -> None:
+        """No rank may end the round before all know the verdict, or one could save a bad state."""
+        with contextlib.suppress(Interrupted):
+            self._group.barrier()
+
+
+def _fingerprints(values: dict[str, Any]) -> dict[str, int]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    known = dict(zip(tensors, fingerprint.of_tensors(tensors.values()), strict=True))
+    sums = {n: known[n] if n in known else fingerprint.of_value(v) for n, v in values.items()}
+    # With the name, so that the total notices two values that swap places.
+    return {name: total * (fingerprint.of_value(name) | 1) for name, total in sums.items()}
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_properties(device).name)
+    threads = plural(torch.get_num_threads(), "thread")
+    return f"{torch.backends.cpu.get_cpu_capability()} with {threads}"

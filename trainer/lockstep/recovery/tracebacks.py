@@ -1,0 +1,25 @@
+"""Puts an exception into the few lines that fit a status."""
+
+import os
+import traceback
+from pathlib import Path
+
+_FIRST, _LAST = 400, 600
+
+
+def describe(error: BaseException) -> str:
+    """From the first frame that is not Lockstep's. Notes come before the error, which is last."""
+    summary = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parents[1]) + os.sep
+    foreign = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(ours)]
+    del summary.stack[: foreign[0] if foreign else 0]
+    notes, summary.__notes__ = getattr(error, "__notes__", []), None
+    *frames, last = summary.format()
+    return "".join(map(shortened, [*frames, *(f"  ({note})\n" for note in notes), last]))
+
+
+def shortened(text: str) -> str:
+    """The start has the type. An error from a loader process has its cause at the end."""
+    if (cut := len(text) - _FIRST - _LAST) < 100:
+        return text
+    return f"{text[:_FIRST]} [{cut} characters left out] {text[-_LAST:]}"

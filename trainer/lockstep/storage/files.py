@@ -1,0 +1,43 @@
+"""The files of a run that are replaced whole: `run.json`, `best.pt` and the results."""
+
+import threading
+from collections.abc import Callable
+
+from lockstep.storage import record
+from lockstep.storage.folder import Folder
+
+BEST, MODEL, RESULT = "best.pt", "model.pt", "result.json"
+
+
+class Files:
+    """Keeps each file's last content, so that one that is removed can be written again."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._contents: dict[str, bytes] = {}
+        self._unwritten: dict[str, bytes] = {}
+
+    def add(self, name: str, data: bytes) -> None:
+        with self._lock:
+            self._contents[name] = self._unwritten[name] = data
+
+    def is_unwritten(self, name: str) -> bool:
+        return name in self._unwritten
+
+    def restore_missing(self, present: list[str]) -> list[str]:
+        with self._lock:
+            missing = [n for n in self._contents if n not in present and n not in self._unwritten]
+            self._unwritten |= {name: self._contents[name] for name in missing}
+        return missing
+
+    def write(self, before_each: Callable[[int], None]) -> None:
+        with self._lock:
+            files = list(self._unwritten.items())
+        for name, data in files:
+            before_each(len(data))
+            if name == record.FILE:
+                self._folder.remove(RESULT)  # the run is no longer finished
+            self._folder.write(name, data)
+            with self._lock:
+                if self._unwritten[name] is data:
+                    del self._unwritten[name]
