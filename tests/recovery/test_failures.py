@@ -54,7 +54,8 @@ def test_a_corrupt_image_is_named_once_with_no_traceback(start, tmp_path):
         (tmp_path / "images" / name / "cut.png").write_bytes(b"\x89PNG")
     settings = train(params={"data": str(tmp_path / "images"), "image_size": 8}, loaderWorkers=1)
     log = start({"processesPerWorker": 3, "train": settings}).finish(2).log
-    assert log.count("cut.png is not a readable image") == 1 and len(log.splitlines()) == 1
+    found, problem = log.splitlines()
+    assert found.startswith("found 2 images") and "cut.png is not a readable image" in problem
 
 
 @pytest.mark.parametrize("how", ["stop", "sleep"])
