@@ -22,6 +22,7 @@ from lockstep_operator.policy.model import Worker
 
 _COLOURS = {"Running": "green", "Succeeded": "green", "Failed": "red"}
 _INCIDENTS = 10
+_INCIDENT_REASONS = ("WorkerFailed", "WorkerDisrupted", "StepsLost", "TrainerWarning")
 
 
 def status(options: argparse.Namespace) -> int:
@@ -81,7 +82,7 @@ def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[Rende
     if pods := cluster.pods(job):
         yield Text()
         yield _workers(pods, job["metadata"]["uid"])
-    if status.failures or status.disruptions:
+    if status.failures or status.disruptions or status.steps_lost:
         yield from _incidents(cluster, job, status)
 
 
@@ -118,12 +119,12 @@ def _workers(pods: list[Object], uid: str) -> Table:
 
 def _incidents(cluster: Cluster, job: Object, status: Status) -> Iterator[RenderableType]:
     counts = f"{plural(status.failures, 'failure')}, {plural(status.disruptions, 'disruption')}"
-    yield Text(f"\n{counts}", "bold")
+    yield Text(f"\n{counts}, {plural(status.steps_lost, 'step')} lost", "bold")
     # Events expire, and not everyone may read them.
     with contextlib.suppress(ApiError):
         selector = f"involvedObject.uid={job['metadata']['uid']}"
         events = cluster.call("GET", cluster.path("events"), fieldSelector=selector)["items"]
-        incidents = [e for e in events if e.get("reason") in ("WorkerFailed", "WorkerDisrupted")]
+        incidents = [e for e in events if e.get("reason") in _INCIDENT_REASONS]
         for event in sorted(incidents, key=lambda e: e["metadata"]["name"])[-_INCIDENTS:]:
             yield Text(printable(f"{event['lastTimestamp']}  {event['message']}"))
     if status.last_recovery:

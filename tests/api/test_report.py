@@ -1,6 +1,7 @@
 """Workers run users' code, so nothing that one says is trusted to be small, prompt or harmless."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from lockstep_api.ledger import Failure
 from lockstep_api.report import Report
 from lockstep_api.status import Progress
 from lockstep_operator import polling
+from tests.policy.world import TRAIN, running
 
 
 @pytest.mark.parametrize(
@@ -70,3 +72,30 @@ def test_a_poll_is_bounded(answer, hangs_up, expected):
             return await polling.get(server.sockets[0].getsockname(), "/report")
 
     assert asyncio.run(ask()) == expected
+
+
+@pytest.mark.parametrize(("misses", "is_cut_off"), [(1, False), (2, False), (99, True)])
+def test_a_leader_is_given_up_only_after_several_misses(misses, is_cut_off):
+    world, calls = running(workers=2, **TRAIN), itertools.count(1)
+
+    def worker(answers):
+        async def serve(reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            if answers():
+                report = Report(job_uid="uid", unreachable=[leader])
+                writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + report.to_json().encode())
+            writer.close()
+
+        return asyncio.start_server(serve, "127.0.0.1", 0)
+
+    async def poll():
+        async with (
+            await worker(lambda: next(calls) > misses) as first,
+            await worker(lambda: True) as second,
+        ):
+            for id, server in ((leader, first), (witness, second)):
+                world.change(id, http=server.sockets[0].getsockname())
+            return await polling.poll(world.job, world.workers.values())
+
+    leader, witness = world.live()
+    assert asyncio.run(poll()).cut_off == ({leader} if is_cut_off else set())

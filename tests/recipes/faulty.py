@@ -1,14 +1,17 @@
 """A recipe with dropout, batch norm and an EMA, which hurts itself as $FAULTS/faults.json says."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -26,13 +29,21 @@ def _inside(function):
     )
 
 
+def _close_tcp_sockets():
+    """As a firewall would that resets connections: every process lives, and none is to blame."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as one:
+                one.shutdown(socket.SHUT_RDWR)
+
+
 class Saboteur:
     """Part of the training state, so that it knows the step and sees saves and transfers."""
 
     def __init__(self):
         self.folder = Path(os.environ["FAULTS"]) if "FAULTS" in os.environ else None
         plan = json.loads((self.folder / "faults.json").read_text()) if self.folder else []
-        self.faults, self.step = dict(enumerate(plan)), 0
+        self.faults, self.step, self.weight = dict(enumerate(plan)), 0, None
 
     def reach(self, when):
         rank = int(os.environ["RANK"]) if self.faults else None
@@ -65,7 +76,16 @@ class Saboteur:
             time.sleep(0.001)
         if how == "raise":
             self._log("struck")
-            raise ValueError("a planned fault")
+            raise (RuntimeError if "text" in fault else ValueError)(
+                fault.get("text", "a planned fault")
+            )
+        if how == "flip a bit":
+            self.weight().data.view(torch.int32)[3, 5] ^= 1 << fault["bit"]
+            return
+        if how == "close sockets":
+            self._log("struck")
+            _close_tcp_sockets()
+            return
         if how == "exit":
             sys.exit(fault["code"])
         if how in ("sleep", "slow"):
@@ -133,6 +153,7 @@ def build(width=32, dropout=0.2, norm=True, sharded=False):
         nn.Dropout(dropout),
         nn.Linear(width, 10),
     )
+    saboteur.weight = lambda: next(model.parameters())
     if sharded:
         model = Embedder(model, ShardedMarginHead(10, 11, MagFace(), sample_rate=0.8))
     ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))

@@ -143,3 +143,51 @@ def test_a_broken_installation_is_named(start, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('no libtorch')")
     log = start({"train": train()}, env={"PYTHONPATH": str(tmp_path)}).finish(2).log
     assert "cannot start (no libtorch)" in log and "Traceback" not in log
+
+
+@pytest.mark.parametrize("when", ["forward", "commit"])
+def test_an_error_that_reads_like_a_lost_peer_is_the_recipes_failure(start, tmp_path, when):
+    text = "[gloo] Read error [127.0.0.1]:1: Connection reset by peer"
+    fault = {"step": 3, "when": when, "how": "raise", "text": text, "always": True}
+    spec = chaos.spec(20, workers=1, ranks=2) | {"backoffLimit": 1, "hangTimeoutSeconds": 0}
+    status = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1).status
+    assert (status["reason"], status["failures"]) == ("BackoffLimitExceeded", 2)
+    assert status["lastFailure"]["message"].endswith(f"RuntimeError: {text}")
+
+
+def test_a_group_that_breaks_again_and_again_with_no_culprit_ends_the_job(start, tmp_path):
+    fault = {"step": 3, "when": "forward", "how": "close sockets", "rank": 1, "always": True}
+    spec = chaos.spec(20, workers=1, ranks=2) | {"backoffLimit": 1, "hangTimeoutSeconds": 0}
+    status = start(spec, env=chaos.arm(tmp_path / "faults", [fault])).finish(1).status
+    assert (status["lastFailure"]["reason"], status["failures"]) == ("GroupError", 2)
+    assert 4 <= len(chaos.logged(tmp_path / "faults", "struck")) <= 6
+
+
+def test_a_huge_exception_keeps_its_type_traceback_step_and_sample(start):
+    code = """
+import torch, lockstep
+
+class Data(list):
+    def __getitem__(self, index):
+        if index == 5:
+            raise LookupError("x" * 50_000_000)
+        return torch.zeros(2), 0
+
+def build():
+    return lockstep.Recipe(model=torch.nn.Linear(2, 2), train_data=Data(range(8)))
+"""
+    spec = {"backoffLimit": 0, "files": {"r.py": code}, "train": train(recipe="r:build")}
+    message = start(spec).finish(1).status["lastFailure"]["message"]
+    assert message.startswith("Traceback") and 'r.py", line 7, in __getitem__' in message
+    assert "(in step 1, with sample 5 of Recipe.train_data)\nLookupError: xxx" in message
+
+
+def test_the_report_says_recovering_until_the_next_step(start, tmp_path):
+    faults = [
+        {"step": 3, "when": "forward", "how": "kill", "rank": 1},
+        {"step": 3, "when": "forward", "how": "sleep", "seconds": 600, "rank": 1, "after": 0},
+    ]
+    spec = chaos.spec(20, workers=1, ranks=2) | {"hangTimeoutSeconds": 0}
+    run = start(spec, env=chaos.arm(tmp_path / "faults", faults))
+    run.wait_for(lambda: run.report().get("message") == "waiting for the first step", "the wait")
+    assert (run.report()["phase"], run.report()["reason"]) == ("Recovering", "Recovering")

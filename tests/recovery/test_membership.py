@@ -76,3 +76,16 @@ def test_a_lone_worker_counts_the_steps_that_it_loses(live):
     rank.kill()
     job.wait_for(lambda: job.metrics().value("lockstep_recoveries_total") == 1, "the recovery")
     assert job.metrics().value("lockstep_steps_lost_total") >= reached
+
+
+def test_a_fixed_job_never_trains_on_more_ranks_when_two_workers_leave_in_turn(live, tmp_path):
+    spec = paced(params={"seconds": 0.02, "sizes": str(tmp_path / "sizes")}, workers=3)
+    job = live(spec)
+    job.trains_on(3)
+    leavers = [job.worker(0), job.worker(1)]
+    for leaver in leavers:
+        leaver.process.terminate(120)
+        job.wait_for(lambda old=leaver: job.worker(old.index) is not old, "a successor")
+    job.wait_for(lambda: all(leaver.process.exit for leaver in leavers), "the leavers' exits")
+    job.trains_on(3)
+    assert set((tmp_path / "sizes").read_text().split()) == {"3"}

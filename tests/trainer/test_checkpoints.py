@@ -77,6 +77,14 @@ def test_a_checkpoint_without_its_manifest_does_not_exist(folder, saved):
     assert notices == ["resuming from the checkpoint of step 1"]
 
 
+def test_checkpoints_that_have_all_lost_their_manifests_are_refused_and_kept(folder, saved):
+    for path in saved:
+        (path / "manifest.json").unlink()
+    with pytest.raises(BadInput, match=r"no checkpoint .* has its manifest\.json"):
+        newest(folder)
+    assert all((path / "skeleton.pt").exists() for path in saved)
+
+
 @pytest.mark.parametrize("name", ["manifest.json", "skeleton.pt", ".metadata", "__0_0.distcp"])
 def test_a_truncated_file_falls_back_and_then_refuses_to_start_afresh(folder, saved, name):
     def truncate(path):

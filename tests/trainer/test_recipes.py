@@ -57,7 +57,11 @@ class Unsafe(nn.Module):
             "unfroze",
         ),
         ({"optimizer": lambda model: []}, {"optimizer": None}, "one optimizer, not list"),
-        ({"count": lambda batch: batch[1]}, {}, "count must return one number"),
+        (
+            {"train_data": [(torch.zeros(2 + (i == 5)), 0) for i in range(8)]},
+            {},
+            r"in step 1, with sample 5 of Recipe.train_data: it has the shape \(\[3\], int\)",
+        ),
         ({"count": 3}, {}, "count must be a function"),
         ({"model": nn.LazyLinear(3)}, {}, "lazy parameters"),
         ({"state": {"a": 1}}, {}, r"state\['a'\] needs state_dict"),

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,10 +55,14 @@ def mismatches(
     return found
 
 
-def outlier(found: list[Mismatch]) -> int | None:
-    """The one rank against which a majority agrees on everything, if there is one."""
+def outlier(found: list[Mismatch], copies: Collection[int] = ()) -> int | None:
+    """The one rank against which a majority agrees on everything, if there is one.
+
+    The ranks in `copies` shared one unchecked state, so their agreement counts as one vote.
+    """
     majority, *others = found[0].camps
-    is_one = len(majority) > 1 and len(others) == 1 and len(others[0]) == 1
+    votes = {None if rank in copies else rank for rank in majority}
+    is_one = len(votes) > 1 and len(others) == 1 and len(others[0]) == 1
     return others[0][0] if is_one and all(one.camps == found[0].camps for one in found) else None
 
 
@@ -75,6 +79,9 @@ class ReplicaCheck:
         self._registry, self._position, self._group, self._every = registry, position, group, every
         self._due_at = position.step + 1
         self._checked: tuple[int, bool] | None = None
+        round = group.signals.round
+        is_checked = round.resume or position.checked_step == position.step
+        self._copies = set() if is_checked else {round.source, *round.receivers}
 
     def is_due(self) -> bool:
         """After a round's first step, and then at intervals."""
@@ -99,7 +106,7 @@ class ReplicaCheck:
                 )
         with self._registry.commit():
             position.checked_step = position.step
-        self._checked = position.step, position.evaluated
+        self._checked, self._copies = (position.step, position.evaluated), set()
         if position.step >= self._due_at:
             self._due_at = (position.step // self._every + 1) * self._every
 
@@ -120,7 +127,7 @@ class ReplicaCheck:
     def _judge(self, found: list[Mismatch]) -> None:
         if not found:
             return
-        position, step, odd = self._position, self._position.step, outlier(found)
+        position, step, odd = self._position, self._position.step, outlier(found, self._copies)
         first = min(position.checked_step + 1, step)
         more = f" (and {plural(len(found) - 1, 'more tensor')})" if found[1:] else ""
         facts = f"{found[0].describe()}{more} after step {step}"

@@ -1,0 +1,153 @@
+"""Replicas that differ are repaired or end the job, and are never saved as good."""
+
+import operator
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from lockstep import BadInput
+from lockstep.recovery.replicas import ReplicaCheck, mismatches, outlier
+from lockstep.state import fingerprint
+from tests.harness import chaos
+from tests.harness.local import same_bits
+from tests.harness.ranks import on_ranks, state_of, take_steps
+from tests.recipes.changing import network, recipe
+
+
+def spec(ranks, **fields):
+    settings = {"evaluate": {}, "checkpoint": {"everySteps": 10}, "checkReplicasEverySteps": 5}
+    job = chaos.spec(20, workers=1, ranks=ranks, **settings | fields)
+    return job | {"hangTimeoutSeconds": 0}
+
+
+def flip(step, rank, bit=0):
+    return {"step": step, "when": "commit", "how": "flip a bit", "rank": rank, "bit": bit}
+
+
+def saved_steps(run):
+    return {int(one.parent.name[5:14]) for one in run.output.glob("checkpoints/*/manifest.json")}
+
+
+@pytest.mark.parametrize(("recovery", "rank"), [("inPlace", 0), ("handover", 2)])
+def test_a_flipped_bit_is_caught_within_the_interval_and_repaired(start, tmp_path, recovery, rank):
+    # Just before the check, so that it reaches no gradient and the repair is exact.
+    faults = chaos.arm(tmp_path / "faults", [flip(15, rank)])
+    uninterrupted, run = start(spec(3)), start(spec(3, recovery=recovery), env=faults).finish()
+    status, failure = run.status, run.status["lastFailure"]
+    assert (failure["reason"], failure["rank"], status["failures"]) == ("ReplicaMismatch", rank, 1)
+    assert failure["message"].startswith("model/1.weight differs between ranks")
+    assert f"Rank {rank} alone disagrees" in failure["message"]
+    assert failure["message"].endswith("It may have affected steps 11 to 15")
+    assert f"rank {rank} was replaced for a replica mismatch" in status["message"]
+    assert status["lastRecovery"]["stepsLost"] == 0
+    assert same_bits(run.weights(), uninterrupted.finish().weights())
+
+
+def test_a_bit_that_flips_between_checks_is_found_at_the_next(start, tmp_path):
+    run = start(spec(3), env=chaos.arm(tmp_path / "faults", [flip(12, 1, bit=22)])).finish()
+    assert run.status["message"].endswith("may have affected steps 11 to 15")
+    assert (run.status["lastFailure"]["rank"], run.status["failures"]) == (1, 1)
+
+
+KILL = {"step": 13, "when": "forward", "how": "kill", "rank": 2}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "faults", "facts"),
+    [
+        (2, [flip(12, 0, 22)], "between rank 0 and rank 1.* after step 15. .* alike after step 10"),
+        (3, [flip(12, 1, 22), flip(17, 1, 22)], "step 20, although rank 1 was replaced"),
+        # Rank 2 takes rank 0's damaged state, and must not outvote rank 1 with it.
+        (3, [flip(12, 0, 22), KILL], "between ranks 0, 2 and rank 1.* after step 14"),
+    ],
+    ids=["no majority", "again", "a copy has no vote"],
+)
+def test_a_mismatch_that_no_machine_explains_ends_the_job(start, tmp_path, ranks, faults, facts):
+    run = start(spec(ranks), env=chaos.arm(tmp_path / "faults", faults)).finish(2)
+    assert re.search(f"replicas have diverged: model/1.weight differs .*{facts}", run.log)
+    assert "The likely cause" in run.log and "Traceback" not in run.log
+    assert saved_steps(run) <= {10} and not (run.output / "model.pt").exists()
+
+
+class FromTheFirstBatch(nn.Linear):
+    def forward(self, x):
+        if not hasattr(self, "ready"):
+            self.bias.data.copy_(-x.mean(0))
+            self.ready = True
+        return super().forward(x)
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+
+
+def second_network(group, *, own_data):
+    critic = network()
+    optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)
+
+    def on_step(_):
+        optimizer.zero_grad()
+        critic(torch.randn(3, 4) + group.rank * own_data).sum().backward()
+        optimizer.step()
+
+    return recipe(on_step=on_step, state={"critic": critic})
+
+
+def verdicts(group):
+    def verdict(build, **fields):
+        take_steps(state := state_of(build, batchSize=6, **fields), 2, group)
+        try:
+            ReplicaCheck(state.registry, state.counters, group, 1).run()
+        except BadInput as error:
+            return str(error).split()[4], state.registry.can_restore_others()
+        return "alike", state.registry.can_restore_others()
+
+    return [
+        verdict(lambda: recipe(FromTheFirstBatch(4, 4))),
+        verdict(lambda: recipe(optimizer=lambda m: Noisy(m.parameters())), optimizer=None),
+        verdict(lambda: second_network(group, own_data=False)),
+        verdict(lambda: second_network(group, own_data=True)),
+    ]
+
+
+def test_changes_outside_the_optimizer_stay_alike_or_the_tensor_is_named():
+    alike = "alike", True
+    expected = [("model/bias", False), alike, alike, ("state/critic/0.weight", False)]
+    assert on_ranks(3, verdicts) == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    ("values", "copies", "expected"),
+    [
+        (["aa", "ba", "aa"], (), 1),
+        (["bb", "aa", "aa", "aa"], (), 0),
+        (["aa", "ba"], (), None),
+        (["aa", "aa", "ba", "ba"], (), None),
+        (["aa", "aa", "ba", "ca"], (), None),
+        (["ba", "ab", "aa"], (), None),
+        (["aa", "ba", "aa"], (0, 2), None),
+        (["aa", "aa", "ba"], (0, 2), 2),
+    ],
+)
+def test_who_is_an_outlier(values, copies, expected):
+    tables = [dict(zip("xy", value, strict=True)) for value in values]
+    assert outlier(mismatches(tables, operator.eq), copies) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
+@pytest.mark.parametrize("length", [1, 1000, 40_001])
+def test_any_flipped_bit_changes_a_fingerprint(dtype, length):
+    generator = random.Random(length)
+    tensor = (torch.arange(length + 1) % 100).to(dtype)[1:]  # not aligned to 8 bytes
+    (before,), data = fingerprint.of_tensors([tensor]), tensor.view(torch.uint8)
+    for position in (0, len(data) - 1, *generator.choices(range(len(data)), k=50)):
+        data[position] ^= (bit := 1 << generator.randrange(8))
+        assert fingerprint.of_tensors([tensor]) != [before]
+        data[position] ^= bit
+    assert fingerprint.of_tensors([tensor.clone()]) == [before]

@@ -1,0 +1,164 @@
+"""Code that works in a plain script works in a recipe."""
+
+import json
+import os
+import signal
+import textwrap
+
+import pytest
+import torch
+
+from lockstep.training.clock import PhaseClock
+from tests.harness.jobs import paced, train
+from tests.harness.local import lockstep
+
+PRELUDE = """
+import atexit, os, pathlib, torch, lockstep
+from lockstep.recipes.data.arrays import digits
+
+def recipe(**fields):
+    model, data = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)), digits()
+    parts = {"model": model, "train_data": data.train, "validation_data": data.validation}
+    return lockstep.Recipe(**parts | fields)
+"""
+
+
+def job(code, workers=2, **fields):
+    files = {"own.py": PRELUDE + textwrap.dedent(code)}
+    return {"workers": workers, "files": files, "train": train(recipe="own:build", **fields)}
+
+
+def test_a_set_of_strings_has_one_order_in_every_worker_run_and_evaluation(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    spec = job(f"""
+        def build():
+            with open({str(tmp_path / "orders")!r}, "a") as log:
+                log.write("".join(set("abcdefghijklmnop")) + "\\n")
+            return recipe()
+    """)
+    run = start(spec).finish()
+    start(spec, output=run.output).finish()
+    (tmp_path / "own.py").write_text(spec["files"]["own.py"])
+    assert lockstep("evaluate", run.output, "--files", tmp_path).returncode == 0
+    orders = (tmp_path / "orders").read_text().split()
+    assert (len(orders), len(set(orders))) == (5, 1)
+
+
+@pytest.mark.parametrize("updated_in", ["score", "loss"])
+def test_a_torchmetrics_object_computes_over_all_validation_data(start, updated_in):
+    code = f"""
+        from torchmetrics.classification import MulticlassAccuracy
+
+        def build():
+            metric, data = MulticlassAccuracy(10, average="micro"), digits().validation
+
+            def loss(model, batch):
+                logits = model(batch[0])
+                if {updated_in == "loss"} and not model.training:
+                    metric.update(logits, batch[1])
+                hits = (logits.argmax(1) == batch[1]).float()
+                return {{"loss": torch.nn.functional.cross_entropy(logits, batch[1]),
+                         "accuracy": hits.mean()}}
+
+            def score(model):
+                if {updated_in == "score"}:
+                    inputs, labels = torch.utils.data.default_collate(list(data))
+                    metric.update(model(inputs), labels)
+                value = metric.compute()
+                metric.reset()
+                return {{"micro": value}}
+
+            return recipe(loss=loss, score=score)
+    """
+    scores = start(job(code, evaluate={"everySteps": 10})).finish().history()[-1]
+    assert scores["metrics"]["validationMicro"] == pytest.approx(scores["validationAccuracy"])
+
+
+@pytest.mark.parametrize(("end", "code"), [("success", 0), ("failure", 1), ("ctrl-c", 130)])
+def test_exit_handlers_run_once_in_each_process(start, tmp_path, end, code):
+    source = f"""
+        def build():
+            log = open({str(tmp_path / "ends")!r}, "a")
+            atexit.register(lambda: log.write(os.environ["RANK"]))
+            return recipe(on_step=lambda context: 1 / {end != "failure"})
+    """
+    spec = job(source, steps=10**6 if end == "ctrl-c" else 5) | {"backoffLimit": 0}
+    run = start(spec)
+    if end == "ctrl-c":
+        run.wait_for_step(1)
+        run.process.send_signal(signal.SIGINT)
+    run.finish(code)
+    ends = sorted((tmp_path / "ends").read_text())
+    assert ends == ["0", "1"] if end != "failure" else set(ends) == {"0", "1"}
+
+
+def test_a_model_that_the_recipe_compiles_is_saved_under_its_plain_names(start, tmp_path):
+    spec = job(
+        """
+        def build():
+            inner = torch.compile(torch.nn.Linear(64, 10), backend="eager")
+            model = torch.nn.Sequential(torch.nn.Flatten(), inner)
+            return recipe(model=torch.compile(model, backend="eager"))
+        """,
+        workers=1,
+    )
+    run = start(spec).finish()
+    assert list(run.weights()) == list(run.weights("best.pt")) == ["1.weight", "1.bias"]
+    (tmp_path / "own.py").write_text(spec["files"]["own.py"])
+    scores = json.loads(lockstep("evaluate", run.output, "--files", tmp_path, "--json").stdout)
+    assert scores["validationLoss"] == pytest.approx(run.history()[-1]["validationLoss"])
+
+
+def test_sigterm_to_every_process_of_a_worker_is_a_disruption_that_saves(start):
+    spec = paced(params={"seconds": 0.02}, workers=1)
+    spec["train"]["loaderWorkers"] = 2
+    run = start(spec)
+    run.wait_for_step(5)
+    step, agent = run.step(), run.agents()[0]
+    for process in (agent, *agent.children(recursive=True)):
+        os.kill(process.pid, signal.SIGTERM)
+    run.wait_for(lambda: "resuming from the checkpoint" in run.log, "the successor")
+    run.wait_for_step(run.step() + 5)
+    run.process.terminate()
+    status = run.finish(130).status
+    assert (status["failures"], status["disruptions"], status.get("stepsLost", 0)) == (0, 1, 0)
+    assert int(run.log.partition("from the checkpoint of step ")[2].split()[0]) >= step
+
+
+def test_a_run_that_has_diverged_says_so_while_it_lasts_and_at_its_end(start, tmp_path):
+    code = f"""
+        import time
+
+        def build():
+            def loss(model, batch):
+                time.sleep(0 if os.path.exists({str(tmp_path / "hurry")!r}) else 0.1)
+                return model(batch[0]).square().mean()
+
+            def on_step(context):
+                if context.step == 4:
+                    context.model[1].bias.data.fill_(torch.inf)
+
+            return recipe(loss=loss, on_step=on_step)
+    """
+    run = start(job(code, steps=1000))
+    words = "training has diverged: every step since 5 was skipped"
+    run.wait_for(lambda: run.report().get("reason") == "Diverged", "the reason")
+    assert run.report()["message"].startswith(words)
+    (tmp_path / "hurry").touch()
+    status = run.finish().status
+    assert status["reason"] == "Diverged" and status["message"].startswith(words)
+    result = json.loads((run.output / "result.json").read_text())
+    assert (result["diverged"], result["skippedSteps"]) == (True, 996)
+
+
+def test_steps_during_a_save_do_not_make_the_writer_a_straggler(monkeypatch):
+    now = 0
+    monkeypatch.setattr("time.perf_counter", lambda: now)
+    clock = PhaseClock(torch.device("cpu"))
+    for seconds, is_saving in [(1, False)] * 12 + [(9, True)] * 12:
+        now += seconds
+        clock.lap("forward")
+        clock.end_step(is_saving=is_saving)
+    assert clock.work_seconds == 1 < clock.recent["forward"]
