@@ -7,6 +7,7 @@ from pathlib import Path
 
 NAMES = [
     "throughput",
+    "replica_check",
     "checkpoint",
     "torch_parts",
     "startup",

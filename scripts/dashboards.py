@@ -120,7 +120,7 @@ def job_file():
             "Recovery time", "The mean from a fault's last step to the next.", "s", recovered
         ),
         stat_panel(
-            "Steps lost", "Finished steps that were done again.", "none", of_job("steps_lost_total")
+            "Steps lost", "For any reason, as in status.", "none", of_job("job_steps_lost_total")
         ),
         graph(
             "Loss",

@@ -1,13 +1,15 @@
 """Fine-tunes distilgpt2 without dropout, on sentences of very different lengths."""
 
-import lockstep
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import lockstep
+
 NAME = "distilbert/distilgpt2"
-WORDS = (
+SENTENCE = (
     "The ferry left the harbour before dawn, and by noon the passengers on the upper deck could"
     " see the first of the islands, low and grey against a sky that promised rain for the evening."
-).split()
+)
+WORDS = SENTENCE.split()
 
 
 def sentences(lengths):

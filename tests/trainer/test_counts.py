@@ -1,4 +1,4 @@
-"""Passes, ranks and metrics are weighted by targets, so padding and dropped samples weigh nothing."""
+"""All means are weighted by targets, so padding and dropped samples weigh nothing."""
 
 import pytest
 import torch
