@@ -85,7 +85,7 @@ class Display:
         if self._is_live:
             self._draw(status, line, news)
         elif not status.finished:
-            self._print(line, "" if status.reason == "Starting" else news)
+            self._print(line, "" if status.reason in ("Starting", "Stopping") else news)
 
     def _draw(self, status: Status, line: str, news: str) -> None:
         step, total = (

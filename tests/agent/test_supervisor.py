@@ -14,6 +14,7 @@ from lockstep.protocol.messages import (
     HandedOver,
     Join,
     Order,
+    Raised,
     RankId,
     Round,
     StateVersion,
@@ -144,3 +145,15 @@ def test_a_snapshot_that_keeps_killing_its_reader_is_given_up():
         one.after(60)
     starts = [call.kwargs["from_snapshot"] for call in one.process.start.call_args_list[1:]]
     assert (starts, one.rank.status().version) == ([True, True, True, False], None)
+
+
+@pytest.mark.parametrize("job_ends", [False, True])
+def test_a_rank_that_has_failed_gets_five_seconds_for_its_exit_handlers(job_ends):
+    one = InRound()
+    one.rank.hear(Raised(reason="Exception", message="", exiting=True))
+    if job_ends:
+        one.rank.stop(save=True)
+    one.after(4)
+    one.process.kill.assert_not_called()
+    one.after(1)
+    one.process.kill.assert_called_once()

@@ -91,3 +91,10 @@ def test_a_job_with_no_worker_is_not_training_whatever_the_last_report_says():
     assert world.settle().status.state == "Running"
     world.workers.clear()
     assert (world.settle().status.state, world.status.workers) == ("Recovering", 0)
+
+
+def test_a_job_that_has_failed_says_so_while_its_workers_save():
+    world = running(**TRAIN)
+    world.know(report=report(7, phase="Failed", reason="BadInput", message="a corrupt image"))
+    world.settle()
+    assert world.status.reason == "Stopping" and "failed (BadInput)" in world.status.message

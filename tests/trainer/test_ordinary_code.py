@@ -91,7 +91,7 @@ def test_exit_handlers_run_once_in_each_process(start, tmp_path, end, code):
         run.process.send_signal(signal.SIGINT)
     run.finish(code)
     ends = sorted((tmp_path / "ends").read_text())
-    assert ends == ["0", "1"] if end != "failure" else set(ends) == {"0", "1"}
+    assert ends == ["0", "1"] or (end == "failure" and set(ends) == {"0", "1"})  # and successors
 
 
 def test_a_model_that_the_recipe_compiles_is_saved_under_its_plain_names(start, tmp_path):

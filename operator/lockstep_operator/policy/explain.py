@@ -53,6 +53,8 @@ def _hindrance(plan: Plan) -> Why | None:
 
 def _waiting_for(plan: Plan) -> Why:
     bookkeeping, workers = plan.bookkeeping, plan.current_workers()
+    if (report := plan.facts.report) and report.phase == "Failed":
+        return Why("Stopping", f"training failed ({report.reason}); the workers save and exit")
     if failed := incidents.failed_among(workers):
         worker, exit = incidents.first_culprit(failed)
         return Why("WorkerExited", f"worker {worker.index} exited with code {exit.code}")
@@ -66,7 +68,6 @@ def _waiting_for(plan: Plan) -> Why:
     running = sum(worker.running for worker in workers)
     if running < gang.needed(plan.spec, plan.bookkeeping):
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
-    report = plan.facts.report
     if report and report.message:
         return Why(report.reason, report.message)
     return Why("Starting", "the workers are loading torch and building the recipe")

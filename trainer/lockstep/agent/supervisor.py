@@ -171,7 +171,7 @@ class RankSupervisor:
             self._process.send(Command(verb="saveAndStop" if save else "stop"))
             if self.state is State.IN_ROUND:
                 self._abort()
-        elif self.state is not State.STOPPED:
+        elif self.state not in (State.EXITING, State.STOPPED):
             self._kill()
 
     # The three ways.
@@ -338,7 +338,10 @@ class RankSupervisor:
                 self._stop_by = now + _EXIT_SECONDS
             elif now >= self._stop_by:
                 self._kill()
-        elif self.state not in (State.HUNG, State.HANDED_OVER, State.EXITING):
+        elif self.state is State.EXITING:
+            if now - self._since >= _EXIT_SECONDS:
+                self._kill()  # an exit handler that holds the GIL keeps its own timer from firing
+        elif self.state not in (State.HUNG, State.HANDED_OVER):
             self._running_at = self._running_at if self._process.is_stopped() else now
             self._check_deadlines(now)
 
