@@ -17,6 +17,7 @@ NAMES = [
     "loss_plot",
     "goodput",
     "soak",
+    "awkward_parts",
     "protocol",
     "pod_loss",
     "operator_speed",
