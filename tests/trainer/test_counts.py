@@ -11,7 +11,7 @@ from lockstep.training import evaluation
 from tests.harness import plain
 from tests.harness.local import same_bits
 from tests.harness.ranks import on_ranks, snapshot, state_of, take_steps
-from tests.recipes import parts
+from tests.recipes import changing, parts
 
 STEPS, BATCH = 6, 6
 
@@ -58,6 +58,16 @@ def filtered(**fields):
     )
 
 
+WEIGHTS = torch.tensor([0.5, 1, 2, 4])
+
+
+def divided_otherwise(count=None, **options):
+    def loss(model, batch):
+        return {"loss": 2 * cross_entropy(model(batch[0]), batch[1], **options) + 1}
+
+    return changing.recipe(loss=loss, count=count)
+
+
 RECIPES = padded, padded_with_a_count, unreadable, filtered
 
 
@@ -94,6 +104,11 @@ def test_any_split_gives_the_weights_and_metrics_of_a_plain_loop(ranks, micro_ba
     [
         (lambda: padded(loss=own_loss), "labels of -100, and the recipe has a loss but no count"),
         (lambda: filtered(loss=own_loss), "collate returns fewer rows"),
+        (lambda: divided_otherwise(weight=WEIGHTS), "a mean with class weights or ignored labels"),
+        (lambda: divided_otherwise(ignore_index=0), "a mean with class weights or ignored labels"),
+        (lambda: divided_otherwise(ignore_index=0, label_smoothing=0.1), "or ignored labels"),
+        (lambda: divided_otherwise(labels_in, ignore_index=0), None),
+        (divided_otherwise, None),
         (padded_with_a_count, None),
         (padded, None),
     ],
@@ -101,6 +116,15 @@ def test_any_split_gives_the_weights_and_metrics_of_a_plain_loop(ranks, micro_ba
 def test_a_loss_that_may_need_a_count_gets_one_warning(notices, build, warning):
     take_steps(state_of(build, batchSize=BATCH), 4)
     assert [warning in notice for notice in notices] == [True] * bool(warning)
+
+
+def test_class_weights_with_the_count_that_the_warning_suggests_give_a_plain_loops_weights():
+    def build():
+        return divided_otherwise(lambda batch: WEIGHTS[batch[1]].sum(), weight=WEIGHTS)
+
+    take_steps(state := state_of(build, batchSize=BATCH, microBatchSize=2), STEPS)
+    expected, _ = plain.plain_loop(build, STEPS, BATCH)
+    plain.assert_close(state.model.state_dict(), plain.exported(expected))
 
 
 def test_a_batch_with_no_label_changes_nothing_and_is_no_divergence():

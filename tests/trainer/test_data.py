@@ -137,6 +137,12 @@ def tree(root, folders):
         ("Train/a Train/b testing/a val/a", True, "ignored testing/"),
         ("seg_train/seg_train/a seg_train/seg_train/b seg_test/seg_test/a", True, "seg_test"),
         ("archive/pets/train/a archive/pets/train/b archive/pets/valid/a", True, "pets/valid"),
+        ("train_small/a train_small/b val_small/a", True, "val_small"),
+        ("CatsTrain/a CatsTrain/b CatsTest/a", True, "CatsTest"),
+        ("trn/a trn/b tst/a", True, "tst"),
+        ("TRAINSET2/a TRAINSET2/b holdout/a", True, "holdout"),
+        ("train/a train/b train_val/a test/a", True, "ignored train_val/"),
+        ("contest/x restraint/y", False, "of the classes contest, restraint"),
         ("pets/a pets/b", False, "of the classes a, b; none for validation"),
         ("train/a train/b test", False, "ignored test/"),
         ("a b/x.jfif", False, "2 images"),
@@ -161,12 +167,27 @@ def test_the_usual_trees_of_images_work_and_the_log_says_what_was_found(
         "training/a training/b train_set/a",
         "training/a training/b others/a",
         "train test",
+        "fold1/a fold1/b fold2/a fold2/b",
+        "bus train_station/north train_station/south",
         "cat/train cat/test dog/train dog/test",
     ],
 )
 def test_an_ambiguous_tree_is_refused(tmp_path, folders):
     with pytest.raises(BadInput, match="as train/CLASS/ and val/CLASS/"):
         tree(tmp_path, folders)
+
+
+def test_classes_with_the_same_subfolders_are_accepted_under_train(tmp_path):
+    recipe = tree(tmp_path, "train/a/day train/a/night train/b/day train/b/night")
+    assert recipe.train_data.labels.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_an_image_whose_range_is_unknown_is_refused_and_not_read_as_black(tmp_path, dtype):
+    (tmp_path / "a").mkdir()
+    Image.fromarray(np.ones((8, 8), dtype)).save(tmp_path / "a/scan.tif")
+    with pytest.raises(BadInput, match=r"scan\.tif has floating-point, signed or 32-bit pixels"):
+        tree(tmp_path, "b").train_data[0]
 
 
 @pytest.mark.parametrize(

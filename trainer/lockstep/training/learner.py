@@ -1,10 +1,12 @@
 """A recipe with its optimizer and counters: all that a step works on, whatever the strategy."""
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import nn
 
+from lockstep.errors import BadInput
 from lockstep.optim.schedules import learning_rate_factor
 from lockstep.recipe import Recipe
 from lockstep.training.counters import Counters
@@ -47,7 +49,12 @@ class Learner:
         self.objective = Objective(recipe, self.train.label_smoothing)
         self.counters = Counters()
         self.counters.reset_loss_scale(self.train.precision)
-        self._peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._peak_rates = list(map(_rate_of, optimizer.param_groups))
+        if self.has_schedule and any(g.get("lr") is None for g in optimizer.param_groups):
+            raise BadInput(
+                "Recipe.optimizer has no learning rate for spec.train.schedule to change: give it"
+                " an lr, or remove the schedule"
+            )
 
     @property
     def exported_model(self) -> nn.Module:
@@ -77,4 +84,9 @@ class Learner:
                     else group.setdefault("initial_lr", group["lr"])
                 )
                 group["lr"] = peak * factor * group.get(LR_MULTIPLIER, 1)
-        return float(groups[0]["lr"])
+        return _rate_of(groups[0])
+
+
+def _rate_of(group: dict[str, Any]) -> float:
+    """0 for an optimizer that computes its own, as Adafactor does."""
+    return float(group.get("lr") or 0)

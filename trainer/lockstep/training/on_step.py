@@ -28,6 +28,11 @@ def call_on_step(state: TrainingState) -> None:
         state.trainable.following_on_step(),
     ):
         state.recipe.on_step(context)
+    if len(state.recipe.train_data) != state.plan.samples:  # type: ignore[arg-type]
+        warn(
+            "Recipe.on_step changes the length of train_data, but every epoch uses the first"
+            f" {state.plan.samples} indices: keep the length, and change what an index gives"
+        )
     if any(group["lr"] != rate for group, rate in scheduled):
         warn(
             "Recipe.on_step sets a learning rate that spec.train.schedule overwrites at the next"

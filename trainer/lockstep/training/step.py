@@ -14,6 +14,7 @@ from lockstep.training.state import TrainingState
 from lockstep.training.strategies.reducer import Reduced
 from lockstep.training.strategies.strategy import Agreed
 from lockstep.training.sums import MetricSums
+from lockstep.training.targets import check_divisor
 from lockstep.training.tracking.side_effects import is_probed
 from lockstep.training.update import update_for
 
@@ -81,6 +82,8 @@ class Stepper:
                 with state.autocast():
                     metrics = state.objective(model, batch.data, training=True)
                 totals.add(metrics, batch.targets)
+                if self._is_probed(step) and not batch.warning:
+                    check_divisor(state.recipe, metrics["loss"])
                 self.clock.lap("forward")
                 share = batch.targets / (per_sample * state.plan.size_of(step))
                 self._strategy.backward(metrics["loss"], share, is_last=number == passes - 1)
@@ -93,9 +96,12 @@ class Stepper:
         batches.begin_step()
         for parameter in state.parameters:
             parameter.grad = None
-        if is_probed(step) and self._train.recipe not in BUILT_IN:
+        if self._is_probed(step):
             state.closures.check_loss()
             state.side_effects.probe()
+
+    def _is_probed(self, step: int) -> bool:
+        return is_probed(step) and self._train.recipe not in BUILT_IN
 
     def _expect_targets(self, step: int, first: Batch, passes: int) -> float:
         """A guess at the targets per sample, so that gradients have about their final size.

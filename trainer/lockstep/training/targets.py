@@ -1,6 +1,7 @@
 """How much a batch weighs: the number of targets that its mean loss is over."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.errors import BadInput
+from lockstep.notices import warn
 from lockstep.recipe import Recipe
 
 IGNORED = -100  # the default `ignore_index` of torch's cross entropy
@@ -22,6 +24,12 @@ _FILTERED = (
     "Recipe.collate returns fewer rows than it was given samples, and the recipe has a loss but no"
     f" count: pass a count that says how many targets the loss is a mean over. {_CURE}"
 )
+_WEIGHTED = (
+    "Recipe.loss is a mean with class weights or ignored labels, and the recipe has no count. Pass"
+    " one that gives the mean's divisor: the labels that are not ignored, or with class weights"
+    f" lambda batch: weights[batch[1]].sum(). {_CURE}"
+)
+_MAX_NODES, _MEAN = 32, 1
 
 
 def measure(recipe: Recipe, batch: Any, samples: int) -> tuple[int, float, str]:
@@ -61,6 +69,19 @@ def _doubt(tensors: list[Tensor], samples: int, is_collated: bool) -> str:
         is_collated and shapes and all(s[0] < samples and samples not in s[1:2] for s in shapes)
     )
     return _FILTERED if is_short else ""
+
+
+def check_divisor(recipe: Recipe, loss: Tensor) -> None:
+    """Warns if autograd shows a cross entropy that is not divided by its number of labels."""
+    nodes: list[Any] = [loss.grad_fn] if recipe.loss and not recipe.count else []
+    for node in itertools.islice(filter(None, nodes), _MAX_NODES):
+        if not node.name().startswith("NllLoss"):
+            nodes += (source for source, _ in node.next_functions)
+        elif node._saved_reduction == _MEAN:
+            # In half precision a sum of ones is rounded too.
+            labels = torch.tensor(node._saved_target.numel()).to(total := node._saved_total_weight)
+            if not torch.isclose(total, labels):
+                warn(_WEIGHTED)
 
 
 def _tensors_in(data: Any, depth: int = 4) -> Iterator[Tensor]:

@@ -35,6 +35,10 @@ def _is_image(name: str) -> bool:
     return name.lower().endswith(_ENDINGS) and not _is_stray(name)
 
 
+def _has_images(folder: Path) -> bool:
+    return any(map(_is_image, os.listdir(folder)))
+
+
 def _subfolders(folder: Path) -> dict[str, Path]:
     with os.scandir(folder) as entries:
         names = sorted(one.name for one in entries if one.is_dir() and not _is_stray(one.name))
@@ -45,7 +49,7 @@ def unwrapped(folder: Path) -> Path:
     """Without the single folders around the data that unpacking an archive leaves."""
     for _ in range(_MAX_WRAPPERS):
         inner = list(_subfolders(folder).values())
-        if len(inner) != 1 or any(map(_is_image, os.listdir(inner[0]))):
+        if len(inner) != 1 or _has_images(inner[0]):
             break
         folder = inner[0]
     return folder
@@ -80,10 +84,14 @@ def _choose_splits(root: Path) -> tuple[Path, Path | None]:
     nested = {name: inner for name, path in folders.items() if (inner := _subfolders(path))}
     train, validation = split_names.for_training(nested), split_names.for_validation(nested)
     exact = [name for name in train if name.lower() == "train"]
-    if len(exact or train) == 1 and (exact or validation or len(nested) == 1):
-        return folders[(exact or train)[0]], folders[validation[0]] if validation else None
     named = split_names.for_training(folders) + split_names.for_validation(folders)
-    if train or validation or (named and len(named) == len(folders)):
+    # Beside other classes, `train_station` is one too.
+    is_alone = len(nested) == 1 and not any(_has_images(folders[n]) for n in folders.keys() - named)
+    if len(exact or train) == 1 and (exact or validation or is_alone):
+        return folders[(exact or train)[0]], folders[validation[0]] if validation else None
+    is_split = bool(split_names.for_training([root.name]))
+    looks_split = len(named) == len(folders) > 0 or (not is_split and _repeat_classes(folders))
+    if train or validation or looks_split:
         raise BadInput(
             f"params.data: cannot tell the splits from the classes among {listed(list(folders))}"
             f" in {root}: arrange it as {_LAYOUT}"
@@ -95,6 +103,13 @@ def _choose_splits(root: Path) -> tuple[Path, Path | None]:
                 f" arrange {root} as {_LAYOUT}"
             )
     return root, None
+
+
+def _repeat_classes(folders: dict[str, Path]) -> bool:
+    """Whether all hold just the same subfolders, as splits of any name would."""
+    if len(folders) < 2 or any(map(_has_images, folders.values())):
+        return False
+    return len(set.intersection(*(set(_subfolders(path)) for path in folders.values()))) > 1
 
 
 def _images_by_class(folder: Path, skipped: Counter[str]) -> FilesByClass:

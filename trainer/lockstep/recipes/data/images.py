@@ -42,6 +42,11 @@ def _open_rgb(path: str) -> Image.Image:
             file.load()
             ImageOps.exif_transpose(file, in_place=True)
             image: Image.Image = file
+            if image.mode == "F" or (image.mode == "I" and file.format == "TIFF"):
+                raise BadInput(
+                    f"{path} has floating-point, signed or 32-bit pixels, whose range is unknown:"
+                    " convert the images to 8 or 16 bits, or put scaled arrays in an .npz file"
+                )
             if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:

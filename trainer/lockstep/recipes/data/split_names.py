@@ -4,28 +4,28 @@ import re
 from collections.abc import Iterable
 
 # In the order of preference.
-_TRAINING = ("train", "training")
-_VALIDATION = ("val", "valid", "validation", "test", "dev", "eval", "evaluation", "testing")
-_NAME = re.compile(
-    rf"(?:.*[-_. ])?({'|'.join(_TRAINING + _VALIDATION)})"
-    r"(?:[-_. ]?(?:set|data|dataset|split|images|imgs|dir|folder))?[-_. ]?\d*"
+_TRAINING = ("train", "training", "trn")
+_VALIDATION = (
+    *("val", "valid", "validation", "test", "dev", "eval", "evaluation", "testing"),
+    *("tst", "holdout"),
 )
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SUFFIX = re.compile(r"(set|data|dataset|split|images|imgs|dir|folder)$")
 
 
 def for_training(names: Iterable[str]) -> list[str]:
-    return _ranked(names, _TRAINING)
+    return _ranked(names, _TRAINING, _VALIDATION)
 
 
 def for_validation(names: Iterable[str]) -> list[str]:
-    return _ranked(names, _VALIDATION)
+    return _ranked(names, _VALIDATION, _TRAINING)
 
 
-def _ranked(names: Iterable[str], words: tuple[str, ...]) -> list[str]:
-    """Those that are such a word, or one with a prefix or suffix as in `seg_train`, best first."""
-    found = ((name, _NAME.fullmatch(name.lower())) for name in names)
-    keys = {
-        name: (match[0] != match[1], words.index(match[1]), name)
-        for name, match in found
-        if match and match[1] in words
-    }
+def _ranked(names: Iterable[str], wanted: tuple[str, ...], others: tuple[str, ...]) -> list[str]:
+    """Those with such a word, as `seg_train` and `CatsTrain` have, best first."""
+    keys = {}
+    for name in names:
+        words = {_SUFFIX.sub("", word.lower()) for word in _WORD.findall(name)}
+        if (found := words.intersection(wanted)) and words.isdisjoint(others):
+            keys[name] = name.lower() not in wanted, min(map(wanted.index, found)), name
     return sorted(keys, key=keys.__getitem__)
