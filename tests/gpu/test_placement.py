@@ -60,7 +60,7 @@ def misplaced_batches(group):
         given = make(torch.ones(2))
         recipe = Recipe(model=nn.Linear(2, 2), train_data=[0], collate=lambda _, b=given: b)
         moved = Batches(state_of(lambda r=recipe: r, group.device), 0, 1).take().data
-        pinned = pin_memory(Batch(given, 1)).data
+        pinned = pin_memory(Batch(None, given, 1)).data
         in_place = pick(moved).is_cuda and pick(pinned).is_pinned() and pick(given).is_cpu
         if not (in_place and type(moved) is type(given) and pick(moved).tolist() == [1, 1]):
             wrong.append(name)
@@ -130,7 +130,8 @@ def places_after_loading(group):
         source = state_of(lambda: recipe(saved_on), saved_on)
         target = state_of(lambda: recipe(built_on), group.device)
         target.registry.load(Staging().copy(source.registry.export()))
-        return [name for name, t in snapshot(target).items() if t.is_cuda and "weight" not in name]
+        on_gpu = [name for name, t in snapshot(target).items() if t.is_cuda]
+        return [name for name in on_gpu if "weight" not in name and "attributes" not in name]
 
     cpu = torch.device("cpu")
     return loaded(group.device, built_on=cpu), loaded(cpu, built_on=group.device)

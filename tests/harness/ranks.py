@@ -85,3 +85,10 @@ def snapshot(state):
     return {
         name: tensor.clone() for name, tensor in packing.pack(state.registry.export())[1].items()
     }
+
+
+def replaced(state, newcomer):
+    """The state of a new process, once `state` was sent to it."""
+    skeleton, tensors = packing.pack(state.registry.export())
+    newcomer.registry.load(packing.unpack(skeleton, lambda name, _: tensors[name].clone()))
+    return newcomer

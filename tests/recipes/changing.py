@@ -139,6 +139,26 @@ def fills_a_buffer_that_was_none():
     return recipe(Stateful(None))
 
 
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.sizes, self.counts = [], {"calls": 0, "decay": torch.ones(())}
+
+    def forward(self, x):
+        self.sizes.append(x.shape[1])
+        self.counts["calls"] += 1
+        scale = self.counts["decay"].mul_(0.9).clone() * sum(self.sizes) / 8
+        return super().forward(x) * scale * (1 + self.counts["calls"] / 4)
+
+
+def changes_a_list_and_a_dict_in_forward():
+    return recipe(Remembering())
+
+
+def runs_torchscript():
+    return recipe(torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))))
+
+
 def trains_for_quantization():
     model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 4), quantization.DeQuantStub())
     model.qconfig = quantization.QConfig(
@@ -166,4 +186,5 @@ ALL = (
     *(fixes_batch_norm, changes_an_attribute, anneals_a_variable, steps_an_unlisted_scheduler),
     *(follows_an_unlisted_teacher, fills_a_queue_in_the_loss, grows_a_buffer),
     *(fills_a_buffer_that_was_none, trains_for_quantization, steers_its_data),
+    *(changes_a_list_and_a_dict_in_forward, runs_torchscript),
 )

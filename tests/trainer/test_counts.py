@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset, default_collate
 
 from lockstep import BadInput, Recipe
+from lockstep.errors import Interrupted
 from lockstep.training import evaluation
 from tests.harness import plain
 from tests.harness.local import same_bits
@@ -14,6 +15,7 @@ from tests.harness.ranks import on_ranks, snapshot, state_of, take_steps
 from tests.recipes import changing, parts
 
 STEPS, BATCH = 6, 6
+STANDARD_METRICS = "Loss", "Accuracy", "Top5Accuracy"
 
 
 def own_loss(model, batch):
@@ -141,3 +143,59 @@ def test_a_batch_with_no_label_changes_nothing_and_is_no_divergence():
 def test_a_count_must_be_a_number(count):
     with pytest.raises(BadInput, match=r"Recipe\.count must return one number"):
         take_steps(state_of(lambda: padded(count=lambda _: count)), 1)
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += 0 if self.training else len(x)
+        return super().forward(x)
+
+
+def collected_for_score():
+    in_a_cell, in_a_tensor, in_a_dict = 0, torch.zeros(()), {"samples": 0}
+
+    def loss(model, batch):
+        nonlocal in_a_cell
+        in_a_cell += len(batch[1])
+        in_a_tensor.add_(len(batch[1]))
+        in_a_dict["samples"] += len(batch[1])
+        return own_loss(model, batch)
+
+    def score(_):
+        nonlocal in_a_cell
+        found = {"cell": in_a_cell, "tensor": in_a_tensor.item(), "dict": in_a_dict["samples"]}
+        in_a_cell, in_a_dict["samples"] = 0, 0
+        in_a_tensor.zero_()
+        return found
+
+    return changing.recipe(validation_data=filtered().train_data, loss=loss, score=score)
+
+
+def collected_in_the_model():
+    data = filtered().train_data
+    return changing.recipe(Counting(), validation_data=data, score=lambda m: {"buffer": m.seen + 0})
+
+
+def collect_twice(group):
+    def interrupt(_):
+        raise Interrupted
+
+    found = []
+    for build in (collected_for_score, collected_in_the_model):
+        state = state_of(build, batchSize=BATCH)
+        with pytest.raises(Interrupted):
+            evaluation.score_shard(state, group.rank, group.size, interrupt)
+        for _ in range(2):
+            shard = evaluation.score_shard(state, group.rank, group.size, lambda _: None)
+            scores = evaluation.combine(group.gather(shard))
+            names = scores.metrics.keys() - {f"validation{name}" for name in STANDARD_METRICS}
+            found += [scores.samples, *(scores.metrics[name] for name in names)]
+    return found
+
+
+def test_what_the_loss_counts_for_score_covers_all_validation_data_once():
+    assert on_ranks(3, collect_twice)[0] == [24] * 12

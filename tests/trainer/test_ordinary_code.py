@@ -8,9 +8,13 @@ import textwrap
 import pytest
 import torch
 
+from lockstep import BadInput
 from lockstep.training.clock import PhaseClock
+from tests.harness import plain
 from tests.harness.jobs import paced, train
 from tests.harness.local import lockstep
+from tests.harness.ranks import state_of, take_steps
+from tests.recipes import changing
 
 PRELUDE = """
 import atexit, os, pathlib, torch, lockstep
@@ -162,3 +166,16 @@ def test_steps_during_a_save_do_not_make_the_writer_a_straggler(monkeypatch):
         clock.lap("forward")
         clock.end_step(is_saving=is_saving)
     assert clock.work_seconds == 1 < clock.recent["forward"]
+
+
+def test_an_optimizer_may_compute_its_own_learning_rate_but_not_under_a_schedule():
+    from transformers import Adafactor
+
+    def build():
+        return changing.recipe(optimizer=lambda model: Adafactor(model.parameters()))
+
+    take_steps(state := state_of(build, batchSize=6, optimizer=None), 4)
+    expected, _ = plain.plain_loop(build, 4, 6)
+    plain.assert_close(state.model.state_dict(), plain.exported(expected))
+    with pytest.raises(BadInput, match=r"no learning rate for spec\.train\.schedule"):
+        state_of(build, optimizer=None, schedule={"name": "cosine"})

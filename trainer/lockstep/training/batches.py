@@ -15,7 +15,7 @@ from lockstep.notices import warn
 from lockstep.training import upload
 from lockstep.training.fetching import Batch, Fetcher, Request
 from lockstep.training.state import TrainingState
-from lockstep.training.tracking import reach
+from lockstep.training.tracking import reach, stamps
 from lockstep.training.tracking.variables import Baseline
 
 _RESTARTS_WORTH_A_WARNING = 5
@@ -74,7 +74,7 @@ class Batches:
 
     def _start(self) -> None:
         state, recipe, workers = self._state, self._state.recipe, self._state.train.loader_workers
-        fetcher = Fetcher(recipe.train_data, recipe, state.train.seed)
+        fetcher = Fetcher(recipe.train_data, recipe, state.train.seed, state.generators.of_data)
         self._source = load(fetcher, self._requests(state.counters.step + 1), workers, state.device)
         self._as_forked: Baseline | None = None
         if workers and self._is_steered:
@@ -83,7 +83,8 @@ class Batches:
                 "collate": recipe.collate,
                 "count": recipe.count,
             }
-            self._as_forked = Baseline(reach.data_namespaces(roots, state.is_own), lambda _: False)
+            found = reach.walk_data(roots, state.is_own).namespaces
+            self._as_forked = Baseline(found, lambda _: False, stamps.EVERY_STEP)
 
     def _requests(self, first: int) -> Iterator[Request]:
         plan, needs_data = self._state.plan, self._state.strategy.every_rank_trains

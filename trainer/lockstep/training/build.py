@@ -15,7 +15,7 @@ from lockstep.training import seeds
 from lockstep.training.loading import BUILT_IN, load_recipe
 from lockstep.training.plan import Plan
 from lockstep.training.state import TrainingState
-from lockstep.training.tracking.closures import can_be_saved, captured_state
+from lockstep.training.tracking.captured import can_be_saved, captured_state
 from lockstep.training.tracking.reach import own_code
 from lockstep_api.train import Train
 

@@ -47,6 +47,7 @@ def evaluating(state: TrainingState) -> Iterator[None]:
             yield
     finally:
         state.side_effects.roll_back()
+        state.generators.align(state.train.seed, state.counters.step)
         for module, training in modes:
             module.training = training
 
@@ -62,32 +63,36 @@ def validation_batches(state: TrainingState, rank: int, ranks: int) -> Iterator[
     shards = [indices[i : i + size] for i in range(0, math.ceil(count / readers), size)]
     stand_in = 0 if state.strategy.every_rank_evaluates else None
     requests = [Request(0, 0, shard, stand_in) for shard in shards]
-    fetcher = Fetcher(data, state.recipe, train.seed)
+    fetcher = Fetcher(data, state.recipe, train.seed, state.generators.of_data)
     for number, batch in enumerate(load(fetcher, requests, train.loader_workers, state.device)):
         seeds.seed_all(train.seed, seeds.EVALUATION, rank, number)
+        state.generators.of_passes.seed(train.seed, seeds.EVALUATION, rank, number)
         yield batch
 
 
 def _readers(state: TrainingState, ranks: int) -> int:
-    """The rank that runs `score` must see all the data, if `loss` collects results for it."""
-    if state.collectors and ranks > 1 and state.strategy.every_rank_evaluates:
-        warn("what Recipe.loss collects for Recipe.score covers only rank 0's share of the data")
-        return ranks
-    return 1 if state.collectors else ranks
+    """Rank 0 reads all the data in order, if `loss` is sure to collect results for `score`."""
+    return 1 if state.collectors.are_certain and not state.strategy.every_rank_evaluates else ranks
 
 
 def score_shard(
-    state: TrainingState, rank: int, ranks: int, after_batch: Callable[[int], None]
+    state: TrainingState,
+    rank: int,
+    ranks: int,
+    after_batch: Callable[[int], None],
+    keep_alive: Callable[[], None] = lambda: None,
 ) -> Shard:
+    """`after_batch` is called equally often on all ranks, `keep_alive` where one works alone."""
     totals, model, samples = MetricSums(), state.exported_model, 0
-    with evaluating(state), _emptied_on_error(state.collectors):
+    with evaluating(state), state.collectors.watching(is_read=rank == 0) as has_collected:
         for number, batch in enumerate(validation_batches(state, rank, ranks)):
             if batch.targets or (batch.data is not None and state.strategy.every_rank_evaluates):
-                with batch.named_in_errors():
-                    totals.add(state.objective(model, batch.data, training=False), batch.targets)
+                totals.add(_metrics_of(state, batch), batch.targets)
             samples += batch.size
             after_batch(number)
         if state.recipe.score and rank == 0:
+            if _readers(state, ranks) > 1 and (state.collectors.are_certain or has_collected()):
+                _collect_from_other_shards(state, ranks, keep_alive)
             with state.strategy.on_one_rank("Recipe.score"), world.hidden():
                 metrics = checked_metrics(state.recipe.score(model), state.device, "Recipe.score")
             if taken := metrics.keys() & totals.sums.keys():
@@ -96,15 +101,22 @@ def score_shard(
     return Shard(totals.to_host(), samples)
 
 
-@contextlib.contextmanager
-def _emptied_on_error(collectors: list[Any]) -> Iterator[None]:
-    """An evaluation that is broken off is done again from its start."""
-    try:
-        yield
-    except BaseException:
-        for collector in collectors:
-            collector.clear() if isinstance(collector, list | dict) else collector.reset()
-        raise
+def _metrics_of(state: TrainingState, batch: Batch) -> dict[str, torch.Tensor]:
+    with batch.named_in_errors():
+        return state.objective(state.exported_model, batch.data, training=False)
+
+
+def _collect_from_other_shards(
+    state: TrainingState, ranks: int, keep_alive: Callable[[], None]
+) -> None:
+    if state.strategy.every_rank_evaluates:
+        warn("what Recipe.loss collects for Recipe.score covers only rank 0's share of the data")
+        return
+    for rank in range(1, ranks):
+        for batch in validation_batches(state, rank, ranks):
+            if batch.targets:
+                _metrics_of(state, batch)
+            keep_alive()
 
 
 def combine(shards: list[Shard]) -> Scores:

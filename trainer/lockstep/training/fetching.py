@@ -14,6 +14,7 @@ from lockstep.state.fingerprint import leaves
 from lockstep.training import seeds, upload
 from lockstep.training.plan import Indices
 from lockstep.training.targets import measure
+from lockstep.training.tracking.generators import Generators
 from lockstep_api.text import listed
 
 
@@ -63,8 +64,10 @@ class Batch(NamedTuple):
 class Fetcher(Dataset[Batch]):
     """A data set of whole batches, so that a DataLoader can fetch them in its workers."""
 
-    def __init__(self, data: Dataset[Any], recipe: Recipe, seed: int) -> None:
-        self._data, self._recipe, self._seed = data, recipe, seed
+    def __init__(
+        self, data: Dataset[Any], recipe: Recipe, seed: int, generators: Generators
+    ) -> None:
+        self._data, self._recipe, self._seed, self._generators = data, recipe, seed, generators
 
     def __getitem__(self, request: Request) -> Batch:
         try:
@@ -108,6 +111,7 @@ class Fetcher(Dataset[Batch]):
 
     def _read(self, request: Request, index: int) -> Any:
         seeds.seed_host(seeds.derive(self._seed, seeds.ITEM, request.epoch, index))
+        self._generators.seed(self._seed, seeds.ITEM, request.epoch, index)
         try:
             return self._data[index]
         except Exception as error:

@@ -14,7 +14,7 @@ from lockstep.errors import BadInput
 from lockstep.state.registry import Named
 from lockstep.training.learner import Learner
 from lockstep.training.tracking.buffers import fit_buffers
-from lockstep.training.tracking.closures import CAPTURED
+from lockstep.training.tracking.captured import CAPTURED
 
 
 class Settings:

@@ -114,7 +114,9 @@ class Loop:
             self._monitor.report()  # no step reports for a while, and a pause may end the round
         self._next_vote, self._evaluation_began = 0, time.monotonic()
         with self._strategy.one_model():
-            shard = evaluation.score_shard(state, group.rank, group.size, self._after_batch)
+            shard = evaluation.score_shard(
+                state, group.rank, group.size, self._after_batch, self._keep_alive
+            )
             scores = evaluation.combine(group.gather(shard))
             if best := evaluation.new_best(state, scores):
                 self._replicas.run()
@@ -143,11 +145,14 @@ class Loop:
         kept = packing.map_tensors(weights, packing.cpu_copy)
         return kept if is_best else self._state.unwritten_best.weights
 
+    def _keep_alive(self) -> None:
+        self._group.heartbeat.beat()
+        self._group.signals.check()
+
     def _after_batch(self, number: int) -> None:
         """All ranks have equally many validation batches, and leave an evaluation together."""
         group = self._group
-        group.heartbeat.beat()
-        group.signals.check()
+        self._keep_alive()
         if number == self._next_vote:
             pace = (time.monotonic() - self._evaluation_began) / (number + 1)
             pauses, paces = zip(*group.gather([group.signals.paused, pace]), strict=True)
@@ -159,6 +164,7 @@ class Loop:
         state = self._state
         if state.recipe.sample:
             seeds.seed_all(state.train.seed, seeds.SAMPLE)
+            state.generators.of_passes.seed(state.train.seed, seeds.SAMPLE)
             with (
                 evaluation.evaluating(state),
                 self._strategy.on_one_rank("Recipe.sample"),

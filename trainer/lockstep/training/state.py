@@ -12,7 +12,9 @@ from lockstep.training import items
 from lockstep.training.learner import Learner
 from lockstep.training.plan import Plan
 from lockstep.training.strategies import STRATEGIES
-from lockstep.training.tracking.closures import Closures, shared_with_score
+from lockstep.training.tracking.closures import Closures
+from lockstep.training.tracking.collectors import Collectors
+from lockstep.training.tracking.generators import RecipeGenerators
 from lockstep.training.weights import load_weights
 
 
@@ -26,8 +28,9 @@ class TrainingState(Learner):
         name = self.train.strategy.name
         self.strategy = strategy = STRATEGIES[name](self)
         self._settings = settings = items.Settings(self)
+        self.collectors = Collectors(recipe, self.modules, self.is_own)
         self.closures = Closures(recipe, optimizer, self.is_own)
-        self.collectors = shared_with_score(recipe, self.is_own)
+        self.generators = RecipeGenerators(recipe, optimizer, self.modules, self.is_own)
         self.unwritten_best = items.UnwrittenBest()
         self.registry = registry = Registry(device, self.modules, self.side_effects)
         # The names are the keys of a checkpoint.

@@ -52,6 +52,7 @@ class Stepper:
         with state.registry.commit():
             rate = state.set_learning_rate(step)
             state.side_effects.adopt(reduced.buffers, shared)
+            state.generators.align(self._train.seed, step)
             norm, skipped = self._update_or_skip(step, reduced)
             self.clock.lap("update")
             agreed = self._strategy.after_update(step, reduced, totals, wants_save)
@@ -77,6 +78,7 @@ class Stepper:
             if not (batch.targets or self._strategy.every_rank_trains):
                 continue
             seeds.seed_all(self._train.seed, seeds.STEP, step, group.rank, number)
+            state.generators.of_passes.seed(self._train.seed, seeds.STEP, step, group.rank, number)
             model = self._strategy.model_for(is_stand_in=batch.size == 0)
             with batch.named_in_errors():
                 with state.autocast():
@@ -97,7 +99,7 @@ class Stepper:
         for parameter in state.parameters:
             parameter.grad = None
         if self._is_probed(step):
-            state.closures.check_loss()
+            state.closures.check_passes()
             state.side_effects.probe()
 
     def _is_probed(self, step: int) -> bool:

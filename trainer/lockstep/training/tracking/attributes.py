@@ -1,33 +1,25 @@
 """What modules keep outside their state dicts: modes, plain attributes, non-persistent buffers."""
 
 import contextlib
+import copy
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.errors import BadInput
-from lockstep.training.tracking import reach
-from lockstep.training.tracking.reach import DELETED, Namespace
-from lockstep.training.tracking.variables import Change, Variables, assignments, is_restorable
+from lockstep.training.tracking import namespaces, reach, stamps, values
+from lockstep.training.tracking.namespaces import Namespace
+from lockstep.training.tracking.variables import Change, Read, Variables, assignments
 
 _STRUCTURE = ("_parameters", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 # The second is set for each pass of a synchronised batch norm.
 _NOT_SETTINGS = {*vars(nn.Module()), "stand_in", "state", "param_groups", "defaults"} - {"training"}
-
-
-def submodules(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Each once, under a path such as `model.head`."""
-    found: dict[int, tuple[str, nn.Module]] = {}
-    for root, module in modules.items():
-        for path, inner in module.named_modules(prefix=root):
-            if not reach.is_metric(inner):
-                found.setdefault(id(inner), (path, inner))
-    return dict(found.values())
 
 
 class _Snapshot:
@@ -45,6 +37,31 @@ class _Snapshot:
         return len(now) == len(self._values) and all(map(operator.is_, now, self._values))
 
 
+class _Containers:
+    """Copies of the lists, sets and queues that modules hold, which a pass may change in place."""
+
+    def __init__(self, held: Iterable[Any]) -> None:
+        self._live = [value for value in held if type(value) in (list, set, deque)]
+        self.copies = {id(live): copy.copy(live) for live in self._live}
+
+    def _changed(self) -> list[Any]:
+        return [v for v in self._live if stamps.Identities(self.copies[id(v)]) != v]
+
+    def remember(self) -> bool:
+        changed = self._changed()
+        self.copies |= {id(live): copy.copy(live) for live in changed}
+        return bool(changed)
+
+    def roll_back(self) -> None:
+        for live in self._changed():
+            values.set_items(live, self.copies[id(live)])
+
+    def as_committed(self, change: Change) -> Change:
+        if (kept := self.copies.get(id(change.value))) is None:
+            return change
+        return change._replace(value=kept, before=kept if change.in_place else change.before)
+
+
 class Attributes:
     """An item of the state. It also rolls them back, and refuses a change of structure."""
 
@@ -52,9 +69,9 @@ class Attributes:
         self,
         modules: Mapping[str, nn.Module],
         optimizer: torch.optim.Optimizer,
-        is_own: Callable[[Any], bool],
+        is_own: reach.Predicate,
     ) -> None:
-        self._modules, self._optimizer = submodules(modules), optimizer
+        self._modules, self._optimizer = reach.submodules(modules), optimizer
         self._kinds: list[str] = []
         self._dicts: list[dict[str, Any]] = []
         self._namespaces: list[Namespace] = []
@@ -64,32 +81,34 @@ class Attributes:
                     self._kinds.append(kind)
                     self._dicts.append(items)
                     where = f"{path}._buffers" if kind == "_buffers" else path
-                    self._namespaces.append(reach.of_dict(where, items)._replace(read=items.copy))
-        self._committed = _Snapshot(self._dicts)
+                    self._namespaces.append(namespaces.of_dict(where, items))
         self._buffer_owners: dict[Hashable, nn.Module] = {
             id(m._buffers): m for m in self._modules.values()
         }
         self._variables = self._find_variables(is_own)
-        self._generators = [
-            v for v, _ in self._variables.stamps.values() if isinstance(v, torch.Generator)
-        ]
-        self._generator_states = [generator.get_state() for generator in self._generators]
+        self._commit()
 
-    def _find_variables(self, is_own: Callable[[Any], bool]) -> Variables:
+    def _find_variables(self, is_own: reach.Predicate) -> Variables:
         pairs = zip(self._kinds, self._namespaces, strict=True)
         direct = [namespace for kind, namespace in pairs if kind in ("", "_buffers")]
         if not type(self._optimizer).__module__.startswith(("torch.", "lockstep.")):
-            direct.append(reach.of_dict("optimizer", vars(self._optimizer)))
+            direct.append(namespaces.of_dict("optimizer", vars(self._optimizer)))
         held = {
             f"{one.path}.{key}": value
             for one in direct
             for key, value in one.read().items()
             if key not in _NOT_SETTINGS
         }
-        inner = reach.walk(held, lambda thing: is_own(thing) and not callable(thing)).namespaces
+        inner, objects = reach.walk(held, lambda thing: is_own(thing) and not callable(thing))
+        for namespace in inner:
+            if namespace.items is not None and not namespace.path.startswith("optimizer."):
+                self._kinds.append("")
+                self._dicts.append(namespace.items)
+                self._namespaces.append(namespace)
         watched = {id(value) for value in held.values()} - set(map(id, self._saved_buffers()))
         watched |= {id(value) for one in inner for value in one.read().values()}
-        return Variables([*direct, *inner], lambda v: id(v) not in watched or _is_trained(v))
+        found = reach.Reach([*direct, *inner], objects)
+        return Variables(found, lambda v: id(v) not in watched or stamps.is_trained(v))
 
     def _saved_buffers(self) -> Iterator[Tensor | None]:
         for module in self._modules.values():
@@ -98,13 +117,15 @@ class Attributes:
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that are plain attributes at the last commit."""
-        return {
-            f"{namespace.path}.{key}": value
-            for kind, namespace, copy in self._with(self._committed)
-            if not kind
-            for key, value in copy.items()
-            if type(value) is Tensor and not value.requires_grad
-        }
+        found = {}
+        for kind, namespace, contents in self._with(self._committed):
+            for key, value in () if kind else contents.items():
+                name = f"{namespace.path}.{key}"
+                if type(value) is Tensor:
+                    found[name] = value
+                elif id(value) in self._containers.copies:
+                    found |= {f"{name}[{i}]": item for i, item in enumerate(value)}
+        return {n: t for n, t in found.items() if type(t) is Tensor and not t.requires_grad}
 
     def _with(self, snapshot: _Snapshot) -> Iterator[tuple[str, Namespace, dict[str, Any]]]:
         return zip(self._kinds, self._namespaces, snapshot.copies, strict=True)
@@ -125,17 +146,21 @@ class Attributes:
 
     def remember(self) -> bool:
         """Says whether any attribute has another value than at the last commit."""
-        self._generator_states = [generator.get_state() for generator in self._generators]
         if self._committed.is_current():
-            return False
-        self._committed = _Snapshot(self._dicts)
+            return self._containers.remember()
+        self._commit()
         return True
+
+    def _commit(self) -> None:
+        self._committed = _Snapshot(self._dicts)
+        plain = (contents for kind, _, contents in self._with(self._committed) if not kind)
+        held = (v for contents in plain for k, v in contents.items() if k not in _NOT_SETTINGS)
+        self._containers = _Containers(held)
 
     def roll_back(self) -> None:
         for _, change in self._since(self._committed):
             change.namespace.write(change.key, change.before)
-        for generator, state in zip(self._generators, self._generator_states, strict=True):
-            generator.set_state(state)
+        self._containers.roll_back()
 
     def check_passes(self) -> None:
         changes = self._since(self._committed)
@@ -157,23 +182,18 @@ class Attributes:
                 raise _refusal(
                     "Recipe.on_step", f"added or removed a hook of {change.namespace.path}"
                 )
-            if kind in _STRUCTURE or not (change.value is DELETED or is_restorable(change)):
+            if kind in _STRUCTURE or not self._variables.is_restorable(change):
                 raise _refusal("Recipe.on_step", f"added, removed or replaced {change.name}")
 
     # As an item of the state.
 
     def state_dict(self) -> dict[str, Any]:
         """As at the last commit, whatever a forward pass is doing."""
-        copies = {namespace.identity: copy for _, namespace, copy in self._with(self._committed)}
+        copies = {one.identity: contents for _, one, contents in self._with(self._committed)}
         changes = self._changes(
             lambda one: copies[one.identity] if one.identity in copies else one.read()
         )
-        states = dict(zip(map(id, self._generators), self._generator_states, strict=True))
-        saved = self._save(changes)
-        for change in changes:
-            if change.in_place and id(change.value) in states:
-                saved[change.name]["contents"] = ["generator", states[id(change.value)]]
-        return saved
+        return self._save(list(map(self._containers.as_committed, changes)))
 
     def current(self) -> dict[str, Any]:
         return self._save(self._changes())
@@ -189,13 +209,13 @@ class Attributes:
                 )
         return saved
 
-    def _changes(self, read: Callable[[Namespace], dict[Any, Any]] | None = None) -> list[Change]:
+    def _changes(self, read: Read | None = None) -> list[Change]:
         changes = [one for one in self._variables.changes(read) if self._is_saved_here(one)]
         # A flag beside something that cannot be saved may say that this process has made it.
         lazy = {
             one.namespace.identity
             for one in changes
-            if not (one.value is DELETED or isinstance(one.value, Tensor) or is_restorable(one))
+            if not (isinstance(one.value, Tensor) or self._variables.is_restorable(one))
         }
         return [
             one
@@ -217,10 +237,6 @@ class Attributes:
             entry = saved[f"{namespace.path}.{key}"]
             if entry.get("persistent") is False:
                 self._buffer_owners[namespace.identity]._non_persistent_buffers_set.add(key)
-
-
-def _is_trained(value: Any) -> bool:
-    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad)
 
 
 def _refusal(who: str, what: str) -> BadInput:

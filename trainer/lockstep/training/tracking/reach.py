@@ -1,30 +1,27 @@
 """Finds the variables that a function or object can reach: closures, globals and attributes."""
 
 import argparse
+import dataclasses
 import functools
-import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-DELETED = object()
-_MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS = 6, 2000, 512
-_METHODS = ("__call__", "__getitem__")
+from lockstep.training.tracking import namespaces
+from lockstep.training.tracking.namespaces import Namespace
 
+_MAX_DEPTH, _MAX_OBJECTS = 8, 2000
+# A larger dict counts as one value. Of a longer list only the first items are looked into.
+_MAX_DICT_ITEMS, _MAX_LIST_ITEMS = 512, 32
+_IN_EVERY_MODULE = vars(nn.Module()).keys()
 
-class Namespace(NamedTuple):
-    """Variables that live together: a dict's items, an object's attributes, or one closure cell."""
-
-    path: str
-    identity: Hashable
-    read: Callable[[], dict[Any, Any]]
-    write: Callable[[Any, Any], object]
-    """Takes a key, and its value or `DELETED`."""
+Predicate = Callable[[Any], bool]
+Part = Namespace | tuple[str, Any]
 
 
 class Reach(NamedTuple):
@@ -34,55 +31,35 @@ class Reach(NamedTuple):
     objects: dict[str, Any]
 
 
-def of_dict(path: str, items: dict[Any, Any]) -> Namespace:
-    def write(key: Any, value: Any) -> None:
-        if value is DELETED:
-            items.pop(key, None)
-        else:
-            items[key] = value
-
-    return Namespace(
-        path, id(items), lambda: dict(itertools.islice(items.items(), _MAX_ITEMS)), write
-    )
-
-
-def _of_global(path: str, items: dict[str, Any], name: str) -> Namespace:
-    write = of_dict(path, items).write
-    return Namespace(path, (id(items), name), lambda: {name: items.get(name)}, write)
-
-
-def _of_cell(path: str, name: str, cell: types.CellType) -> Namespace:
-    def read() -> dict[str, Any]:
-        try:
-            return {name: cell.cell_contents}
-        except ValueError:
-            return {}
-
-    def write(_: str, value: Any) -> None:
-        cell.cell_contents = None if value is DELETED else value
-
-    return Namespace(path, id(cell), read, write)
-
-
 def is_metric(thing: object) -> bool:
     """Of torchmetrics. Each rank's holds that rank's share, which is no part of training."""
     kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-    return isinstance(thing, kind)
+    return issubclass(type(thing), kind)
 
 
 def is_stateful(thing: object) -> bool:
     return all(hasattr(type(thing), method) for method in ("state_dict", "load_state_dict"))
 
 
-def own_code(recipe: str) -> Callable[[Any], bool]:
-    """Whether a function or object is the user's. A library's may hold handles and sessions."""
+def is_code(thing: object) -> bool:
+    return issubclass(type(thing), types.FunctionType | type | types.ModuleType)
+
+
+def own_code(recipe: str) -> Predicate:
+    """Whether code or an object is the user's. A library's may hold handles and sessions."""
     module, _, function = recipe.partition(":")
     package = module.partition(".")[0] if function else None
 
     def is_own(thing: Any) -> bool:
-        if isinstance(thing, types.SimpleNamespace | argparse.Namespace | Dataset):
+        kind = type(thing)
+        if issubclass(kind, types.ModuleType):
+            name = thing.__name__
+        elif is_code(thing):
+            name = thing.__module__ or ""
+        elif _is_plain_data(kind):
             return True
-        name = (thing if isinstance(thing, types.FunctionType) else type(thing)).__module__ or ""
+        else:
+            name = kind.__module__
         top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or ""
         is_installed = top in (*sys.stdlib_module_names, "lockstep") or "-packages" in file
         return top == package or not is_installed
@@ -90,13 +67,18 @@ def own_code(recipe: str) -> Callable[[Any], bool]:
     return is_own
 
 
-def walk(roots: Mapping[str, Any], enters: Callable[[Any], bool]) -> Reach:
-    """Looks into containers, and into the functions and other objects that `enters` accepts."""
+def _is_plain_data(kind: type) -> bool:
+    is_settings = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Config")
+    return is_settings or issubclass(kind, types.SimpleNamespace | argparse.Namespace | Dataset)
+
+
+def walk(roots: Mapping[str, Any], enters: Predicate) -> Reach:
+    """Looks into containers, and into the code and other objects that `enters` accepts."""
     found, seen = Reach([], {}), set[Hashable]()
     waiting = deque((path, thing, 0) for path, thing in roots.items())
     while waiting and len(found.objects) < _MAX_OBJECTS + len(roots):
         path, thing, depth = waiting.popleft()
-        if isinstance(thing, str | int | float | None) or ("object", id(thing)) in seen:
+        if issubclass(type(thing), str | int | float | None) or ("object", id(thing)) in seen:
             continue
         seen.add(("object", id(thing)))
         found.objects[path if path not in found.objects else f"{path}#{len(seen)}"] = thing
@@ -110,38 +92,99 @@ def walk(roots: Mapping[str, Any], enters: Callable[[Any], bool]) -> Reach:
     return found
 
 
-def _parts(
-    path: str, thing: Any, enters: Callable[[Any], bool]
-) -> Iterator[Namespace | tuple[str, Any]]:
+def walk_own(roots: Mapping[str, Any], is_own: Predicate) -> Reach:
+    """The user's variables, but for those of objects that have a state dict."""
+    return walk(roots, lambda thing: is_own(thing) and not is_stateful(thing))
+
+
+def walk_data(roots: Mapping[str, Any], is_own: Predicate) -> Reach:
+    """All that may decide what a data set gives, with a library's transforms and their modules."""
+
+    def enters(thing: Any) -> bool:
+        return is_own(thing) or not is_code(thing)
+
+    layers = submodules(walk(roots, enters).objects)
+    found = walk({**roots, **settings_of(layers)}, enters)
+    for path, layer in layers.items():
+        held = (vars(layer), layer._parameters, layer._buffers)
+        found.namespaces.extend(namespaces.of_dict(path, d) for d in held if isinstance(d, dict))
+    return found
+
+
+def submodules(things: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Of those that are modules. Each once, under a path such as `model.head`."""
+    found: dict[int, tuple[str, nn.Module]] = {}
+    for root, thing in things.items():
+        for path, inner in (
+            thing.named_modules(prefix=root) if issubclass(type(thing), nn.Module) else ()
+        ):
+            if not is_metric(inner):
+                found.setdefault(id(inner), (path, inner))
+    return dict(found.values())
+
+
+def settings_of(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """Their classes and plain attributes, as roots for a walk."""
+    return classes_of(layers.values()) | {
+        f"{path}.{key}": value
+        for path, layer in layers.items()
+        for key, value in vars(layer).items()
+        if key not in _IN_EVERY_MODULE
+    }
+
+
+def classes_of(things: Iterable[object]) -> dict[str, Any]:
+    return {kind.__qualname__: kind for kind in map(type, things)}
+
+
+def _parts(path: str, thing: Any, enters: Predicate) -> Iterator[Part]:
     kind = type(thing)  # a proxy, such as a tracker's, may fail on `isinstance`
     if issubclass(kind, dict):
-        yield of_dict(path, thing)
+        if len(thing) <= _MAX_DICT_ITEMS:
+            yield namespaces.of_dict(path, thing)
     elif issubclass(kind, list | tuple):
-        yield from ((f"{path}[{i}]", item) for i, item in enumerate(thing[:16]))
-    elif kind is types.MethodType:
-        yield from ((path, thing.__func__), (f"{path}.self", thing.__self__))
+        yield from ((f"{path}[{i}]", item) for i, item in enumerate(thing[:_MAX_LIST_ITEMS]))
+    elif kind in (types.MethodType, types.BuiltinMethodType, classmethod, staticmethod):
+        yield path, getattr(thing, "__func__", None)
+        yield f"{path}.self", getattr(thing, "__self__", None)
+    elif kind is property:
+        yield from ((path, thing.fget), (f"{path}.setter", thing.fset))
     elif kind is functools.partial:
-        yield from (
-            (path, thing.func),
-            (f"{path}.args", thing.args),
-            (f"{path}.keywords", thing.keywords),
-        )
-    elif issubclass(kind, type | types.ModuleType | Tensor | nn.Module) or not enters(thing):
+        yield path, thing.func
+        yield from ((f"{path}.args", thing.args), (f"{path}.keywords", thing.keywords))
+    elif issubclass(kind, types.ModuleType | Tensor | nn.Module) or not enters(thing):
         return
     elif kind is types.FunctionType:
-        yield from _of_function(path, thing)
-    elif isinstance(getattr(thing, "__dict__", None), dict):
-        yield of_dict(path, vars(thing))
-        yield from ((f"{path}.{m}", getattr(kind, m)) for m in _METHODS if m in dir(kind))
+        yield from _of_function(path, thing, enters)
+    elif issubclass(kind, type):
+        yield namespaces.of_class(path, thing)
+        yield from ((f"{path}.{base.__name__}", base) for base in thing.__bases__)
+    else:
+        if kind.__dictoffset__ and isinstance(vars(thing), dict):
+            yield namespaces.of_dict(path, vars(thing))
+        if hasattr(kind, "__slots__") and (slots := namespaces.of_slots(path, thing)).read():
+            yield slots
+        yield f"{path}.__class__", kind
 
 
-def _of_function(path: str, function: types.FunctionType) -> Iterator[Namespace | tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        yield _of_cell(path, name, cell)
-    for name in dict.fromkeys(_names_in(function.__code__)):
-        if name in function.__globals__:
-            yield _of_global(path, function.__globals__, name)
+def _of_function(path: str, function: types.FunctionType, enters: Predicate) -> Iterator[Part]:
+    code = function.__code__
+    names = list(dict.fromkeys(_names_in(code)))
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    held = [namespaces.of_cell(path, name, cell) for name, cell in cells]
+    held += _globals(path, function.__globals__, names)
+    yield from held
+    for name, value in (item for one in held for item in one.read().items()):
+        if type(value) is types.ModuleType and enters(value):
+            yield from _globals(f"{path}.{name}", vars(value), names)
+    if vars(function):
+        yield namespaces.of_dict(f"{path}.__dict__", vars(function))
     yield f"{path}.defaults", function.__defaults__
+    yield f"{path}.keywords", function.__kwdefaults__
+
+
+def _globals(path: str, items: dict[str, Any], names: list[str]) -> list[Namespace]:
+    return [namespaces.of_global(path, items, name) for name in names if name in items]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -149,14 +192,3 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
-
-
-def data_namespaces(roots: Mapping[str, Any], is_own: Callable[[Any], bool]) -> list[Namespace]:
-    """All that may decide what a data set gives, with a library's transforms and their modules."""
-    found = walk(roots, lambda thing: is_own(thing) or not isinstance(thing, types.FunctionType))
-    modules = {path: thing for path, thing in found.objects.items() if isinstance(thing, nn.Module)}
-    layers = (
-        pair for path, module in modules.items() for pair in module.named_modules(prefix=path)
-    )
-    held = ((path, items) for path, m in layers for items in (vars(m), m._parameters, m._buffers))
-    return found.namespaces + [of_dict(path, items) for path, items in held]

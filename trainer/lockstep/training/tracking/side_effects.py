@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lockstep.collectives.group import Group
 from lockstep.recipe import Stateful
 from lockstep.state import fingerprint, packing, transfer
-from lockstep.training.tracking import values
+from lockstep.training.tracking import stamps, values
 from lockstep.training.tracking.attributes import Attributes
 from lockstep.training.tracking.buffers import Buffers, part_of
 from lockstep.training.tracking.trainable import Trainable
@@ -58,7 +58,7 @@ class SideEffects:
         self._tensors = self._parameters | self._buffers.others | self._attributes.tensors()
 
     def _read_versions(self) -> dict[str, object]:
-        versions: dict[str, object] = {n: values.version_of(t) for n, t in self._tensors.items()}
+        versions: dict[str, object] = {n: stamps.version_of(t) for n, t in self._tensors.items()}
         return versions | {name: _versions_in(o.state_dict()) for name, o in self._objects.items()}
 
     def _read_contents(self, move: Callable[[Tensor], Tensor] = lambda t: t) -> dict[str, int]:
@@ -160,7 +160,7 @@ class SideEffects:
             if name in self._objects:
                 self._objects[name].load_state_dict(_copy_of(kept))
             else:
-                values.overwrite(self._tensors[name], kept)
+                values.overwrite_tensor(self._tensors[name], kept)
         self._start_over()
 
     def committed(self, tree: dict[str, Any]) -> dict[str, Any]:
@@ -175,12 +175,12 @@ class SideEffects:
             if name in self._objects:
                 tree["state"][name.removeprefix("state/")] = value
             else:
-                by_address[values.address_of(self._tensors[name]), self._tensors[name].shape] = (
+                by_address[stamps.address_of(self._tensors[name]), self._tensors[name].shape] = (
                     value
                 )
         return dict(
             packing.map_tensors(
-                tree, lambda _, t: by_address.get((values.address_of(t), t.shape), t)
+                tree, lambda _, t: by_address.get((stamps.address_of(t), t.shape), t)
             )
         )
 
@@ -193,7 +193,7 @@ class SideEffects:
 
 def _versions_in(tree: Any) -> object:
     if isinstance(tree, Tensor):
-        return values.version_of(tree)
+        return stamps.version_of(tree)
     if isinstance(tree, Mapping):
         return {key: _versions_in(value) for key, value in tree.items()}
     if not isinstance(tree, list | tuple):

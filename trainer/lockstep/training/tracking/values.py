@@ -1,128 +1,131 @@
-"""Python values that can be saved, and telling whether one has changed in place."""
+"""Copies Python values to and from what loads with `weights_only=True`."""
 
-import ast
-import itertools
-import random
-from collections import deque
+import enum
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.state import fingerprint, packing
+from lockstep.errors import BadInput
+from lockstep.state import packing
+from lockstep.training.tracking import generators
+from lockstep.training.tracking.stamps import CONTAINERS, is_trained
 
 SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+_DICTS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_GENERATORS = {kind: name for name, kind in generators.KINDS.items()}
 _MAX_ITEMS = 100_000
-# Of a larger array only so many elements are looked at, and of a list so many items.
-_SAMPLED_ELEMENTS, _SAMPLED_ITEMS = 2**16, 256
 
 
 class CannotSave(Exception):
-    """It is not plain data, or it belongs to autograd."""
+    """It is neither plain data nor a known object, or it belongs to autograd."""
 
 
-def encode(value: Any) -> Any:
-    """As something that loads with `weights_only=True`. A list tags any other kind of value."""
-    kind = type(value).__name__
-    if type(value) in SCALARS or (type(value) is Tensor and not value.requires_grad):
-        return value
-    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biuf":
-        return ["array", torch.from_numpy(np.array(value, order="C")), value.ndim == 0]
-    if isinstance(value, torch.Generator):
-        return ["generator", value.get_state()]
-    if isinstance(value, np.random.Generator):
-        return ["numpy generator", repr(value.bit_generator.state)]
-    if type(value) is random.Random:
-        return ["random", value.getstate()]
-    if type(value) is _SEQUENCES.get(kind) and len(value) <= _MAX_ITEMS:
-        return [kind, [encode(item) for item in list(value)], getattr(value, "maxlen", None)]
-    if type(value) is dict and len(value) <= _MAX_ITEMS:
-        return ["dict", [[encode(key), encode(item)] for key, item in list(value.items())]]
-    raise CannotSave
+class Codec:
+    """Saves plain data by value. What every process builds keeps its identity, through its path."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._paths = {id(thing): path for path, thing in objects.items()}
+
+    def knows(self, thing: Any) -> bool:
+        return id(thing) in self._paths
+
+    def encode(self, value: Any) -> Any:
+        """A list tags any value that is neither a scalar nor a tensor."""
+        if (path := self._paths.get(id(value))) is None:
+            return self.encode_contents(value)
+        is_data = type(value) in (Tensor, np.ndarray) or issubclass(type(value), CONTAINERS)
+        if (is_data and not is_trained(value)) or generators.is_generator(value):
+            return ["object", path, self.encode_contents(value)]
+        return self.encode_contents(value) if type(value) is tuple else ["object", path]
+
+    def encode_contents(self, value: Any) -> Any:
+        kind, name = type(value), type(value).__name__
+        if kind in SCALARS or (kind is Tensor and not value.requires_grad):
+            return value
+        if issubclass(kind, np.generic | np.ndarray) and value.dtype.kind in "biuf":
+            return ["array", torch.from_numpy(np.array(value, order="C")), value.ndim == 0]
+        if kind in _GENERATORS:
+            return [_GENERATORS[kind], generators.state_of(value)]
+        if kind is _SEQUENCES.get(name) and len(value) <= _MAX_ITEMS:
+            return [name, list(map(self.encode, list(value))), getattr(value, "maxlen", None)]
+        if kind is _DICTS.get(name) and len(value) <= _MAX_ITEMS:
+            return [name, [list(map(self.encode, item)) for item in list(value.items())]]
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return [name, self.encode_contents(dict(value)), value.default_factory.__name__]
+        if issubclass(kind, enum.Enum) and id(kind) in self._paths:
+            return ["enum", self._paths[id(kind)], self.encode(value.value)]
+        raise CannotSave
+
+    def decode(self, saved: Any) -> Any:
+        if not isinstance(saved, list):
+            return saved.clone() if isinstance(saved, Tensor) else saved
+        kind, data, *rest = saved
+        if kind == "array":
+            return data.numpy().copy()[()] if rest[0] else data.numpy().copy()
+        if kind in _SEQUENCES:
+            items = map(self.decode, data)
+            return deque(items, rest[0]) if kind == "deque" else _SEQUENCES[kind](items)
+        if kind in _DICTS:
+            return _DICTS[kind]({self.decode(key): self.decode(item) for key, item in data})
+        if kind == "defaultdict":
+            return defaultdict(_FACTORIES[rest[0]], self.decode(data))
+        if kind in generators.KINDS:
+            generators.set_state(generator := generators.make(kind), data)
+            return generator
+        if kind == "object" and rest:
+            return overwrite(self._objects.get(data), self.decode(rest[0]))
+        if data not in self._objects:
+            raise BadInput(
+                f"the saved state refers to {data}, which the recipe no longer has:"
+                " restore the recipe's code, or use a new folder"
+            )
+        return self._objects[data](self.decode(rest[0])) if rest else self._objects[data]
 
 
-def can_save(value: Any) -> bool:
-    try:
-        encode(value)
-    except (CannotSave, RecursionError):
-        return False
-    return True
-
-
-def size_of(value: Any) -> int:
-    """The bytes of an array or tensor. Anything else is limited by its number of items."""
-    if isinstance(value, Tensor):
-        return packing.nbytes(value)
-    return value.nbytes if isinstance(value, np.ndarray) else 0
-
-
-def decode(saved: Any) -> Any:
-    if not isinstance(saved, list):
-        return saved.clone() if isinstance(saved, Tensor) else saved
-    kind, data, *rest = saved
-    if kind == "array":
-        return data.numpy().copy()[()] if rest[0] else data.numpy().copy()
-    if kind == "dict":
-        return {decode(key): decode(item) for key, item in data}
-    if kind in _SEQUENCES:
-        items = map(decode, data)
-        return deque(items, rest[0]) if kind == "deque" else _SEQUENCES[kind](items)
-    makers = {"generator": torch.Generator, "random": random.Random}
-    generator = makers.get(kind, np.random.default_rng)()
-    overwrite(generator, saved)
-    return generator
-
-
-def overwrite(target: Any, saved: Any) -> None:
-    """In place, so that whatever else refers to `target` sees it too."""
+def overwrite(target: Any, source: Any) -> Any:
+    """In place, so that whatever else refers to `target` sees it. If it cannot, gives `source`."""
+    if target is source or type(target) is not type(source):
+        return source
     if isinstance(target, Tensor):
-        if target.shape == saved.shape and packing.is_dense(saved):
-            target.detach().copy_(saved)
-        else:
-            target.data = saved.to(target.device, copy=True)
-    elif isinstance(target, np.ndarray):
-        target[...] = decode(saved)
-    elif isinstance(target, torch.Generator):
-        target.set_state(saved[1].cpu())
-    elif isinstance(target, np.random.Generator):
-        target.bit_generator.state = ast.literal_eval(saved[1])
-    elif isinstance(target, random.Random):
-        target.setstate(saved[1])
+        overwrite_tensor(target, source)
+    elif isinstance(target, np.ndarray) and target.shape == source.shape and target.flags.writeable:
+        target[...] = source
+    elif generators.is_generator(target):
+        generators.set_state(target, generators.state_of(source))
+    elif isinstance(target, CONTAINERS):
+        set_items(target, source)
     else:
-        target.clear()
-        (target.update if isinstance(target, dict | set) else target.extend)(decode(saved))
+        return source
+    return target
 
 
-def stamp(value: Any) -> object:
-    """Changes when the value does. It needs no GPU kernel, and little time for a large value."""
-    if isinstance(value, Tensor) and not value.is_meta:
-        if value.numel() <= _SAMPLED_ELEMENTS:
-            return value.shape, fingerprint.of_tensors([value.cpu()])
-        is_flat = packing.is_dense(value) and value.is_contiguous()
-        start = stamp(value.detach().view(-1)[:_SAMPLED_ELEMENTS]) if is_flat else None
-        return version_of(value), start
-    if isinstance(value, np.ndarray) and not isinstance(value, np.memmap):
-        stride = 1 if value.size <= _SAMPLED_ELEMENTS else value.size // _SAMPLED_ITEMS
-        return value.shape, value.flat[::stride].tobytes()
-    if isinstance(value, list | set | deque | dict):
-        items = value.values() if isinstance(value, dict) else value
-        if isinstance(value, list):
-            items = value[:: len(value) // _SAMPLED_ITEMS + 1]
-        sample = list(itertools.islice(items, _SAMPLED_ITEMS))
-        return len(value), [repr(item) if type(item) in SCALARS else id(item) for item in sample]
-    if isinstance(value, torch.Generator):
-        return stamp(value.get_state())
-    if isinstance(value, np.random.Generator | random.Random):
-        return repr(encode(value)) if can_save(value) else None
-    return None
+def set_items(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
-def version_of(tensor: Tensor) -> tuple[int, int]:
-    """Free to read, but blind to a change in place through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version, address_of(tensor)
+def overwrite_tensor(target: Tensor, source: Tensor) -> None:
+    if target.shape == source.shape and packing.is_dense(source) and 0 not in target.stride():
+        target.detach().copy_(source)
+    else:
+        target.data = source.to(target.device, copy=True)
 
 
-def address_of(tensor: Tensor) -> int:
-    return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+def size_of(value: Any, depth: int = 3) -> int:
+    """The bytes of its arrays and tensors. Anything else is limited by its number of items."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return packing.nbytes(value)
+    if issubclass(kind, np.ndarray):
+        return int(value.nbytes)
+    if depth and issubclass(kind, list | tuple | deque | dict) and len(value) <= _MAX_ITEMS:
+        items = list(value.values() if issubclass(kind, dict) else value)
+        return sum(size_of(item, depth - 1) for item in items if type(item) not in SCALARS)
+    return 0

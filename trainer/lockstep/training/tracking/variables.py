@@ -3,14 +3,21 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import enum
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from lockstep.state import packing
-from lockstep.training.tracking import values
-from lockstep.training.tracking.reach import DELETED, Namespace
+from lockstep.training.tracking import stamps, values
+from lockstep.training.tracking.namespaces import DELETED, Namespace
+from lockstep.training.tracking.reach import Predicate, Reach
 
 _MAX_COPY_BYTES = 1024 * 1024
+
+Read = Callable[[Namespace], dict[Any, Any]]
 
 
 class Change(NamedTuple):
@@ -31,6 +38,10 @@ class Change(NamedTuple):
 
 
 def assignments(namespace: Namespace, before: dict[Any, Any], now: dict[Any, Any]) -> list[Change]:
+    if before.keys() == now.keys() and all(
+        map(operator.is_, map(now.get, before), before.values())
+    ):
+        return []
     pairs = ((key, before.get(key, DELETED), now.get(key, DELETED)) for key in before | now)
     return [Change(namespace, key, old, new) for key, old, new in pairs if not _is_same(old, new)]
 
@@ -42,20 +53,27 @@ def _is_same(old: Any, new: Any) -> bool:
 class Baseline:
     """The variables as they were at one time."""
 
-    def __init__(self, namespaces: Iterable[Namespace], skips: Callable[[Any], bool]) -> None:
+    def __init__(
+        self,
+        namespaces: Iterable[Namespace],
+        skips: Predicate,
+        effort: stamps.Effort = stamps.THOROUGH,
+    ) -> None:
         """Values that `skips` accepts are not watched for changes in place."""
-        self.namespaces = list(namespaces)
+        self.namespaces, self._effort = list(namespaces), effort
         self.contents = {one.identity: one.read() for one in self.namespaces}
         walked = self.contents.keys()
         found = (value for contents in self.contents.values() for value in contents.values())
         watched = (value for value in found if id(value) not in walked and not skips(value))
-        stamps = ((value, values.stamp(value)) for value in watched)
-        self.stamps = {id(value): (value, stamp) for value, stamp in stamps if stamp is not None}
+        stamped = ((value, stamps.stamp(value, effort)) for value in watched)
+        self.stamps = {id(value): (value, stamp) for value, stamp in stamped if stamp is not None}
 
-    def changes(
-        self, read: Callable[[Namespace], dict[Any, Any]] | None = None
-    ) -> Iterator[Change]:
-        changed = {key for key, (value, then) in self.stamps.items() if values.stamp(value) != then}
+    def changes(self, read: Read | None = None) -> Iterator[Change]:
+        changed = {
+            key
+            for key, (value, then) in self.stamps.items()
+            if stamps.stamp(value, self._effort) != then
+        }
         for namespace in self.namespaces:
             before = self.contents[namespace.identity]
             now = read(namespace) if read else namespace.read()
@@ -68,58 +86,77 @@ class Baseline:
 class Variables(Baseline):
     """Only changes are saved, so that a job which resumes with other code gets its new values."""
 
-    def __init__(self, namespaces: Iterable[Namespace], skips: Callable[[Any], bool]) -> None:
-        super().__init__(namespaces, skips)
+    def __init__(self, found: Reach, skips: Predicate) -> None:
+        super().__init__(found.namespaces, skips)
+        held = {
+            f"{one.path}.{key}": value
+            for one in self.namespaces
+            for key, value in self.contents[one.identity].items()
+        }
+        watched = {path: value for path, value in held.items() if id(value) in self.stamps}
+        kinds = (type(value) for value in held.values() if issubclass(type(value), enum.Enum))
+        enums = {f"enum {kind.__qualname__}": kind for kind in kinds}
+        self._codec = values.Codec(found.objects | enums | dict(_nested_in(watched)))
         self._originals: dict[int, Any] = {}
         for key, (value, _) in self.stamps.items():
             if values.size_of(value) <= _MAX_COPY_BYTES:
                 with contextlib.suppress(values.CannotSave, RecursionError):
-                    self._originals[key] = packing.map_tensors(
-                        values.encode(value), packing.cpu_copy
-                    )
+                    encoded = self._codec.encode_contents(value)
+                    self._originals[key] = packing.map_tensors(encoded, packing.cpu_copy)
 
-    @staticmethod
-    def save(changes: Iterable[Change]) -> dict[str, Any]:
-        saved: dict[str, Any] = {}
-        for change in changes:
-            if change.value is DELETED and type(change.key) in values.SCALARS:
-                saved[change.name] = {"in": change.namespace.path, "key": change.key}
-            elif is_restorable(change):
-                kind = "contents" if change.in_place else "value"
-                place = {"in": change.namespace.path, "key": change.key}
-                if _is_replaced_dataclass(change):
-                    saved[change.name] = place | {"fields": values.encode(vars(change.value))}
-                else:
-                    saved[change.name] = place | {kind: values.encode(change.value)}
-        return saved
+    def holds(self, value: Any) -> bool:
+        """Whether it is among them, or is another container of tensors that are."""
+        items = stamps.items_of(value) if type(value) in (list, tuple) else ()
+        return any(map(self._codec.knows, (value, *filter(torch.is_tensor, items))))
+
+    def is_restorable(self, change: Change) -> bool:
+        return self._entry(change) is not None
+
+    def save(self, changes: Iterable[Change]) -> dict[str, Any]:
+        return {change.name: entry for change in changes if (entry := self._entry(change))}
+
+    def _entry(self, change: Change) -> dict[str, Any] | None:
+        codec = self._codec
+        with contextlib.suppress(values.CannotSave, RecursionError):
+            place = {"in": change.namespace.path, "key": codec.encode(change.key)}
+            if change.value is DELETED:
+                return place
+            if change.in_place:
+                return place | {"contents": codec.encode_contents(change.value)}
+            if _is_replaced_dataclass(change) and not codec.knows(change.value):
+                return place | {"fields": codec.encode_contents(vars(change.value))}
+            return place | {"value": codec.encode(change.value)}
+        return None
 
     def restore(self, saved: dict[str, Any], own: Iterable[Change]) -> list[tuple[Namespace, Any]]:
         """`own` are this process's changes, which are undone first. Returns what it assigned."""
+        decode, assigned = self._codec.decode, []
         for change in list(own):
-            if not change.in_place and (change.value is DELETED or is_restorable(change)):
+            if not change.in_place and self.is_restorable(change):
                 change.namespace.write(change.key, change.before)
             elif change.name not in saved and id(change.value) in self._originals:
-                values.overwrite(change.value, self._originals[id(change.value)])
-        assigned = []
+                values.overwrite(change.value, decode(self._originals[id(change.value)]))
+        by_path: dict[str, list[Namespace]] = {}  # the cells and globals of a function share one
+        for namespace in self.namespaces:
+            by_path.setdefault(namespace.path, []).append(namespace)
         for entry in saved.values():
-            key = entry["key"]
-            # The cells and globals of one function share a path.
-            named = [one for one in self.namespaces if one.path == entry["in"]]
+            key, named = decode(entry["key"]), by_path.get(entry["in"], [])
             holders = [one for one in named if key in self.contents[one.identity]]
             for namespace in holders[:1] or named[:1] * (len(named) == 1):
-                if "contents" not in entry:
-                    namespace.write(
-                        key, _value_in(entry, self.contents[namespace.identity].get(key))
-                    )
+                as_built = self.contents[namespace.identity].get(key)
+                if "contents" in entry:
+                    values.overwrite(as_built, decode(entry["contents"]))
+                else:
+                    namespace.write(key, self._value_in(entry, as_built))
                     assigned.append((namespace, key))
-                elif holders:
-                    values.overwrite(self.contents[namespace.identity][key], entry["contents"])
         return assigned
 
-
-def is_restorable(change: Change) -> bool:
-    value = vars(change.value) if _is_replaced_dataclass(change) else change.value
-    return type(change.key) in values.SCALARS and values.can_save(value)
+    def _value_in(self, entry: dict[str, Any], as_built: Any) -> Any:
+        if "fields" not in entry:
+            return self._codec.decode(entry["value"]) if "value" in entry else DELETED
+        value = copy.copy(as_built)
+        vars(value).update(self._codec.decode(entry["fields"]))
+        return value
 
 
 def _is_replaced_dataclass(change: Change) -> bool:
@@ -128,9 +165,12 @@ def _is_replaced_dataclass(change: Change) -> bool:
     return is_alike and dataclasses.is_dataclass(change.value)
 
 
-def _value_in(entry: dict[str, Any], as_built: Any) -> Any:
-    if "fields" not in entry:
-        return values.decode(entry["value"]) if "value" in entry else DELETED
-    value = copy.copy(as_built)
-    vars(value).update(values.decode(entry["fields"]))
-    return value
+def _nested_in(named: Mapping[str, Any], depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The items that a stamp looks into, which may change in place."""
+    for path, value in named.items():
+        is_container = issubclass(type(value), list | tuple | dict)
+        if depth and is_container and len(value) <= stamps.THOROUGH.nested_items:
+            numbered = enumerate(stamps.items_of(value))
+            items = {f"{path}[{i}]": v for i, v in numbered if type(v) not in values.SCALARS}
+            yield from items.items()
+            yield from _nested_in(items, depth - 1)
