@@ -43,8 +43,10 @@ class Closures:
         self._read_in_training = {one.identity for one in read.namespaces + of_data.namespaces}
         self._assigned: set[tuple[Hashable, Any]] = set()
         self._pipelines = _pipelines_in(steered)
+        of_passes = walk(loss=recipe.loss, **reach.classes_of(layers.values()))
+        may_cache = {one.identity for one in walk(train_data=recipe.train_data).namespaces}
         self._of_passes = Baseline(
-            walk(loss=recipe.loss, **reach.classes_of(layers.values())).namespaces,
+            _without(of_passes, may_cache).namespaces,
             lambda value: id(value) in known or stamps.is_trained(value),
             stamps.THOROUGH._replace(generators=False),
         )

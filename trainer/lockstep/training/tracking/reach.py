@@ -101,7 +101,9 @@ def walk_data(roots: Mapping[str, Any], is_own: Predicate) -> Reach:
     """All that may decide what a data set gives, with a library's transforms and their modules."""
 
     def enters(thing: Any) -> bool:
-        return is_own(thing) or not is_code(thing)
+        # Through a logger, say, the standard library leads to all that the process holds.
+        is_standard = type(thing).__module__.partition(".")[0] in sys.stdlib_module_names
+        return is_own(thing) or not (is_code(thing) or is_standard)
 
     layers = submodules(walk(roots, enters).objects)
     found = walk({**roots, **settings_of(layers)}, enters)

@@ -97,12 +97,17 @@ class Variables(Baseline):
         kinds = (type(value) for value in held.values() if issubclass(type(value), enum.Enum))
         enums = {f"enum {kind.__qualname__}": kind for kind in kinds}
         self._codec = values.Codec(found.objects | enums | dict(_nested_in(watched)))
-        self._originals: dict[int, Any] = {}
-        for key, (value, _) in self.stamps.items():
+        self._originals = {key: self._keep(value) for key, (value, _) in self.stamps.items()}
+
+    def _keep(self, value: Any) -> Callable[[], Any]:
+        """A function that gives its present contents, or None if they are too large to keep."""
+        if type(value) in stamps.CONTAINERS and len(value) > stamps.THOROUGH.nested_items:
+            return copy.copy(value).copy  # type: ignore[no-any-return]
+        with contextlib.suppress(values.CannotSave, RecursionError):
             if values.size_of(value) <= _MAX_COPY_BYTES:
-                with contextlib.suppress(values.CannotSave, RecursionError):
-                    encoded = self._codec.encode_contents(value)
-                    self._originals[key] = packing.map_tensors(encoded, packing.cpu_copy)
+                kept = packing.map_tensors(self._codec.encode_contents(value), packing.cpu_copy)
+                return lambda: self._codec.decode(kept)
+        return lambda: None
 
     def holds(self, value: Any) -> bool:
         """Whether it is among them, or is another container of tensors that are."""
@@ -135,7 +140,7 @@ class Variables(Baseline):
             if not change.in_place and self.is_restorable(change):
                 change.namespace.write(change.key, change.before)
             elif change.name not in saved and id(change.value) in self._originals:
-                values.overwrite(change.value, decode(self._originals[id(change.value)]))
+                values.overwrite(change.value, self._originals[id(change.value)]())
         by_path: dict[str, list[Namespace]] = {}  # the cells and globals of a function share one
         for namespace in self.namespaces:
             by_path.setdefault(namespace.path, []).append(namespace)
