@@ -61,7 +61,8 @@ class Checkpointer:
         appointed = group.rank == round.writer
         if self.writer and (not appointed or round.resume or self._wrote_in != round.follows):
             self.writer.retire()
-            self._retired = [one for one in (*self._retired, self.writer) if one.busy]
+            retired = *self._retired, self.writer
+            self._retired = [one for one in retired if one.busy or one.is_saving]
             self.writer = None
         if appointed and not self.writer:
             self.writer = Writer(self._location, self._job, self._author, self._tell)
@@ -81,8 +82,9 @@ class Checkpointer:
     def newest(self, total_steps: int, damaged: dict[str, str]) -> dict[str, Any]:
         """On the writer, what is common in the checkpoint to go on from. Otherwise empty."""
         with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
+            until = time.monotonic() + GRACE_SECONDS
             for retired in self._retired:
-                retired.wait()  # it may be completing that very checkpoint
+                retired.wait_for_save(until)  # it may be completing that very checkpoint
             if not self.writer:
                 return {}
             sleep, ranks = self._group.signals.sleep, self._group.size
@@ -201,10 +203,11 @@ class Checkpointer:
                 self.writer.save(step, state)
 
     def close(self, *, is_last_copy: bool) -> None:
+        until = time.monotonic() + GRACE_SECONDS
         for retired in self._retired:
-            retired.wait()
+            retired.wait_for_save(until)
         if self.writer:
-            self.writer.close(GRACE_SECONDS if is_last_copy else 0)
+            self.writer.close(until, retries=is_last_copy)
 
     def _notice(self, text: str) -> None:
         self._tell(Notice(text=text))

@@ -30,6 +30,7 @@ _DEFAULT_SAVE_SECONDS = 300
 _RETRY_SECONDS = 2
 _FLUSH_SECONDS = 0.1
 _WATCH_SECONDS = 1
+_POLL_SECONDS = 0.01
 
 
 def _in_background(work: Callable[[], None]) -> threading.Thread:
@@ -207,11 +208,10 @@ class Writer:
             queue.flush()
         return [error for queue in queues if (error := queue.error)]
 
-    def close(self, patience_seconds: float = 0) -> None:
-        """Goes on trying for that long to write a checkpoint that is waiting."""
-        until = time.monotonic() + patience_seconds
+    def close(self, until: float = 0, *, retries: bool = False) -> None:
+        """Lets a save run until then. With `retries`, one that fails is also tried again."""
         while (errors := self._flush()) and self._snapshot and time.monotonic() < until:
-            if isinstance(errors[0], BadInput):
+            if isinstance(errors[0], BadInput) or not (retries or self.is_saving):
                 break
             time.sleep(_RETRY_SECONDS)
         self._report()
@@ -234,8 +234,14 @@ class Writer:
     def has_unwritten_checkpoint(self) -> bool:
         return self._snapshot is not None
 
-    def wait(self) -> None:
-        self._save_queue.flush()
+    @property
+    def is_saving(self) -> bool:
+        """A stalled save counts too: the storage may only be slow."""
+        return self._save_queue.busy or self._save_queue.is_stalled
+
+    def wait_for_save(self, until: float) -> None:
+        while self.is_saving and time.monotonic() < until:
+            time.sleep(_POLL_SECONDS)
 
     def _fences(self, first_step: int) -> tuple[Fence, list[Fence]]:
         with self._fence_lock:
