@@ -79,6 +79,16 @@ def _load(text: str) -> tuple[list[Any], list[str]]:
     return list(yaml.load_all(text, _Loader)), duplicates
 
 
+def _cure(lines_so_far: list[str]) -> str:
+    """For mistakes that an editor does not show."""
+    if "\t" in "".join(lines_so_far[-1:]):
+        return "; indent with spaces, not tabs"
+    for number, line in enumerate(lines_so_far, 1):
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            return f"; line {number} has a no-break space: type a plain one"
+    return ""
+
+
 def parse(text: str, source: str) -> list[Any]:
     """The documents that are not empty."""
     try:
@@ -91,9 +101,7 @@ def parse(text: str, source: str) -> list[Any]:
         ) from None
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
-        has_tab = "\t" in "".join(text.splitlines()[number : number + 1])
-        cure = "; indent with spaces, not tabs" if has_tab else ""
-        problem = head(str(error.problem), 200)
+        problem, cure = head(str(error.problem), 200), _cure(text.splitlines()[: number + 1])
         raise UsageError(f"{source}, line {number + 1}: not valid YAML: {problem}{cure}") from None
     except RecursionError:
         raise UsageError(f"{source}: not valid YAML: it is nested too deeply") from None

@@ -44,6 +44,7 @@ def test_a_bad_argument(tmp_path, arguments, message):
         (b"", "must hold one object with kind: TrainingJob, and has 0"),
         (f"{TEXT}---\n{TEXT}".encode(), "and has 2"),
         (TEXT.replace("  workers", "\tworkers").encode(), "line 7: .* indent with spaces"),
+        (TEXT.replace("apiVersion: ", "apiVersion:\xa0").encode(), "line 2 has a no-break space"),
         (TEXT.replace("small", "café").encode("latin-1"), "line 1: not UTF-8"),
         (TEXT.replace("/v1", "/v2").encode(), "apiVersion must be lockstep.dev/v1"),
         (TEXT.replace("name: digits", "name: ../x").encode(), "metadata.name must be"),
