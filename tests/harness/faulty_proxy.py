@@ -25,7 +25,7 @@ class FaultyProxy:
         """The time, method and path of each write that was passed on, but for the Lease's."""
         self.watches = 0
         self.cut = self.muted = False
-        self.error_rate = 0
+        self._error_rate = self._errors_until = 0
         self.refused_tokens = set()
         self.never_answer = self.never_relay = None
         self._open_watches, self._random = set(), random.Random(0)
@@ -50,6 +50,10 @@ class FaultyProxy:
         self._call(self._session.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
+    def fail_requests(self, rate, seconds):
+        """Not for ever, or a run of bad luck and the client's back-off could outlast any wait."""
+        self._error_rate, self._errors_until = rate, time.monotonic() + seconds
+
     def expire_watches(self):
         """Ends each with 410 Gone, after which the client has to list again."""
         gone = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}}
@@ -69,9 +73,8 @@ class FaultyProxy:
             return web.json_response(
                 {"kind": "Status", "code": 401, "message": "expired"}, status=401
             )
-        fault = self._random.random() < self.error_rate and self._random.choice(
-            [429, 500, 503, 504]
-        )
+        rate = self._error_rate if time.monotonic() < self._errors_until else 0
+        fault = self._random.random() < rate and self._random.choice([429, 500, 503, 504])
         # A 504 is sent after the request has taken effect.
         if fault and fault != 504:
             return web.json_response(

@@ -129,7 +129,7 @@ def test_errors_and_a_rotated_token_only_slow_it_down(
     operator.use_token(server.operator_token(namespace, expirationSeconds=7200))
     proxy.refused_tokens.add(old)
     proxy.expire_watches()
-    proxy.error_rate = 0.15
+    proxy.fail_requests(0.15, seconds=30)
 
     jobs = [namespace.submit(manifest(f"job-{n}", workers=2, command=["x"])) for n in range(8)]
     for job in jobs:
