@@ -26,6 +26,8 @@ from lockstep_operator.local.adapt import adapt
 from lockstep_operator.local.driver import LocalDriver
 from lockstep_operator.local.launcher import HOST
 
+_ECHO_SECONDS = 1
+
 
 def require_trainer() -> None:
     for module in ("torch", "numpy", "fsspec", "tensorboard", "PIL"):
@@ -55,9 +57,19 @@ def run(options: argparse.Namespace) -> int:
 
 
 async def _drive(driver: LocalDriver) -> Status:
+    first_seen: dict[int, float] = {}
+
+    def interrupt(number: int) -> None:
+        """`timeout` and `make` pass on a signal that their whole process group gets anyway."""
+        now = time.monotonic()
+        is_echo = number in first_seen and now - first_seen[number] < _ECHO_SECONDS
+        if not (is_echo or (first_seen and number == signal.SIGHUP)):
+            driver.interrupt()
+        first_seen.setdefault(number, now)
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, driver.interrupt)
+            asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
     return await driver.run()
 
 

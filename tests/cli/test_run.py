@@ -4,6 +4,7 @@ import pty
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -46,9 +47,21 @@ def test_a_second_ctrl_c_kills_what_ignores_the_first(start, tmp_path):
     run.wait_for(lambda: run.log.count("up") == 2, "the start")
     run.process.send_signal(signal.SIGINT)
     run.wait_for(lambda: "Suspended" in run.log, "the first to be heard")
+    time.sleep(1)  # any sooner, and it counts as the same Ctrl-C
     run.process.send_signal(signal.SIGINT)
     run.finish(130, timeout=60)
     wait_for(lambda: not run.processes(), "the processes to end")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_that_arrives_twice_still_saves(start, number):
+    run = start(paced(params={"seconds": 0.01, "save_seconds": 1}))
+    run.wait_for_step(3)
+    for _ in range(2):
+        run.process.send_signal(number)
+        time.sleep(0.02)
+    step = run.finish(130).status["progress"]["step"]
+    assert list(run.output.glob(f"checkpoints/step-{step:09}*/manifest.json"))
 
 
 def test_workers_save_and_stop_if_the_command_itself_is_killed(start):

@@ -1,5 +1,7 @@
 """Manifests for tests."""
 
+import textwrap
+
 from lockstep_cli.manifest import load_manifest
 from tests.harness.tools import ROOT
 
@@ -39,3 +41,20 @@ def paced(steps=100_000, *, params=None, **spec):
 
 def load_job(*arguments, **options):
     return load_manifest(*arguments, **options).job
+
+
+_PRELUDE = """
+import atexit, os, pathlib, torch, lockstep
+from lockstep.recipes.data.arrays import digits
+
+def recipe(**fields):
+    model, data = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)), digits()
+    parts = {"model": model, "train_data": data.train, "validation_data": data.validation}
+    return lockstep.Recipe(**parts | fields)
+"""
+
+
+def with_recipe(code, workers=2, **fields):
+    """`code` defines `build`, and may call `recipe`, which fills in a model and data."""
+    files = {"own.py": _PRELUDE + textwrap.dedent(code)}
+    return {"workers": workers, "files": files, "train": train(recipe="own:build", **fields)}

@@ -3,40 +3,25 @@
 import json
 import os
 import signal
-import textwrap
 
 import pytest
 import torch
 
 from lockstep import BadInput
 from lockstep.training.clock import PhaseClock
+from lockstep.training.evaluation import validation_batches
 from tests.harness import plain
-from tests.harness.jobs import paced, train
+from tests.harness.jobs import paced, with_recipe
 from tests.harness.local import lockstep
 from tests.harness.ranks import state_of, take_steps
 from tests.recipes import changing
-
-PRELUDE = """
-import atexit, os, pathlib, torch, lockstep
-from lockstep.recipes.data.arrays import digits
-
-def recipe(**fields):
-    model, data = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)), digits()
-    parts = {"model": model, "train_data": data.train, "validation_data": data.validation}
-    return lockstep.Recipe(**parts | fields)
-"""
-
-
-def job(code, workers=2, **fields):
-    files = {"own.py": PRELUDE + textwrap.dedent(code)}
-    return {"workers": workers, "files": files, "train": train(recipe="own:build", **fields)}
 
 
 def test_a_set_of_strings_has_one_order_in_every_worker_run_and_evaluation(
     start, tmp_path, monkeypatch
 ):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    spec = job(f"""
+    spec = with_recipe(f"""
         def build():
             with open({str(tmp_path / "orders")!r}, "a") as log:
                 log.write("".join(set("abcdefghijklmnop")) + "\\n")
@@ -76,7 +61,7 @@ def test_a_torchmetrics_object_computes_over_all_validation_data(start, updated_
 
             return recipe(loss=loss, score=score)
     """
-    scores = start(job(code, evaluate={"everySteps": 10})).finish().history()[-1]
+    scores = start(with_recipe(code, evaluate={"everySteps": 10})).finish().history()[-1]
     assert scores["metrics"]["validationMicro"] == pytest.approx(scores["validationAccuracy"])
 
 
@@ -88,7 +73,7 @@ def test_exit_handlers_run_once_in_each_process(start, tmp_path, end, code):
             atexit.register(lambda: log.write(os.environ["RANK"]))
             return recipe(on_step=lambda context: 1 / {end != "failure"})
     """
-    spec = job(source, steps=10**6 if end == "ctrl-c" else 5) | {"backoffLimit": 0}
+    spec = with_recipe(source, steps=10**6 if end == "ctrl-c" else 5) | {"backoffLimit": 0}
     run = start(spec)
     if end == "ctrl-c":
         run.wait_for_step(1)
@@ -99,7 +84,7 @@ def test_exit_handlers_run_once_in_each_process(start, tmp_path, end, code):
 
 
 def test_a_model_that_the_recipe_compiles_is_saved_under_its_plain_names(start, tmp_path):
-    spec = job(
+    spec = with_recipe(
         """
         def build():
             inner = torch.compile(torch.nn.Linear(64, 10), backend="eager")
@@ -131,32 +116,6 @@ def test_sigterm_to_every_process_of_a_worker_is_a_disruption_that_saves(start):
     assert int(run.log.partition("from the checkpoint of step ")[2].split()[0]) >= step
 
 
-def test_a_run_that_has_diverged_says_so_while_it_lasts_and_at_its_end(start, tmp_path):
-    code = f"""
-        import time
-
-        def build():
-            def loss(model, batch):
-                time.sleep(0 if os.path.exists({str(tmp_path / "hurry")!r}) else 0.1)
-                return model(batch[0]).square().mean()
-
-            def on_step(context):
-                if context.step == 4:
-                    context.model[1].bias.data.fill_(torch.inf)
-
-            return recipe(loss=loss, on_step=on_step)
-    """
-    run = start(job(code, steps=1000))
-    words = "training has diverged: every step since 5 was skipped"
-    run.wait_for(lambda: run.report().get("reason") == "Diverged", "the reason")
-    assert run.report()["message"].startswith(words)
-    (tmp_path / "hurry").touch()
-    status = run.finish().status
-    assert status["reason"] == "Diverged" and status["message"].startswith(words)
-    result = json.loads((run.output / "result.json").read_text())
-    assert (result["diverged"], result["skippedSteps"]) == (True, 996)
-
-
 def test_steps_during_a_save_do_not_make_the_writer_a_straggler(monkeypatch):
     now = 0
     monkeypatch.setattr("time.perf_counter", lambda: now)
@@ -179,3 +138,65 @@ def test_an_optimizer_may_compute_its_own_learning_rate_but_not_under_a_schedule
     plain.assert_close(state.model.state_dict(), plain.exported(expected))
     with pytest.raises(BadInput, match=r"no learning rate for spec\.train\.schedule"):
         state_of(build, optimizer=None, schedule={"name": "cosine"})
+
+
+def test_threads_and_executors_finish_before_the_process_exits(start, tmp_path):
+    code = f"""
+        import concurrent.futures, threading, time
+
+        def upload(name):
+            time.sleep(2)
+            pathlib.Path({str(tmp_path)!r}, name).touch()
+
+        def on_step(context):
+            if context.step == context.total_steps:
+                threading.Thread(target=upload, args=["thread"]).start()
+                concurrent.futures.ThreadPoolExecutor().submit(upload, "executor")
+
+        def build():
+            return recipe(on_step=on_step)
+    """
+    run = start(with_recipe(code, workers=1, steps=3)).finish()
+    assert (tmp_path / "thread").exists() and (tmp_path / "executor").exists()
+    assert "ending threads" not in run.log
+
+
+def test_a_collective_that_one_rank_calls_alone_is_a_hang_with_its_line(start):
+    code = """
+        def on_step(context):
+            if context.step == 5 and os.environ["RANK"] == "0":
+                torch.distributed.barrier()  # alone
+
+        def build():
+            return recipe(on_step=on_step)
+    """
+    run = start(with_recipe(code) | {"hangTimeoutSeconds": 4, "backoffLimit": 0}).finish(1)
+    failure = run.status["lastFailure"]
+    assert (failure["reason"], failure["rank"]) == ("Hang", 0)
+    assert "barrier()  # alone" in failure["message"] and "did not join" in failure["message"]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (torch.distributed.get_rank, "runs before there is a process group"),
+        (
+            lambda: changing.recipe(optimizer=lambda model: torch.optim.LBFGS(model.parameters())),
+            "LBFGS needs a closure",
+        ),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused_with_the_cause(build, message):
+    with pytest.raises(BadInput, match=message):
+        state_of(build, optimizer=None)
+
+
+def test_stop_iteration_in_a_data_set_does_not_cut_the_validation_short():
+    class Exhausted(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index < 7 else next(iter([]))
+
+    data = Exhausted(changing.recipe().train_data)
+    state = state_of(lambda: changing.recipe(validation_data=data), batchSize=6)
+    with pytest.raises(RuntimeError, match="StopIteration in an evaluation, with samples 6, 7"):
+        list(validation_batches(state, 0, 1))

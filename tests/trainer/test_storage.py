@@ -125,6 +125,21 @@ def test_a_folder_that_is_removed_is_written_again(start, tmp_path):
     assert f"checkpoint of step {STEPS}" in start(spec(), output=run.output).finish().log
 
 
+def test_files_that_are_truncated_are_written_again_and_a_lost_best_is_named(start, tmp_path):
+    job = spec()
+    job["train"] |= {"steps": 200}
+    run = start(job, env={"HURRY": str(tmp_path / "hurry")})
+    run.wait_for(lambda: run.report().get("savedStep"), "a checkpoint")
+    for name in ("run.json", "history.jsonl"):
+        (run.output / name).write_bytes(b"")
+    run.wait_for(lambda: "or damaged while the job ran" in run.log, "the warning")
+    (tmp_path / "hurry").touch()
+    assert run.finish().history()[0]["step"] == 1
+    assert json.loads((run.output / "run.json").read_text())["ranks"] == 1
+    (run.output / "best.pt").unlink()
+    assert "warning: best.pt of step" in start(job, output=run.output).finish().log
+
+
 def test_best_weights_that_storage_refused_outlive_their_writer(start, tmp_path):
     # The loss falls, so the first evaluation stays the best and no later one writes best.pt.
     evaluate = {"everySteps": 10, "best": {"metric": "validationLoss", "mode": "max"}}

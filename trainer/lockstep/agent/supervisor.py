@@ -135,7 +135,7 @@ class RankSupervisor:
     def _enter_round(self, round: Round, rank: int) -> None:
         status, self._part, self.rank = self._status, Participation(round), rank
         status.round, status.round_generation = round.number, round.generation
-        status.round_size, status.error = round.size, None
+        status.round_size, status.error, status.hang = round.size, None, None
         status.rank = status.rank if round.transfer_only else rank
         status.last_wrote = round.number if round.writer == rank else status.last_wrote
         self._enter(State.IN_ROUND)
@@ -381,7 +381,7 @@ class RankSupervisor:
     def _on_hang(self, problem: str, waited: float, *, is_stopped: bool) -> None:
         aborts = way_after(self._job, planned=False) == "inPlace"
         if self.state is State.IN_ROUND and aborts and self._part and not is_stopped:
-            self._part.has_left = True
+            self._part.has_left, self._status.hang = True, problem
             self._abort()
         elif (
             self.state is not State.ABORTING

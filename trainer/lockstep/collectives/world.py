@@ -8,6 +8,8 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from lockstep.errors import BadInput
+
 
 def register(backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     excepthook = sys.excepthook
@@ -18,13 +20,25 @@ def register(backend: str, store: dist.Store, rank: int, size: int, timeout: tim
 
 
 @contextlib.contextmanager
-def hidden() -> Iterator[None]:
+def hidden(name: str) -> Iterator[None]:
     """For code that one rank runs alone. torchmetrics would otherwise wait for the others."""
     group, c10d._world.default_pg = c10d._world.default_pg, None
     try:
-        yield
+        with explaining_absence(f"{name} runs on one rank, so it cannot call torch.distributed"):
+            yield
     finally:
         c10d._world.default_pg = group
+
+
+@contextlib.contextmanager
+def explaining_absence(explanation: str) -> Iterator[None]:
+    """torch's own advice, to call `init_process_group`, would be wrong in a recipe."""
+    try:
+        yield
+    except ValueError as error:
+        if "call init_process_group" not in str(error):
+            raise
+        raise BadInput(explanation) from None
 
 
 def unregister() -> list[dist.ProcessGroup]:

@@ -224,6 +224,8 @@ class RankStatus(Record):
     needs_checkpoint: Annotated[bool, Field(alias="parted")] = False
     """It trains, but will have no state to offer to the next round."""
     error: str | None = None
+    hang: str | None = None
+    """Why its agent aborted its last round, if it did so of its own accord."""
     rank: int | None = None
     """In the last round in which it trained."""
     round: int = 0

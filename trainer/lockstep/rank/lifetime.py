@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGHUP
-# For `atexit` handlers. After a failure, the next process is waiting for this one.
+# For threads, and again for `atexit` handlers. After a failure the next process is waiting.
 _EXIT_SECONDS, _EXIT_SECONDS_AFTER_FAILURE = 30, 3
 
 
@@ -36,10 +36,29 @@ def _restore_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
+def _join_threads() -> None:
+    """The recipe's non-daemon threads and executors, which may be uploading results."""
+
+    def join() -> None:
+        for shut_down_executors in reversed(vars(threading)["_threading_atexits"]):
+            shut_down_executors()
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.main_thread():
+                thread.join()
+
+    joiner = threading.Thread(target=join, daemon=True)
+    joiner.start()
+    joiner.join(_EXIT_SECONDS)
+    if joiner.is_alive():
+        print(f"warning: ending threads that still run after {_EXIT_SECONDS} s", file=sys.stderr)
+
+
 def exit_process(code: int) -> NoReturn:
     """As the interpreter would, but for its teardown, in which an aborted group can block."""
     seconds = _EXIT_SECONDS_AFTER_FAILURE if code else _EXIT_SECONDS
     try:
+        if not code:
+            _join_threads()
         threading.Timer(seconds, os._exit, [code]).start()
         atexit._run_exitfuncs()
         files = (

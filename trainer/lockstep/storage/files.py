@@ -24,11 +24,14 @@ class Files:
     def is_unwritten(self, name: str) -> bool:
         return name in self._unwritten
 
-    def restore_missing(self, present: list[str]) -> list[str]:
+    def restore_damaged(self) -> list[str]:
+        """Queues those that are gone or have another size. On the thread that calls `write`."""
         with self._lock:
-            missing = [n for n in self._contents if n not in present and n not in self._unwritten]
-            self._unwritten |= {name: self._contents[name] for name in missing}
-        return missing
+            written = {n: data for n, data in self._contents.items() if n not in self._unwritten}
+        damaged = [name for name, data in written.items() if self._folder.size(name) != len(data)]
+        with self._lock:
+            self._unwritten |= {name: self._contents[name] for name in damaged}
+        return damaged
 
     def write(self, before_each: Callable[[int], None]) -> None:
         with self._lock:

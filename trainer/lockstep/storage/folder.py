@@ -67,6 +67,12 @@ class Folder:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
+    def size(self, name: str) -> int | None:
+        try:
+            return int(self._fs.size(self.url(name)))
+        except FileNotFoundError:
+            return None
+
     def exists(self, name: str) -> bool:
         return bool(self._fs.exists(self.url(name)))
 

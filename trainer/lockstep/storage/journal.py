@@ -43,7 +43,7 @@ class _GrowingFile:
         if self._folder.is_remote:
             self._folder.write(self._name, bytes(self._content + self._unwritten))
         else:
-            if not self._folder.exists(self._name):
+            if self.is_damaged():
                 self.restore()
             # At the known end, which overwrites half a line that a full disk may have left.
             with Path(self._folder.url(self._name)).open("r+b") as stream:
@@ -53,6 +53,10 @@ class _GrowingFile:
             self._content += self._unwritten
         self._written += len(self._unwritten)
         self._unwritten.clear()
+
+    def is_damaged(self) -> bool:
+        size = self._folder.size(self._name)
+        return size is None or size < self._written
 
     def restore(self) -> None:
         self._folder.write(self._name, bytes(self._content))
@@ -101,10 +105,11 @@ class Journal:
         events.flush()
 
     def restore_history(self) -> bool:
-        """Whether there was any to write again."""
-        if self._files:
-            self._files[0].restore()
-        return bool(self._files)
+        """Whether it had to be written again."""
+        if not (self._files and self._files[0].is_damaged()):
+            return False
+        self._files[0].restore()
+        return True
 
     def _open(self, fence: Fence) -> tuple[_GrowingFile, _GrowingFile]:
         """Drops what was logged beyond the step from which the run goes on."""

@@ -97,6 +97,11 @@ class Writer:
                 self._record_stands = bool(idle) and self._folder.exists(record.FILE)
                 if idle:
                     self._notice("nothing is left to train: raise spec.train.epochs or steps")
+                if counters and counters.get("best") and not self._folder.exists(BEST):
+                    self._notice(
+                        f"warning: {BEST} of step {counters['best']['step']} is missing, and only a"
+                        " better evaluation will write a new one"
+                    )
             except BadInput:
                 with contextlib.suppress(Exception):
                     self._occupancy.release()
@@ -268,17 +273,16 @@ class Writer:
         self._files.write(lambda nbytes: self._file_queue.allow(nbytes=nbytes))
 
     def _restore_what_was_removed(self) -> None:
-        has_saved, present = self._status.saved_step, self._folder.names()
-        missing = self._files.restore_missing(present)
-        if HISTORY not in present and self._journal.restore_history():
+        has_saved, missing = self._status.saved_step, self._files.restore_damaged()
+        if self._journal.restore_history():
             missing.append(HISTORY)
         if has_saved and not self._folder.names(checkpoints.DIRECTORY):
             self._status.saved_step, self._must_save = 0, True
             missing.append("a checkpoint")
         if missing:
             self._notice(
-                f"warning: files were removed from {self._folder.location} while the job ran:"
-                f" writing {', '.join(missing)} again"
+                f"warning: files were removed from {self._folder.location} or damaged while the job"
+                f" ran: writing {', '.join(missing)} again"
             )
 
     def _write_checkpoint(self) -> None:

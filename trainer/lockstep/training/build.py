@@ -1,14 +1,17 @@
 """Builds the training state from the spec, and refuses a recipe that could not be trained."""
 
 import dataclasses
+import inspect
 
 import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from lockstep.collectives import world
 from lockstep.errors import BadInput
 from lockstep.nn.margin_head import deferred_weights
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
+from lockstep.notices import warn
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
 from lockstep.training import seeds
@@ -19,11 +22,16 @@ from lockstep.training.tracking.captured import can_be_saved, captured_state
 from lockstep.training.tracking.reach import own_code
 from lockstep_api.train import Train
 
+_NO_GROUP_YET = (
+    "the recipe's function runs before there is a process group, so it cannot call"
+    " torch.distributed: return the model without DistributedDataParallel, and the whole data set"
+)
+
 
 def build_state(train: Train, device: torch.device) -> TrainingState:
     torch.manual_seed(train.seed)
     seeds.seed_host(train.seed)
-    with deferred_weights():
+    with deferred_weights(), world.explaining_absence(_NO_GROUP_YET):
         recipe = load_recipe(train.recipe, train.params)
     _check_model(recipe)
     _check_functions(recipe)
@@ -97,6 +105,11 @@ def _check_model(recipe: Recipe) -> None:
         raise BadInput("Recipe.model has lazy parameters: run a batch through it in the recipe")
     if not any(parameter.requires_grad for parameter in parameters):
         raise BadInput("Recipe.model has no trainable parameters")
+    if any(isinstance(module, nn.DataParallel) for module in recipe.model.modules()):
+        warn(
+            'Recipe.model uses nn.DataParallel, which puts "module." in the names of model.pt:'
+            " remove it, since each rank has one device"
+        )
     for name, item in recipe.state.items():
         if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise BadInput(f"Recipe.state[{name!r}] needs state_dict and load_state_dict methods")
@@ -155,6 +168,12 @@ def _optimizer(recipe: Recipe, train: Train) -> torch.optim.Optimizer:
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise BadInput(
             "Recipe.optimizer: gradients are summed densely, so use Adam, not SparseAdam"
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise BadInput(
+            f"Recipe.optimizer: {type(optimizer).__name__} needs a closure, but a step computes its"
+            " gradients once: choose another optimizer"
         )
     known = set(recipe.model.parameters())
     if any(p not in known for group in optimizer.param_groups for p in group["params"]):

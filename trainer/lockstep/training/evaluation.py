@@ -93,7 +93,7 @@ def score_shard(
         if state.recipe.score and rank == 0:
             if _readers(state, ranks) > 1 and (state.collectors.are_certain or has_collected()):
                 _collect_from_other_shards(state, ranks, keep_alive)
-            with state.strategy.on_one_rank("Recipe.score"), world.hidden():
+            with state.strategy.on_one_rank("Recipe.score"), world.hidden("Recipe.score"):
                 metrics = checked_metrics(state.recipe.score(model), state.device, "Recipe.score")
             if taken := metrics.keys() & totals.sums.keys():
                 raise BadInput(f"Recipe.score and the loss both give {min(taken)!r}: rename one")

@@ -78,6 +78,9 @@ class Fetcher(Dataset[Batch]):
         except BadInput as error:
             # Raised in a loader process, it would arrive wrapped in a traceback.
             return Batch(request, problem=str(error))
+        except StopIteration as error:
+            # It would pass for the end of the data.
+            raise RuntimeError(f"StopIteration {request.describe()}") from error
 
     def _stand_in(self, request: Request) -> Any:
         length = len(self._data)  # type: ignore[arg-type]

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from lockstep.collectives import world
+from lockstep.errors import BadInput
+from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
 from lockstep.recovery.client import ActiveRound
 from lockstep.recovery.replicas import ReplicaCheck
 from lockstep.state import packing
 from lockstep.storage.files import BEST
 from lockstep.storage.writer import Writer
-from lockstep.training import evaluation, kernels, seeds
+from lockstep.training import divergence, evaluation, kernels, seeds
 from lockstep.training.batches import Batches
 from lockstep.training.monitor import Monitor
 from lockstep.training.state import TrainingState
@@ -120,12 +122,19 @@ class Loop:
             scores = evaluation.combine(group.gather(shard))
             if best := evaluation.new_best(state, scores):
                 self._replicas.run()
+                if broken := self._broken_tensor():  # its accuracy can still beat an early one
+                    warn(f"{broken} is not finite, so best.pt is left as it is")
+                    best = None
             unwritten = self._write_evaluation(scores, is_best=bool(best))
         with state.registry.commit():
             self._counters.commit_evaluation(scores.metrics, best)
             state.unwritten_best.weights = unwritten
         if self._monitor:
             self._monitor.report()
+
+    def _broken_tensor(self) -> str | None:
+        found = self._group.gather(divergence.first_broken_tensor(self._state.exported_model))
+        return next(filter(None, found), None)
 
     def _write_evaluation(
         self, scores: evaluation.Scores, *, is_best: bool
@@ -168,10 +177,10 @@ class Loop:
             with (
                 evaluation.evaluating(state),
                 self._strategy.on_one_rank("Recipe.sample"),
-                world.hidden(),
+                world.hidden("Recipe.sample"),
             ):
                 images = state.recipe.sample(state.exported_model)
-            writer.log_images(self._counters.step, torch.as_tensor(images))
+            writer.log_images(self._counters.step, _as_batch(images))
 
     def _finish(self) -> None:
         signals, heartbeat = self._group.signals, self._group.heartbeat
@@ -179,11 +188,21 @@ class Loop:
         self._checkpointer.save(self._counters.step)
         with self._strategy.one_model():
             weights = without_compile_prefix(self._strategy.exported_weights())
-            if self._writer and self._monitor:
-                self._monitor.report()
+            diverged = divergence.at_the_end(self._state, self._broken_tensor())
+            if self._writer and (monitor := self._monitor):
+                monitor.report()
                 with heartbeat.during(Activity.WAITING_FOR_STORAGE):
-                    self._writer.finish(weights, self._monitor.result(), sleep=signals.sleep)
-                self._tell(self._monitor.finished())
+                    self._writer.finish(weights, monitor.result(diverged), sleep=signals.sleep)
+                self._tell(monitor.finished(diverged))
         # Every rank keeps its state until the leader has heard that the results are durable.
         heartbeat.beat(Activity.IDLE)
         signals.wait_until(lambda: signals.paused)
+
+
+def _as_batch(images: Any) -> torch.Tensor:
+    try:
+        if isinstance(images, list | tuple):
+            return torch.stack([torch.as_tensor(image) for image in images])
+        return torch.as_tensor(images)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadInput(f"Recipe.sample must return NCHW images of one size: {error}") from None

@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from lockstep.notices import warn
 from lockstep.protocol.messages import AnyMessage, Finished, Metrics
 from lockstep.storage.writer import Writer
+from lockstep.training import divergence
 from lockstep.training.evaluation import Scores
 from lockstep.training.state import TrainingState
 from lockstep.training.step import StepResult
@@ -15,8 +17,7 @@ from lockstep_api.status import Progress
 _REPORT_SECONDS = 0.5
 _LOG_SECONDS = 2
 _PACE_SECONDS = 30
-# fp16 skips up to about 30 steps in a row at the start, while the loss scale settles.
-_DIVERGED_SKIPS, _DIVERGED_SKIPS_IN_FP16 = 3, 30
+_STEPS_WITHOUT_TARGET = 20
 
 
 def _named(metrics: dict[str, float], *columns: str) -> dict[str, Any]:
@@ -49,20 +50,12 @@ class Monitor:
             progress = self._progress(_named(counters.metrics, "loss", "accuracy"))
             progress.metrics["gradientNorm"] = result.gradient_norm
             self._writer.log(progress.finite().to_wire())
+        is_untrained = counters.skipped_steps == counters.step and not counters.skipped_in_a_row
+        if is_untrained and counters.step == min(_STEPS_WITHOUT_TARGET, self._plan.total_steps):
+            warn("no batch has had a target to train on: check the labels, and Recipe.count")
         first = counters.step == self._first_step + 1
         if first or result.agreed.pause or now - self._recent[-1][0] >= _REPORT_SECONDS:
             self.report()
-
-    def divergence(self) -> str | None:
-        counters, is_fp16 = self._counters, self._state.train.precision == "fp16"
-        if counters.skipped_in_a_row < (_DIVERGED_SKIPS_IN_FP16 if is_fp16 else _DIVERGED_SKIPS):
-            return None
-        first = counters.step - counters.skipped_in_a_row + 1
-        cause = "not finite" + " or above skipGradNorm" * bool(self._state.train.skip_grad_norm)
-        return (
-            f"training has diverged: every step since {first} was skipped, as its gradient norm"
-            f" was {cause}; try a lower learning rate"
-        )
 
     def log_evaluation(self, scores: Scores) -> None:
         metrics = _named(scores.metrics, "validationLoss", "validationAccuracy")
@@ -84,7 +77,7 @@ class Monitor:
             gradient_norm=self._gradient_norm,
             goodput=min(counters.kept_seconds / elapsed, 1) if counters.kept_seconds else None,
             phase_seconds=self._phases,
-            divergence=self.divergence(),
+            divergence=divergence.while_training(self._state),
         )
         self._tell(metrics)
 
@@ -110,9 +103,9 @@ class Monitor:
             values["etaSeconds"] = round(max(self._plan.total_steps - counters.step, 0) * pace)
         return Progress.model_validate(values)
 
-    def finished(self) -> Finished:
-        counters, divergence = self._counters, self.divergence()
-        notes = [divergence, self.progress().line()]
+    def finished(self, diverged: str | None) -> Finished:
+        counters = self._counters
+        notes = [diverged, self.progress().line()]
         if counters.repaired:
             rank, first, last = counters.repaired
             notes.append(
@@ -121,12 +114,12 @@ class Monitor:
             )
         if counters.skipped_steps:
             notes.append(f"{counters.skipped_steps} of {counters.step} steps were skipped")
-        reason = "Diverged" if divergence else "Completed"
+        reason = "Diverged" if diverged else "Completed"
         return Finished(reason=reason, message="; ".join(filter(None, notes)))
 
-    def result(self) -> dict[str, Any]:
+    def result(self, diverged: str | None) -> dict[str, Any]:
         counters, progress = self._counters, self.progress().finite().to_wire()
         progress.pop("etaSeconds", None)
         totals = {"samples": counters.samples, "skippedSteps": counters.skipped_steps}
-        totals |= {"diverged": True} if self.divergence() else {}
+        totals |= {"diverged": True} if diverged else {}
         return {"state": "Succeeded", **progress, **totals, "best": counters.best}

@@ -28,6 +28,10 @@ from lockstep_api.report import MAX_NOTICES
 UNEXPLAINED_BREAKS = 3
 # A planned change of members that is over this soon is not worth calling a recovery.
 RESIZE_SECONDS = 3
+_ALONE = (
+    "in a collective that the other ranks did not join: call collectives, and torchmetrics'"
+    " compute(), on every rank"
+)
 
 
 class State(enum.Enum):
@@ -169,6 +173,10 @@ class Coordinator:
         is_explained = not all(ranks) or self._ledger.incident[0] >= last.running
         if is_explained or not (errors or self._ended_by_fault):
             return
+        for id, rank in zip(last.ranks, ranks, strict=True):
+            if rank and rank.hang and rank.error:  # the abort freed it, and no peer was hung
+                self._blame(view, last, id, "Hang", f"{rank.error}\n{rank.hang}, {_ALONE}")
+                return
         # Steps that are done again after a checkpoint are no progress.
         if (step := self._recoveries.step or 0) > self._unexplained_at:
             self._unexplained, self._unexplained_at = 0, step

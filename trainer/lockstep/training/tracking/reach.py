@@ -139,13 +139,21 @@ def classes_of(things: Iterable[object]) -> dict[str, Any]:
     return {kind.__qualname__: kind for kind in map(type, things)}
 
 
+def sliced(items: list[Any] | tuple[Any, ...], part: slice) -> list[Any]:
+    """Past a subclass's `__getitem__`, which in a data set loads one sample."""
+    if isinstance(items, list):
+        return list.__getitem__(items, part)
+    return list(tuple.__getitem__(items, part))
+
+
 def _parts(path: str, thing: Any, enters: Predicate) -> Iterator[Part]:
     kind = type(thing)  # a proxy, such as a tracker's, may fail on `isinstance`
     if issubclass(kind, dict):
         if len(thing) <= _MAX_DICT_ITEMS:
             yield namespaces.of_dict(path, thing)
     elif issubclass(kind, list | tuple):
-        yield from ((f"{path}[{i}]", item) for i, item in enumerate(thing[:_MAX_LIST_ITEMS]))
+        items = sliced(thing, slice(_MAX_LIST_ITEMS))
+        yield from ((f"{path}[{i}]", item) for i, item in enumerate(items))
     elif kind in (types.MethodType, types.BuiltinMethodType, classmethod, staticmethod):
         yield path, getattr(thing, "__func__", None)
         yield f"{path}.self", getattr(thing, "__self__", None)

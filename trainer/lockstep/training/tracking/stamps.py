@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.state import fingerprint, packing
-from lockstep.training.tracking import generators
+from lockstep.training.tracking import generators, reach
 
 CONTAINERS = (list, set, deque, dict)
 # Of a larger tensor only so many elements are read, beside its version.
@@ -73,7 +73,7 @@ def _of_container(container: Any, effort: Effort, depth: int) -> object:
     if len(container) <= effort.items:
         items = items_of(container)
     elif isinstance(container, list | tuple):
-        items = list(container[:: len(container) // _SAMPLES])
+        items = reach.sliced(container, slice(None, None, len(container) // _SAMPLES))
     else:
         items = list(itertools.islice(container, _SAMPLES))
     nested = items if depth and len(container) <= effort.nested_items else ()
