@@ -11,7 +11,7 @@ from tests.harness.kube import Kube
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def hosted(unavailable):
     if os.environ.get("LOCKSTEP_TEST_KUBECONFIG"):
         yield None
@@ -22,13 +22,13 @@ def hosted(unavailable):
         yield cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def images(hosted):
     names = ("operator", "trainer")
     return hosted.images if hosted else {name: f"lockstep-{name}:0.1.0" for name in names}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def kube(hosted, images):
     with contextlib.ExitStack() as stack:
         kube = hosted.kube if hosted else Kube(os.environ["LOCKSTEP_TEST_KUBECONFIG"])
@@ -42,7 +42,7 @@ def kube(hosted, images):
         yield kube
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(hosted):
     return hosted or pytest.skip("needs the nodes and the network of the tests' own cluster")
 

@@ -5,7 +5,7 @@ from tests.harness.faulty_proxy import FaultyProxy
 from tests.harness.operators import OperatorProcess
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory):
     with ApiServer(tmp_path_factory.mktemp("apiserver")) as server:
         server.start_controllers()

@@ -1,4 +1,4 @@
-"""Weighted sums of named metrics, kept on the device until someone needs them."""
+"""Weighted sums of named metrics, kept on the GPU until someone needs them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,7 +11,7 @@ class MetricSums:
     """Each metric's weighted sum, and its total weight."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
+        self.sums: dict[str, Tensor | float] = {}
         self.weights: dict[str, float] = {}
 
     @property
@@ -23,7 +23,8 @@ class MetricSums:
         if not weight:
             return
         for name, value in metrics.items():
-            part = value.detach().double() * weight
+            # For a small model on CPUs, each operation on a tensor is a notable part of a step.
+            part = (value.item() if value.is_cpu else value.detach().double()) * weight
             self.sums[name] = self.sums[name] + part if name in self.sums else part
             self.weights[name] = self.weights.get(name, 0) + weight
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,8 +47,9 @@ def measure(recipe: Recipe, batch: Any, samples: int) -> tuple[int, float, str]:
         return samples, labels[:, :1].numel() if labels.dim() > 1 else len(labels), ""
     if not labels.is_signed():
         return samples, labels.numel(), ""
-    counted = (labels.numpy() if labels.is_cpu else labels) != IGNORED
-    return samples, int(counted.sum()), ""
+    if labels.is_cpu:  # NumPy takes a fraction of torch's time for so few numbers
+        return samples, int(np.count_nonzero(labels.numpy() != IGNORED)), ""
+    return samples, int((labels != IGNORED).sum()), ""
 
 
 def _checked(count: Any) -> float:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -143,7 +144,7 @@ class Reducer:
         last_flat = self._buckets[-1].flat
         direct = not self._alone and Exchange.pays_off(last_flat, group)
         self._exchange = Exchange(last_flat, group) if direct else None
-        self._sums, self._flags, self._shared_buffers = self._buckets[-1].tail.split(sizes)
+        self._sums, _, self._shared_buffers = self._buckets[-1].tail.split(sizes)
         self._readable = self._buckets[-1].tail[: sizes[0] + sizes[1]]
         if group.on_gpu:
             self._on_host = torch.empty(len(self._readable) + 2, pin_memory=True)
@@ -215,9 +216,9 @@ class Reducer:
         self._armed = False
         self._all_were_used = all(p.grad is not None for p in self._parameters)
         own = [p.grad for p in self._shards if p.grad is not None]
+        self._write_tail(totals, save, share)
         if self._shards:
             self._sums[MAX_METRICS:] = self._norm(own).square()
-        self._write_tail(totals, save, share)
         with self.group.waiting():
             while len(self._works) < len(self._buckets) - bool(self._exchange or self._alone):
                 self._launch_next()
@@ -256,7 +257,7 @@ class Reducer:
     def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
         """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
         if not self.group.on_gpu:
-            return torch.cat([self._readable, norm]).tolist()
+            return [*self._readable.tolist(), norm.item()]
         self._reached.record()
         aborted = self.group.aborted_on_device()
         self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
@@ -273,11 +274,11 @@ class Reducer:
         return values
 
     def _write_tail(self, totals: MetricSums, save: bool, share: bool) -> None:
-        if self._names:
-            sums = [totals.sums.get(name, self._zero) for name in self._names]
-            self._sums[: len(sums)] = torch.stack(sums)
+        sums = [totals.sums.get(name, 0) for name in self._names]
         weights = [totals.weights.get(name, 0) for name in self._names]
-        flags = [
+        on_host = [
+            *(0 if isinstance(total, Tensor) else total for total in sums),
+            *[0] * (_TARGETS - len(sums)),
             totals.targets,
             self.group.signals.paused,
             save,
@@ -287,7 +288,10 @@ class Reducer:
             *[0] * (MAX_METRICS - len(weights)),
             *(p.grad is not None for bucket in self._buckets for p in bucket.parameters),
         ]
-        self._flags.copy_(torch.tensor(flags, dtype=torch.float32), non_blocking=True)
+        self._readable.copy_(torch.from_numpy(np.array(on_host, float)).float(), non_blocking=True)
+        if any(isinstance(total, Tensor) for total in sums):
+            on_gpu = [total if isinstance(total, Tensor) else self._zero for total in sums]
+            self._sums[: len(sums)] = torch.stack(on_gpu)
         if self._shared_buffers.numel():
             if self.group.rank == 0 and not (share and self._buffers.have_new_shapes()):
                 self._buffers.encode(self._shared_buffers)

@@ -1,0 +1,1 @@
+"""A package, so that the API server stops after its last test."""
