@@ -32,7 +32,9 @@ if sys.platform == "darwin":
     _CONTEXT = multiprocessing.get_context("spawn")
 else:
     _CONTEXT = multiprocessing.get_context("forkserver")
-    _CONTEXT.set_forkserver_preload(["lockstep.rank.preload"])
+    # A new rank needs the others to unpickle its function and its arguments.
+    _UNPICKLING = [__name__, "multiprocessing.sharedctypes", "multiprocessing.popen_forkserver"]
+    _CONTEXT.set_forkserver_preload(["lockstep.rank.preload", *_UNPICKLING])
 
 # One thread: the first start blocks while torch loads, and multiprocessing is not thread-safe.
 _STARTER = ThreadPoolExecutor(1)
