@@ -37,6 +37,8 @@ def draw(seed):
         generator.choice([None, 1, 2]),
         generator.choice(["inPlace", "handover"]),
     )
+    if (ranks, micro_batch, kill["rank"]) == (4, 1, 3):
+        kill["when"] = "commit"  # each pass has 3 samples, so this rank never runs the model
     return Draw(chosen, ranks, micro_batch, recovery, kill)
 
 
