@@ -95,6 +95,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all_and_halves_the_scale():
 
 
 @as_on_gpus
+@mock.patch("lockstep.training.sums._is_free_to_read", lambda _: False)
 def count_communication(group):
     class Reads(TorchDispatchMode):
         count = 0

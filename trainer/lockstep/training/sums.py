@@ -7,6 +7,11 @@ from torch import Tensor
 Sums = dict[str, tuple[float, float]]
 
 
+def _is_free_to_read(value: Tensor) -> bool:
+    """Python's arithmetic is then faster than torch's, which shows in a small model's step."""
+    return value.is_cpu
+
+
 class MetricSums:
     """Each metric's weighted sum, and its total weight."""
 
@@ -23,8 +28,7 @@ class MetricSums:
         if not weight:
             return
         for name, value in metrics.items():
-            # For a small model on CPUs, each operation on a tensor is a notable part of a step.
-            part = (value.item() if value.is_cpu else value.detach().double()) * weight
+            part = (value.item() if _is_free_to_read(value) else value.detach().double()) * weight
             self.sums[name] = self.sums[name] + part if name in self.sums else part
             self.weights[name] = self.weights.get(name, 0) + weight
 

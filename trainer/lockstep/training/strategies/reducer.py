@@ -257,7 +257,7 @@ class Reducer:
     def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
         """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
         if not self.group.on_gpu:
-            return [*self._readable.tolist(), norm.item()]
+            return torch.cat([self._readable, norm]).tolist()
         self._reached.record()
         aborted = self.group.aborted_on_device()
         self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
