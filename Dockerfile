@@ -27,11 +27,23 @@ COPY trainer /src/trainer
 COPY cli /src/cli
 RUN pip install --no-deps --no-build-isolation --ignore-installed --prefix /package /src
 
+# What an InPlace job's pods copy. It runs in any image, with its own interpreter and libraries.
+FROM base AS agent
+ARG PIP_CERT
+ARG PIP_FIND_LINKS
+COPY --from=requirements /src/agent.txt /src/constraints.txt /requirements/
+RUN pip install --target /opt/agent/packages -c /requirements/constraints.txt -r /requirements/agent.txt
+COPY scripts/bundle_python.py /src/
+RUN python /src/bundle_python.py /opt/agent
+COPY --from=package /package /package
+RUN cp -R /package/lib/*/site-packages/lockstep /package/lib/*/site-packages/lockstep_api /opt/agent/packages
+
 FROM base AS operator
 ARG PIP_CERT
 ARG PIP_FIND_LINKS
 COPY --from=requirements /src/operator.txt /src/constraints.txt /requirements/
 RUN pip install -c /requirements/constraints.txt -r /requirements/operator.txt
+COPY --from=agent /opt/agent /opt/agent
 COPY --from=package /package /opt/lockstep
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "lockstep_operator.kube"]

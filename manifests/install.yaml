@@ -297,7 +297,15 @@ spec:
                   maxLength: 32768
                 minItems: 1
                 maxItems: 256
-                description: A program of your own, run once in each pod.
+                description: A program of your own.
+              restartStrategy:
+                enum:
+                - Recreate
+                - InPlace
+                type: string
+                default: Recreate
+                description: For command. After a fault, Recreate replaces all pods; InPlace restarts
+                  their processes.
               train:
                 type: object
                 properties:
@@ -739,6 +747,8 @@ spec:
               message: set exactly one of command and train
             - rule: '!has(self.minWorkers) || !has(self.command)'
               message: set at most one of minWorkers and command
+            - rule: self.restartStrategy != 'InPlace' || has(self.command)
+              message: 'restartStrategy is for command: remove it, since train always restarts in place'
             - rule: '!has(self.minWorkers) || self.minWorkers <= self.workers'
               message: minWorkers must not exceed workers
             - rule: '!has(self.minWorkers) || !(has(self.scheduling) && self.scheduling.provider == ''kueue'')'
@@ -778,6 +788,9 @@ spec:
             - rule: has(self.command) == has(oldSelf.command) && (!has(self.command) || self.command ==
                 oldSelf.command)
               message: 'command cannot be changed: create a new job'
+            - rule: has(self.restartStrategy) == has(oldSelf.restartStrategy) && (!has(self.restartStrategy)
+                || self.restartStrategy == oldSelf.restartStrategy)
+              message: 'restartStrategy cannot be changed: create a new job'
             - rule: has(self.train) == has(oldSelf.train) && (!has(self.train) || self.train == oldSelf.train)
               message: 'train cannot be changed: create a new job'
             - rule: oldSelf.suspend || has(self.resources) == has(oldSelf.resources) && (!has(self.resources)
@@ -880,7 +893,7 @@ spec:
               stepsLost:
                 type: integer
                 default: 0
-                description: Finished steps of a train job that were lost, for any reason.
+                description: Finished steps of a train or InPlace job that were lost, for any reason.
               lastFailure:
                 type: object
                 properties:
@@ -1163,6 +1176,7 @@ spec:
           image: "lockstep-operator:0.1.0"
           args:
             - "--trainer-image=lockstep-trainer:0.1.0"
+            - "--agent-image=lockstep-operator:0.1.0"
             - "--gpu-resource=nvidia.com/gpu"
             - --network-policy
             - "--image-pull-secrets="

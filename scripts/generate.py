@@ -66,7 +66,8 @@ def _section(path, schema):
         if name in schema.get("required", ()) and path.startswith("spec"):
             meaning += " Required."
         elif "default" in field and path.startswith("spec"):
-            meaning += f" Default: {str(field['default']).lower()}."
+            default = field["default"]
+            meaning += f" Default: {str(default).lower() if type(default) is bool else default}."
         lines.append(f"| `{name}` | {_limits(field)} | {meaning} |")
         if "properties" in (inner := field.get("items", field)):
             nested += _section(f"{path}.{name}", inner)

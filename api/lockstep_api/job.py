@@ -1,4 +1,4 @@
-"""A whole TrainingJob, and the part of it that a `train` worker is given."""
+"""A whole TrainingJob, and the part of it that an agent is given."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +31,7 @@ class Job:
 
 
 class Assignment(Record):
-    """What never changes for the workers of a `train` job."""
+    """What never changes for the agents of a job."""
 
     name: str
     namespace: str
@@ -47,10 +47,11 @@ class Assignment(Record):
     @classmethod
     def of(cls, job: Job, *, durable: bool) -> "Assignment":
         spec = job.spec.to_wire()
-        for private in ("env", "files", "template"):
+        for private in ("env", "files", "template", "command"):
             spec.pop(private, None)
-        # Without defaults, so that an older image accepts a job that uses nothing newer.
-        spec["train"] = job.spec.model_dump(mode="json", exclude_defaults=True)["train"]
+        if job.spec.train:
+            # Without defaults, so that an older image accepts a job that uses nothing newer.
+            spec["train"] = job.spec.model_dump(mode="json", exclude_defaults=True)["train"]
         return cls(
             name=job.name,
             namespace=job.namespace,
@@ -64,6 +65,10 @@ class Assignment(Record):
     @property
     def uses_gpus(self) -> bool:
         return bool(self.spec["gpusPerWorker"]) or self.gpus_by_resources
+
+    @property
+    def is_script(self) -> bool:
+        return "train" not in self.spec
 
     def train(self) -> Train:
         return Train.model_validate(self.spec["train"])

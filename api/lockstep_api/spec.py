@@ -104,7 +104,7 @@ class Scheduling(Input):
 
 _FIXED = (
     "gpusPerWorker gpuResource processesPerWorker image env files mounts storage scheduling"
-    " command train"
+    " command restartStrategy train"
 )
 _USES_KUEUE = "has(self.scheduling) && self.scheduling.provider == 'kueue'"
 
@@ -155,13 +155,20 @@ class Spec(Input):
     command: list[Annotated[str, Field(max_length=32768)]] | None = Field(
         default=None, min_length=1, max_length=256
     )
-    """A program of your own, run once in each pod."""
+    """A program of your own."""
+    restart_strategy: Literal["Recreate", "InPlace"] = "Recreate"
+    """For command. After a fault, Recreate replaces all pods; InPlace restarts their processes."""
     train: Train | None = None
     """Train a recipe with Lockstep's loop."""
 
     rules = (
         exactly_one("command", "train"),
         at_most_one("minWorkers", "command"),
+        Rule(
+            "restartStrategy is for command: remove it, since train always restarts in place",
+            "self.restartStrategy != 'InPlace' || has(self.command)",
+            lambda self: self.restart_strategy != "InPlace" or self.command,
+        ),
         Rule(
             "minWorkers must not exceed workers",
             "!has(self.minWorkers) || self.minWorkers <= self.workers",
@@ -206,6 +213,11 @@ class Spec(Input):
             f"oldSelf.suspend || self.workers == oldSelf.workers || !({_USES_KUEUE})",
         ),
     )
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether an agent starts the pods' processes, so that a fault replaces no other pod."""
+        return self.train is not None or self.restart_strategy == "InPlace"
 
     @property
     def processes(self) -> int:

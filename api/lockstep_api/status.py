@@ -154,8 +154,10 @@ class Bookkeeping(Record):
     partial_since: datetime | None = None
     retry_at: datetime | None = None
     retry_cause: str | None = None
+    agent_image: str | None = None
+    """Of an InPlace job. It stays, so that all of the job's agents have one version."""
     speaker: tuple[int, int] | None = None
-    """The worker of a `command` job whose metrics are shown."""
+    """The worker of a `Recreate` job whose metrics are shown."""
     saved_step: int | None = None
     save_trouble: str | None = None
     """Why the last checkpoint of a job that is stopping may be missing."""
@@ -193,7 +195,7 @@ class Status(Record):
     disruptions: int = 0
     """Evictions, deletions and lost nodes. These never use up backoffLimit."""
     steps_lost: int = 0
-    """Finished steps of a train job that were lost, for any reason."""
+    """Finished steps of a train or InPlace job that were lost, for any reason."""
     last_failure: Failure | None = None
     """The rank that failed first in the latest incident."""
     last_recovery: Recovery | None = None

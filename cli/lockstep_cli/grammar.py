@@ -1,6 +1,6 @@
 """The command line's grammar. It imports little, so that help and completion are quick."""
 
-from argparse import SUPPRESS, Action, ArgumentParser
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,13 @@ class _Version(Action):
 
 
 def _add_manifest(command: ArgumentParser) -> None:
-    command.add_argument("manifest", metavar="JOB.yaml", help="a TrainingJob; - for standard input")
+    command.add_argument(
+        "manifest",
+        metavar="JOB.yaml|SCRIPT.py",
+        help="a TrainingJob, or - for standard input; or a script, with its arguments after --",
+    )
+    command.add_argument("--workers", type=int, metavar="N", help="set spec.workers")
+    command.add_argument("--gpus", type=int, metavar="N", help="set spec.gpusPerWorker")
     command.add_argument(
         "--set",
         action="append",
@@ -57,6 +63,7 @@ def _add_run(command: ArgumentParser) -> None:
 
 def _add_submit(command: ArgumentParser) -> None:
     _add_manifest(command)
+    command.add_argument("--image", help="set spec.image")
     command.add_argument("--follow", action="store_true", help="show its progress until it ends")
     command.add_argument("--dry-run", action="store_true", help="only have the cluster check it")
     _add_format(command, "json", "yaml", "name")
@@ -130,7 +137,7 @@ def _add_evaluate(command: ArgumentParser) -> None:
 
 
 _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
-    "run": (_add_run, "run a TrainingJob on this machine"),
+    "run": (_add_run, "run a TrainingJob or a script on this machine"),
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
     "status": (_add_status, "say how a job is going, or why it is not"),
     "logs": (_add_logs, "print the logs of all workers, merged"),
@@ -139,6 +146,20 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "convert": (_add_convert, "turn a Kubeflow job into a TrainingJob"),
     "completion": (_add_completion, "print shell code: source <(lockstep completion bash)"),
 }
+
+
+def parse(parser: ArgumentParser, words: list[str]) -> Namespace:
+    """What follows a script's name and `--` is the script's own."""
+    end = words.index("--") if "--" in words else len(words)
+    if not any(word.endswith(".py") for word in words[:end]):
+        end = len(words)
+    options, unknown = parser.parse_known_args(words[:end])
+    if unknown:
+        is_script = getattr(options, "manifest", "").endswith(".py")
+        hint = "; a script's own arguments go after --" * is_script
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    options.arguments = words[end + 1 :]
+    return options
 
 
 def build_parser() -> ArgumentParser:

@@ -126,6 +126,10 @@ class Conversion:
         self._take(main, "image")
         if command := main.pop("command", None):
             self.spec["command"] = [*command, *(main.pop("args", None) or [])]
+            self.notes.append(
+                "note: a fault restarts every pod, as under Kubeflow. Add restartStrategy: InPlace"
+                " to the spec to restart only the processes, and to see the script's metrics"
+            )
         else:
             self.spec["command"], main["command"] = ["entrypoint"], []
             self.notes.append("note: the template clears spec.command, so the image's own runs")

@@ -5,7 +5,7 @@ import os
 import sys
 
 from lockstep_cli import errors
-from lockstep_cli.grammar import build_parser
+from lockstep_cli.grammar import build_parser, parse
 
 _IN_CLI_EXTRA = ("kubernetes", "urllib3", "websocket", "argcomplete", "plotille", "fsspec")
 
@@ -21,7 +21,7 @@ def main() -> int:
     try:
         if "_ARGCOMPLETE" in os.environ:
             importlib.import_module("lockstep_cli.completion").answer(parser)
-        options = parser.parse_args()
+        options = parse(parser, sys.argv[1:])
         module = importlib.import_module(f"lockstep_cli.{options.command}")
         code = int(getattr(module, options.command)(options))
         sys.stdout.flush()

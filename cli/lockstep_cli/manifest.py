@@ -37,7 +37,12 @@ class Manifest(NamedTuple):
 
 
 def load_manifest(path: str, settings: Sequence[str] = (), folder: Path | None = None) -> Manifest:
-    objects = read_objects(path)
+    return check_objects(read_objects(path), path, settings, folder)
+
+
+def check_objects(
+    objects: list[dict[str, Any]], path: str, settings: Sequence[str], folder: Path | None
+) -> Manifest:
     document = find_object(objects, path, KIND)
     for setting in settings:
         apply_setting(document, setting)

@@ -1,4 +1,4 @@
-"""`lockstep run`: a manifest on this machine."""
+"""`lockstep run`: a manifest or a script on this machine."""
 
 import argparse
 import asyncio
@@ -21,7 +21,7 @@ from lockstep_api.text import printable
 from lockstep_cli import errors
 from lockstep_cli.display import Display
 from lockstep_cli.errors import UsageError
-from lockstep_cli.manifest import load_manifest
+from lockstep_cli.scripts import load_job
 from lockstep_operator.local.adapt import adapt
 from lockstep_operator.local.driver import LocalDriver
 from lockstep_operator.local.launcher import HOST
@@ -38,10 +38,12 @@ def require_trainer() -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    job = load_manifest(options.manifest, options.set, options.files).job
+    job = load_job(options, brings_project=False).job
     job.spec, notices = adapt(job.spec)
     if job.spec.train:
         require_trainer()
+    elif job.spec.has_agent:
+        importlib.import_module("fsspec")  # which its agent needs, so `main` says if it is missing
     metrics = _metrics_socket(options.metrics_port)
     folder = _run_folder(options.output, job.name)
     with Display(sys.stderr if options.json else sys.stdout, workers=job.spec.workers) as display:

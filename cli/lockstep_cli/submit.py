@@ -1,4 +1,4 @@
-"""`lockstep submit`: a manifest, and perhaps a folder of code, to the cluster."""
+"""`lockstep submit`: a manifest or a script, with its code, to the cluster."""
 
 import argparse
 import sys
@@ -8,14 +8,14 @@ from lockstep_cli import errors
 from lockstep_cli.cluster import ApiError, Cluster
 from lockstep_cli.errors import UsageError
 from lockstep_cli.follow import follow
-from lockstep_cli.manifest import load_manifest
 from lockstep_cli.output import print_object
+from lockstep_cli.scripts import load_job
 
 _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
 
 def submit(options: argparse.Namespace) -> int:
-    manifest = load_manifest(options.manifest, options.set, options.files)
+    manifest = load_job(options, brings_project=True)
     metadata = manifest.document["metadata"]
     cluster = Cluster(options, metadata.get("namespace"))
     if (metadata.get("namespace") or cluster.namespace) != cluster.namespace:

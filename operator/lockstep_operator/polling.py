@@ -43,14 +43,14 @@ async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
     running = {worker.id: worker.http for worker in workers if worker.running and worker.http}
     roster = sorted(job.status.bookkeeping.members, key=lambda member: bool(member.leaving))
     slots = enumerate(job.status.bookkeeping.slots)
-    ids = [m.id for m in roster] if job.spec.train else [(i, s.incarnation) for i, s in slots]
+    ids = [m.id for m in roster] if job.spec.has_agent else [(i, s.incarnation) for i, s in slots]
     members = [id for id in ids if id in running]
     if not members:
         return Poll()
 
     async def ask(id: WorkerId) -> Report | None:
         # "active" tells a worker that holds the only state to wait for its successor.
-        futile = job.spec.train and (job.spec.suspend or job.spec.uses_kueue)
+        futile = job.spec.has_agent and (job.spec.suspend or job.spec.uses_kueue)
         path = REPORT_PATH if futile else f"{REPORT_PATH}?active"
         body = await get(running[id], path)
         return Report.parse(body, job.uid) if body else None

@@ -8,15 +8,16 @@ import subprocess
 from pathlib import Path
 
 from tests.harness.kube import Kube
-from tests.harness.tools import CACHE, ROOT, binaries
+from tests.harness.tools import CACHE, ROOT, binaries, environment
 
 HERE = Path(__file__).parent
 STATE = CACHE / "cluster"
 _PROGRAMS = "containerd ctr runc buildah mmdebstrap catatonit iptables conntrack ip openssl"
 _SOURCES = {
-    "operator": ["api", "operator"],
+    "operator": ["api", "operator", "trainer", "scripts"],
     "trainer": ["api", "trainer"],
 }
+_USERS_PACKAGES = ["python 3.12.*", "pytorch 2.13.* cpu_generic*"]
 
 
 def obstacle():
@@ -86,6 +87,15 @@ class Cluster:
         self.kube = Kube(
             STATE / "live/admin.kubeconfig", prefix=["nsenter", f"--target={pid}", "--net"]
         )
+
+    def users_image(self):
+        """One with no Lockstep, whose only Python is not the agent's version."""
+        prefix = environment("user", _USERS_PACKAGES)
+        if not (stamp := STATE / f"images/{prefix.name}.loaded").exists():
+            self.script("images.sh", "build", "user", prefix, f"--file={HERE}/user.Dockerfile")
+            self.control("load", STATE / "images/user.tar")
+            stamp.touch()
+        return "localhost/user:local"
 
     def __exit__(self, *error):
         if self.kube:

@@ -24,26 +24,30 @@ PACKAGES = [
 ]
 
 
-async def _install(prefix):
+async def _install(packages, prefix):
     import rattler  # here, since the GPU tests run without it
 
     records = await rattler.solve(
-        ["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect()
+        ["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(records, prefix, cache_dir=CACHE / "packages", show_progress=False)
 
 
-@functools.cache
-def binaries():
-    """The folder that holds every program, installed on first use."""
-    prefix = CACHE / f"tools-{hashlib.sha256(repr(PACKAGES).encode()).hexdigest()[:8]}"
+def environment(name, packages):
+    """The prefix that holds these packages, installed on first use."""
+    prefix = CACHE / f"{name}-{hashlib.sha256(repr(packages).encode()).hexdigest()[:8]}"
     CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / "tools.lock", "w") as lock:
+    with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "complete").exists():
-            asyncio.run(_install(prefix))
+            asyncio.run(_install(packages, prefix))
             (prefix / "complete").touch()
-    return prefix / "bin"
+    return prefix
+
+
+@functools.cache
+def binaries():
+    return environment("tools", PACKAGES) / "bin"
 
 
 def tool(name):

@@ -1,5 +1,6 @@
 """A pod: a real `Worker`, connected to the simulation as `lockstep.agent.agent` connects it."""
 
+from lockstep.agent.supervisor import RankSupervisor
 from lockstep.agent.timing import HEARTBEAT_SECONDS
 from lockstep.agent.worker import State, Worker
 from lockstep.protocol.messages import Order
@@ -12,10 +13,16 @@ class Pod:
         self.world, self.time, self.id = world, world.time, id
         self.is_alive, self.is_leaving, self.cut_off_until = True, False, 0
         self.processes = [Processes(self, index) for index in range(world.job.processes)]
-        self.worker = Worker(world.job, id, self.processes, self.time, self._changed)
+        self.worker = Worker(world.job, id, self._supervise, self.time, self._changed)
         self.ends, self._calls, self._leader, self._due = [], {}, None, set()
         self.rosters = Pipe(self.time)
         self.time.after(0, self._beat)
+
+    def _supervise(self, worker):
+        return [
+            RankSupervisor(worker, worker.job, (self.id, index), process, self.time)
+            for index, process in enumerate(self.processes)
+        ]
 
     @property
     def is_reachable(self):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lockstep import BadInput
-from lockstep.storage import checkpoints, resume
+from lockstep.storage import catalog, checkpoints, resume
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
 from lockstep.storage.writer import Writer
@@ -100,7 +100,7 @@ def test_a_truncated_file_falls_back_and_then_refuses_to_start_afresh(folder, sa
 
 def test_a_newer_format_is_refused_and_not_skipped(folder, saved):
     (saved[1] / "manifest.json").write_text(
-        json.dumps({"formatVersion": checkpoints.FORMAT_VERSION + 1})
+        json.dumps({"formatVersion": catalog.FORMAT_VERSION + 1})
     )
     with pytest.raises(BadInput, match="newer Lockstep"):
         newest(folder)

@@ -42,6 +42,7 @@ spec:
           image: {{ .Values.operator.image | quote }}
           args:
             - {{ printf "--trainer-image=%s" .Values.trainer.image | quote }}
+            - {{ printf "--agent-image=%s" .Values.operator.image | quote }}
             - {{ printf "--gpu-resource=%s" .Values.trainer.gpuResource | quote }}
             - {{ ternary "--network-policy" "--no-network-policy" .Values.trainer.networkPolicy }}
             - {{ printf "--image-pull-secrets=%s" (join "," .Values.imagePullSecrets) | quote }}

@@ -32,7 +32,7 @@ def companion(
 
 def config_map(job: Job) -> Companion:
     data = {key: job.spec.files[path] for path, key in volumes.file_keys(job).items()}
-    if job.spec.train:
+    if job.spec.has_agent:
         data["job.json"] = Assignment.of(job, durable=job.spec.storage is not None).to_json()
     return companion(job, "v1", "ConfigMap", "configmaps", data=data, immutable=True)
 

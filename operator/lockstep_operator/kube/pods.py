@@ -8,7 +8,7 @@ from kubernetes.utils.quantity import parse_quantity
 from lockstep_api import CONTAINER, JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Job
 from lockstep_api.report import READY_PATH, ReporterSettings
-from lockstep_operator.kube import names, volumes
+from lockstep_operator.kube import agents, names, volumes
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.settings import Settings
@@ -18,12 +18,6 @@ from lockstep_operator.policy.model import Create
 _USER = 65532  # as in the Dockerfile
 # Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
 _LOST_NODE_SECONDS = 30
-_AGENT = [
-    *("python3", "-P", "-m", "lockstep.agent"),
-    f"--job={volumes.JOB_FILE}",
-    f"--roster={volumes.ROSTER_FILE}",
-    "--report=/dev/termination-log",
-]
 
 
 class BadTemplate(Exception):
@@ -36,7 +30,7 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
     metadata["labels"][names.INCARNATION_LABEL] = str(create.incarnation)
     annotations = {"kubectl.kubernetes.io/default-container": CONTAINER}
     ours = {
-        "metadata": {"annotations": annotations | (names.SCRAPE if job.spec.train else {})},
+        "metadata": {"annotations": annotations | (names.SCRAPE if job.spec.has_agent else {})},
         "spec": merge(_pod_spec(job, create, settings, master), settings.worker_defaults),
     }
     # What the operator relies on, whatever the template says.
@@ -52,6 +46,12 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
             "spec.template must be a pod template, such as"
             " {spec: {containers: [{name: trainer, ...}]}}"
         ) from None
+    is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
+    if is_replaced and job.spec.restart_strategy == "InPlace":
+        raise BadTemplate(
+            "with restartStrategy: InPlace, spec.template cannot set the trainer's command:"
+            " put it in spec.command"
+        )
     return pod
 
 
@@ -113,7 +113,10 @@ def _pod_spec(job: Job, create: Create, settings: Settings, master: str) -> Obje
         container["securityContext"]["capabilities"] = {"drop": ["ALL"]}
         if spec.storage and spec.storage.claim_name:
             pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
-    if spec.command:
+    if spec.has_agent and spec.command:
+        image = job.status.bookkeeping.agent_image or settings.agent_image
+        pod["initContainers"] = [agents.init_container(image, container)]
+    elif spec.command:
         # As process 1, a script without a handler would ignore SIGTERM.
         pod["shareProcessNamespace"] = True
     return pod
@@ -126,7 +129,7 @@ def _placement(job: Job, create: Create, settings: Settings) -> Object:
     if job.spec.gpus_per_worker:
         gpu = job.spec.gpu_resource or settings.gpu_resource
         placement["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
-    elif job.spec.train and not create.avoid_node:
+    elif job.spec.has_agent and not create.avoid_node:
         # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
         placement["topologySpreadConstraints"] = [
             {
@@ -154,7 +157,7 @@ def _container(job: Job, settings: Settings) -> Object:
     container: Object = {
         "name": CONTAINER,
         "image": job.status.image,
-        "command": spec.command or _AGENT,
+        "command": agents.command_of(spec),
         "resources": resources,
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
         "securityContext": {"allowPrivilegeEscalation": False},
@@ -162,7 +165,7 @@ def _container(job: Job, settings: Settings) -> Object:
     }
     if spec.files:
         container["workingDir"] = volumes.WORK_DIR
-    if spec.train:
+    if spec.has_agent:
         # "Started" is how the operator hears that a worker is warm. It has no time limit.
         ready = {"path": READY_PATH, "port": METRICS_PORT}
         container["startupProbe"] = {
@@ -186,14 +189,14 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
     )
     if spec.train:
         variables["USER"] = "lockstep"  # torch looks the user up, and fails on an unknown uid
-    else:
+    elif not spec.has_agent:
         worker = create.index, create.incarnation
         socket = f"/dev/shm/{names.name_for(job, *worker)}"
         variables |= ReporterSettings(
             name=job.name, namespace=job.namespace, uid=job.uid, worker=worker, socket=socket
         ).as_variables()
-        if spec.files:
-            variables["PYTHONPATH"] = volumes.WORK_DIR
+    if spec.command and spec.files:
+        variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}
     return [{"name": n, "value": v} for n, v in variables.items() if n not in taken] + theirs

@@ -22,7 +22,7 @@ def _news_in(poll: polling.Poll) -> object:
 
 def _is_active(record: JobRecord) -> bool:
     spec, status = record.job.spec, record.job.status
-    has_workers = status.bookkeeping.members if spec.train else status.workers
+    has_workers = status.bookkeeping.members if spec.has_agent else status.workers
     return bool(has_workers) and not (status.finished or spec.suspend or record.deleting)
 
 

@@ -90,12 +90,12 @@ class Provisioner:
 
     async def _create_companions(self, job: Job, create: Create) -> str:
         """Returns MASTER_ADDR."""
-        if job.spec.train or job.spec.files:
+        if job.spec.has_agent or job.spec.files:
             await self._ensure(job, companions.config_map(job))
         if self._settings.network_policy:
             await self._ensure(job, companions.network_policy(job))
         await self.update_gang(job)
-        if job.spec.train:
+        if job.spec.has_agent:
             return "localhost"
         service = await self._ensure(job, companions.service(job, create.incarnation))
         return str(service["spec"]["clusterIP"])

@@ -61,7 +61,7 @@ class Reconciler:
 
         job, version, now = record.job, record.version, datetime.now(UTC)
         pods = self._cache.pods_of(job)
-        if job.spec.suspend or (job.spec.train and not job.status.bookkeeping.members):
+        if job.spec.suspend or (job.spec.has_agent and not job.status.bookkeeping.members):
             record.poll = Poll()  # it spoke of workers that are gone
         if record.problem and not job.status.finished:
             decision = refuse(job, now, Why("InvalidSpec", record.problem))
@@ -98,6 +98,7 @@ class Reconciler:
     def _facts(self, record: JobRecord) -> Facts:
         return Facts(
             default_image=self._settings.trainer_image,
+            agent_image=self._settings.agent_image,
             run_folder=volumes.run_folder(record.job),
             durable=record.job.spec.storage is not None,
             report=record.poll.report,
@@ -252,4 +253,5 @@ class Reconciler:
 
 def _attempt(job: Job) -> int | None:
     slots = job.status.bookkeeping.slots
-    return slots[0].incarnation if job.spec.command and slots and not job.status.finished else None
+    has_service = slots and not (job.spec.has_agent or job.status.finished)
+    return slots[0].incarnation if has_service else None

@@ -13,6 +13,8 @@ from lockstep_api import METRICS_PORT
 @dataclass(frozen=True)
 class Settings:
     trainer_image: str
+    agent_image: str = "lockstep-operator:0.1.0"
+    """Holds the agent that an InPlace job's pods copy, with its own interpreter."""
     gpu_resource: str = "nvidia.com/gpu"
     image_pull_secrets: tuple[str, ...] = ()
     worker_defaults: dict[str, Any] = field(default_factory=dict)
@@ -36,6 +38,7 @@ def parse() -> Settings:
     parser = argparse.ArgumentParser("lockstep_operator.kube")
     add = parser.add_argument
     add("--trainer-image", required=True, help="for jobs that name no image")
+    add("--agent-image", default=Settings.agent_image, help="for InPlace jobs: this operator's")
     add("--gpu-resource", default=Settings.gpu_resource)
     add("--image-pull-secrets", type=_names, default=(), help="for workers, separated by commas")
     add("--worker-defaults", type=json.loads, default={}, help="part of a pod spec, as JSON")

@@ -6,6 +6,7 @@ from lockstep_operator.kube.names import Object
 
 RUN_DIR = "/lockstep/run"
 WORK_DIR = "/lockstep/work"
+AGENT_DIR = "/lockstep/agent"
 JOB_FILE = "/lockstep/job/job.json"
 ROSTER_FILE = "/lockstep/roster/roster"
 
@@ -38,8 +39,10 @@ class Volumes:
             self._mount(self._claim(spec.storage.claim_name), RUN_DIR, subPath=_run_path(job))
         elif not spec.storage:
             self._mount(self._volume("run", emptyDir={}), RUN_DIR)
-        if spec.train:
+        if spec.has_agent:
             self._add_agent_files(config_map)
+        if spec.has_agent and spec.command:
+            self._mount(self._volume("agent", emptyDir={}), AGENT_DIR, readOnly=True)
         if spec.files:
             self._add_files(job, config_map)
         for mount in spec.mounts:

@@ -81,14 +81,14 @@ class LocalDriver:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * _STEADY_SECONDS if self._is_steady() else _TICK_SECONDS):
                 await self._news.wait()
-        if self.job.spec.command:
+        if not self.job.spec.has_agent:
             # A script exits once it has answered: its last metrics may still be on their way.
             await self._between_polls.wait()
         self._news.clear()
 
     def _is_steady(self) -> bool:
         report = self._poll.report
-        at_work = self.job.spec.train and report and report.phase == "Training"
+        at_work = self.job.spec.has_agent and report and report.phase == "Training"
         return bool(at_work) and self.job.status.state == "Running"
 
     def _reconcile(self, launcher: Launcher) -> bool:
@@ -139,7 +139,7 @@ class LocalDriver:
     async def _keep_polling(self) -> None:
         while True:
             for worker in list(self.workers.values()):
-                if self.job.spec.train and not (worker.warm or worker.process.exit):
+                if self.job.spec.has_agent and not (worker.warm or worker.process.exit):
                     worker.warm = (
                         await polling.get((HOST, worker.http_port), READY_PATH) is not None
                     )

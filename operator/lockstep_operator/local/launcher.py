@@ -60,7 +60,7 @@ class Launcher:
             metrics,
         )
         self._metrics_port = metrics.getsockname()[1] if metrics else 0
-        if metrics and job.spec.command:
+        if metrics and not job.spec.has_agent:
             metrics.close()  # a script's launcher would not hand it down
         self._master_ports: dict[int, int] = {}
         self._gpus = adapt.visible_gpus() if job.spec.gpus_per_worker else []
@@ -68,7 +68,7 @@ class Launcher:
         self._lifeline, self._lifeline_end = os.pipe()
         self._cwd = scratch / "files" if job.spec.files else Path.cwd()
         workdir.fill(self._cwd, job.spec.files)
-        if job.spec.train:
+        if job.spec.has_agent:
             (scratch / "job.json").write_text(Assignment.of(job, durable=True).to_json())
 
     def close(self) -> list[str]:
@@ -92,16 +92,17 @@ class Launcher:
         # Bound here and handed down, so that no other program can take a port in between.
         agent = socket.create_server((HOST, 0))
         wanted = None if index else self._metrics
-        http = wanted.dup() if wanted and self._job.spec.train else socket.create_server((HOST, 0))
+        spec = self._job.spec
+        http = wanted.dup() if wanted and spec.has_agent else socket.create_server((HOST, 0))
         with agent, http:
             inherit = [agent.fileno(), http.fileno(), self._lifeline]
             ports = agent.getsockname()[1], http.getsockname()[1]
-            if self._job.spec.command:
-                command, inherit = [adapt.expand(w, variables) for w in self._job.spec.command], []
-                ports = ports[0], self._metrics_port if wanted else ports[1]
-                variables |= self._reporter((index, incarnation), folder, ports[1])
+            command = [adapt.expand(word, variables) for word in spec.command or ()]
+            if spec.has_agent:
+                command = self._agent_command(folder, command, *inherit)
             else:
-                command = self._agent_command(folder, *inherit)
+                ports, inherit = (ports[0], self._metrics_port if wanted else ports[1]), []
+                variables |= self._reporter((index, incarnation), folder, ports[1])
             env = self._machine_defaults() | dict(os.environ) | variables
             env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")])
             process = WorkerProcess(command, cwd=self._cwd, env=env, inherit=inherit, relay=relay)
@@ -119,15 +120,20 @@ class Launcher:
             termination_file=str(folder / "report"),
         ).as_variables()
 
-    def _agent_command(self, folder: Path, agent: int, http: int, lifeline: int) -> list[str]:
+    def _agent_command(
+        self, folder: Path, script: list[str], agent: int, http: int, lifeline: int
+    ) -> list[str]:
+        for_script = [f"--scratch={folder}", f"--written={self._scratch / 'written'}", "--"]
+        module = "lockstep.launcher" if script else "lockstep.agent"
         return [
-            *(sys.executable, "-P", "-m", "lockstep.agent", "--quiet"),
+            *(sys.executable, "-P", "-m", module, "--quiet"),
             f"--job={self._scratch / 'job.json'}",
             f"--roster={folder / 'roster'}",
             f"--report={folder / 'report'}",
             f"--agent-socket={agent}",
             f"--http-socket={http}",
             f"--lifeline={lifeline}",
+            *(for_script + script if script else ()),
         ]
 
     def _machine_defaults(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`command` jobs: the workers of an attempt start together, and any loss ends the attempt."""
+"""`Recreate` jobs: the workers of an attempt start together, and any loss ends the attempt."""
 
 from lockstep_api.ledger import Failure
 from lockstep_operator.policy import incidents, self_reports

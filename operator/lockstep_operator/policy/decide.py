@@ -23,11 +23,11 @@ from lockstep_operator.policy.plan import Plan
 
 def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> Decision:
     plan = Plan(job, workers, now, facts)
-    if plan.spec.train:
+    if plan.spec.has_agent:
         losses.note_saves(plan)
     if not plan.status.finished:
         _advance(plan)
-    if plan.spec.train:
+    if plan.spec.has_agent:
         losses.count(plan)
     if plan.status.finished:
         cleanup.after_finish(plan)
@@ -47,7 +47,7 @@ def refuse(job: Job, now: datetime, why: Why) -> Decision:
 
 
 def _advance(plan: Plan) -> None:
-    (reports if plan.spec.train else self_reports).absorb(plan)
+    (reports if plan.spec.has_agent else self_reports).absorb(plan)
     if plan.status.finished:
         return
     if plan.spec.suspend:
@@ -56,8 +56,8 @@ def _advance(plan: Plan) -> None:
         return
     suspension.activate(plan)
 
-    # A `train` job replaces single workers; a `command` job starts over as a whole.
-    style = replacement if plan.spec.train else attempts
+    # With agents, single workers are replaced. Without, the job starts over as a whole.
+    style = replacement if plan.spec.has_agent else attempts
     style.review(plan)
     for guard in (gang.fail_if_rejected, deadlines.enforce):
         if not plan.status.finished:
@@ -68,6 +68,6 @@ def _advance(plan: Plan) -> None:
     gang.release_if_partial(plan)
     cleanup.delete_retired(plan)
     gang.create_missing(plan, style.may_create)
-    if plan.spec.train:
+    if plan.spec.has_agent:
         membership.update(plan)
     explain.state(plan)

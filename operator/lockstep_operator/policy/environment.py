@@ -4,8 +4,8 @@ from lockstep_api.spec import Spec
 
 
 def grace_seconds(spec: Spec) -> int:
-    """A `train` worker finishes its step, hands over its state and saves a checkpoint."""
-    return 120 if spec.train else 30
+    """A worker with an agent finishes its step, hands over its state and saves a checkpoint."""
+    return 120 if spec.has_agent else 30
 
 
 def rendezvous_variables(

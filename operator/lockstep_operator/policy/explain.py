@@ -23,7 +23,7 @@ def state(plan: Plan) -> None:
 
 def is_running(plan: Plan) -> bool:
     workers = plan.current_workers()
-    if plan.spec.command:
+    if not plan.spec.has_agent:
         slots = plan.bookkeeping.slots
         return sum(w.running for w in workers) + sum(bool(s.done) for s in slots) >= len(slots)
     members, needed = plan.bookkeeping.members, gang.needed(plan.spec, plan.bookkeeping)
@@ -70,7 +70,8 @@ def _waiting_for(plan: Plan) -> Why:
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
     if report and report.message:
         return Why(report.reason, report.message)
-    return Why("Starting", "the workers are loading torch and building the recipe")
+    work = "building the recipe" if plan.spec.train else "the script's other imports"
+    return Why("Starting", f"the workers are loading torch and {work}")
 
 
 def _activity(plan: Plan) -> Why:

@@ -15,7 +15,7 @@ STAND_BACK_SECONDS = 30
 
 def needed(spec: Spec, bookkeeping: Bookkeeping) -> int:
     """How many workers it takes to do any work."""
-    if spec.train and bookkeeping.started and bookkeeping.quorum:
+    if spec.has_agent and bookkeeping.started and bookkeeping.quorum:
         return bookkeeping.quorum
     return spec.min_workers or spec.workers
 
@@ -39,7 +39,7 @@ def create_missing(plan: Plan, may_create: Callable[[Plan], set[int]]) -> None:
 def release_if_partial(plan: Plan) -> None:
     bookkeeping, workers = plan.bookkeeping, plan.current_workers()
     least = needed(plan.spec, bookkeeping)
-    holds_state = plan.spec.train and bookkeeping.started
+    holds_state = plan.spec.has_agent and bookkeeping.started
     if plan.facts.refusal and 0 < len(workers) < least and not holds_state:
         plan.renew_all_slots()
         return

@@ -1,4 +1,4 @@
-"""Decides who is on a `train` job's roster, and hands the roster to the leader."""
+"""Decides who is on a job's roster, and hands the roster to the leader."""
 
 from lockstep_api.roster import Member, Roster
 from lockstep_operator.policy.model import Publish, Worker

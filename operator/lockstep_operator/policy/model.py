@@ -70,6 +70,7 @@ class Facts:
     """What a driver knows beyond the job and its workers."""
 
     default_image: str | None = None
+    agent_image: str | None = None
     run_folder: str | None = None
     durable: bool = False
     report: Report | None = None

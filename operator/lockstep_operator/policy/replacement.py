@@ -1,4 +1,4 @@
-"""`train` jobs: a lost worker is the only one replaced, and scaling touches no other."""
+"""Jobs with agents: a lost worker is the only one replaced, and scaling touches no other."""
 
 from lockstep_api.status import Slot
 from lockstep_operator.policy import incidents

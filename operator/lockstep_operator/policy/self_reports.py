@@ -1,4 +1,4 @@
-"""`command` jobs: what a script says through `lockstep.report`, and when its silence is a hang."""
+"""`Recreate` jobs: what a script says through `lockstep.report`, and when its silence is a hang."""
 
 from lockstep_api.ledger import Failure
 from lockstep_operator.policy import reports

@@ -17,7 +17,7 @@ def suspend(plan: Plan) -> None:
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
     notes = ["spec.suspend is true"]
-    if plan.spec.train and (lost := losses.unsaved(plan)):
+    if plan.spec.has_agent and (lost := losses.unsaved(plan)):
         notes.append(lost[1])
     elif plan.status.workers and bookkeeping.save_trouble:
         notes.append(f"the last checkpoint is not yet saved: {bookkeeping.save_trouble}")
@@ -31,4 +31,6 @@ def activate(plan: Plan) -> None:
         plan.bookkeeping.started = False
     status.start_time = status.start_time or plan.second
     status.image = status.image or plan.spec.image or plan.facts.default_image
+    if plan.spec.restart_strategy == "InPlace":
+        plan.bookkeeping.agent_image = plan.bookkeeping.agent_image or plan.facts.agent_image
     status.run_folder = status.run_folder or plan.facts.run_folder

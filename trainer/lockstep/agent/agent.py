@@ -5,23 +5,23 @@ import contextlib
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from lockstep import web
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.connections import Connections
 from lockstep.agent.metrics import WorkerMetrics
-from lockstep.agent.process import RankProcess, reap_orphans
 from lockstep.agent.roster_file import watch_roster
 from lockstep.agent.timing import SILENCE_SECONDS
-from lockstep.agent.worker import State, Worker
+from lockstep.agent.worker import State, Supervisor, Worker
 from lockstep.protocol.messages import MAX_LINE_BYTES
 from lockstep_api.job import Assignment
 from lockstep_api.report import Report
 from lockstep_api.roster import WorkerId
 
-_TICK_SECONDS = 0.25
 _ANNOUNCING_TICK_SECONDS = 0.02
 
 
@@ -37,14 +37,22 @@ class Settings:
     lifeline: int | None
 
 
+class Ranks(Protocol):
+    """The worker's training processes."""
+
+    def supervise(self, worker: Worker) -> Sequence[Supervisor]: ...
+
+    async def serve(self) -> None:
+        """Does their I/O until it is cancelled."""
+
+
 class Agent:
     """The I/O of process 1. It decides nothing."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self._settings, job, id = settings, settings.assignment, settings.worker
-        self._changed = asyncio.Event()
-        self._processes = [RankProcess(job, id[0], index) for index in range(job.processes)]
-        self._worker = Worker(job, id, self._processes, time.monotonic, self._changed.set)
+        self._changed, self._ranks = asyncio.Event(), ranks
+        self._worker = Worker(job, id, ranks.supervise, time.monotonic, self._changed.set)
         self._connections: Connections | None = None
 
     async def run(self) -> Report:
@@ -58,8 +66,7 @@ class Agent:
             self._follow, sock=self._settings.agent_socket, limit=MAX_LINE_BYTES
         )
         async with asyncio.TaskGroup() as tasks:
-            ranks = map(RankProcess.serve, self._processes, worker.ranks)
-            chores = [tasks.create_task(one) for one in (*ranks, self._tick(), self._lead(tasks))]
+            chores = [tasks.create_task(one) for one in (self._ranks.serve(), self._lead(tasks))]
             await self._beat()
             if self._connections:
                 self._connections.tell_summary()
@@ -76,16 +83,9 @@ class Agent:
     async def _beat(self) -> None:
         while self._worker.state is not State.DONE:
             self._worker.heartbeat(routine=not await next_heartbeat(self._changed))
-            reap_orphans()
             while self._worker.state is State.ANNOUNCING:
                 await asyncio.sleep(_ANNOUNCING_TICK_SECONDS)
                 self._worker.heartbeat(routine=False)
-
-    async def _tick(self) -> None:
-        while True:
-            for rank in self._worker.ranks:
-                rank.tick()
-            await asyncio.sleep(_TICK_SECONDS)
 
     async def _lead(self, tasks: asyncio.TaskGroup) -> None:
         try:

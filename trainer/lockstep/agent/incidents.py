@@ -22,6 +22,11 @@ class Incidents:
         self._last_key = (round, 1) if round > last_round else (last_round, count + 1)
         self.uncounted.append(Incident(key=self._last_key, step=step, failure=failure))
 
+    def add_to_round(self, failure: Failure, round: int, step: int) -> None:
+        """However many of a script's processes fail in one round, that is one incident."""
+        log.error("%s", failure.headline)
+        self.uncounted.append(Incident(key=(round, 1), step=step, failure=failure))
+
     def take(self, ledger: Ledger) -> list[Incident]:
         """What to send. One may count nothing and still be fatal, so each goes at least once."""
         taken = self.uncounted

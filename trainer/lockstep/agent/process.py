@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from io import BufferedRandom
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.reduction import DupFd
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from lockstep.agent import forensics
 from lockstep.agent.channel import Channel
+from lockstep.agent.forensics import count_oom_kills
 from lockstep.agent.supervisor import RankSupervisor
 from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import AnyMessage, Raised, encode
@@ -162,10 +163,7 @@ class RankProcess:
                 os.kill(self.pid, number)
 
     def is_stopped(self) -> bool:
-        try:
-            return bool(self.pid) and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        except psutil.Error:
-            return False
+        return bool(self.pid) and forensics.is_stopped(self.pid)
 
     def _signal_main_thread(self, number: int) -> None:
         """In a stopped process any thread may take a plain signal, while the main one runs on."""
@@ -203,12 +201,7 @@ class RankProcess:
 
 
 def _main_thread(dump: bytes) -> str:
-    """faulthandler lists the main thread last, and its innermost call first."""
-    lines = dump.decode(errors="replace").rpartition("(most recent call first):")[2].splitlines()
-    frames = [line for line in reversed(lines) if line.startswith("  File")]
-    ours = [i for i, line in enumerate(frames) if line.endswith(_OUTERMOST_FRAME)]
-    frames = frames[ours[-1] + 1 :] if ours else frames
-    return "\n".join(["Stack (most recent call last):", *frames]) if frames else ""
+    return forensics.main_thread_stack(dump.decode(errors="replace"), _OUTERMOST_FRAME)
 
 
 def reap_orphans() -> None:
@@ -219,11 +212,3 @@ def reap_orphans() -> None:
         with contextlib.suppress(psutil.Error, OSError):
             if child.status() == psutil.STATUS_ZOMBIE and os.getpgid(child.pid) != os.getpgid(0):
                 os.waitpid(child.pid, os.WNOHANG)
-
-
-def count_oom_kills() -> int:
-    for name in ("memory.events", "memory/memory.oom_control"):
-        with contextlib.suppress(OSError, KeyError):
-            lines = Path("/sys/fs/cgroup", name).read_text().splitlines()
-            return int(dict(line.split() for line in lines)["oom_kill"])
-    return 0

@@ -399,6 +399,10 @@ class RankSupervisor:
             self._process.send(message)
 
     @property
+    def is_stopped(self) -> bool:
+        return self.state is State.STOPPED
+
+    @property
     def storage(self) -> StorageStatus:
         return self._status.storage or StorageStatus()
 

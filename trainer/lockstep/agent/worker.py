@@ -9,10 +9,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from lockstep.agent import supervisor
+from lockstep.agent.incidents import Incidents
 from lockstep.agent.job_log import JobLog
 from lockstep.agent.leader.leader import Leader
-from lockstep.agent.supervisor import Process, RankSupervisor
 from lockstep.agent.timing import SILENCE_SECONDS, Clock
 from lockstep.protocol.messages import (
     AnyMessage,
@@ -24,6 +23,8 @@ from lockstep.protocol.messages import (
     Outcome,
     Put,
     RankState,
+    RankStatus,
+    StorageStatus,
     Summary,
     WorkerStatus,
 )
@@ -55,6 +56,25 @@ class Uplink(Protocol):
     def send(self, message: AnyMessage) -> None: ...
 
 
+class Supervisor(Protocol):
+    """What takes part in rounds: one rank of a `train` job, or all of a worker's script."""
+
+    rank: int
+    warm: bool
+    incidents: Incidents
+
+    @property
+    def is_stopped(self) -> bool: ...
+    @property
+    def storage(self) -> StorageStatus: ...
+    @property
+    def work_seconds(self) -> float: ...
+    def obey(self, order: Order) -> None: ...
+    def relay(self, message: Put) -> None: ...
+    def stop(self, *, save: bool) -> None: ...
+    def status(self) -> RankStatus: ...
+
+
 class Worker:
     """A worker's state machine. It owns its ranks' supervisors, and the leader if it leads."""
 
@@ -62,17 +82,13 @@ class Worker:
         self,
         job: Assignment,
         id: WorkerId,
-        processes: Sequence[Process],
+        supervise: Callable[["Worker"], Sequence[Supervisor]],
         clock: Clock,
         changed: Callable[[], None],
     ) -> None:
         """`changed` asks for a call of `heartbeat` soon."""
         self.job, self.id, self._clock, self.changed = job, id, clock, changed
         self.state, self._since = State.WORKING, clock()
-        self.ranks = [
-            RankSupervisor(self, job, (id, index), process, clock)
-            for index, process in enumerate(processes)
-        ]
         self.leader: Leader | None = None
         self.summary = Summary(report=Report(job_uid=job.uid))
         self.ledger = Ledger()
@@ -86,6 +102,7 @@ class Worker:
         self._notices: list[str] = []
         self._outcome: Outcome | None = None
         self._log = JobLog(clock)
+        self.ranks = supervise(self)
 
     def leave(self) -> None:
         if self.state is State.WORKING:
@@ -102,9 +119,7 @@ class Worker:
             self._enter(State.STOPPING)
             for rank in self.ranks:
                 rank.stop(save=self.job.durable and (self._is_last_copy or not self._released))
-        if self.state is State.STOPPING and all(
-            rank.state is supervisor.State.STOPPED for rank in self.ranks
-        ):
+        if self.state is State.STOPPING and all(rank.is_stopped for rank in self.ranks):
             self._enter(State.ANNOUNCING)
         if self.state is State.ANNOUNCING:
             is_announced = self.leader is None or self.leader.is_announced()
@@ -223,7 +238,8 @@ class Worker:
         report, is_silent = self.summary.report, self._clock() - self._heard_at >= SILENCE_SECONDS
         # The last save may end after the leader has gone.
         saved = max(report.saved_step or 0, *(rank.storage.saved_step for rank in self.ranks))
-        report = report.model_copy(update={"saved_step": saved})
+        if saved or not self.job.is_script:
+            report = report.model_copy(update={"saved_step": saved})
         if self.summary.outcome:
             return report
         if self.state is State.DONE:

@@ -55,6 +55,7 @@ class Round(Record):
     """Send the state on and save it, but do not train. This lets a worker leave."""
     host: str
     """Where rank 0 can be reached."""
+    source_host: str = ""
 
 
 class Outcome(Record):
@@ -133,6 +134,8 @@ class Metrics(Record):
     phase_seconds: dict[str, float] = Field(default={})
     divergence: Message | None = None
     """Set while every step is being skipped."""
+    beats: int | None = None
+    """Of a script, while it trains: how often it has reported anything, or taken a batch."""
 
 
 class StorageStatus(Record):
@@ -244,6 +247,8 @@ class RankStatus(Record):
     work_seconds: float = 0
     """What a step takes it, without the wait for its peers."""
     storage: Annotated[StorageStatus | None, Field(alias="saves")] = None
+    finished: Message | None = None
+    """Set once a worker's script has exited with code 0, to any reservation about that."""
 
 
 class WorkerStatus(Record):

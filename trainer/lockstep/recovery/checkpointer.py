@@ -13,7 +13,7 @@ from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import AnyMessage, Notice
 from lockstep.state.registry import Registry
 from lockstep.state.resharding import ReadPart
-from lockstep.storage import checkpoints
+from lockstep.storage import catalog, checkpoints
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
 from lockstep.storage.parts import PartWriter
@@ -96,9 +96,9 @@ class Checkpointer:
             folder = Folder(self._location)
             while True:
                 try:
-                    return checkpoints.read(folder, checkpoints.part_path(checkpoint, rank), only)
+                    return checkpoints.read(folder, catalog.part_path(checkpoint, rank), only)
                 except Exception as error:
-                    if not checkpoints.may_pass(error):
+                    if not catalog.may_pass(error):
                         raise
                     self._notice(f"warning: cannot read {folder.location}, trying again: {error}")
                     self._group.signals.sleep(_RETRY_SECONDS)

@@ -11,7 +11,7 @@ from lockstep.protocol.heartbeat import Activity
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import Client
 from lockstep.state import transfer
-from lockstep.storage.checkpoints import Damaged
+from lockstep.storage.catalog import Damaged
 
 
 class NeedsFreshProcess(Exception):

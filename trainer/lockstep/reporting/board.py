@@ -39,7 +39,7 @@ class Update(Record):
     raised: bool
 
 
-def _progress(metrics: dict[str, float]) -> Progress:
+def progress_of(metrics: dict[str, float]) -> Progress:
     fields: dict[str, Any] = {"metrics": {}}
     for name, value in metrics.items():
         field = _ALIASES.get(name, to_snake(name))
@@ -54,6 +54,26 @@ def _progress(metrics: dict[str, float]) -> Progress:
     return Progress.model_validate(fields)
 
 
+class Pace:
+    """Estimates the time that is left from the recent steps."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, int]] = deque()
+
+    def eta(self, progress: Progress, now: float) -> int | None:
+        recent = self._recent
+        if not recent or recent[-1][1] != progress.step:
+            recent.append((now, progress.step))
+        while len(recent) > 2 and now - recent[0][0] > _PACE_SECONDS:
+            recent.popleft()
+        (began, first), (ended, step) = recent[0], recent[-1]
+        if progress.total_steps is None or step <= first or ended < began:
+            return None
+        return min(
+            round(max(progress.total_steps - step, 0) * (ended - began) / (step - first)), 10**9
+        )
+
+
 class Board(Collector):
     """Merges the ranks' updates. The lowest rank's values win."""
 
@@ -61,7 +81,7 @@ class Board(Collector):
         self._settings = settings
         self._heard: dict[object, tuple[Update, float]] = {}
         self._departed: dict[int, Update] = {}
-        self._recent: deque[tuple[float, int]] = deque()
+        self._pace = Pace()
         self.progress: Progress | None = None
 
     def take(self, source: object, update: Update) -> None:
@@ -70,9 +90,10 @@ class Board(Collector):
         updates = [*self._departed.values(), *(one for one, _ in self._heard.values())]
         for one in sorted(updates, key=lambda one: (-(one.rank or 0), one.reported_at)):
             metrics |= one.metrics
-        progress = _progress(metrics)
+        progress = progress_of(metrics)
         if progress.eta_seconds is None:
-            progress.eta_seconds = self._eta(progress)
+            now = max(one.reported_at for one, _ in self._heard.values())
+            progress.eta_seconds = self._pace.eta(progress, now)
         self.progress = progress
 
     def drop(self, source: object) -> None:
@@ -87,19 +108,6 @@ class Board(Collector):
 
     def _by_rank(self) -> list[tuple[Update, float]]:
         return sorted(self._heard.values(), key=lambda heard: heard[0].rank or 0)
-
-    def _eta(self, progress: Progress) -> int | None:
-        recent, now = self._recent, max(one.reported_at for one, _ in self._heard.values())
-        if not recent or recent[-1][1] != progress.step:
-            recent.append((now, progress.step))
-        while len(recent) > 2 and now - recent[0][0] > _PACE_SECONDS:
-            recent.popleft()
-        (began, first), (ended, step) = recent[0], recent[-1]
-        if progress.total_steps is None or step <= first or ended < began:
-            return None
-        return min(
-            round(max(progress.total_steps - step, 0) * (ended - began) / (step - first)), 10**9
-        )
 
     def report(self) -> Report:
         report = Report(

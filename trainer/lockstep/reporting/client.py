@@ -10,10 +10,12 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from lockstep.reporting.readings import Readings
+
 VARIABLE = "LOCKSTEP_REPORTER"
-MAX_METRICS = 64
 _SEND_SECONDS = 0.2
 _SPAWN_SECONDS = 10
 _MAX_SPAWNS = 3
@@ -36,62 +38,31 @@ def lock_presence(socket_path: str, *, alone: bool = False) -> BinaryIO:
 
 
 class _Reporter:
-    """One process's metrics, and the threads that send them to the watcher."""
+    """One process's metrics, and the thread that sends them to the watcher."""
 
     def __init__(self, socket_path: str) -> None:
         self._path = socket_path
         self._presence = lock_presence(socket_path)
-        self._unread: dict[str, Any] = {}
-        self._numbers: dict[str, float] = {}
-        self._calls: int | None = 0
-        self._reported_at, self._thread_id = time.monotonic(), threading.get_ident()
+        self.readings = Readings()
         self._connection: socket.socket | None = None
         self._spawns: list[tuple[float, subprocess.Popen[bytes]]] = []
-        self._exiting, self._read_all = threading.Event(), threading.Event()
-        # Two threads, since reading a tensor blocks for as long as its GPU hangs.
-        threading.Thread(target=self._keep_reading, name="lockstep-reader", daemon=True).start()
+        self._exiting = threading.Event()
         self._sender = threading.Thread(target=self._keep_sending, name="lockstep", daemon=True)
         self._sender.start()
         atexit.register(self._see_out)
         if util := sys.modules.get("multiprocessing.util"):
             util.Finalize(None, self._see_out, exitpriority=0)  # its children skip atexit
 
-    def note(self, step: Any, metrics: dict[str, Any]) -> None:
-        """Calls count as steps until one is given."""
-        self._calls = self._calls + 1 if step is None and self._calls is not None else None
-        metrics["step"] = self._calls or step
-        for name, value in metrics.items():
-            # Copied, as the loop may change it in place; not read, or it would wait for its GPU.
-            if hasattr(value, "detach"):
-                value = value.detach().clone() if value.numel() == 1 else None
-            elif type(value).__name__ == "ndarray":
-                value = value.item() if value.size == 1 else None
-            if value is not None and (name in self._unread or len(self._unread) < MAX_METRICS):
-                self._unread[name] = value
-        self._reported_at, self._thread_id = time.monotonic(), threading.get_ident()
-
     def _see_out(self) -> None:
         if not self._exiting.is_set():
             self._exiting.set()
             self._sender.join(_EXIT_SECONDS)
 
-    def _keep_reading(self) -> None:
-        while not self._read_all.is_set():
-            last = self._exiting.is_set()
-            for name in list(self._unread):
-                with contextlib.suppress(Exception):
-                    number = float(self._unread.pop(name))
-                    if name[:64] in self._numbers or len(self._numbers) < MAX_METRICS:
-                        self._numbers[name[:64]] = number
-            if last:
-                self._read_all.set()
-            self._exiting.wait(_SEND_SECONDS)
-
     def _keep_sending(self) -> None:
         while True:
             last = self._exiting.is_set()
             if last:
-                self._read_all.wait(1)
+                self.readings.finish()
             try:
                 self._send(last)
             except Exception:
@@ -105,10 +76,10 @@ class _Reporter:
 
     def _send(self, last: bool) -> None:
         connection = self._connection = self._connection or self._connect()
-        reported_at = self._reported_at
+        reported_at = self.readings.reported_at
         message = {
             "rank": os.environ.get("RANK", ""),
-            "figures": self._numbers.copy(),
+            "figures": self.readings.numbers.copy(),
             "reportedAt": reported_at,
             "stack": self._stack() if time.monotonic() - reported_at > 0.5 else "",
             "last": last,
@@ -119,7 +90,7 @@ class _Reporter:
             connection.recv(1)
 
     def _stack(self) -> str:
-        frame = sys._current_frames().get(self._thread_id)
+        frame = sys._current_frames().get(self.readings.thread_id)
         return "".join(traceback.format_stack(frame, _STACK_FRAMES))[-4000:] if frame else ""
 
     def _connect(self) -> socket.socket:
@@ -155,6 +126,13 @@ class _Reporter:
 
 
 _reporter: _Reporter | None = None
+_to_agent: Callable[[Any, dict[str, Any]], None] | None = None
+
+
+def send_to(agent: Callable[[Any, dict[str, Any]], None]) -> None:
+    """A worker that has an agent needs no watcher."""
+    global _to_agent
+    _to_agent = agent
 
 
 def _forget_after_fork() -> None:
@@ -180,10 +158,13 @@ def report(step: Any = None, **metrics: Any) -> None:
     """
     global _reporter
     try:
+        if _to_agent:
+            _to_agent(step, metrics)
+            return
         if _reporter is None:
             if VARIABLE not in os.environ:
                 return
             _reporter = _Reporter(json.loads(os.environ[VARIABLE])["socket"])
-        _reporter.note(step, metrics)
+        _reporter.readings.note(step, metrics)
     except Exception:
         return

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.state.packing import raw_bytes
+
 # A prime, so that rows which swap places land in other columns.
 _COLUMNS = 127
 _ROW_BYTES = 8 * _COLUMNS
@@ -38,8 +40,7 @@ def of_tensors(tensors: Iterable[Tensor]) -> list[int]:
         on_host = torch.cat(parts).cpu().split([len(part) for part in parts])
         for index, digest in zip(on_gpu, on_host, strict=True):
             digests[index] = digest
-    arrays = (digest.numpy() for digest in digests)
-    return [zlib.crc32(array.data) if array.any() else 0 for array in arrays]
+    return [zlib.crc32(data) if data.strip(b"\0") else 0 for data in map(raw_bytes, digests)]
 
 
 def values_of(tensor: Tensor) -> Tensor:

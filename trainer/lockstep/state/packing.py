@@ -1,13 +1,14 @@
 """Splits nested state into its tensors and a skeleton that loads with `weights_only=True`."""
 
 import copy
+import ctypes
 import io
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ Visit = Callable[[str, Tensor], Tensor]
 def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
     if isinstance(tree, Tensor):
         return visit(name, tree.detach())
-    if isinstance(tree, np.generic):
+    if (numpy := sys.modules.get("numpy")) and isinstance(tree, numpy.generic):
         return tree.item()  # such as a learning rate from np.cos, which would not load
     prefix = f"{name}/" if name else ""
     if isinstance(tree, Mapping):
@@ -51,6 +52,12 @@ def nbytes(tree: Any) -> int:
 def cpu_copy(name: str, tensor: Tensor) -> Tensor:
     layout = torch.contiguous_format if is_dense(tensor) else torch.preserve_format
     return tensor.to("cpu", copy=True, memory_format=layout)
+
+
+def raw_bytes(tensor: Tensor) -> bytes:
+    """Without numpy, which a script's image may lack."""
+    on_host = tensor.cpu().contiguous()
+    return ctypes.string_at(on_host.data_ptr(), on_host.nbytes)
 
 
 def to_bytes(tree: Any) -> bytes:

@@ -96,6 +96,13 @@ class Registry:
             yield
             self._stream.gate, self.is_consistent = gate, True
 
+    @contextlib.contextmanager
+    def backing_up(self) -> Iterator[None]:
+        """Around copies that stand in for the committed state while the original changes."""
+        with self._lock:
+            yield
+            self._stream.committed()
+
     def cancel_queued(self) -> None:
         with self._lock:
             self._stream.committed()

@@ -1,13 +1,16 @@
 """The few file operations that a run needs, the same for a path and an s3:// URL."""
 
 import contextlib
+import io
 import os
+import shutil
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 
+_PIECE_BYTES = 16 * 1024 * 1024
 # A store that does not answer must soon become an error that the status can show.
 _S3_OPTIONS: dict[str, Any] = {
     "use_listings_cache": False,
@@ -39,13 +42,28 @@ class Folder:
         """Durable when it returns, and never seen in part."""
         if self.is_remote:
             self._fs.pipe_file(self.url(name), data)
-            return
+        else:
+            self._write_locally(name, io.BytesIO(data))
+
+    def upload(self, name: str, source: BinaryIO) -> None:
+        """As `write`, for what is too large to hold twice."""
+        if self.is_remote:
+            with self._fs.open(self.url(name), "wb") as stream:
+                shutil.copyfileobj(source, stream, _PIECE_BYTES)
+        else:
+            self._write_locally(name, source)
+
+    def download(self, name: str, target: Path) -> None:
+        with self._fs.open(self.url(name), "rb") as source, target.open("wb") as stream:
+            shutil.copyfileobj(source, stream, _PIECE_BYTES)
+
+    def _write_locally(self, name: str, source: BinaryIO) -> None:
         path = Path(self.url(name))
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
         try:
             with draft.open("wb") as stream:
-                stream.write(data)
+                shutil.copyfileobj(source, stream, _PIECE_BYTES)
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(path)

@@ -11,7 +11,7 @@ from typing import Any
 from lockstep.collectives.signals import RoundSignals
 from lockstep.state import packing
 from lockstep.state.staging import Staging
-from lockstep.storage import checkpoints, fences
+from lockstep.storage import catalog, checkpoints, fences
 from lockstep.storage.background import BackgroundQueue
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
@@ -51,7 +51,7 @@ class PartWriter:
         step, part = snapshots[0]
         self._queue.allow(nbytes=packing.nbytes(part))
         term = fences.term_of(self._folder, self._author)
-        path = checkpoints.part_path(checkpoints.Checkpoint(step, term).path, self._signals.rank)
+        path = catalog.part_path(catalog.Checkpoint(step, term).path, self._signals.rank)
         checkpoints.write(self._folder, path, step, part)
         snapshots.clear()
         self._staging.give_back(part)
@@ -73,7 +73,7 @@ class PartWriter:
             raise error
         deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.002
         for rank in range(self._signals.round.size):
-            while not checkpoints.has_part(self._folder, checkpoint, rank):
+            while not catalog.has_part(self._folder, checkpoint, rank):
                 if self._signals.aborted:
                     deadline = min(deadline, time.monotonic() + _PATIENCE_AFTER_ROUND_SECONDS)
                 if time.monotonic() > deadline:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lockstep.errors import BadInput
-from lockstep.storage import checkpoints, record
+from lockstep.storage import catalog, checkpoints, record
 from lockstep.storage.fences import read_fences
 from lockstep.storage.folder import Folder
 
@@ -17,11 +17,11 @@ def newest_state(
 ) -> dict[str, Any] | None:
     """`damaged` has what other ranks found wrong with their parts, by checkpoint."""
     fences = read_fences(folder)
-    candidates, before = checkpoints.usable(folder, fences), record.read(folder)
+    candidates, before = catalog.usable(folder, fences), record.read(folder)
     if not candidates:
         is_ours = before is not None and before.get("uid") == wanted["uid"]
         # This job's own writer may have died just before its first manifest.
-        if len(written := checkpoints.fully_written(folder, fences)) > is_ours:
+        if len(written := catalog.fully_written(folder, fences)) > is_ours:
             raise BadInput(
                 f"no checkpoint in {folder.location} has its manifest.json, not even"
                 f" {written[0].path}: restore the manifests, or use a new folder"
@@ -36,9 +36,9 @@ def newest_state(
     for checkpoint in candidates:
         try:
             if checkpoint.path in damaged:
-                raise checkpoints.Damaged(damaged[checkpoint.path])
+                raise catalog.Damaged(damaged[checkpoint.path])
             state = checkpoints.read(folder, checkpoint.path) | {"path": checkpoint.path}
-        except checkpoints.Damaged as damage:
+        except catalog.Damaged as damage:
             notice(f"warning: skipping the damaged checkpoint {checkpoint.path}: {damage}")
             continue
         notice(f"resuming from the checkpoint of step {checkpoint.step}")
@@ -46,6 +46,6 @@ def newest_state(
             notice(f"changed since then: {', '.join(changes)}")
         return state
     raise BadInput(
-        f"every checkpoint in {folder.url(checkpoints.DIRECTORY)} is damaged:"
+        f"every checkpoint in {folder.url(catalog.DIRECTORY)} is damaged:"
         " restore one, or use a new folder"
     )

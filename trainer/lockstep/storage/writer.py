@@ -14,7 +14,7 @@ from lockstep.errors import BadInput
 from lockstep.protocol.messages import AnyMessage, Notice, StorageStatus
 from lockstep.state import packing
 from lockstep.state.staging import Staging
-from lockstep.storage import checkpoints, fences, record, resume
+from lockstep.storage import catalog, checkpoints, fences, record, resume
 from lockstep.storage.background import STALL_SECONDS, BackgroundQueue
 from lockstep.storage.fences import Author, Fence
 from lockstep.storage.files import BEST, MODEL, RESULT, Files
@@ -276,7 +276,7 @@ class Writer:
         has_saved, missing = self._status.saved_step, self._files.restore_damaged()
         if self._journal.restore_history():
             missing.append(HISTORY)
-        if has_saved and not self._folder.names(checkpoints.DIRECTORY):
+        if has_saved and not self._folder.names(catalog.DIRECTORY):
             self._status.saved_step, self._must_save = 0, True
             missing.append("a checkpoint")
         if missing:
@@ -289,18 +289,18 @@ class Writer:
         if (snapshot := self._snapshot) is None or self._first_step is None:
             return
         step, (ours, found) = snapshot.step, self._fences(self._first_step)
-        checkpoint = checkpoints.Checkpoint(step, ours.term)
+        checkpoint = catalog.Checkpoint(step, ours.term)
         # Twice the size, for removing an old checkpoint.
         self._save_queue.allow(nbytes=2 * packing.nbytes(snapshot.state))
-        if all(one.step != step for one in checkpoints.usable(self._folder, found)):
+        if all(one.step != step for one in catalog.usable(self._folder, found)):
             if snapshot.await_parts:
                 if found[-1] == ours:
-                    checkpoints.remove_unfinished(self._folder, checkpoint)
+                    catalog.remove_unfinished(self._folder, checkpoint)
                 snapshot.await_parts(checkpoint.path, self._save_queue)
             checkpoints.write(self._folder, checkpoint.path, step, snapshot.state)
         ours, found = self._fences(self._first_step)
         if found[-1] == ours:
-            checkpoints.prune(self._folder, found, self._policy.keep, checkpoint)
+            catalog.prune(self._folder, found, self._policy.keep, checkpoint)
         with self._lock:
             self._status.saved_step, self._status.saved_at = step, time.time()
             if self._snapshot is snapshot:

@@ -32,6 +32,10 @@ _ALONE = (
     "in a collective that the other ranks did not join: call collectives, and torchmetrics'"
     " compute(), on every rank"
 )
+_STARTED_OVER = (
+    "warning: the script had reached step {}, and began again from its first step after a restart:"
+    " call lockstep.resume, and set spec.storage for when every rank is lost"
+)
 
 
 class State(enum.Enum):
@@ -47,6 +51,8 @@ class Coordinator:
 
     def __init__(self, last: Summary, job: Assignment, clock: Clock) -> None:
         self.state, self.summary, self._clock = State.LISTENING, last, clock
+        self._is_script, self._processes = job.is_script, job.processes
+        self._first_step: int | None = None
         self._rounds = Rounds(clock, durable=job.durable)
         self._recoveries = Recoveries(last.report.last_recovery, clock)
         self._ledger = last.report.ledger.model_copy()
@@ -78,6 +84,8 @@ class Coordinator:
         for incident in incidents:
             self._count(incident, view)
         if not self._outcome:
+            self._note_exits(view)
+        if not self._outcome:
             self._advance(view)
         if self._outcome:
             self.state = State.FINISHED
@@ -94,12 +102,28 @@ class Coordinator:
         if newest and (known is None or _age(newest) >= _age(known)):
             self._metrics = newest
             if (known is None or newest.round > known.round) and newest.round == self._ledger.round:
+                self._note_first_step(newest.first_step)
                 recoveries.round_restored(newest, self._ledger)
             if self._is_training() and newest.progress.step > newest.first_step:
                 recoveries.stepped(newest, self._ledger)
         if self._is_training() or not self._rounds.is_running:
             steps = (rank.step for rank in view.ranks.values() if rank.round == self._ledger.round)
             recoveries.step = max(recoveries.step or 0, *steps, 0)
+
+    def _note_first_step(self, step: int) -> None:
+        reached, first = self._recoveries.step or 0, self._first_step
+        if self._is_script and reached > step and step <= (first or 0):
+            self._notices[_STARTED_OVER.format(reached)] = None
+        self._first_step = step if first is None else min(first, step)
+
+    def _note_exits(self, view: View) -> None:
+        """A script's job is over once it has exited with code 0 on every worker of one round."""
+        members = self._rounds.order.members
+        remarks = [view.ranks[id].finished if id in view.ranks else None for id in members]
+        if members and None not in remarks:
+            line = self._metrics.progress.line() if self._metrics else None
+            notes = dict.fromkeys(filter(None, ["every rank exited with code 0", line, *remarks]))
+            self._outcome = Outcome(phase="Succeeded", reason="Completed", message="; ".join(notes))
 
     def _is_training(self) -> bool:
         return self._metrics is not None and self._metrics.round == self._rounds.order.running
@@ -145,7 +169,7 @@ class Coordinator:
             self._outcome = Outcome(phase="Failed", reason=verdict[0], message=verdict[1])
 
     def _blame(self, view: View, order: Order, id: RankId, reason: str, message: str) -> None:
-        rank = order.ranks.index(id)
+        rank = order.ranks.index(id) * (self._processes if self._is_script else 1)
         failure = Failure(worker=id.worker[0], rank=rank, reason=reason, message=message)
         self._count(Incident(key=(order.running, 1), step=0, failure=failure), view)
 
@@ -160,7 +184,7 @@ class Coordinator:
             return False
         message = (
             f"every rank has waited {min(waits):.0f} s for the others: check the network,"
-            " and that the recipe makes the same collective calls on every rank"
+            " and that the code makes the same collective calls on every rank"
         )
         self._blame(view, order, ids[waits.index(max(waits))], "Hang", message)
         return True
@@ -191,7 +215,10 @@ class Coordinator:
         storage = view.ranks[view.last_writer(view.ranks)].storage if view.ranks else None
         slow = summary.straggler(view, members) if self._is_training() else None
         phase, reason, message = self._describe(view, storage, slow)
-        saved = (rank.storage.saved_step for rank in view.ranks.values() if rank.storage)
+        saved = [rank.storage.saved_step for rank in view.ranks.values() if rank.storage]
+        known = self.summary.report.saved_step
+        # What a script saves by itself is not known.
+        saved_step = max([known or 0, *saved]) if saved or not self._is_script else known
         report = self.summary.report.model_copy(
             update={
                 "phase": phase,
@@ -201,7 +228,7 @@ class Coordinator:
                 "ledger": self._ledger.model_copy(),
                 "last_failure": self._last_failure,
                 "last_recovery": self._recoveries.last,
-                "saved_step": max([self.summary.report.saved_step or 0, *saved]),
+                "saved_step": saved_step,
                 "unreachable": view.unreachable,
                 "notices": list(self._notices)[-MAX_NOTICES:],
             }
@@ -211,7 +238,7 @@ class Coordinator:
             limits=view.roster.limits,
             metrics=self._metrics,
             storage=storage if storage and storage.saved_at else self.summary.storage,
-            ranks=len(members),
+            ranks=len(members) * (self._processes if self._is_script else 1),
             straggler=slow,
             outcome=self._outcome,
         )
@@ -229,6 +256,8 @@ class Coordinator:
         if metrics and (is_training or is_resizing) and not self._recoveries.is_under_way:
             straggler = None if slow is None else (slow, rounds.order.members[slow])
             return summary.while_training(trouble, metrics.divergence, straggler)
+        if self._is_script and metrics is None and rounds.is_running:
+            return summary.while_training(trouble, None, None)  # it may never report
         cause = "the first step" if is_training else rounds.waiting_for
         return summary.while_waiting(trouble, cause, has_trained=metrics is not None)
 

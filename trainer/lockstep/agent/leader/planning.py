@@ -74,7 +74,7 @@ def obstacle(view: View, best: StateVersion | None, *, is_patient: bool) -> str:
     has_state = best is not None and bool(view.at_step(for_training(view).members, best.step))
     would_shrink = is_patient and building - view.cold and len(view.ready) < view.wanted_workers
     if building and (would_shrink or missing > 0 or not has_state):
-        return f"{names(building)} to build the recipe"
+        return f"{names(building)} to start training processes"
     # Before falling back to a checkpoint, hear from everyone who might hold more.
     if view.absent and (missing > 0 or not has_state):
         return f"{names(set(view.absent))} to answer or be replaced"
@@ -103,6 +103,7 @@ def order_for(view: View, lineup: Lineup, number: int, follows: int | None) -> O
         resume=not sources,
         transfer_only=transfer_only,
         host=view.host_of(ranks[0].worker),
+        source_host=view.host_of(ranks[source].worker),
     )
     return order
 

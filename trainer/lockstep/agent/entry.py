@@ -1,0 +1,60 @@
+"""The command line that every agent has, and its life from there to its exit code."""
+
+import argparse
+import asyncio
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from lockstep import web
+from lockstep.agent.agent import Agent, Ranks, Settings
+from lockstep.agent.hash_seed import fix_hash_seed
+from lockstep_api import AGENT_PORT, METRICS_PORT
+from lockstep_api.job import Assignment
+from lockstep_api.report import Report
+
+
+def _listener(inherited: int | None, port: int) -> socket.socket:
+    if inherited is not None:
+        os.set_inheritable(inherited, False)
+        return socket.socket(fileno=inherited)
+    return web.listen("", port)
+
+
+def new_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lockstep.agent")
+    parser.add_argument("--job", type=Path, required=True)
+    parser.add_argument("--roster", type=Path, required=True)
+    parser.add_argument("--report", type=Path, required=True)
+    parser.add_argument("--agent-socket", type=int)
+    parser.add_argument("--http-socket", type=int)
+    parser.add_argument("--lifeline", type=int, help="a pipe whose closing stops the agent")
+    parser.add_argument("--quiet", action="store_true")
+    return parser
+
+
+def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
+    level = logging.CRITICAL if options.quiet else logging.INFO
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
+    logging.getLogger("lockstep").setLevel(level)
+    # For the ranks. Huge pages spare a new one most of the page faults of filling its memory.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    fix_hash_seed()
+    settings = Settings(
+        assignment=Assignment.model_validate_json(options.job.read_bytes()),
+        worker=(int(os.environ["NODE_RANK"]), int(os.environ["LOCKSTEP_ATTEMPT"])),
+        roster_file=options.roster,
+        agent_socket=_listener(options.agent_socket, AGENT_PORT),
+        http_socket=_listener(options.http_socket, METRICS_PORT),
+        lifeline=options.lifeline,
+    )
+
+    async def serve() -> Report:
+        return await Agent(settings, ranks(settings)).run()
+
+    report = asyncio.run(serve())
+    options.report.write_text(report.termination_message())
+    return {"Succeeded": 0, "Left": 143}.get(report.phase, 1)

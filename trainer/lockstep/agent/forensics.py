@@ -1,0 +1,33 @@
+"""What can be learned of a process from outside: its stack, and whether it is stopped."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+
+def main_thread_stack(dump: str, below: str) -> str:
+    """From faulthandler, which lists the main thread last, and its innermost call first.
+
+    It starts after the last frame whose line ends with `below`.
+    """
+    lines = dump.rpartition("(most recent call first):")[2].splitlines()
+    frames = [line for line in reversed(lines) if line.startswith("  File")]
+    ours = [i for i, line in enumerate(frames) if line.endswith(below)]
+    frames = frames[ours[-1] + 1 :] if ours else frames
+    return "\n".join(["Stack (most recent call last):", *frames]) if frames else ""
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def count_oom_kills() -> int:
+    for name in ("memory.events", "memory/memory.oom_control"):
+        with contextlib.suppress(OSError, KeyError):
+            lines = Path("/sys/fs/cgroup", name).read_text().splitlines()
+            return int(dict(line.split() for line in lines)["oom_kill"])
+    return 0

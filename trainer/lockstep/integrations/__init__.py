@@ -1,0 +1,1 @@
+"""One line that makes a Hugging Face or a Lightning Trainer lose no step."""

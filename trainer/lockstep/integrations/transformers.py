@@ -1,0 +1,232 @@
+"""For the Hugging Face Trainer: `trainer.train(resume_from_checkpoint=resume(trainer))`."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import get_worker_info
+from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from lockstep.errors import BadInput
+from lockstep.reporting.client import report
+from lockstep.script import items, link, seeds
+from lockstep.script.state import ScriptState, fetch
+
+__all__ = ["resume"]
+
+_NAMES = {"eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
+_DUE = "should_evaluate", "should_save", "should_training_stop"
+
+
+def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None:
+    """Commits each of the Trainer's steps, and returns the checkpoint from which it is to go on."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        raise BadInput(
+            "lockstep's resume needs the whole model on every rank, which DeepSpeed and FSDP shard:"
+            " remove the call, and use the Trainer's own checkpoints"
+        )
+    committer = _Committer(trainer, fetch(checkpoint_every_seconds))
+    trainer.add_callback(committer)
+    return committer.checkpoint()
+
+
+def _add_reporting(trainer: Any) -> None:
+    trainer.add_callback(_Reporter(trainer))
+
+
+class _Reporter(TrainerCallback):
+    """Reports every step. The Trainer itself logs only every 500 by default."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._loss: Any = 0
+        self._learning_rate: Any = None
+        training_step = trainer.training_step
+
+        def training_step_with_loss(*arguments: Any, **options: Any) -> Any:
+            loss = training_step(*arguments, **options)
+            self._loss = self._loss + loss.detach()
+            return loss
+
+        trainer.training_step = training_step_with_loss
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # With `resume`, the true step is known only once that has restored it.
+        if agent := link.connect():
+            agent.note({"total_steps": state.max_steps})
+            if not agent.has_resumed:
+                agent.begin_at(state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._loss, self._learning_rate = 0, objects["optimizer"].param_groups[0]["lr"]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        rate = self._learning_rate
+        report(step=state.global_step, epoch=state.epoch, loss=self._loss, learning_rate=rate)
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if agent := link.current():
+            agent.beat_if_training()
+
+    def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        logs = {_NAMES.get(name, name): value for name, value in objects["logs"].items()}
+        own = {k: v for k, v in logs.items() if k not in ("step", "loss", "learning_rate", "epoch")}
+        if agent := link.current():
+            agent.note(own)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if agent := link.current():
+            agent.end_training()
+
+
+class _TrainerState:
+    """The Trainer's counters and callbacks, and what it was about to do after the step."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._history = trainer, (0, "[]")
+
+    def _callbacks(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+
+    def state_dict(self) -> dict[str, Any]:
+        current, control = self._trainer.state, self._trainer.control
+        if len(current.log_history) != self._history[0]:
+            self._history = len(current.log_history), json.dumps(current.log_history, default=float)
+        fields = {field.name: getattr(current, field.name) for field in dataclasses.fields(current)}
+        return {
+            "state": fields | {"log_history": self._history[1]},
+            "callbacks": [callback.state()["attributes"] for callback in self._callbacks()],
+            "due": {name: getattr(control, name) for name in _DUE},
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._trainer.state.global_step = saved["state"]["global_step"]
+        for callback, attributes in zip(self._callbacks(), saved["callbacks"], strict=False):
+            vars(callback).update(attributes)
+
+
+class _Collator:
+    """Seeds each batch by its number, since Accelerate collates one ahead. Masking is random."""
+
+    def __init__(self, collate: Any, randomness: seeds.Seeds) -> None:
+        self._collate, self._seeds = collate, randomness
+        self.epoch = self.first = self.count = 0
+
+    def __call__(self, samples: Any) -> Any:
+        worker = get_worker_info()
+        number = self.count * worker.num_workers + worker.id if worker else self.count
+        self.count += 1
+        self._seeds.apply(seeds.FETCH, self.epoch, self.first + number)
+        return self._collate(samples)
+
+
+class _Committer(TrainerCallback):
+    """The Trainer skips the data by its own counters. Everything else comes from the registry."""
+
+    _state: ScriptState
+
+    def __init__(self, trainer: Any, saved: items.Tree | None) -> None:
+        self._trainer, self._saved = trainer, saved
+        self._collator: _Collator | None = None
+        self._skipped_batches = 0
+
+    def checkpoint(self) -> str | None:
+        if self._saved is None:
+            return None
+        if "trainer" not in self._saved:
+            raise BadInput("the saved state is not a Hugging Face Trainer's: use a new folder")
+        counters = self._saved["trainer"]["state"]
+        counters = counters | {"log_history": json.loads(counters["log_history"])}
+        if self._has_ended(self._saved["trainer"]):
+            # The Trainer would take one more step. `_TrainerState` puts the true one back.
+            counters["global_step"] = 2**53
+        self._folder = tempfile.TemporaryDirectory(prefix="lockstep-")
+        Path(self._folder.name, "trainer_state.json").write_text(json.dumps(counters))
+        self._trainer._load_from_checkpoint = lambda *_, **__: None
+        if handler := self._trainer.accelerator.ddp_handler:
+            # DDP need not broadcast weights that are about to be replaced.
+            options = handler.to_kwargs() | {"init_sync": False}
+            handler.to_kwargs = lambda: options
+        return self._folder.name
+
+    def _has_ended(self, saved: Mapping[str, Any]) -> bool:
+        counters, limit = saved["state"], self._trainer.args.max_steps
+        stopped_early = counters["global_step"] < counters["max_steps"]
+        return 0 < limit <= counters["global_step"] or (
+            bool(stopped_early and saved["due"]["should_training_stop"])
+        )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> Any:
+        trainer, saved, self._saved = self._trainer, self._saved, None
+        if saved and state.global_step == 0:
+            raise BadInput(
+                "pass on what resume returns: trainer.train(resume_from_checkpoint=resume(trainer))"
+            )
+        self._begin(saved, objects["train_dataloader"])
+        if saved:
+            self._folder.cleanup()
+            trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
+            self._finish_step(saved["trainer"])
+        return trainer.control
+
+    def _begin(self, saved: items.Tree | None, loader: Any) -> None:
+        trainer = self._trainer
+        # Last, so that it commits what the other callbacks have changed.
+        trainer.callback_handler.callbacks = sorted(
+            trainer.callback_handler.callbacks, key=lambda callback: callback is self
+        )
+        tracked = {
+            "model": items.Model(trainer.model_wrapped),
+            "optimizer": items.item_for(trainer.optimizer),
+            "scheduler": items.Item(trainer.lr_scheduler),
+            "trainer": items.Item(_TrainerState(trainer)),
+        }
+        if scaler := trainer.accelerator.scaler:
+            tracked["scaler"] = items.Item(scaler)
+        self._state = ScriptState(tracked, saved, step=trainer.state.global_step)
+        if (base := getattr(loader, "base_dataloader", None)) is not None:
+            self._collator = base.collate_fn = _Collator(base.collate_fn, self._state.seeds)
+        with contextlib.suppress(TypeError):  # a stream has no length
+            passes = trainer.args.gradient_accumulation_steps
+            steps = math.ceil(len(loader) / passes)
+            self._skipped_batches = trainer.state.global_step % steps * passes
+
+    def _finish_step(self, saved: Mapping[str, Any]) -> None:
+        """Does the evaluation and the save that were due after the last commit."""
+        trainer, due = self._trainer, dict(saved["due"])
+        vars(trainer.control).update(due | {"should_training_stop": self._has_ended(saved)})
+        epoch = trainer.state.epoch
+
+        def evaluate_and_save() -> None:
+            loss, model = trainer._tr_loss, trainer.model_wrapped
+            trainer._maybe_log_save_evaluate(loss, None, model, None, int(epoch), None, time.time())
+
+        evaluate_and_save()
+        if epoch == int(epoch) or due["should_training_stop"]:
+            handler = trainer.callback_handler
+            trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            evaluate_and_save()
+        if trainer.control.should_training_stop:
+            trainer._run_epoch = lambda *_, **__: None
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._state.seeds.apply(seeds.EPOCH, epoch := int(state.epoch or 0))
+        if self._collator:
+            vars(self._collator).update(epoch=epoch, first=self._skipped_batches, count=0)
+        self._skipped_batches = 0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._state.seeds.apply(seeds.BATCH, state.global_step)
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._state.before_step(self._state.optimizers[0])
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._state.commit()

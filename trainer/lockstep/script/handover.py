@@ -1,0 +1,57 @@
+"""Writes the committed state to shared memory when the agent asks, on a thread of its own."""
+
+import threading
+import traceback
+from typing import Any
+
+import torch
+
+from lockstep.script import link
+from lockstep.script.updates import Updates
+from lockstep.state.registry import Registry
+
+CHANGED_OUTSIDE = (
+    "the weights change after run.commit() and before the next optimizer.step(), so a recovery is"
+    " not exact: make that change before the commit"
+)
+
+
+class Handover:
+    """Serves two commands: `freeze`, after which nothing more is committed, and `write`."""
+
+    def __init__(self, agent: link.Link, registry: Registry, updates: Updates) -> None:
+        self._agent, self._registry, self._updates = agent, registry, updates
+        self._is_exiting = False
+        agent.before_exit = self._before_exit
+        threading.Thread(target=self._serve, name="lockstep-handover", daemon=True).start()
+
+    def _before_exit(self) -> None:
+        self._is_exiting = True
+        self._updates.give_up()
+
+    def _serve(self) -> None:
+        while command := self._agent.commands.get():
+            try:
+                version = self._obey(command.get("path"), freeze=command["kind"] == "freeze")
+            except Exception:
+                version = None
+                link.warn(f"cannot copy the training state: {traceback.format_exc(0).strip()}")
+            self._agent.send_status()
+            self._agent.send("answer", version=version)
+
+    def _obey(self, path: str | None, *, freeze: bool) -> tuple[int, bool] | None:
+        versions: list[tuple[int, bool]] = []
+        if freeze:  # the script saves nothing more, and a checkpoint has a checksum of its own
+            torch.serialization.set_crc32_options(False)
+
+        def read(state: dict[str, Any]) -> None:
+            if self._updates.changed_since_commit():
+                if self._is_exiting:
+                    return  # as when it has loaded its best weights
+                link.warn(CHANGED_OUTSIDE)
+            if path:
+                torch.save(state, path)
+            versions.append((state["position"]["step"], state["position"]["left_epoch"]))
+
+        is_read = self._registry.read_committed(read, freeze=freeze)
+        return versions[-1] if is_read and versions else None

@@ -1,0 +1,136 @@
+"""What every Python process of an InPlace job gets, with no line of the script changed."""
+
+import faulthandler
+import functools
+import importlib
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from types import TracebackType
+from typing import Any
+
+from lockstep.errors import BadInput
+from lockstep.reporting import client
+from lockstep.script import link, workdir
+from lockstep.script.imports import watcher
+
+_PEER_ERROR = re.compile(r"gloo/transport|NCCL.*(remote process|aborted)|ncclRemoteError")
+_STORE_SECONDS = 1
+# The modules that define a Trainer, and the integration that reports for each.
+_FRAMEWORKS = {
+    "transformers.trainer": "transformers",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+}
+
+_error: BaseException | None = None
+
+
+@functools.cache
+def install() -> None:
+    if (settings := link.settings()) is None:
+        return
+    sys.meta_path.insert(0, watcher)
+    client.send_to(_report)
+    sys.excepthook = _on_error
+    # Before `atexit` and the wait for other threads, which may both take long.
+    threading._register_atexit(_on_exit)  # type: ignore[attr-defined]
+    watcher.after("torch", lambda _: link.connect())
+    watcher.after("torch.distributed.distributed_c10d", _watch_groups)
+    watcher.after("torch.distributed.rendezvous", _hasten_rendezvous)
+    for module, integration in _FRAMEWORKS.items():
+        watcher.after(module, functools.partial(_add_reporting, integration))
+    if settings["written"]:
+        workdir.watch()
+
+
+def begin_rank() -> None:
+    faulthandler.enable(2)
+    link.connect()
+
+
+def _report(step: Any, metrics: dict[str, Any]) -> None:
+    if agent := link.connect():
+        agent.report(step, metrics)
+
+
+def _add_reporting(integration: str, module: Any) -> None:
+    """On the Trainer's first use, since the framework is still being imported now."""
+    init = module.Trainer.__init__
+
+    @functools.wraps(init)
+    def init_with_reporting(trainer: Any, *arguments: Any, **options: Any) -> None:
+        init(trainer, *arguments, **options)
+        importlib.import_module(f"lockstep.integrations.{integration}")._add_reporting(trainer)
+
+    module.Trainer.__init__ = init_with_reporting
+
+
+def _watch_groups(c10d: Any) -> None:
+    update = c10d._update_default_pg
+
+    def update_and_note(group: Any) -> None:
+        update(group)
+        if group is not None:
+            link.Link.group_size = max(link.Link.group_size, group.size())
+            link.connect()  # in a process that the script has forked
+
+    c10d._update_default_pg = update_and_note
+
+
+def _hasten_rendezvous(rendezvous: Any) -> None:
+    """A rank that calls before rank 0 listens would sleep for half a second or more."""
+    create = rendezvous._create_c10d_store
+
+    def create_when_listening(host: str, port: int, rank: int, *rest: Any, **options: Any) -> Any:
+        until = time.monotonic() + _STORE_SECONDS
+        while rank and time.monotonic() < until:
+            try:
+                socket.create_connection((host, port), _STORE_SECONDS).close()
+                break
+            except OSError:
+                time.sleep(0.005)
+        return create(host, port, rank, *rest, **options)
+
+    rendezvous._create_c10d_store = create_when_listening
+
+
+def _is_from_peer(error: BaseException | None) -> bool:
+    """Only torch's own errors count: a tracker's connection can be reset by its peer too."""
+    for _ in range(10):
+        if error is None:
+            break
+        is_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
+        if is_store or (isinstance(error, RuntimeError) and _PEER_ERROR.search(str(error))):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    global _error
+    frames = [frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)]
+    for _ in range(frames.index("_run_script") + 1 if "_run_script" in frames else 0):
+        trace = trace.tb_next if trace else None
+    _error = error.with_traceback(trace)
+    if link.current() and _is_from_peer(error):
+        print("lockstep: a collective failed, as another rank is gone", file=sys.stderr)
+    elif isinstance(error, BadInput):
+        print(f"lockstep: {error}", file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, trace)
+
+
+def _on_exit() -> None:
+    if (agent := link.current()) is None:
+        return
+    if _error is None:
+        agent.say_goodbye()
+    elif isinstance(_error, BadInput):
+        agent.say_goodbye(cause="badInput", message=str(_error))
+    else:
+        text = "".join(traceback.format_exception(_error))[-8000:]
+        agent.say_goodbye(cause="peer" if _is_from_peer(_error) else "exception", message=text)

@@ -1,0 +1,157 @@
+"""A script's objects as items of a registry. Each `state_dict` is that of the last commit.
+
+Weights and an optimizer's moments are too large to copy at every step. They are read when they are
+needed, under the registry's lock. Everything else is copied at each commit.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from lockstep.errors import BadInput
+from lockstep.recipe import Stateful
+from lockstep.state import packing
+
+Tree = dict[str, Any]
+Copies = dict[int, Tensor]
+"""By the `id` of the tensor that each stands in for."""
+
+
+def copied(tree: Any) -> Any:
+    return packing.map_tensors(tree, lambda _, tensor: tensor.clone())
+
+
+class Item:
+    """An object that is small enough to copy at each commit, such as a scheduler."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self._remembered: Any = None
+
+    def remember(self) -> None:
+        self._remembered = copied(self.target.state_dict())
+
+    def state_dict(self) -> Any:
+        return self._remembered
+
+    def load_state_dict(self, saved: Any) -> None:
+        # A tensor that the target kept would keep the whole mapped file in memory.
+        self.target.load_state_dict(copied(saved))
+
+
+class Model(Item):
+    """Its buffers change in a forward pass, so each commit copies them."""
+
+    def __init__(self, target: nn.Module) -> None:
+        self.given = target
+        while isinstance(target, DistributedDataParallel) or hasattr(target, "_orig_mod"):
+            target = next(target.children())
+        super().__init__(target)
+        self.parameters = list(target.parameters())
+        kinds = {type(one).__name__ for one in (*self.parameters, *target.modules())}
+        if kinds & {"DTensor", "FullyShardedDataParallel", "DeepSpeedEngine"}:
+            raise BadInput(
+                "lockstep.resume needs the whole model on every rank, and this one is sharded:"
+                " remove the call, and save and load checkpoints in the script"
+            )
+        modules = [
+            (f"{n}." if n else "", m) for n, m in target.named_modules(remove_duplicate=False)
+        ]
+        self._with_buffers = [(prefix, one) for prefix, one in modules if one._buffers]
+        self._with_extra_state = [
+            (f"{prefix}_extra_state", one)
+            for prefix, one in modules
+            if type(one).get_extra_state is not nn.Module.get_extra_state
+        ]
+        self.has_extra_state = bool(self._with_extra_state)
+        self.backups: Copies = {}
+        self.from_rank_zero: Mapping[int, Tensor] = {}
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: buffer
+            for prefix, module in self._with_buffers
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        }
+
+    def remember(self) -> None:
+        shared = self.from_rank_zero
+        self._remembered = {
+            name: shared[id(buffer)] if id(buffer) in shared else buffer.detach().clone()
+            for name, buffer in self.buffers().items()
+        } | {name: copied(one.get_extra_state()) for name, one in self._with_extra_state}
+
+    def state_dict(self) -> Tree:
+        state: Tree = self.target.state_dict(keep_vars=True)
+        remembered = copied(self._remembered)  # torch.save refuses views of several types
+        for name, live in state.items():
+            state[name] = remembered.get(name, self.backups.get(id(live), live))
+        detached: Tree = packing.map_tensors(state, lambda _, tensor: tensor)
+        return detached
+
+    def load_state_dict(self, saved: Any) -> None:
+        self.target.load_state_dict(copied(saved) if self.has_extra_state else saved)
+
+
+class Optimizer(Item):
+    """A scheduler changes its learning rates at any time, so each commit copies those."""
+
+    def __init__(self, target: Any) -> None:
+        if type(target).__name__ == "ZeroRedundancyOptimizer":
+            raise BadInput(
+                "lockstep.resume needs the optimizer's whole state on every rank:"
+                " use a plain optimizer in place of ZeroRedundancyOptimizer"
+            )
+        super().__init__(target)
+        self.backup: Tree | None = None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    def remember(self) -> None:
+        self.backup = None
+        self._remembered = [
+            {key: copied(value) for key, value in group.items() if key != "params"}
+            for group in self.target.param_groups
+        ]
+
+    def state_dict(self) -> Tree:
+        state = self.backup or self.target.state_dict()
+        groups = zip(state["param_groups"], self._remembered, strict=False)
+        return state | {"param_groups": [group | remembered for group, remembered in groups]}
+
+
+def item_for(target: Any) -> Item:
+    if isinstance(target, nn.Module):
+        return Model(target)
+    if isinstance(target, torch.optim.Optimizer):
+        # Accelerate's wrapper steps the real one, and only that has hooks.
+        is_wrapper = type(target).__name__ == "AcceleratedOptimizer"
+        return Optimizer(vars(target)["optimizer"] if is_wrapper else target)
+    return Item(target)
+
+
+def named(objects: Iterable[Stateful]) -> dict[str, Item]:
+    """As they appear in a checkpoint: model, optimizer, optimizer_2, and others by their class."""
+    items: dict[str, Item] = {}
+    for number, target in enumerate(objects, 1):
+        if isinstance(target, DataLoader) or target is None:
+            continue  # a loader's state is a rank's own, and `batches` takes care of it
+        if not (hasattr(target, "state_dict") and hasattr(target, "load_state_dict")):
+            raise BadInput(
+                f"lockstep.resume: argument {number} is a {type(target).__name__}, which needs"
+                " state_dict and load_state_dict methods"
+            )
+        item = item_for(target)
+        kind = type(target if type(item) is Item else item).__name__
+        name = re.sub("(?<=[a-z])(?=[A-Z])", "_", kind).lower()
+        names = (name, *(f"{name}_{count}" for count in range(2, len(items) + 3)))
+        items[next(one for one in names if one not in items and one != "position")] = item
+    return items

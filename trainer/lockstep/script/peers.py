@@ -1,0 +1,100 @@
+"""The few collectives that a commit needs, over the script's own process group."""
+
+import contextlib
+import functools
+import gc
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lockstep.state import packing
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def collectives_so_far() -> int | None:
+    """None if the backend does not count them."""
+    if size() == 1:
+        return 0
+    with contextlib.suppress(RuntimeError):
+        groups: Any = dist.distributed_c10d._world.pg_map
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    return None
+
+
+@functools.cache
+def _host_group() -> Any:
+    """A collective of NCCL would make the host wait for the GPU."""
+    return dist.new_group(backend="gloo") if "gloo" not in str(dist.get_backend()) else None
+
+
+def gather(value: Any) -> list[Tensor]:
+    """Every rank's value as bytes, for `decode`."""
+    mine = torch.frombuffer(bytearray(packing.to_bytes(value)), dtype=torch.uint8)
+    if size() == 1:
+        return [mine]
+    lengths = [torch.zeros(1, dtype=torch.int64) for _ in range(size())]
+    dist.all_gather(lengths, torch.tensor([len(mine)]), _host_group())
+    parts = [mine.new_empty(max(map(int, lengths))) for _ in lengths]
+    dist.all_gather(parts, nn.functional.pad(mine, (0, len(parts[0]) - len(mine))), _host_group())
+    return [part[: int(length)] for part, length in zip(parts, lengths, strict=True)]
+
+
+def decode(data: Tensor) -> Any:
+    return torch.load(io.BytesIO(packing.raw_bytes(data)), weights_only=True)
+
+
+def wrappers_of(given: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    """Those around or within the modules, in an order that is the same on every rank."""
+    within = [[m for m in one.modules() if isinstance(m, DistributedDataParallel)] for one in given]
+    found = [wrapper for wrappers in within for wrapper in wrappers]
+    if size() > 1 and not all(within):
+        # By type: `isinstance` would wake every lazy object in the process.
+        found += [o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)]
+    order = {id(p): n for n, p in enumerate(p for one in given for p in one.parameters())}
+    positions = {w: min(order.get(id(p), len(order)) for p in w.parameters()) for w in found}
+    return sorted((w for w in positions if positions[w] < len(order)), key=positions.__getitem__)
+
+
+def pin_buckets(wrapper: Any) -> None:
+    """DDP regroups its buckets after its first backward pass, so a process's first step would sum
+    in another order than the later ones. This makes that pass a dummy, with no forward pass.
+    """
+    if size() < 3 or wrapper.find_unused_parameters or wrapper._has_rebuilt_buckets:
+        return  # two ranks' sum has no order, and the others never regroup again
+    named, ignored = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
+    parameters = [one for name, one in named if one.requires_grad and name not in ignored]
+    is_sparse = any(getattr(module, "sparse", False) is True for module in wrapper.modules())
+    if wrapper.static_graph or is_sparse or any(p.grad is not None for p in parameters):
+        wrapper.reducer._push_all_rebuilt_params()
+    else:
+        wrapper.reducer.prepare_for_backward([])
+        with torch.enable_grad():
+            # Gradients arrive in reverse, as in most models, so the buckets still overlap well.
+            torch.stack([p.sum().real.float() for p in parameters]).sum().backward()
+        for parameter in parameters:
+            parameter.grad = None
+    wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+
+def from_rank_zero(buffers: Iterable[Tensor]) -> dict[int, Tensor]:
+    """Rank 0's buffers by the `id` of this rank's. DDP goes on with those, so they must survive."""
+    # The widest first, so that each starts at a multiple of its element's size.
+    ordered = sorted(buffers, key=lambda buffer: -buffer.element_size())
+    if not ordered:
+        return {}
+    flat = torch.cat([buffer.detach().reshape(-1).view(torch.uint8) for buffer in ordered])
+    dist.broadcast(flat, 0)
+    pieces = zip(ordered, flat.split([buffer.nbytes for buffer in ordered]), strict=True)
+    return {id(buffer): data.view(buffer.dtype).view(buffer.shape) for buffer, data in pieces}

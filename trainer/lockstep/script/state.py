@@ -1,0 +1,258 @@
+"""What `lockstep.resume` and the integrations share: restore a script's state, and commit steps."""
+
+import contextlib
+import dis
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lockstep.errors import BadInput
+from lockstep.reporting import client
+from lockstep.script import checks, hooks, link, loaders, peers, seeds
+from lockstep.script.handover import CHANGED_OUTSIDE, Handover
+from lockstep.script.items import Item, Model, Optimizer, Tree
+from lockstep.script.position import Position
+from lockstep.script.updates import Updates
+from lockstep.state.layouts import Replicated
+from lockstep.state.registry import Registry
+
+CHECK_REPLICAS_EVERY_STEPS = 500
+
+
+def fetch(checkpoint_every_seconds: float) -> Tree | None:
+    """The state to go on from: a survivor's, or a checkpoint's. None at the start of a run."""
+    if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
+        raise BadInput("lockstep.resume: checkpoint_every_seconds must be a number above 0")
+    hooks.install()
+    if (agent := link.connect()) is None:
+        if client.VARIABLE in os.environ:
+            link.warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
+        return None
+    if agent.has_resumed:
+        raise BadInput("lockstep.resume was called twice: call it once, with all that is trained")
+    agent.has_resumed = True
+    path = agent.ask("resume", checkpointEverySeconds=checkpoint_every_seconds)["path"]
+    saved: Tree | None = path and torch.load(path, "cpu", weights_only=True, mmap=True)
+    return saved
+
+
+class _Remembering:
+    """The registry's rollback. The items themselves keep what a step changes before its commit."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._items = items
+
+    def remember(self) -> None:
+        for item in self._items:
+            item.remember()
+
+    def committed(self, tree: Tree) -> Tree:
+        return tree
+
+    def is_reversible(self) -> bool:
+        return True
+
+
+class ScriptState:
+    """One rank's registry, and its way through the data. Outside a job it only counts and seeds."""
+
+    def __init__(self, items: Mapping[str, Item], saved: Tree | None, step: int = 0) -> None:
+        """`step` is where a framework stands by itself, which counts if nothing was saved."""
+        checks.one_group()
+        self._agent, self.position = link.connect(), Position(step)
+        self._items, self._committed = dict(items), Item(self.position)
+        self._models = [item for item in items.values() if isinstance(item, Model)]
+        self.optimizers = [item for item in items.values() if isinstance(item, Optimizer)]
+        self._registry = self._new_registry({**items, "position": self._committed})
+        self._updates = Updates(self._registry, self._models, self.optimizers, self._before_lock)
+        self._wrappers: list[DistributedDataParallel] = []
+        self._loader: Any = None
+        self._loader_states: list[torch.Tensor] = []
+        self._first_step_hook: Any = None
+        self._uses_batches, self._replicas_agree = False, True
+        self._own_seeds = seeds.Seeds()
+        if saved:
+            self._restore(saved)
+        self._first_step = self.position.step
+        self._share_seeds()
+        self._find_wrappers()
+        if self._agent:
+            checks.has_scheduler(items, self.optimizers)
+            Handover(self._agent, self._registry, self._updates)
+            self._agent.begin_at(self.position.step)
+
+    def _new_registry(self, items: Mapping[str, Item]) -> Registry:
+        modules = {name: item.target for name, item in items.items() if isinstance(item, Model)}
+        devices = (parameter.device for model in self._models for parameter in model.parameters)
+        registry = Registry(
+            next(devices, torch.device("cpu")), modules, _Remembering(items.values())
+        )
+        for name, item in items.items():
+            registry.add(name, item, Replicated())
+        return registry
+
+    def _restore(self, saved: Tree) -> None:
+        cure = "restore the script, or use a new folder"
+        if (had := sorted(saved.keys() - {"position", "onGpu"})) != sorted(self._items):
+            raise BadInput(
+                f"the saved state has {', '.join(had)}, but lockstep.resume was given"
+                f" {', '.join(sorted(self._items))}: {cure}"
+            )
+        try:
+            self._registry.load({"onGpu": []} | saved)
+        except (RuntimeError, ValueError, KeyError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise BadInput(f"the saved state does not fit this script: {cure}.\n{error}") from None
+
+    def _share_seeds(self) -> None:
+        position, ranks = self.position, peers.size()
+        if (before := len(position.seeds)) != ranks:
+            position.seeds = list(map(peers.decode, peers.gather(self._own_seeds.bases)))
+        if before not in (0, ranks):
+            position.batch, position.loaders = position.batch * before // ranks, []
+            link.warn(
+                f"the state is from {before} ranks, and there are now {ranks}: the script's global"
+                f" batch size may differ, and epoch {position.epoch} may repeat or miss samples"
+            )
+        self.seeds = seeds.Seeds(position.seeds[peers.rank()])
+        self.seeds.apply(seeds.STEP, position.step)
+
+    def _find_wrappers(self) -> None:
+        self._wrappers = peers.wrappers_of([model.given for model in self._models])
+        for wrapper in self._wrappers:
+            peers.pin_buckets(wrapper)
+
+    # The data.
+
+    def epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
+        position, committed = self.position, self._committed.state_dict
+        if not (self._uses_batches or self._wrappers):
+            self._find_wrappers()  # the script may have wrapped its model after `resume`
+        self._uses_batches = True
+        loop = sys._getframe(1).f_code
+        try:
+            yield from () if position.left_epoch else self.rest_of_epoch(loader)
+        except GeneratorExit:
+            # After `if run.step == last: break`, a restart must not take a further step.
+            last = committed() if _is_break(sys._getframe().f_back, loop) else None
+            if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
+                with self._registry.backing_up():
+                    last["left_epoch"] = True
+            raise
+        finally:
+            self.begin_epoch(position.epoch + 1)
+
+    def begin_epoch(self, epoch: int) -> None:
+        position = self.position
+        position.epoch, position.batch, position.left_epoch, position.loaders = epoch, 0, False, []
+        self._loader = None
+
+    def rest_of_epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
+        position = self.position
+        self._loader = loader if loaders.is_stateful(loader) else None
+        saved = peers.decode(position.loaders[peers.rank()]) if position.loaders else None
+        for batch in loaders.rest_of_epoch(
+            loader, self.seeds, position.epoch, position.batch, saved
+        ):
+            position.batch += 1
+            if self._agent:
+                self._agent.beat()
+            yield batch
+            self._updates.check_committed()
+
+    # A step.
+
+    def watch_optimizers(self) -> None:
+        """For a loop that has no hook of its own before the update."""
+
+        def check(optimizer: Any, *_: Any) -> None:
+            checks.is_tracked(optimizer, self._models, self.optimizers)
+
+        if self._agent:
+            self._first_step_hook = register_optimizer_step_pre_hook(check)
+            for item in self.optimizers:
+                item.target.register_step_pre_hook(functools.partial(self._on_step, item))
+
+    def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._uses_batches:
+            self._updates.check_committed()
+        self.before_step(optimizer)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self._agent:
+            is_second_step = self.position.step == self._first_step + 1 and self._updates.is_idle
+            if is_second_step and self._updates.changed_since_commit():
+                link.warn(CHANGED_OUTSIDE)
+            self._updates.before_step(optimizer)
+
+    def _before_lock(self) -> None:
+        if self.position.step > self._first_step:
+            self._share()
+
+    def _share(self) -> None:
+        """What only one rank has reaches the others before any of them changes its weights."""
+        if self._loader is not None:
+            self._loader_states = peers.gather(self._loader.state_dict())
+        synced = {id(b) for one in self._wrappers if one.broadcast_buffers for b in one.buffers()}
+        if synced and peers.size() > 1:
+            buffers = {id(b): b for model in self._models for b in model.buffers().values()}
+            copies = peers.from_rank_zero(b for key, b in buffers.items() if key in synced)
+            for model in self._models:
+                model.from_rank_zero = copies
+
+    def commit(self, step: int | None = None) -> None:
+        """`step` is for a framework that counts its steps in its own way."""
+        position, updates = self.position, self._updates
+        is_first = position.step == self._first_step
+        if self._agent:
+            updates.note_collectives()
+            updates.lock()
+            if is_first:
+                self._share()  # only now, or it would pass for one of the script's collectives
+            position.loaders = self._loader_states if self._loader is not None else []
+        position.step = position.step + 1 if step is None else step
+        if self._agent:
+            updates.commit()
+            if is_first:
+                self._check_first_step()
+            self._agent.commit(position.step)
+            if is_first or position.step % CHECK_REPLICAS_EVERY_STEPS == 0:
+                self._check_replicas()
+        self.seeds.apply(seeds.STEP, position.step)
+
+    def _check_first_step(self) -> None:
+        if self._first_step_hook:
+            self._first_step_hook.remove()
+        checks.can_be_restored(self._items)
+        if self._loader is not None:
+            checks.can_be_restored({"loader": _remembered(self._loader)})
+
+    def _check_replicas(self) -> None:
+        if self._replicas_agree and peers.size() > 1:
+            self._replicas_agree = checks.replicas_agree(self._models, self.position.step)
+
+    def learning_rate(self) -> dict[str, Any]:
+        with contextlib.suppress(LookupError):
+            return {"learning_rate": self.optimizers[0].target.param_groups[0]["lr"]}
+        return {}
+
+
+def _is_break(frame: FrameType | None, loop: CodeType) -> bool:
+    """An exception closes a loop's generator too, and only the instruction tells the two apart."""
+    if frame is None or frame.f_code is not loop:
+        return False
+    return dis.opname[loop.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+
+
+def _remembered(target: Any) -> Item:
+    item = Item(target)
+    item.remember()
+    return item

@@ -1,0 +1,100 @@
+"""Which checkpoints a run's folder has. One exists once its manifest, the last file, does."""
+
+import errno
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from lockstep.storage.fences import Fence, Term, is_followed, term_name
+from lockstep.storage.folder import Folder
+
+FORMAT_VERSION = 1
+DIRECTORY = "checkpoints"
+_PART_PREFIX = "part-"
+MANIFEST, SKELETON = "manifest.json", "skeleton.pt"
+_NAME = re.compile(r"step-(\d+)_run-(\d+)_generation-(\d+)_round-(\d+)")
+
+
+class Damaged(Exception):
+    """The store answered, and what it holds is not what was written."""
+
+
+class Checkpoint(NamedTuple):
+    """Identifies a checkpoint by its step and its writer's term."""
+
+    step: int
+    term: Term
+
+    @property
+    def path(self) -> str:
+        return f"{DIRECTORY}/step-{self.step:09}_{term_name(self.term)}"
+
+
+def _listed(folder: Folder) -> list[Checkpoint]:
+    matches = filter(None, map(_NAME.fullmatch, folder.names(DIRECTORY)))
+    found = (Checkpoint(int(m[1]), (int(m[2]), int(m[3]), int(m[4]))) for m in matches)
+    return sorted(found, reverse=True)
+
+
+def usable(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
+    """The newest first."""
+    return _having(MANIFEST, folder, fences)
+
+
+def fully_written(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
+    """Those that have the last file before the manifest, and so very likely had that too."""
+    return _having(SKELETON, folder, fences)
+
+
+def _having(name: str, folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
+    followed = [one for one in _listed(folder) if is_followed(one.term, one.step, fences)]
+    return [one for one in followed if folder.exists(f"{one.path}/{name}")]
+
+
+def part_path(checkpoint: str, rank: int) -> str:
+    return f"{checkpoint}/{_PART_PREFIX}{rank:05}"
+
+
+def has_part(folder: Folder, checkpoint: str, rank: int) -> bool:
+    """By listing: NFS would remember for 30 s that a name was not there."""
+    path = part_path(checkpoint, rank)
+    return Path(path).name in folder.names(checkpoint) and MANIFEST in folder.names(path)
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether the store is in trouble, as opposed to what it holds."""
+    lasting = (None, errno.ENOENT, errno.EINVAL)
+    return (
+        type(error).__module__.startswith(("botocore", "aiohttp"))
+        or (isinstance(error, OSError) and error.errno not in lasting)
+        or isinstance(error, PermissionError | ConnectionError | TimeoutError)
+    )
+
+
+def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> None:
+    """Call only after a save, and only as the newest writer."""
+    kept, listed = usable(folder, fences)[:keep], _listed(folder)
+    for checkpoint in listed:
+        # A rank that is ahead may be writing its part of the next one.
+        under_way = checkpoint.term == saved.term and checkpoint.step > saved.step
+        if checkpoint not in kept and not under_way:
+            remove(folder, checkpoint.path)
+    # A fence matters while an earlier writer may still be alive, or its checkpoints exist.
+    oldest = min(checkpoint.term for checkpoint in listed)
+    for fence in fences[:-100]:
+        if fence.term < oldest:
+            folder.remove(fence.file)
+
+
+def remove_unfinished(folder: Folder, before: Checkpoint) -> None:
+    """Parts that never became a checkpoint could otherwise fill the disk."""
+    for checkpoint in _listed(folder):
+        if checkpoint < before and not folder.exists(f"{checkpoint.path}/{MANIFEST}"):
+            remove(folder, checkpoint.path)
+
+
+def remove(folder: Folder, path: str, *, with_parts: bool = True) -> None:
+    folder.remove(f"{path}/{MANIFEST}")
+    names = [] if with_parts else folder.names(path)
+    if not any(name.startswith(_PART_PREFIX) for name in names):
+        folder.remove(path)
