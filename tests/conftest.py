@@ -74,6 +74,17 @@ def live(tmp_path):
 
 
 @pytest.fixture
+def s3(tmp_path):
+    from tests.harness.s3 import S3Server  # here, since the GPU tests run without s3fs
+
+    server = S3Server(tmp_path / "s3")
+    try:
+        yield server.start()
+    finally:
+        server.stop()
+
+
+@pytest.fixture
 def notices(monkeypatch):
     """What the trainer's code in this process tells the user."""
     said = []

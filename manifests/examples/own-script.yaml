@@ -1,27 +1,29 @@
-# A script with its own loop runs as it would under torchrun. Any failure restarts all workers.
+# A stock DDP loop. With resume, batches and commit, a fault costs it no step.
 apiVersion: lockstep.dev/v1
 kind: TrainingJob
 metadata:
   name: own-script
 spec:
   workers: 2
-  processesPerWorker: 2
-  command: [torchrun, train.py]
+  restartStrategy: InPlace
+  command: [python, train.py]
   files:
     train.py: |
-      import torch
-      import torch.distributed as dist
+      import os, torch, lockstep
+      from torch import nn
 
-      import lockstep
-
-      dist.init_process_group("gloo")
-      model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-      optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-      for step in range(1, 501):
-          inputs = torch.randn(32, 8)
-          loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+      torch.distributed.init_process_group("gloo")
+      net = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 4))
+      model = nn.parallel.DistributedDataParallel(net)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+      run = lockstep.resume(model, optimizer)
+      while run.step < 3000:
+          points = torch.randn(32, 2)
+          loss = nn.functional.cross_entropy(model(points), (points[:, 0] > 0) * 2 + (points[:, 1] > 0))
           optimizer.zero_grad()
           loss.backward()
           optimizer.step()
-          lockstep.report(step=step, total_steps=500, loss=loss)
-      dist.destroy_process_group()
+          run.commit(loss=loss, total_steps=3000)
+      if os.environ["RANK"] == "0":
+          torch.save(net.state_dict(), os.environ["LOCKSTEP_RUN_DIR"] + "/model.pt")
+      torch.distributed.destroy_process_group()

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -70,9 +72,19 @@ def test_the_moving_average_follows_the_model():
     assert names["ema"].n_averaged == 3
 
 
-def test_the_report_snippet_runs_outside_a_job():
-    exec(blocks("scripts.md", "python")[0], names := {})
-    assert names["step"] == 100
+def test_a_loop_of_your_own_trains_under_plain_python():
+    before = """
+import torch, lockstep
+points = torch.randn(64, 2)
+data = torch.utils.data.TensorDataset(points, (points[:, 0] > 0).long())
+sampler, epochs = torch.utils.data.DistributedSampler(data, 1, 0), 20
+loader, model = torch.utils.data.DataLoader(data, 16, sampler=sampler), torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 50)
+"""
+    after = "print(run.step, run.epoch, bool(loss < 0.5))"
+    program = before + blocks("scripts.md", "python")[0] + after
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "80 20 True\n"
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,7 +1,7 @@
 """The job that the tests of recovery run."""
 
 from tests.gpu import machine
-from tests.harness import chaos
+from tests.harness import chaos, scripts
 from tests.harness.jobs import train
 
 STEPS = 14
@@ -23,6 +23,12 @@ def gpu_spec(**fields):
     }
     limits = {"backoffLimit": 20, "hangTimeoutSeconds": 120}
     return machine.placement() | limits | {"train": train(**settings | fields)}
+
+
+def script_spec():
+    spec, placement = scripts.spec("plain.py", "--gpu"), machine.placement(scripts.RANKS)
+    env = spec["env"] + placement.get("env", [])
+    return spec | placement | {"processesPerWorker": None, "env": env}
 
 
 def fault(step, when, how, rank, **more):

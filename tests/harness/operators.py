@@ -30,6 +30,7 @@ class OperatorProcess:
             *(sys.executable, "-m", "lockstep_operator.kube"),
             f"--kubeconfig={self._kubeconfig}",
             f"--trainer-image={image}",
+            f"--agent-image={image}-agent",
             f"--namespaces={self._also_watching},{self._namespace.name}",
             f"--lease-namespace={self._namespace.name}",
             "--lease-name=lockstep-operator",

@@ -141,8 +141,8 @@ def test_objects_of_others_are_left_alone(namespace):
     assert job.wait_pods(1)[0]["metadata"]["name"] == "impostor"
 
 
-def test_a_replacement_keeps_the_image_that_the_job_started_with(kube, namespace, operator):
-    job = namespace.submit(manifest(train=train()))
+def test_a_replacement_keeps_the_images_that_the_job_started_with(kube, namespace, operator):
+    job = namespace.submit(manifest(restartStrategy="InPlace", command=["python", "a.py"]))
     (pod,) = job.wait_pods(1)
     pod_status.run(kube, pod)
     job.wait_status(state="Running")
@@ -150,6 +150,25 @@ def test_a_replacement_keeps_the_image_that_the_job_started_with(kube, namespace
     operator.start(image="example.test/trainer:2")
     namespace.delete_pod(pod)
 
-    assert trainer(job.wait_pods(1, attempt=1)[0])["image"] == IMAGE
+    (pod,) = job.wait_pods(1, attempt=1)
+    assert trainer(pod)["image"] == IMAGE
+    assert pod["spec"]["initContainers"][0]["image"] == f"{IMAGE}-agent"
     (newer,) = namespace.submit(manifest("newer", train=train())).wait_pods(1)
     assert trainer(newer)["image"] == "example.test/trainer:2"
+
+
+def test_an_in_place_pod_copies_its_agent_and_keeps_its_size(namespace):
+    resources = {"limits": {"cpu": "2", "memory": "1Gi"}}
+    spec = {"restartStrategy": "InPlace", "image": "theirs", "command": ["python", "a.py"]}
+    (pod,) = namespace.submit(manifest(resources=resources, gpusPerWorker=1, **spec)).wait_pods(1)
+    (init,) = pod["spec"]["initContainers"]
+    assert (trainer(pod)["image"], trainer(pod)["command"][-3:]) == (
+        "theirs",
+        ["--", "python", "a.py"],
+    )
+    assert init["resources"]["limits"] == resources["limits"] and init["image"] != "theirs"
+    assert pod["status"]["qosClass"] == "Guaranteed"
+
+    template = {"spec": {"containers": [{"name": "trainer", "command": ["sh"]}]}}
+    other = namespace.submit(manifest("other", template=template, **spec))
+    other.wait_status(state="Failed", saying="put it in spec.command")

@@ -168,7 +168,7 @@ def test_a_script_that_holds_the_interpreter_is_restarted(start):
     ],
 )
 def test_a_framework_trains_on_two_workers_and_resumes_after_a_kill(start, name, saved, resumed):
-    run = start(load_job(str(ROOT / f"manifests/examples/{name}.yaml")).spec.to_wire())
+    run = start(load_job(str(ROOT / f"tests/scripts/recreate/{name}.yaml")).spec.to_wire())
     run.wait_for(lambda: list(run.output.glob(saved)), "a checkpoint")
     for process in psutil.Process(run.agents()[1].pid).children():
         process.kill()

@@ -14,7 +14,6 @@ import torch
 from tests.harness import chaos
 from tests.harness.jobs import paced
 from tests.harness.local import same_bits
-from tests.harness.s3 import S3Server
 
 STEPS = 1500
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
@@ -152,15 +151,6 @@ def test_best_weights_that_storage_refused_outlive_their_writer(start, tmp_path)
     obstacle.rmdir()
     assert json.loads((run.finish().output / "result.json").read_text())["best"]["step"] == 10
     assert same_bits(run.weights("best.pt"), uninterrupted.finish().weights("best.pt"))
-
-
-@pytest.fixture
-def s3(tmp_path):
-    server = S3Server(tmp_path / "s3")
-    try:
-        yield server.start()
-    finally:
-        server.stop()
 
 
 def test_s3_with_an_outage_a_rival_and_a_resume(start, s3, tmp_path):

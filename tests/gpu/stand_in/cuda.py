@@ -54,6 +54,13 @@ def _put(tensor, place):
     return tensor
 
 
+def adopt(tensors):
+    """Those that C++ has made beside the parameters, which it takes to be on the host."""
+    for tensor in tensors:
+        if place_of(tensor) is None:
+            _put(tensor, GPU)
+
+
 def _count(size):
     state.used += size
     state.peak = max(state.peak, state.used)

@@ -8,6 +8,7 @@
 
 import os
 import queue
+import sys
 import tempfile
 import threading
 import time
@@ -20,18 +21,32 @@ import torch.distributed as dist
 from tests.gpu.stand_in import cuda
 
 _NEVER = timedelta(days=1)
+_CALLERS_OF_DDP = (
+    "torch.nn.parallel",
+    "torch.distributed.utils",
+    "torch.autograd",
+    "lockstep.script.peers",
+)
 
 
-class _Work:
+class _Work(dist.Work):
     def __init__(self, group, outputs, results):
+        super().__init__()
         self._group, self._outputs, self._results = group, outputs, results
         self.done = threading.Event()
 
-    def wait(self):
+    def wait(self, timeout=None):
         if cuda.state.tracking:
             cuda.stream.append(self)
         else:
             self.finish()
+        return True
+
+    def get_future(self):
+        """For DistributedDataParallel. NCCL's is complete as soon as the work is queued."""
+        self.wait()
+        (future := torch.futures.Future()).set_result(self._outputs)
+        return future
 
     def finish(self):
         while not self.done.wait(0.002):
@@ -85,6 +100,8 @@ class Nccl(dist.ProcessGroup):
                 os.abort()
 
     def _launch(self, inputs, outputs, start):
+        if sys._getframe(2).f_globals["__name__"].startswith(_CALLERS_OF_DDP):
+            cuda.adopt([*inputs, *outputs])
         if cuda.state.tracking and not all(tensor.is_cuda for tensor in (*inputs, *outputs)):
             raise RuntimeError("No backend type associated with device type cpu")
         if cuda.state.broken:
@@ -118,6 +135,9 @@ class Nccl(dist.ProcessGroup):
             return self._gloo.allgather([results], mine)
 
         return self._launch(inputs, outputs[0], start)
+
+    def barrier(self, opts):
+        self.allreduce([torch.zeros(1, device="cuda")], dist.AllreduceOptions()).finish()
 
     def is_aborted_anywhere(self):
         return self._aborted or (self._folder / "aborted").exists()

@@ -5,7 +5,7 @@ import sys
 
 
 def _install():
-    if "lockstep.rank.preload" in sys.modules:
+    if {"lockstep.rank.preload", "lockstep.script.forkserver"} & sys.modules.keys():
         from tests.gpu import stand_in
 
         stand_in.install()

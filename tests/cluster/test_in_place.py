@@ -1,0 +1,93 @@
+"""A user's script, in an image that has no Lockstep and another Python than the agent's."""
+
+import re
+
+import pytest
+import torch
+
+from tests.harness import chaos
+from tests.harness.jobs import manifest
+from tests.harness.local import same_bits
+from tests.harness.ordeal import Ordeal
+from tests.harness.scripts import SCRIPTS, fault
+
+FILES = {name: (SCRIPTS / name).read_text() for name in ("plain.py", "faults.py")}
+SAY_VERSION = "print('Python', sys.version_info[:2], lockstep.__file__)\n"
+
+
+def job_spec(image, folder, **variables):
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o777)
+    pod = {
+        "containers": [{"name": "trainer", "volumeMounts": [{"name": "t", "mountPath": "/test"}]}],
+        "volumes": [{"name": "t", "hostPath": {"path": str(folder)}}],
+    }
+    variables |= {"WEIGHTS": "/test/model.pt", "EPOCHS": "20"}
+    return {
+        "restartStrategy": "InPlace",
+        "workers": 3,
+        "image": image,
+        "files": FILES | {"plain.py": FILES["plain.py"] + SAY_VERSION},
+        "command": ["python", "plain.py"],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "template": {"spec": pod},
+    }
+
+
+@pytest.mark.timeout(900)
+def test_a_kill_a_deletion_and_a_power_loss_cost_a_script_no_step(
+    cluster, kube, namespace, tmp_path
+):
+    image, folder = cluster.users_image(), tmp_path / "disturbed"
+    chaos.arm(folder, [fault(5, "update", "kill", 1)])
+    spec = job_spec(image, folder, FAULTS="/test", PAUSE="0.5", HURRY="/test/hurry")
+    ordeal = Ordeal(namespace, job := namespace.submit(manifest(**spec)))
+    pods = {pod["metadata"]["uid"] for pod in job.wait_pods(3)}
+    job.wait_status(240, failures=1)
+    ordeal.trains_with(3)
+    assert {pod["metadata"]["uid"] for pod in job.pods()} == pods
+
+    lost = job.pods()[:1]
+    namespace.delete_pod(lost[0], grace=0)
+    ordeal.trains_with(3, without=lost)
+
+    node = max(("node1", "node2"), key=lambda node: len(ordeal.pods_on(node)))
+    lost = ordeal.pods_on(node)
+    assert len(lost) == 2
+    cluster.control("node-stop", node)
+    try:
+        ordeal.trains_with(3, without=lost)
+    finally:
+        cluster.control("node-start", node)
+
+    (folder / "hurry").touch()
+    status = job.wait_status(240, state="Succeeded", failures=1, disruptions=3, stepsLost=0)
+    assert status["progress"]["step"] == 200 and chaos.redone(folder) == []
+    job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")
+
+    other = namespace.submit(manifest("other", **job_spec(image, tmp_path / "uninterrupted")))
+    other.wait_status(240, state="Succeeded", failures=0)
+    assert re.search(r"Python \(3, 12\) /lockstep/agent/", namespace.logs(other.pods()[0]))
+    assert same_bits(*(torch.load(path) for path in tmp_path.glob("*/model.pt")))
+
+
+def test_a_submitted_script_is_saved_on_its_claim_when_suspended(restricted_namespace, tmp_path):
+    namespace, code = restricted_namespace, tmp_path / "code"
+    namespace.claim("runs", tmp_path / "claim")
+    code.mkdir()
+    for name, text in FILES.items():
+        (code / name).write_text(text)
+    env = "[{name: PAUSE, value: '0.3'}, {name: EPOCHS, value: '1000'}]"
+    settings = "--set=spec.storage.claimName=runs", f"--set=spec.env={env}"
+    name = namespace.lockstep("submit", "plain.py", "--workers=2", *settings, "-oname", cwd=code)
+    job = namespace.job(name.stdout.strip().rpartition("/")[2])
+    job.wait_for(lambda: job.step() > 3, "the first steps")
+    job.edit(suspend=True)
+    job.wait_for(lambda: not job.pods(), "its pods to go")
+    step = job.step()
+    job.edit(suspend=False)
+    job.wait_for(lambda: job.step() > step, "further steps")
+    assert f"resuming from the checkpoint of step {step}\n" in "".join(
+        map(namespace.logs, job.pods())
+    )
+    assert job.status()["stepsLost"] == 0

@@ -1,0 +1,80 @@
+"""Lockstep writes the checkpoints of a script that calls `lockstep.resume`."""
+
+import signal
+
+import pytest
+import torch
+
+from tests.harness import chaos, scripts
+from tests.harness.local import Run, same_bits
+from tests.harness.scripts import inline
+
+SLOWLY = {"PAUSE": "0.2"}
+
+
+def spec(weights):
+    env = [{"name": "WEIGHTS", "value": str(weights)}, {"name": "EPOCHS", "value": "4"}]
+    return scripts.spec("plain.py", workers=2, env=env)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    run = Run(folder, spec(folder / "model.pt"))
+    try:
+        run.finish()
+    finally:
+        run.close()
+    return torch.load(folder / "model.pt")
+
+
+def test_sigterm_saves_the_last_step_to_s3_and_a_new_job_goes_on(start, s3, tmp_path, expected):
+    job, url, env = spec(tmp_path / "model.pt"), "s3://runs/a", s3.env | chaos.arm(tmp_path / "log")
+    run = start(job, output=url, env=env | SLOWLY)
+    run.wait_for_step(3)
+    run.process.send_signal(signal.SIGTERM)
+    step = run.finish(130).status["progress"]["step"]
+    assert f"checkpoint of step {step}\n" in start(job, output=url, env=env).finish().log
+    assert chaos.redone(tmp_path / "log") == []
+    assert same_bits(torch.load(tmp_path / "model.pt"), expected)
+
+
+def test_after_the_loss_of_everything_the_newest_sound_checkpoint_is_used(
+    start, tmp_path, expected
+):
+    job = spec(tmp_path / "model.pt")
+    run = start(job, env=SLOWLY | {"SAVE_SECONDS": "0.5"})
+
+    def saved():
+        return sorted(path.parent for path in run.output.glob("checkpoints/*/manifest.json"))
+
+    run.wait_for(lambda: len(saved()) > 1, "two checkpoints")
+    run.kill_everything()
+    *_, older, newest = saved()
+    state = torch.load(older / "state.pt", weights_only=True)
+    assert state["model"].keys() == expected.keys()
+    (newest / "state.pt").write_bytes((newest / "state.pt").read_bytes()[:-1] + b"?")
+
+    log = start(job, output=run.output).finish().log
+    assert f"{newest.name}: state.pt fails its checksum" in log
+    assert f"resuming from the checkpoint of step {state['position']['step']}\n" in log
+    assert same_bits(torch.load(tmp_path / "model.pt"), expected)
+    assert len(saved()) <= 3
+
+
+LONE = """
+    import os, torch, lockstep
+
+    model = torch.nn.Linear(1, int(os.environ.get("WIDTH", 1)))
+    run = lockstep.resume(model)
+    while run.step < int(os.environ["STEPS"]):
+        run.commit()
+"""
+
+
+def test_a_finished_run_can_be_extended_but_not_by_another_model(start):
+    first = start(inline(LONE), env={"STEPS": "3"}).finish()
+    longer = start(inline(LONE), output=first.output, env={"STEPS": "5"}).finish()
+    assert "checkpoint of step 3" in longer.log and longer.status["progress"]["step"] == 5
+    other = start(inline(LONE), output=first.output, env={"STEPS": "9", "WIDTH": "2"}).finish(2)
+    assert "the saved state does not fit this script" in other.status["message"]

@@ -1,0 +1,49 @@
+"""Users' scripts at 3 ranks lose no step to faults, and end with an uninterrupted run's weights."""
+
+import pytest
+import torch
+
+from benchmarks.launch import torchrun
+from tests.harness import chaos, scripts
+from tests.harness.scripts import fault
+
+
+def under_torchrun(folder, name, *arguments):
+    """Outside Lockstep, with no agent."""
+    with torchrun(folder, scripts.RANKS, scripts.SCRIPTS / name, *arguments) as process:
+        assert process.wait(240) == 0
+    return torch.load(folder / "model.pt")
+
+
+@pytest.mark.parametrize(
+    ("script", "workers"),
+    [
+        ("plain.py --loader-workers", 3),
+        ("plain.py --stream", 1),
+        ("gan.py", 3),
+        ("lit.py", 3),
+    ],
+)
+def test_random_faults_change_no_bit(start, tmp_path, script, workers):
+    faults = chaos.arm(tmp_path / "faults", scripts.plan(len(script), 9, 6))
+    run = start(scripts.spec(*script.split(), workers=workers), env=faults).finish()
+    scripts.check(run, under_torchrun(tmp_path / "plain", *script.split()), tmp_path / "faults")
+    assert (run.status["progress"]["step"], run.status["failures"]) == (60, 9)
+    assert run.status["lastRecovery"]["way"] == "handover"
+    assert "resuming" not in run.log
+
+
+def test_the_trainer_on_distilgpt2_repeats_neither_a_step_nor_an_evaluation(start, tmp_path):
+    planned = [
+        fault(3, "update", "kill", 0),
+        fault(5, "epoch", "kill", 2),
+        fault(8, "soon", "kill", 1) | {"delay": 0.1},
+        fault(13, "commit", "kill", 1),  # the last step, in the middle of an epoch
+    ]
+    run = start(scripts.spec("hugging_face.py"), env=chaos.arm(tmp_path / "faults", planned))
+    scripts.check(
+        run.finish(), under_torchrun(tmp_path / "plain", "hugging_face.py"), tmp_path / "faults"
+    )
+    assert run.weights()["evaluated"].tolist() == [5, 10, 13]
+    assert run.status["progress"].keys() >= {"loss", "learningRate", "validationLoss"}
+    assert run.status["progress"]["step"] == 13

@@ -1,0 +1,80 @@
+"""A loop that would not recover exactly is told so at its first step."""
+
+import pytest
+
+from tests.harness.scripts import inline
+
+LOOP = """
+import torch, torch.distributed as dist
+import lockstep
+
+dist.init_process_group("gloo")
+net = torch.nn.Linear(2, 1)
+model = torch.nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+run = lockstep.resume(model, optimizer, scheduler)
+for inputs in run.batches(torch.randn(3, 4, 2)):
+    (loss := model(inputs).sum()).backward()
+    optimizer.step()
+    scheduler.step()
+    run.commit(loss=loss)
+dist.barrier()
+"""
+COMMIT = "run.commit(loss=loss)"
+
+
+def changed(old, new, workers=1):
+    assert LOOP.count(old) == 1
+    return inline(LOOP.replace(old, new), workers=workers)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (COMMIT, "pass", "call run.commit() after optimizer.step()"),
+        ("resume(model, optimizer,", "resume(model,", "SGD that steps was not given"),
+        ("resume(model, ", "resume(", "pass every module that is trained"),
+        ("scheduler)\n", "scheduler, 5)\n", "argument 4 is a int"),
+        ("for inputs", "lockstep.resume(net)\nfor inputs", "called twice"),
+        ("run = ", "scheduler.note = range(3)\nrun = ", "StepLR may hold only tensors"),
+    ],
+)
+def test_what_would_lose_state_ends_the_job(start, old, new, message):
+    run = start(changed(old, new)).finish(2)
+    assert message in run.status["message"] and "Traceback" not in run.log
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "workers", "message"),
+    [
+        (COMMIT, f"dist.all_reduce(loss.detach()); {COMMIT}", 2, "move it after the commit"),
+        ("model(inputs)", "net(inputs)", 2, "weight differs between rank 0 and rank 1"),
+        (COMMIT, f"{COMMIT}; net.bias.detach().zero_()", 1, "make that change before the commit"),
+        ("optimizer, scheduler)", "optimizer)", 1, "a scheduler that was not given"),
+    ],
+)
+def test_what_is_slow_or_inexact_gets_one_warning(start, old, new, workers, message):
+    log = start(changed(old, new, workers)).finish().log
+    assert log.count(message) == log.count("warning: ") == 1
+
+
+def test_workers_that_share_no_group_cannot_resume(start):
+    run = start(inline("import lockstep; lockstep.resume()", workers=2)).finish(2)
+    assert "2 workers, but this process is in no process group" in run.status["message"]
+
+
+def test_a_recreate_job_is_told_that_nothing_is_restored(start):
+    log = start(inline(LOOP, restartStrategy="Recreate")).finish().log
+    assert "restores nothing without spec.restartStrategy: InPlace" in log
+
+
+def test_a_restart_takes_no_step_beyond_a_break(start):
+    ending = """
+    if run.step == 2:
+        break
+print("ended at step", run.step)
+raise SystemExit(__import__("os").environ["LOCKSTEP_ATTEMPT"] == "0")
+"""
+    log = start(changed("\ndist.barrier()\n", ending)).finish().log
+    assert log.count("ended at step 2") == 2
