@@ -1,5 +1,7 @@
 """Users' scripts at 3 ranks lose no step to faults, and end with an uninterrupted run's weights."""
 
+import re
+
 import pytest
 import torch
 
@@ -44,6 +46,28 @@ def test_the_trainer_on_distilgpt2_repeats_neither_a_step_nor_an_evaluation(star
     scripts.check(
         run.finish(), under_torchrun(tmp_path / "plain", "hugging_face.py"), tmp_path / "faults"
     )
+    assert run.weights()["logged"].tolist() == list(range(1, 14))
     assert run.weights()["evaluated"].tolist() == [5, 10, 13]
     assert run.status["progress"].keys() >= {"loss", "learningRate", "validationLoss"}
     assert run.status["progress"]["step"] == 13
+
+
+@pytest.mark.parametrize(
+    ("script", "planned"),
+    [
+        ("accelerated.py", [fault(14, "forward", "kill", 0), fault(30, "epoch", "kill", 1)]),
+        (
+            "hugging_face.py --tiny --stream",  # a pass has five steps
+            [fault(5, "commit", "kill", 0), fault(8, "forward", "kill", 1)],
+        ),
+    ],
+)
+def test_accelerates_loaders_go_on_where_they_were(start, tmp_path, script, planned):
+    run = start(scripts.spec(*script.split()), env=chaos.arm(tmp_path / "faults", planned))
+    expected = under_torchrun(tmp_path / "plain", *script.split())
+    scripts.check(run.finish(), expected, tmp_path / "faults")
+    ours, theirs = (
+        [float(loss) for loss in re.findall(r"training loss (\d+\.\d+)", log)]
+        for log in (run.log, (tmp_path / "plain/log").read_text())
+    )
+    assert ours == pytest.approx(theirs, rel=0.05) and len(ours) == 3 * ("--stream" in script)

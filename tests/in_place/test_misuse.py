@@ -1,7 +1,10 @@
 """A loop that would not recover exactly is told so at its first step."""
 
 import pytest
+import torch
 
+from lockstep.script.loaders import rest_of_epoch
+from lockstep.script.seeds import Seeds
 from tests.harness.scripts import inline
 
 LOOP = """
@@ -51,6 +54,8 @@ def test_what_would_lose_state_ends_the_job(start, old, new, message):
         (COMMIT, f"dist.all_reduce(loss.detach()); {COMMIT}", 2, "move it after the commit"),
         ("model(inputs)", "net(inputs)", 2, "weight differs between rank 0 and rank 1"),
         (COMMIT, f"{COMMIT}; net.bias.detach().zero_()", 1, "make that change before the commit"),
+        (COMMIT, f"{COMMIT}; net.bias.data.zero_()", 1, "or on a copy of the model"),
+        ("dist.barrier()", "list(run.batches([1]))", 1, "only for the training data"),
         ("optimizer, scheduler)", "optimizer)", 1, "a scheduler that was not given"),
     ],
 )
@@ -78,3 +83,28 @@ raise SystemExit(__import__("os").environ["LOCKSTEP_ATTEMPT"] == "0")
 """
     log = start(changed("\ndist.barrier()\n", ending)).finish().log
     assert log.count("ended at step 2") == 2
+
+
+def test_a_restart_that_trains_beyond_a_break_is_told_so(start):
+    text = """
+    import os, torch, lockstep
+
+    run, done = lockstep.resume(torch.nn.Linear(1, 1)), False
+    while run.epoch < 2 and not done:
+        for _ in run.batches(range(3)):
+            run.commit()
+            if done := run.step == 2:
+                break
+    raise SystemExit(os.environ["LOCKSTEP_ATTEMPT"] == "0")
+    """
+    assert "had left its loop at step 2, and trains on" in start(inline(text)).finish().log
+
+
+def test_persistent_workers_of_a_stream_get_a_warning(capsys):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+    loader = torch.utils.data.DataLoader(Stream(), num_workers=1, persistent_workers=True)
+    assert [int(batch) for batch in rest_of_epoch(loader, Seeds(), 0, 1, None)] == [1, 2]
+    assert "set persistent_workers=False" in capsys.readouterr().err

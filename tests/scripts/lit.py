@@ -1,4 +1,4 @@
-"""Lightning with dropout, batch norm, accumulation, and a scheduler that follows the validation."""
+"""Lightning with dropout, batch norm, accumulation, a moving average, and a best checkpoint."""
 
 import os
 import sys
@@ -57,13 +57,14 @@ together = {
     "devices": os.environ["LOCAL_WORLD_SIZE"],
     "num_nodes": int(os.environ["GROUP_WORLD_SIZE"]),
 }
+best = L.pytorch.callbacks.ModelCheckpoint(monitor="val_loss", mode="max")  # an early one
 trainer = L.Trainer(
     accelerator="cpu",
     max_epochs=int(os.environ.get("EPOCHS", 6)),
     accumulate_grad_batches=2,
-    callbacks=[AfterCommit()],
+    callbacks=[AfterCommit(), best, L.pytorch.callbacks.EMAWeightAveraging(decay=0.9)],
+    default_root_dir=os.environ.get("LOCKSTEP_RUN_DIR"),
     num_sanity_val_steps=0,
-    logger=False,
     enable_progress_bar=False,
     enable_model_summary=False,
     **{} if "--unchanged" in sys.argv else together,
@@ -77,4 +78,6 @@ else:
     trainer.fit(model, *loaders, ckpt_path=resume(trainer))
 faults.at("end", trainer.global_step)
 if trainer.is_global_zero:
-    torch.save(model.state_dict(), os.environ.get("WEIGHTS", "model.pt"))
+    torch.save(
+        model.state_dict() | {"best": best.best_model_score}, os.environ.get("WEIGHTS", "model.pt")
+    )

@@ -91,9 +91,15 @@ for epoch in range(run.epoch, EPOCHS):
             run.commit(loss=loss)
             faults.committed(run.step)
             faults.at("commit", run.step)
-    faults.at("epoch", run.step)
-    decay.step()
+    # As when a moving average is swapped in for a validation.
+    weight = model.module[0].weight.data
+    kept = weight.clone()
+    weight.zero_()
     dist.barrier()
+    faults.at("epoch", run.step)
+    dist.barrier()
+    weight.copy_(kept)
+    decay.step()
 
 faults.at("end", run.step)
 if dist.get_rank() == 0:

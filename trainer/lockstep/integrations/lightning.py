@@ -16,6 +16,7 @@ from lockstep.script.state import ScriptState, fetch
 
 __all__ = ["resume"]
 
+_PACKAGES = "lightning", "pytorch_lightning"
 _NAMES = {
     "train_loss": "loss",
     "train_acc": "accuracy",
@@ -117,8 +118,8 @@ class _Loader:
 class _TrainerState:
     """The progress of the Trainer's loops, and the state of its callbacks and its data module."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, with_default_folder: list[Any]) -> None:
+        self._trainer, self._with_default_folder = trainer, with_default_folder
 
     def _stateful(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -150,6 +151,10 @@ class _TrainerState:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        for callback in self._with_default_folder:
+            # A restart gives the logger a new version, in whose folder no best score would count.
+            state = saved["objects"].get(callback.state_key, {})
+            callback.dirpath = state.get("dirpath", callback.dirpath)
         for name, one in self._stateful().items():
             if name in saved["objects"]:
                 one.load_state_dict(saved["objects"][name])
@@ -185,6 +190,34 @@ def _fields(tracker: Any) -> Any:
     return {name: _fields(value) for name, value in vars(tracker).items()}
 
 
+def _models_of_callbacks(trainer: Any) -> list[torch.nn.Module]:
+    """Such as a moving average of the weights."""
+    values = (value for callback in trainer.callbacks for value in vars(callback).values())
+    modules = [one for one in values if isinstance(one, torch.nn.Module)]
+    return [m for m in modules if m is not trainer.lightning_module and list(m.parameters())]
+
+
+def _warn_of_checkpoint_hooks(owners: list[Any]) -> None:
+    for owner in owners:
+        if owner.on_load_checkpoint.__module__.partition(".")[0] not in _PACKAGES:
+            link.warn(
+                f"a recovery does not call {type(owner).__name__}.on_load_checkpoint: keep that"
+                " state in a buffer, in get_extra_state, or in a callback's state_dict"
+            )
+
+
+class _BackUp:
+    """The first callback, since the others may swap the weights outside of a step."""
+
+    def __init__(self, state: ScriptState) -> None:
+        self._state = state
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._state.back_up_weights()
+
+    on_train_epoch_end = on_train_end = on_validation_start
+
+
 class _Committer:
     """Commits after each batch in which an optimizer has stepped."""
 
@@ -193,6 +226,8 @@ class _Committer:
     def __init__(self, trainer: Any, checkpoint_every_seconds: float) -> None:
         self._trainer, self._interval = trainer, checkpoint_every_seconds
         self._has_stepped = False
+        savers = trainer.checkpoint_callbacks
+        self._with_default_folder = [one for one in savers if getattr(one, "dirpath", "") is None]
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
@@ -212,10 +247,13 @@ class _Committer:
         if len(trainer.fit_loop._combined_loader.flattened) > 1:
             raise BadInput("lockstep's resume takes one training loader: combine the data sets")
         self._commit_last(trainer, module)
-        tracked = items.named([trainer.strategy.model, *trainer.optimizers])
-        tracked["trainer"] = items.Item(_TrainerState(trainer))
+        _warn_of_checkpoint_hooks([module, *trainer.callbacks])
+        models = trainer.strategy.model, *_models_of_callbacks(trainer)
+        tracked = items.named([*models, *trainer.optimizers])
+        tracked["trainer"] = items.Item(_TrainerState(trainer, self._with_default_folder))
         saved, self._saved = self._saved, None
         self._state = ScriptState(tracked, saved, step=trainer.global_step)
+        trainer.callbacks = [_as_callback(_BackUp, trainer)(self._state), *trainer.callbacks]
 
     def _commit_last(self, trainer: Any, module: Any) -> None:
         """After the hooks that may change the state, but before a checkpoint's collectives."""

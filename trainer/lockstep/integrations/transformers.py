@@ -1,28 +1,28 @@
 """For the Hugging Face Trainer: `trainer.train(resume_from_checkpoint=resume(trainer))`."""
 
-import contextlib
 import dataclasses
+import functools
 import json
-import math
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import get_worker_info
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from lockstep.errors import BadInput
 from lockstep.reporting.client import report
-from lockstep.script import items, link, seeds
+from lockstep.script import items, link
 from lockstep.script.state import ScriptState, fetch
 
 __all__ = ["resume"]
 
 _NAMES = {"eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
-_DUE = "should_evaluate", "should_save", "should_training_stop"
+_DUE = "should_log", "should_evaluate", "should_save", "should_training_stop"
+_LOSS_COUNTERS = "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step"
 
 
 def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None:
@@ -32,6 +32,8 @@ def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None
             "lockstep's resume needs the whole model on every rank, which DeepSpeed and FSDP shard:"
             " remove the call, and use the Trainer's own checkpoints"
         )
+    if not (hasattr(trainer, "_run_epoch") and hasattr(trainer, "get_resumed_dataloader")):
+        raise BadInput("lockstep's resume needs a newer transformers: install version 5.27")
     committer = _Committer(trainer, fetch(checkpoint_every_seconds))
     trainer.add_callback(committer)
     return committer.checkpoint()
@@ -103,39 +105,39 @@ class _TrainerState:
         return {
             "state": fields | {"log_history": self._history[1]},
             "callbacks": [callback.state()["attributes"] for callback in self._callbacks()],
+            "loss": self._trainer._tr_loss,
+            "lossCounters": {name: getattr(self._trainer, name) for name in _LOSS_COUNTERS},
             "due": {name: getattr(control, name) for name in _DUE},
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._trainer.state.global_step = saved["state"]["global_step"]
+        self._trainer._tr_loss.copy_(saved["loss"])
+        vars(self._trainer).update(saved["lossCounters"])
         for callback, attributes in zip(self._callbacks(), saved["callbacks"], strict=False):
             vars(callback).update(attributes)
 
 
-class _Collator:
-    """Seeds each batch by its number, since Accelerate collates one ahead. Masking is random."""
+class _Batches:
+    """Stands in for the training loader during one epoch."""
 
-    def __init__(self, collate: Any, randomness: seeds.Seeds) -> None:
-        self._collate, self._seeds = collate, randomness
-        self.epoch = self.first = self.count = 0
+    def __init__(self, loader: Any, state: ScriptState) -> None:
+        self._loader, self._state = loader, state
 
-    def __call__(self, samples: Any) -> Any:
-        worker = get_worker_info()
-        number = self.count * worker.num_workers + worker.id if worker else self.count
-        self.count += 1
-        self._seeds.apply(seeds.FETCH, self.epoch, self.first + number)
-        return self._collate(samples)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._state.rest_of_epoch(self._loader)
 
 
 class _Committer(TrainerCallback):
-    """The Trainer skips the data by its own counters. Everything else comes from the registry."""
+    """Commits after each step. The Trainer loads only its counters, from a folder made for it."""
 
     _state: ScriptState
 
     def __init__(self, trainer: Any, saved: items.Tree | None) -> None:
         self._trainer, self._saved = trainer, saved
-        self._collator: _Collator | None = None
-        self._skipped_batches = 0
 
     def checkpoint(self) -> str | None:
         if self._saved is None:
@@ -163,20 +165,19 @@ class _Committer(TrainerCallback):
             bool(stopped_early and saved["due"]["should_training_stop"])
         )
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> Any:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
         trainer, saved, self._saved = self._trainer, self._saved, None
         if saved and state.global_step == 0:
             raise BadInput(
                 "pass on what resume returns: trainer.train(resume_from_checkpoint=resume(trainer))"
             )
-        self._begin(saved, objects["train_dataloader"])
+        self._begin(saved)
         if saved:
             self._folder.cleanup()
-            trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
             self._finish_step(saved["trainer"])
         return trainer.control
 
-    def _begin(self, saved: items.Tree | None, loader: Any) -> None:
+    def _begin(self, saved: items.Tree | None) -> None:
         trainer = self._trainer
         # Last, so that it commits what the other callbacks have changed.
         trainer.callback_handler.callbacks = sorted(
@@ -191,15 +192,26 @@ class _Committer(TrainerCallback):
         if scaler := trainer.accelerator.scaler:
             tracked["scaler"] = items.Item(scaler)
         self._state = ScriptState(tracked, saved, step=trainer.state.global_step)
-        if (base := getattr(loader, "base_dataloader", None)) is not None:
-            self._collator = base.collate_fn = _Collator(base.collate_fn, self._state.seeds)
-        with contextlib.suppress(TypeError):  # a stream has no length
-            passes = trainer.args.gradient_accumulation_steps
-            steps = math.ceil(len(loader) / passes)
-            self._skipped_batches = trainer.state.global_step % steps * passes
+        trainer.args.ignore_data_skip = False
+        trainer.get_resumed_dataloader = lambda loader, _: loader
+        trainer._run_epoch = functools.partial(self._run_epoch, trainer._run_epoch)
+
+    def _run_epoch(self, run_epoch: Any, **options: Any) -> None:
+        """From the position of the state: the Trainer itself cannot count a stream's passes."""
+        position, loader = self._state.position, options["train_dataloader"]
+        if has_length(loader) and position.epoch != options["epoch"]:
+            self._state.begin_epoch(options["epoch"])
+        ours = {
+            "epoch": position.epoch,
+            "epochs_trained": position.epoch,
+            "steps_trained_in_current_epoch": position.batch,
+            "train_dataloader": _Batches(loader, self._state),
+        }
+        run_epoch(**options | ours)
+        self._state.begin_epoch(position.epoch + 1)
 
     def _finish_step(self, saved: Mapping[str, Any]) -> None:
-        """Does the evaluation and the save that were due after the last commit."""
+        """Does the logging, the evaluation and the save that were due after the last commit."""
         trainer, due = self._trainer, dict(saved["due"])
         vars(trainer.control).update(due | {"should_training_stop": self._has_ended(saved)})
         epoch = trainer.state.epoch
@@ -216,17 +228,13 @@ class _Committer(TrainerCallback):
         if trainer.control.should_training_stop:
             trainer._run_epoch = lambda *_, **__: None
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._state.seeds.apply(seeds.EPOCH, epoch := int(state.epoch or 0))
-        if self._collator:
-            vars(self._collator).update(epoch=epoch, first=self._skipped_batches, count=0)
-        self._skipped_batches = 0
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._state.seeds.apply(seeds.BATCH, state.global_step)
-
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._state.before_step(self._state.optimizers[0])
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._state.commit()
+        if control.should_evaluate or control.should_training_stop or state.epoch % 1 == 0:
+            self._state.back_up_weights()  # a callback may swap them, or the best may be loaded
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._state.back_up_weights()

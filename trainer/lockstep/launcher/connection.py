@@ -38,7 +38,9 @@ class Connection:
 
     @property
     def has_state(self) -> bool:
-        return self.is_open and self.resume is not None
+        """Not once it may exit: a thread that is in torch at that moment aborts the process."""
+        is_released = self.exiting is not None and not self.awaits_reply
+        return self.is_open and self.resume is not None and not is_released
 
     def _send(self, kind: str, **fields: object) -> None:
         if not self._writer.is_closing():

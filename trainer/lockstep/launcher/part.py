@@ -34,7 +34,10 @@ _RESTARTED = (
     "warning: the script was started again from its top. It does not call lockstep.resume, so it"
     " begins from its first step unless it loads a checkpoint of its own"
 )
-_SECOND_SCRIPT = "two scripts of one command call lockstep.resume: give each a job of its own"
+_SECOND_SCRIPT = (
+    "two processes of one rank call lockstep.resume: remove mp.spawn, since Lockstep starts each"
+    " rank itself, or give each script of the command a job of its own"
+)
 
 
 class Owner(Protocol):

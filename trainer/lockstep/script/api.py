@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lockstep.recipe import Stateful
@@ -30,9 +30,11 @@ class Run:
         """The number of finished passes through `batches`."""
         return self._state.position.epoch
 
-    def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+    def batches(self, loader: Iterable[Batch]) -> Iterable[Batch]:
         """One epoch of the loader. After a restart, it goes on after the last commit."""
-        return self._state.epoch(loader)
+        from lockstep.script.epochs import Epoch
+
+        return Epoch(self._state, loader)
 
     def commit(self, **metrics: Any) -> None:
         """Makes the step safe. Call it right after the optimizer and the scheduler have stepped.

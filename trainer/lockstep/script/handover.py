@@ -10,24 +10,14 @@ from lockstep.script import link
 from lockstep.script.updates import Updates
 from lockstep.state.registry import Registry
 
-CHANGED_OUTSIDE = (
-    "the weights change after run.commit() and before the next optimizer.step(), so a recovery is"
-    " not exact: make that change before the commit"
-)
-
 
 class Handover:
     """Serves two commands: `freeze`, after which nothing more is committed, and `write`."""
 
     def __init__(self, agent: link.Link, registry: Registry, updates: Updates) -> None:
         self._agent, self._registry, self._updates = agent, registry, updates
-        self._is_exiting = False
-        agent.before_exit = self._before_exit
+        agent.before_exit = updates.give_up
         threading.Thread(target=self._serve, name="lockstep-handover", daemon=True).start()
-
-    def _before_exit(self) -> None:
-        self._is_exiting = True
-        self._updates.give_up()
 
     def _serve(self) -> None:
         while command := self._agent.commands.get():
@@ -45,13 +35,10 @@ class Handover:
             torch.serialization.set_crc32_options(False)
 
         def read(state: dict[str, Any]) -> None:
-            if self._updates.changed_since_commit():
-                if self._is_exiting:
-                    return  # as when it has loaded its best weights
-                link.warn(CHANGED_OUTSIDE)
+            self._updates.warn_if_changed()
             if path:
                 torch.save(state, path)
             versions.append((state["position"]["step"], state["position"]["left_epoch"]))
 
         is_read = self._registry.read_committed(read, freeze=freeze)
-        return versions[-1] if is_read and versions else None
+        return versions[-1] if is_read else None

@@ -5,7 +5,7 @@ needed, under the registry's lock. Everything else is copied at each commit.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -70,7 +70,6 @@ class Model(Item):
         ]
         self.has_extra_state = bool(self._with_extra_state)
         self.backups: Copies = {}
-        self.from_rank_zero: Mapping[int, Tensor] = {}
 
     def buffers(self) -> dict[str, Tensor]:
         return {
@@ -81,17 +80,13 @@ class Model(Item):
         }
 
     def remember(self) -> None:
-        shared = self.from_rank_zero
-        self._remembered = {
-            name: shared[id(buffer)] if id(buffer) in shared else buffer.detach().clone()
-            for name, buffer in self.buffers().items()
-        } | {name: copied(one.get_extra_state()) for name, one in self._with_extra_state}
+        extra = {name: one.get_extra_state() for name, one in self._with_extra_state}
+        self._remembered = copied(self.buffers() | extra)
 
     def state_dict(self) -> Tree:
         state: Tree = self.target.state_dict(keep_vars=True)
-        remembered = copied(self._remembered)  # torch.save refuses views of several types
         for name, live in state.items():
-            state[name] = remembered.get(name, self.backups.get(id(live), live))
+            state[name] = self._remembered.get(name, self.backups.get(id(live), live))
         detached: Tree = packing.map_tensors(state, lambda _, tensor: tensor)
         return detached
 
@@ -126,6 +121,10 @@ class Optimizer(Item):
         state = self.backup or self.target.state_dict()
         groups = zip(state["param_groups"], self._remembered, strict=False)
         return state | {"param_groups": [group | remembered for group, remembered in groups]}
+
+    def load_state_dict(self, saved: Any) -> None:
+        super().load_state_dict(saved)
+        self.target._opt_called = True  # or a scheduler that steps first would warn
 
 
 def item_for(target: Any) -> Item:

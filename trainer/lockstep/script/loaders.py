@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep.script import seeds
+from lockstep.script import link, seeds
 from lockstep.script.seeds import Seeds
 
 _END = object()
+_PERSISTENT = (
+    "this loader's persistent workers keep a state that a restart loses, such as that of their"
+    " random numbers, so a recovery may not be exact: set persistent_workers=False"
+)
 _first_seeds: dict[torch.Generator, int] = {}
 
 
@@ -37,6 +41,9 @@ class _Sampler:
     def __init__(self, batch_sampler: Iterable[Any]) -> None:
         self._batch_sampler = batch_sampler
         self.bases, self.epoch, self.first = list[int](), 0, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_batch_sampler"), name)
 
     def __iter__(self) -> Iterator[_Request]:
         # Seeded here, since the first batch draws the epoch's order, whenever that is asked for.
@@ -79,6 +86,13 @@ def _is_plain(loader: Any) -> bool:
 
 
 def _seekable(loader: Any) -> Any:
+    """A copy that can skip batches without loading them. None if the loader is not of that kind."""
+    if type(loader).__name__ == "DataLoaderShard":  # Accelerate's wrapper
+        twin, inner = object.__new__(type(loader)), _seekable(loader.base_dataloader)
+        vars(twin).update(vars(loader), base_dataloader=inner)
+        return None if inner is None else twin
+    if not _is_plain(loader):
+        return None
     if loader not in _copies:
         _copies[loader] = twin = copy.copy(loader)
         sampler, dataset = _Sampler(loader.batch_sampler), _Dataset(loader.dataset)
@@ -86,31 +100,36 @@ def _seekable(loader: Any) -> Any:
     return _copies[loader]
 
 
-def _seed_own_generators(loader: Any, epoch: int) -> None:
+def _seed_own_generators(loader: Any, randomness: Seeds, epoch: int) -> None:
     """A shuffle that has a generator of its own would otherwise depend on all earlier epochs."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     for owner in (loader, *(getattr(one, "sampler", None) for one in (loader, batch_sampler))):
         if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
             first = _first_seeds.setdefault(generator, generator.initial_seed())
             generator.manual_seed(hash((first, epoch)) % 2**63)
+    # Accelerate makes this one itself, and gives rank 0's state to the others.
+    if generator := getattr(loader, "synchronized_generator", None):
+        generator.manual_seed(randomness.derive(seeds.EPOCH, epoch)[0])
 
 
 def rest_of_epoch(
     loader: Any, randomness: Seeds, epoch: int, first: int, saved: Any
 ) -> Iterator[Any]:
     """From batch number `first`. `saved` is a stateful loader's state at that point."""
-    _seed_own_generators(loader, epoch)
+    _seed_own_generators(loader, randomness, epoch)
     randomness.apply(seeds.EPOCH, epoch)
     if hasattr(loader, "set_epoch"):
         loader.set_epoch(epoch)
     start = first
     if saved is not None and is_stateful(loader):
         loader.load_state_dict(saved)
-    elif _is_plain(loader):
-        loader = _seekable(loader)
+    elif (twin := _seekable(loader)) is not None:
+        loader = twin
         vars(loader.batch_sampler).update(bases=randomness.bases, epoch=epoch, first=first)
     else:
         start = 0
+        if getattr(loader, "persistent_workers", False):
+            link.warn(_PERSISTENT)
     batches = iter(loader)
     for number in itertools.count(start):
         if not isinstance(getattr(loader, "dataset", None), _Dataset):

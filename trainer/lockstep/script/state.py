@@ -1,12 +1,9 @@
 """What `lockstep.resume` and the integrations share: restore a script's state, and commit steps."""
 
 import contextlib
-import dis
 import functools
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lockstep.errors import BadInput
 from lockstep.reporting import client
 from lockstep.script import checks, hooks, link, loaders, peers, seeds
-from lockstep.script.handover import CHANGED_OUTSIDE, Handover
+from lockstep.script.handover import Handover
 from lockstep.script.items import Item, Model, Optimizer, Tree
 from lockstep.script.position import Position
 from lockstep.script.updates import Updates
@@ -71,12 +68,13 @@ class ScriptState:
         self._models = [item for item in items.values() if isinstance(item, Model)]
         self.optimizers = [item for item in items.values() if isinstance(item, Optimizer)]
         self._registry = self._new_registry({**items, "position": self._committed})
-        self._updates = Updates(self._registry, self._models, self.optimizers, self._before_lock)
+        self._updates = Updates(self._registry, self._models, self.optimizers, self._share)
         self._wrappers: list[DistributedDataParallel] = []
         self._loader: Any = None
         self._loader_states: list[torch.Tensor] = []
         self._first_step_hook: Any = None
-        self._uses_batches, self._replicas_agree = False, True
+        self._uses_batches = self._may_have_ended = False
+        self._replicas_agree = True
         self._own_seeds = seeds.Seeds()
         if saved:
             self._restore(saved)
@@ -132,23 +130,24 @@ class ScriptState:
 
     # The data.
 
-    def epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
-        position, committed = self.position, self._committed.state_dict
+    def note_own_epochs(self) -> None:
         if not (self._uses_batches or self._wrappers):
             self._find_wrappers()  # the script may have wrapped its model after `resume`
         self._uses_batches = True
-        loop = sys._getframe(1).f_code
-        try:
-            yield from () if position.left_epoch else self.rest_of_epoch(loader)
-        except GeneratorExit:
-            # After `if run.step == last: break`, a restart must not take a further step.
-            last = committed() if _is_break(sys._getframe().f_back, loop) else None
-            if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
-                with self._registry.backing_up():
-                    last["left_epoch"] = True
-            raise
-        finally:
-            self.begin_epoch(position.epoch + 1)
+
+    def note_break(self) -> None:
+        """After `if run.step == last: break`, a restart must not take a further step."""
+        position, last = self.position, self._committed.state_dict()
+        if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
+            with self._registry.backing_up():
+                last["left_epoch"] = True
+        position.epochs_left += 1
+        self.back_up_weights()
+
+    def note_skipped_break(self) -> None:
+        """The code that left the loop does not run again, and may have meant to end training."""
+        self._may_have_ended = not self.position.epochs_left
+        self.position.epochs_left += 1
 
     def begin_epoch(self, epoch: int) -> None:
         position = self.position
@@ -189,13 +188,13 @@ class ScriptState:
     def before_step(self, optimizer: Optimizer) -> None:
         if self._agent:
             is_second_step = self.position.step == self._first_step + 1 and self._updates.is_idle
-            if is_second_step and self._updates.changed_since_commit():
-                link.warn(CHANGED_OUTSIDE)
+            if is_second_step:
+                self._updates.warn_if_changed()
             self._updates.before_step(optimizer)
 
-    def _before_lock(self) -> None:
-        if self.position.step > self._first_step:
-            self._share()
+    def back_up_weights(self) -> None:
+        if self._agent:
+            self._updates.back_up_weights()
 
     def _share(self) -> None:
         """What only one rank has reaches the others before any of them changes its weights."""
@@ -204,9 +203,7 @@ class ScriptState:
         synced = {id(b) for one in self._wrappers if one.broadcast_buffers for b in one.buffers()}
         if synced and peers.size() > 1:
             buffers = {id(b): b for model in self._models for b in model.buffers().values()}
-            copies = peers.from_rank_zero(b for key, b in buffers.items() if key in synced)
-            for model in self._models:
-                model.from_rank_zero = copies
+            peers.take_from_rank_zero(b for key, b in buffers.items() if key in synced)
 
     def commit(self, step: int | None = None) -> None:
         """`step` is for a framework that counts its steps in its own way."""
@@ -216,7 +213,7 @@ class ScriptState:
             updates.note_collectives()
             updates.lock()
             if is_first:
-                self._share()  # only now, or it would pass for one of the script's collectives
+                self._share()  # the first of several optimizers has taken the lock early
             position.loaders = self._loader_states if self._loader is not None else []
         position.step = position.step + 1 if step is None else step
         if self._agent:
@@ -231,6 +228,11 @@ class ScriptState:
     def _check_first_step(self) -> None:
         if self._first_step_hook:
             self._first_step_hook.remove()
+        if self._may_have_ended:
+            link.warn(
+                f"the script had left its loop at step {self._first_step}, and trains on after the"
+                " restart. If it was to end there, check run.step before each epoch too"
+            )
         checks.can_be_restored(self._items)
         if self._loader is not None:
             checks.can_be_restored({"loader": _remembered(self._loader)})
@@ -243,13 +245,6 @@ class ScriptState:
         with contextlib.suppress(LookupError):
             return {"learning_rate": self.optimizers[0].target.param_groups[0]["lr"]}
         return {}
-
-
-def _is_break(frame: FrameType | None, loop: CodeType) -> bool:
-    """An exception closes a loop's generator too, and only the instruction tells the two apart."""
-    if frame is None or frame.f_code is not loop:
-        return False
-    return dis.opname[loop.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
 def _remembered(target: Any) -> Item:

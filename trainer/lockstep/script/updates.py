@@ -9,10 +9,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lockstep.errors import BadInput
 from lockstep.script import link, peers
 from lockstep.script.items import Copies, Model, Optimizer, copied
+from lockstep.state.packing import raw_bytes
 from lockstep.state.registry import Registry
 
 _NO_COMMIT = (
@@ -22,6 +24,10 @@ _NO_COMMIT = (
 _COLLECTIVE = (
     "a collective, such as an all-reduce for logging, runs between optimizer.step() and"
     " run.commit(), so every step must first copy the weights: move it after the commit"
+)
+_CHANGED = (
+    "the weights change after run.commit() and before the next optimizer.step(), so a recovery is"
+    " not exact: make that change before the commit, or on a copy of the model"
 )
 
 
@@ -43,6 +49,12 @@ class Updates:
         self._need_backup: set[Optimizer] = set()
         self._backups: Copies = {}
         self._versions: list[int] = []
+        self._samples: list[torch.Tensor] = []
+        self._has_all_backups = False
+        self._parameters = [parameter for model in models for parameter in model.parameters]
+        # A write through `.data` leaves no mark, so a few values of each model are compared too.
+        groups = [one.parameters for one in optimizers] + [one.parameters for one in models]
+        self._sampled = list({id(p): p for some in groups for p in some[-1:]}.values())
         for model in models:
             model.backups = self._backups
 
@@ -69,15 +81,29 @@ class Updates:
                 return
 
     def _back_up(self, optimizer: Optimizer) -> None:
-        """With the models that no optimizer trains, such as a moving average."""
-        trained = {id(p) for one in self._optimizers for p in one.parameters}
-        others = [m.parameters for m in self._models if trained.isdisjoint(map(id, m.parameters))]
         self._wait_for_gpu()
         with self._registry.backing_up():
             optimizer.backup = copied(optimizer.target.state_dict())
-            for parameter in (*optimizer.parameters, *(p for some in others for p in some)):
-                if id(parameter) not in self._backups:
-                    self._backups[id(parameter)] = parameter.detach().clone()
+            for parameter in self._lacking_backup([optimizer]):
+                self._backups[id(parameter)] = parameter.detach().clone()
+
+    def back_up_weights(self) -> None:
+        """Before code that runs again after a restart, and so may do with them what it likes."""
+        if self._versions and self.is_idle and not self._has_all_backups:
+            self._wait_for_gpu()
+            self.warn_if_changed()
+            with self._registry.backing_up():
+                for parameter in self._lacking_backup(self._optimizers):
+                    self._backups[id(parameter)] = parameter.detach().to("cpu", copy=True)
+                self._has_all_backups = True
+
+    def _lacking_backup(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+        """Of their parameters, and those of models that none trains, such as a moving average."""
+        trained = {id(p) for one in self._optimizers for p in one.parameters}
+        others = [m for m in self._models if trained.isdisjoint(map(id, m.parameters))]
+        parameters = [p for one in optimizers for p in one.parameters]
+        parameters += [p for one in others for p in one.parameters]
+        return [parameter for parameter in parameters if id(parameter) not in self._backups]
 
     def check_committed(self) -> None:
         if self._stepped and len(self._stepped) == len(self._optimizers):
@@ -97,7 +123,9 @@ class Updates:
         assert self._lock
         self._stepped.clear()
         self._backups.clear()
-        self._versions = self._current_versions()
+        self._has_all_backups = False
+        self._versions = [parameter._version for parameter in self._parameters]
+        self._samples = [_sample(parameter).clone() for parameter in self._sampled]
         lock, self._lock = self._lock, None
         lock.close()
 
@@ -111,11 +139,19 @@ class Updates:
     def is_idle(self) -> bool:
         return self._lock is None and not self._stepped
 
-    def _current_versions(self) -> list[int]:
-        return [parameter._version for model in self._models for parameter in model.parameters]
+    def warn_if_changed(self) -> None:
+        """If weights that have no backup were written to outside of an update."""
+        if self._has_all_backups:
+            return
+        versions = zip(self._parameters, self._versions, strict=False)
+        samples = zip(self._sampled, self._samples, strict=False)
+        changed: list[torch.Tensor] = [p for p, version in versions if p._version != version]
+        changed += [p for p, sample in samples if raw_bytes(_sample(p)) != raw_bytes(sample)]
+        if any(id(parameter) not in self._backups for parameter in changed):
+            link.warn(_CHANGED)
 
-    def changed_since_commit(self) -> bool:
-        """Whether weights that have no backup were written to outside of an update."""
-        parameters = (parameter for model in self._models for parameter in model.parameters)
-        pairs = zip(parameters, self._versions, strict=False)
-        return any(p._version != version and id(p) not in self._backups for p, version in pairs)
+
+def _sample(parameter: torch.Tensor) -> torch.Tensor:
+    if is_lazy(parameter) or parameter.layout != torch.strided:
+        return torch.zeros(1)
+    return parameter.detach().as_strided([min(parameter.numel(), 8)], [1])
