@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -86,17 +86,3 @@ def pin_buckets(wrapper: Any) -> None:
         for parameter in parameters:
             parameter.grad = None
     wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
-
-
-def take_from_rank_zero(buffers: Iterable[Tensor]) -> None:
-    """As DDP would before the next forward pass, by when rank 0 may be dead."""
-    # The widest first, so that each starts at a multiple of its element's size.
-    ordered = sorted(buffers, key=lambda buffer: -buffer.element_size())
-    if not ordered:
-        return
-    flat = torch.cat([buffer.detach().reshape(-1).view(torch.uint8) for buffer in ordered])
-    dist.broadcast(flat, 0)
-    pieces = zip(ordered, flat.split([buffer.nbytes for buffer in ordered]), strict=True)
-    for buffer, data in pieces if rank() else ():
-        # Through `.data`, since a backward pass that is still to come may have saved the buffer.
-        buffer.data.copy_(data.view(buffer.dtype).view(buffer.shape))

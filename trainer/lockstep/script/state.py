@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lockstep.errors import BadInput
 from lockstep.reporting import client
 from lockstep.script import checks, hooks, link, loaders, peers, seeds
+from lockstep.script.buffers import BufferSync
 from lockstep.script.handover import Handover
 from lockstep.script.items import Item, Model, Optimizer, Tree
 from lockstep.script.position import Position
@@ -70,6 +71,7 @@ class ScriptState:
         self._registry = self._new_registry({**items, "position": self._committed})
         self._updates = Updates(self._registry, self._models, self.optimizers, self._share)
         self._wrappers: list[DistributedDataParallel] = []
+        self._buffer_syncs: list[BufferSync] = []
         self._loader: Any = None
         self._loader_states: list[torch.Tensor] = []
         self._first_step_hook: Any = None
@@ -127,6 +129,8 @@ class ScriptState:
         self._wrappers = peers.wrappers_of([model.given for model in self._models])
         for wrapper in self._wrappers:
             peers.pin_buckets(wrapper)
+            if self._agent and wrapper.broadcast_buffers and peers.size() > 1:
+                self._buffer_syncs.append(BufferSync(wrapper))
 
     # The data.
 
@@ -200,10 +204,8 @@ class ScriptState:
         """What only one rank has reaches the others before any of them changes its weights."""
         if self._loader is not None:
             self._loader_states = peers.gather(self._loader.state_dict())
-        synced = {id(b) for one in self._wrappers if one.broadcast_buffers for b in one.buffers()}
-        if synced and peers.size() > 1:
-            buffers = {id(b): b for model in self._models for b in model.buffers().values()}
-            peers.take_from_rank_zero(b for key, b in buffers.items() if key in synced)
+        for buffers in self._buffer_syncs:
+            buffers.run()
 
     def commit(self, step: int | None = None) -> None:
         """`step` is for a framework that counts its steps in its own way."""
