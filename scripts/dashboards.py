@@ -184,7 +184,7 @@ def job_file():
             {"{{name}}": of_job("recipe_metric", "name")},
         ).span(24),
     ]
-    # A train job counts its own recoveries; a command job's restarts are the operator's.
+    # Agents count their own recoveries; a Recreate job's restarts are the operator's.
     restarts = f"{of_job('job_failures_total')} + {of_job('job_disruptions_total')}"
     counts = f"{of_job('recoveries_total')} or ({restarts})"
     recoveries = dashboard.AnnotationQuery().name("Recoveries").datasource(SOURCE).enable(True)

@@ -55,9 +55,9 @@ class Report(Record):
     notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)
     """Things to tell the user once, such as where training resumed."""
     worker: tuple[Counter, Counter] | None = None
-    """In a `command` job, who speaks."""
+    """In a `Recreate` job, who speaks."""
     silent_seconds: Counter = 0
-    """In a `command` job, the time since the last call; `last_failure` then says where it is."""
+    """In a `Recreate` job, the time since the last call; `last_failure` then says where it is."""
 
     @classmethod
     def parse(cls, text: str | bytes, job_uid: str) -> Self | None:

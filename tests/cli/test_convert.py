@@ -53,6 +53,7 @@ def test_a_pytorch_job_keeps_its_pod_and_lists_the_rest():
         "RANK is unset",
     ):
         assert lost in notes
+    assert "Add restartStrategy: InPlace" in notes
 
 
 def test_an_images_own_entry_point_still_runs():

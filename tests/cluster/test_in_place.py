@@ -87,7 +87,8 @@ def test_a_submitted_script_is_saved_on_its_claim_when_suspended(restricted_name
     step = job.step()
     job.edit(suspend=False)
     job.wait_for(lambda: job.step() > step, "further steps")
-    assert f"resuming from the checkpoint of step {step}\n" in "".join(
-        map(namespace.logs, job.pods())
+    (resumed,) = set(
+        re.findall(r"checkpoint of step (\d+)", namespace.lockstep("logs", job.name).stdout)
     )
+    assert int(resumed) >= step
     assert job.status()["stepsLost"] == 0

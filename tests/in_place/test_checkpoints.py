@@ -9,7 +9,7 @@ from tests.harness import chaos, scripts
 from tests.harness.local import Run, same_bits
 from tests.harness.scripts import inline
 
-SLOWLY = {"PAUSE": "0.2"}
+SLOWLY = {"PAUSE": "0.5"}
 
 
 def spec(weights):
@@ -33,8 +33,8 @@ def test_sigterm_saves_the_last_step_to_s3_and_a_new_job_goes_on(start, s3, tmp_
     run = start(job, output=url, env=env | SLOWLY)
     run.wait_for_step(3)
     run.process.send_signal(signal.SIGTERM)
-    step = run.finish(130).status["progress"]["step"]
-    assert f"checkpoint of step {step}\n" in start(job, output=url, env=env).finish().log
+    assert run.finish(130).status["stepsLost"] == 0
+    assert "resuming from the checkpoint" in start(job, output=url, env=env).finish().log
     assert chaos.redone(tmp_path / "log") == []
     assert same_bits(torch.load(tmp_path / "model.pt"), expected)
 

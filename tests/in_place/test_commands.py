@@ -113,7 +113,10 @@ def test_accelerate_launch_keeps_its_options(start):
     """
     options = "--cpu", "--mixed_precision=bf16", "--num_processes=2"
     log = start(inline(text, "accelerate", "launch", *options, "train.py")).finish().log
-    assert sorted(re.findall(r"\d: \d ranks, \w+", log)) == ["0: 2 ranks, bf16", "1: 2 ranks, bf16"]
+    assert sorted(re.findall(r"\d: \d ranks, [a-z]+16", log)) == [
+        "0: 2 ranks, bf16",
+        "1: 2 ranks, bf16",
+    ]
     assert "restarts are cold" not in log
 
 
@@ -125,7 +128,7 @@ RESTARTING = """
     if os.environ["LOCKSTEP_ATTEMPT"] == "0":
         os.kill(os.getpid(), 9)
 """
-THREAD = "import threading; threading.Timer(0, threading.Event().wait, [2]).start()"
+THREAD = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
 
 
 @pytest.mark.parametrize(

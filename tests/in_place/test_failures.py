@@ -98,13 +98,14 @@ def test_a_cold_command_hands_its_state_over_too(start, tmp_path):
 
 
 def test_a_lost_worker_is_the_only_one_replaced(start, tmp_path):
-    faults = chaos.arm(tmp_path / "faults") | {"PAUSE": "0.1", "EPOCHS": "4"}
-    run = start(scripts.spec("plain.py"), env=faults)
+    slowly = {"PAUSE": "0.5", "HURRY": str(tmp_path / "hurry")}
+    run = start(scripts.spec("plain.py"), env=chaos.arm(tmp_path / "faults") | slowly)
     run.wait_for_step(3)
     before = run.agents()
     before[0].kill()
     run.wait_for(lambda: run.agents().get(0) not in (None, before[0]), "its successor")
     assert [run.agents()[index] for index in (1, 2)] == [before[1], before[2]]
+    (tmp_path / "hurry").touch()
     status = run.finish().status
-    assert (status["progress"]["step"], status["stepsLost"]) == (40, 0)
+    assert (status["progress"]["step"], status["stepsLost"]) == (60, 0)
     assert chaos.redone(tmp_path / "faults") == []

@@ -11,17 +11,18 @@ from tests.harness.jobs import load_job
 from tests.harness.tools import ROOT
 
 
-def test_an_unchanged_trainer_shows_its_metrics(start, promtool):
+def test_an_unchanged_trainer_shows_its_metrics(start, promtool, tmp_path):
     spec = scripts.spec("hugging_face.py", "--tiny", "--unchanged", workers=1, processesPerWorker=1)
-    run = start(spec, env={"STEPS": "20", "PAUSE": "0.2"})
+    run = start(spec, env={"STEPS": "200", "PAUSE": "0.2", "HURRY": str(tmp_path / "hurry")})
     run.wait_for(lambda: run.metrics().value("lockstep_validation_loss"), "an evaluation")
     for name in ("step", "train_loss", "learning_rate"):
         assert run.metrics().value(f"lockstep_{name}", training_job="job") > 0
     promtool("check", "metrics", input=web.get(run.port, "/metrics")[1])
+    (tmp_path / "hurry").touch()
     progress = run.finish().status["progress"]
     *_, logged = (line for line in run.log.splitlines() if line.startswith("{'loss'"))
     theirs = json.loads(logged.replace("'", '"'))
-    assert (progress["step"], progress["totalSteps"]) == (20, 20)
+    assert (progress["step"], progress["totalSteps"]) == (200, 200)
     assert progress["loss"] == pytest.approx(float(theirs["loss"]), rel=1e-3)
     assert progress["learningRate"] == pytest.approx(float(theirs["learning_rate"]), rel=1e-3)
 

@@ -32,6 +32,8 @@ REFUSED = [
     ("mode", {"train": train(evaluate={"best": {"metric": "auc"}})}),
     ("precision", {"train": train(precision="fp8")}),
     ("minWorkers", COMMAND | {"minWorkers": 1}),
+    ("restartStrategy", {"train": train(), "restartStrategy": "InPlace"}),
+    ("restartStrategy", COMMAND | {"restartStrategy": "inPlace"}),
     ("minWorkers", {"train": train(), "minWorkers": 2}),
     ("minWorkers", {"train": train(), "minWorkers": 1, "scheduling": KUEUE}),
     ("queue", COMMAND | {"scheduling": {"provider": "kai"}}),
