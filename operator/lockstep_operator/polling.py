@@ -40,7 +40,8 @@ async def get(address: Address, path: str) -> bytes | None:
 
 
 async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
-    running = {worker.id: worker.http for worker in workers if worker.running and worker.http}
+    live = {worker.id: worker for worker in workers if worker.running}
+    running = {id: worker.http for id, worker in live.items() if worker.http}
     roster = sorted(job.status.bookkeeping.members, key=lambda member: bool(member.leaving))
     slots = enumerate(job.status.bookkeeping.slots)
     ids = [m.id for m in roster] if job.spec.has_agent else [(i, s.incarnation) for i, s in slots]
@@ -71,5 +72,7 @@ async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
         suspects = [leader] if report.unreachable else []
     # One worker's word is not enough: it may be the one that is cut off.
     suspects += report.suspects().intersection(others)
+    # On a busy node an agent may take long to start. Until it is warm, only its node's loss counts.
+    suspects = [id for id in suspects if live[id].warm]
     silent = await asyncio.gather(*map(is_silent, suspects))
     return Poll(report, frozenset(itertools.compress(suspects, silent)))

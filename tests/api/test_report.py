@@ -74,8 +74,11 @@ def test_a_poll_is_bounded(answer, hangs_up, expected):
     assert asyncio.run(ask()) == expected
 
 
-@pytest.mark.parametrize(("misses", "is_cut_off"), [(1, False), (2, False), (99, True)])
-def test_a_leader_is_given_up_only_after_several_misses(misses, is_cut_off):
+@pytest.mark.parametrize(
+    ("misses", "warm", "is_cut_off"),
+    [(1, True, False), (2, True, False), (99, True, True), (99, False, False)],
+)
+def test_a_leader_is_given_up_only_once_warm_and_after_several_misses(misses, warm, is_cut_off):
     world, calls = running(workers=2, **TRAIN), itertools.count(1)
 
     def worker(answers):
@@ -98,4 +101,5 @@ def test_a_leader_is_given_up_only_after_several_misses(misses, is_cut_off):
             return await polling.poll(world.job, world.workers.values())
 
     leader, witness = world.live()
+    world.change(leader, warm=warm)
     assert asyncio.run(poll()).cut_off == ({leader} if is_cut_off else set())
