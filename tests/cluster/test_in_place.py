@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.harness import chaos
+from tests.harness.chaos import fault
 from tests.harness.jobs import manifest
 from tests.harness.local import same_bits
 from tests.harness.ordeal import Ordeal
-from tests.harness.scripts import SCRIPTS, fault
+from tests.harness.scripts import SCRIPTS
 
 FILES = {name: (SCRIPTS / name).read_text() for name in ("plain.py", "faults.py")}
 SAY_VERSION = "print('Python', sys.version_info[:2], lockstep.__file__)\n"

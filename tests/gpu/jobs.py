@@ -31,10 +31,6 @@ def script_spec():
     return spec | placement | {"processesPerWorker": None, "env": env}
 
 
-def fault(step, when, how, rank, **more):
-    return {"step": step, "when": when, "how": how, "rank": rank, **more}
-
-
 def events(folder, name):
     """The processes that logged such an event, in order."""
     return [entry.pid for entry in chaos.logged(folder, name)]

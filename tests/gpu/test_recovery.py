@@ -5,8 +5,9 @@ import re
 import pytest
 
 from tests.gpu import machine
-from tests.gpu.jobs import events, fault, gpu_spec
+from tests.gpu.jobs import events, gpu_spec
 from tests.harness import chaos
+from tests.harness.chaos import fault
 from tests.harness.local import same_bits
 
 RANKS = machine.RANKS

@@ -35,6 +35,10 @@ IN_HAND_OVER = [
 _FOR_WHOEVER_GETS_THERE = ("saving", "sending", "receiving", "handing over")
 
 
+def fault(step, when, how, rank, **more):
+    return {"step": step, "when": when, "how": how, "rank": rank, **more}
+
+
 def plan(seed, faults, kinds=KINDS):
     """Every kind once, and then every kind again, until there are that many faults."""
     generator, chosen, step = random.Random(seed), [], 0

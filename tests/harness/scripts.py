@@ -5,6 +5,7 @@ import random
 import textwrap
 
 from tests.harness import chaos
+from tests.harness.chaos import fault
 from tests.harness.local import same_bits
 from tests.harness.tools import ROOT
 
@@ -38,10 +39,6 @@ def inline(text, *launcher, **fields):
     files = {"train.py": textwrap.dedent(text)} | fields.pop("files", {})
     command = list(launcher) or ["python", "train.py"]
     return {"restartStrategy": "InPlace", "command": command, "files": files} | fields
-
-
-def fault(step, when, how, rank):
-    return {"step": step, "when": when, "how": how, "rank": rank}
 
 
 def plan(seed, count, spacing, kinds=KINDS):

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.launch import torchrun
 from tests.harness import chaos, scripts
-from tests.harness.scripts import fault
+from tests.harness.chaos import fault
 
 
 def under_torchrun(folder, name, *arguments):

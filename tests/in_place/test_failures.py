@@ -3,7 +3,8 @@
 import pytest
 
 from tests.harness import chaos, scripts
-from tests.harness.scripts import fault, inline
+from tests.harness.chaos import fault
+from tests.harness.scripts import inline
 
 ONE_FAILS = """
     import os, sys, time

@@ -1,9 +1,22 @@
 """What can be learned of a process from outside: its stack, and whether it is stopped."""
 
 import contextlib
+import ctypes
+import os
+import signal
 from pathlib import Path
 
 import psutil
+
+
+def request_stack(pid: int, number: int) -> None:
+    """Signals the main thread, or a stopped process would run on before another thread dumps it."""
+    with contextlib.suppress(ProcessLookupError):
+        if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+            tgkill(pid, pid, number)
+        else:
+            os.kill(pid, number)
+        os.kill(pid, signal.SIGCONT)
 
 
 def main_thread_stack(dump: str, below: str) -> str:

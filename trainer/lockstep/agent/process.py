@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import importlib
 import multiprocessing
 import os
@@ -165,13 +164,6 @@ class RankProcess:
     def is_stopped(self) -> bool:
         return bool(self.pid) and forensics.is_stopped(self.pid)
 
-    def _signal_main_thread(self, number: int) -> None:
-        """In a stopped process any thread may take a plain signal, while the main one runs on."""
-        if self.pid and (tgkill := getattr(ctypes.CDLL(None), "tgkill", None)):
-            tgkill(self.pid, self.pid, number)
-        else:
-            self._signal(number)
-
     def request_stack(self) -> None:
         self._wants_stack.set()
 
@@ -181,8 +173,8 @@ class RankProcess:
             supervisor.got_stack(await self._ask_for_stack())
 
     async def _ask_for_stack(self) -> str:
-        self._signal_main_thread(signal.SIGUSR1)
-        self._signal(signal.SIGCONT)
+        if self.pid:
+            forensics.request_stack(self.pid, signal.SIGUSR1)
         dump, loop = b"", asyncio.get_running_loop()
         with contextlib.suppress(TimeoutError, OSError):
             async with asyncio.timeout(_STACK_SECONDS):

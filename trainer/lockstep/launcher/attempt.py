@@ -1,8 +1,6 @@
 """One round's processes on one worker: how they are doing, and how they end."""
 
 import asyncio
-import contextlib
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +17,7 @@ from lockstep.launcher.verdicts import Blame, Pulse
 
 # For a process that has failed by itself: to run its exit handlers, and show its exit code.
 _EXIT_SECONDS = 5
-_STACK_SECONDS = 0.3
+_STACK_SECONDS, _STACK_TRIES = 0.3, 6
 
 
 class Fault(NamedTuple):
@@ -134,10 +132,11 @@ class Attempt:
     async def _stack_of(self, pid: int) -> str:
         errors = next((p for p in self.processes if p.pid == pid), self.processes[0]).errors
         errors.clear()
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGURG)
-            os.kill(pid, signal.SIGCONT)
-        await asyncio.sleep(_STACK_SECONDS)
+        forensics.request_stack(pid, signal.SIGURG)
+        for _ in range(_STACK_TRIES):  # more than one only on a busy machine
+            await asyncio.sleep(_STACK_SECONDS)
+            if " in <module>" in errors.text:
+                break
         return forensics.main_thread_stack(errors.text, " in _run_script")
 
     def seconds_waiting(self, pulse: Pulse) -> float:

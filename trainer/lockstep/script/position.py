@@ -17,7 +17,7 @@ class Position:
     """How many of the epoch's batches each rank has taken."""
     left_epoch: bool = False
     """The script left its loop over the batches right after this step."""
-    epochs_left: int = 0
+    epochs_cut_short: int = 0
     """How many earlier epochs it has left before their end."""
     seeds: list[list[int]] = dataclasses.field(default_factory=list)
     loaders: list[Tensor] = dataclasses.field(default_factory=list)

@@ -145,13 +145,13 @@ class ScriptState:
         if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
             with self._registry.backing_up():
                 last["left_epoch"] = True
-        position.epochs_left += 1
+        position.epochs_cut_short += 1
         self.back_up_weights()
 
     def note_skipped_break(self) -> None:
         """The code that left the loop does not run again, and may have meant to end training."""
-        self._may_have_ended = not self.position.epochs_left
-        self.position.epochs_left += 1
+        self._may_have_ended = not self.position.epochs_cut_short
+        self.position.epochs_cut_short += 1
 
     def begin_epoch(self, epoch: int) -> None:
         position = self.position

@@ -51,7 +51,8 @@ class Coordinator:
 
     def __init__(self, last: Summary, job: Assignment, clock: Clock) -> None:
         self.state, self.summary, self._clock = State.LISTENING, last, clock
-        self._is_script, self._processes = job.is_script, job.processes
+        self._is_script = job.is_script
+        self._ranks_per_member = job.processes if job.is_script else 1
         self._first_step: int | None = None
         self._rounds = Rounds(clock, durable=job.durable)
         self._recoveries = Recoveries(last.report.last_recovery, clock)
@@ -169,7 +170,7 @@ class Coordinator:
             self._outcome = Outcome(phase="Failed", reason=verdict[0], message=verdict[1])
 
     def _blame(self, view: View, order: Order, id: RankId, reason: str, message: str) -> None:
-        rank = order.ranks.index(id) * (self._processes if self._is_script else 1)
+        rank = order.ranks.index(id) * self._ranks_per_member
         failure = Failure(worker=id.worker[0], rank=rank, reason=reason, message=message)
         self._count(Incident(key=(order.running, 1), step=0, failure=failure), view)
 
@@ -238,7 +239,7 @@ class Coordinator:
             limits=view.roster.limits,
             metrics=self._metrics,
             storage=storage if storage and storage.saved_at else self.summary.storage,
-            ranks=len(members) * (self._processes if self._is_script else 1),
+            ranks=len(members) * self._ranks_per_member,
             straggler=slow,
             outcome=self._outcome,
         )
