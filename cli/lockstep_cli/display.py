@@ -1,5 +1,6 @@
 """Shows a run: a live bar on a terminal, and plain lines anywhere else."""
 
+import re
 import time
 from typing import Self, TextIO
 
@@ -16,6 +17,8 @@ from lockstep_operator.policy.model import Event
 _LINE_SECONDS = 2
 # A wait or a warning that passes sooner is not worth a line.
 _NEWS_SECONDS = 1
+# A traceback's note on the step and its samples, which differs from rank to rank.
+_STEP_NOTE = re.compile(r"^  \(in step .*\)\n", re.MULTILINE)
 _INCIDENTS = ("WorkerFailed", "WorkerDisrupted")
 
 
@@ -47,8 +50,8 @@ class Display:
         self._console.print(Text(printable(text), style), soft_wrap=True)
 
     def say_once(self, text: str, style: str = "") -> None:
-        if text and text not in self._said:
-            self._said.add(text)
+        if text and (key := _STEP_NOTE.sub("", text)) not in self._said:
+            self._said.add(key)
             self.say(text, style)
 
     def succeeded(self, status: Status) -> None:
