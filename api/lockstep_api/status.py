@@ -12,6 +12,7 @@ from lockstep_api.roster import Member
 from lockstep_api.text import plural, printable
 
 State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+STEP_PHASES = ("data", "forward", "backward", "reduction", "update")
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 _LARGEST = 2**53  # the API server compares bounds as floats
@@ -54,6 +55,9 @@ class Progress(Record):
     metrics: dict[str, float] = Field(default={}, max_length=MAX_METRICS)
     """Further metrics, the recipe's own among them."""
 
+    phase_seconds: dict[str, Seconds] | None = Field(default=None, max_length=16)
+    """A train step's recent time in each phase: data, forward, backward, reduction and update."""
+
     @field_validator("metrics")
     @classmethod
     def _tidy_names(cls, metrics: dict[str, float]) -> dict[str, float]:
@@ -73,10 +77,25 @@ class Progress(Record):
             "lr": self.learning_rate,
             "validation loss": self.validation_loss,
             "validation accuracy": self.validation_accuracy,
+            "validation perplexity": self.metrics.get("validationPerplexity"),
+            "tokens/s": self.metrics.get("tokensPerSecond"),
         }
-        parts = [f"{name} {value:.4g}" for name, value in metrics.items() if value is not None]
+        parts = [
+            f"{name} {value:.0f}" if 1e4 <= value < 1e9 else f"{name} {value:.4g}"
+            for name, value in metrics.items()
+            if value is not None
+        ]
         eta = [f"ETA {timedelta(seconds=min(self.eta_seconds, 10**9))}"] if self.eta_seconds else []
         return "  ".join([f"step {self.step}{total}", *parts, *eta])
+
+    def step_time(self) -> str:
+        """Empty if it is not known."""
+        phases = {name: (self.phase_seconds or {}).get(name, 0) for name in STEP_PHASES}
+        if not (total := sum(phases.values())):
+            return ""
+        shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in phases.items())
+        took = f"{total:.2f} s" if total >= 1 else f"{total * 1000:.1f} ms"
+        return f"a step takes {took}: {shares}"
 
 
 RecoveryPhase = Literal["detect", "stop", "restart", "restore", "firstStep"]

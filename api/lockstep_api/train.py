@@ -223,6 +223,8 @@ class Train(Input):
     """When to save. There is always a checkpoint on SIGTERM and at the end."""
     log_every_steps: Count = 10
     """Log each multiple of this step, the first and the last, and at least every 2 seconds."""
+    profile_at_step: Count | None = None
+    """Write a torch profiler trace of five steps, from this one on, to the run's folder."""
     sample_every_epochs: Count | None = None
     """How often the recipe's sample function runs. Default: every epoch, if it has one."""
     check_replicas_every_steps: Count = 500

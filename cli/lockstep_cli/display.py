@@ -15,6 +15,7 @@ from lockstep_api.text import printable
 from lockstep_operator.policy.model import Event
 
 _LINE_SECONDS = 2
+_FIRST_STEP_TIME_SECONDS, _STEP_TIME_SECONDS = 5, 60
 # A wait or a warning that passes sooner is not worth a line.
 _NEWS_SECONDS = 1
 # A traceback's note on the step and its samples, which differs from rank to rank.
@@ -37,6 +38,7 @@ class Display:
         self._said: set[str] = set()
         self._line, self._line_at = "", 0.0
         self._news, self._news_at = "", 0.0
+        self._step_time_due = 0.0
 
     def __enter__(self) -> Self:
         if self._is_live:
@@ -55,6 +57,8 @@ class Display:
             self.say(text, style)
 
     def succeeded(self, status: Status) -> None:
+        if status.progress:
+            self.say_once(status.progress.step_time())
         self.say(
             f"Succeeded: {status.message}", "yellow" if status.reason == "Diverged" else "green"
         )
@@ -89,12 +93,23 @@ class Display:
             self._draw(status, line, news)
         elif not status.finished:
             self._print(line, "" if status.reason in ("Starting", "Stopping") else news)
+            self._print_step_time(status)
+
+    def _print_step_time(self, status: Status) -> None:
+        if not (step_time := status.progress and status.progress.step_time()):
+            return
+        now = time.monotonic()
+        self._step_time_due = self._step_time_due or now + _FIRST_STEP_TIME_SECONDS
+        if now >= self._step_time_due:
+            self._step_time_due = now + _STEP_TIME_SECONDS
+            self.say(step_time)
 
     def _draw(self, status: Status, line: str, news: str) -> None:
         step, total = (
             (status.progress.step, status.progress.total_steps) if status.progress else (0, None)
         )
-        texts = [Text(printable(text)) for text in (line, news) if text]
+        step_time = status.progress.step_time() if status.progress else ""
+        texts = [Text(printable(text)) for text in (line, step_time, news) if text]
         self._live.update(Group(*texts, ProgressBar(total, step)))
 
     def _print(self, line: str, news: str) -> None:

@@ -75,6 +75,8 @@ def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[Rende
     yield Text(printable(headline), f"bold {_COLOURS.get(status.state, 'yellow')}")
     if status.progress and status.progress.line() not in headline:
         yield Text(status.progress.line())
+    if step_time := status.progress and status.progress.step_time():
+        yield Text(step_time)
     if status.run_folder:
         yield Text(printable(f"results in {status.run_folder}"))
     if len(curve := status.bookkeeping.loss_curve or []) > 1 and console.encoding.startswith("utf"):

@@ -13,7 +13,8 @@ from lockstep import Recipe
 from lockstep.collectives import route
 from lockstep.state import packing, transfer
 from lockstep.state.staging import Staging
-from lockstep.training.batches import Batch, Batches
+from lockstep.training.batches import open_batches
+from lockstep.training.fetching import Batch
 from tests.gpu.machine import RANKS, on_gpus
 from tests.gpu.test_step import on_host, state_on
 from tests.harness.local import same_bits
@@ -59,7 +60,7 @@ def misplaced_batches(group):
     for name, (make, pick) in BATCHES.items():
         given = make(torch.ones(2))
         recipe = Recipe(model=nn.Linear(2, 2), train_data=[0], collate=lambda _, b=given: b)
-        moved = Batches(state_of(lambda r=recipe: r, group.device), 0, 1).take().data
+        moved = open_batches(state_of(lambda r=recipe: r, group.device), group.alone()).take().data
         pinned = pin_memory(Batch(None, given, 1)).data
         in_place = pick(moved).is_cuda and pick(pinned).is_pinned() and pick(given).is_cpu
         if not (in_place and type(moved) is type(given) and pick(moved).tolist() == [1, 1]):

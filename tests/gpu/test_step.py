@@ -51,7 +51,7 @@ def beside_a_plain_loop(group, name, fields):
     plain = state_on(group).model
     optimizer = optimizer_class(plain.parameters(), **settings)
     for step in range(1, STEPS + 1):
-        rows = state.plan.batch(step).tolist()
+        rows = state.source.batch(*divmod(step - 1, state.plan.steps_per_epoch)).tolist()
         inputs, targets = (t.to(group.device) for t in state.recipe.train_data[rows])
         optimizer.zero_grad()
         cross_entropy(plain(inputs), targets).backward()

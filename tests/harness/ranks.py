@@ -15,7 +15,7 @@ from lockstep.protocol.heartbeat import Heartbeat
 from lockstep.protocol.messages import Round, Start
 from lockstep.state import packing
 from lockstep.training import build
-from lockstep.training.batches import Batches
+from lockstep.training.batches import open_batches
 from lockstep.training.step import Stepper
 from lockstep_api.train import Train
 from tests.harness.jobs import train
@@ -73,7 +73,7 @@ def state_of(make_recipe, device=CPU, **fields):
 
 def take_steps(state, count, group=None):
     group = group or group_of()
-    stepper, batches = Stepper(state, group), Batches(state, group.rank, group.size)
+    stepper, batches = Stepper(state, group), open_batches(state, group)
     try:
         return [stepper.step(batches) for _ in range(count)]
     finally:

@@ -4,7 +4,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lockstep
 
-NAME = "distilbert/distilgpt2"
 SENTENCE = (
     "The ferry left the harbour before dawn, and by noon the passengers on the upper deck could"
     " see the first of the islands, low and grey against a sky that promised rain for the evening."

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import lockstep
-from lockstep.training.batches import Batches
+from lockstep.training.batches import open_batches
 from lockstep.training.step import Stepper
 from tests.harness.golden import CASES, case, close, tensor
 from tests.harness.local import same_bits
@@ -104,7 +104,7 @@ def test_ranks_agree_for_an_evaluation_and_at_the_end():
 
 def paused_apart(group):
     state = state_of(regression, steps=100, batchSize=6, strategy={"name": "bmuf"})
-    stepper, batches = Stepper(state, group), Batches(state, group.rank, group.size)
+    stepper, batches = Stepper(state, group), open_batches(state, group)
     while True:
         if state.counters.step == (3, 11, 7)[group.rank]:
             time.sleep(0.1 * group.rank)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lockstep import BadInput
+from lockstep.state.frozen import Frozen
 from lockstep.storage import catalog, checkpoints, resume
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
@@ -27,7 +28,9 @@ def folder(tmp_path):
 
 
 def writer_from(folder, step, generation=1, round=1):
-    writer = Writer(folder.location, JOB, Author("uid", generation, round), tell=lambda _: None)
+    writer = Writer(
+        folder.location, JOB, Author("uid", generation, round), Frozen({}), tell=lambda _: None
+    )
     writer.begin(step, ranks=1)
     writer.flush_files()
     return writer
@@ -41,7 +44,9 @@ def save(writer, step, value):
 
 def newest(folder, notices=None):
     wanted = {"uid": "next", "ranks": 1, "spec": {"train": JOB.train().to_wire()}}
-    state = resume.newest_state(folder, wanted, (notices if notices is not None else []).append)
+    state = resume.newest_state(
+        folder, wanted, Frozen({}), (notices if notices is not None else []).append
+    )
     return state and (state["books"]["step"], state["model"]["w"][0, 0].item())
 
 

@@ -78,8 +78,8 @@ def train_and_score(group, micro_batch):
     for build in RECIPES:
         state = state_of(build, batchSize=BATCH, microBatchSize=micro_batch)
         take_steps(state, STEPS, group)
-        shard = evaluation.score_shard(state, group.rank, group.size, lambda _: None)
-        scores = evaluation.combine(group.gather(shard))
+        shard = evaluation.score_shard(state, group.rank, group.size, lambda *_: None)
+        scores = evaluation.combine(state.recipe, group.gather(shard))
         weights, loss = state.model.state_dict(), state.counters.metrics["loss"]
         results.append((weights, loss, scores.metrics, scores.samples))
     return results
@@ -181,7 +181,7 @@ def collected_in_the_model():
 
 
 def collect_twice(group):
-    def interrupt(_):
+    def interrupt(*_):
         raise Interrupted
 
     found = []
@@ -190,8 +190,8 @@ def collect_twice(group):
         with pytest.raises(Interrupted):
             evaluation.score_shard(state, group.rank, group.size, interrupt)
         for _ in range(2):
-            shard = evaluation.score_shard(state, group.rank, group.size, lambda _: None)
-            scores = evaluation.combine(group.gather(shard))
+            shard = evaluation.score_shard(state, group.rank, group.size, lambda *_: None)
+            scores = evaluation.combine(state.recipe, group.gather(shard))
             names = scores.metrics.keys() - {f"validation{name}" for name in STANDARD_METRICS}
             found += [scores.samples, *(scores.metrics[name] for name in names)]
     return found

@@ -35,7 +35,14 @@ def test_lamb(name):
 
 def factors(steps, steps_per_epoch=1, **fields):
     schedule = Schedule.model_validate(fields)
-    return tensor([learning_rate_factor(schedule, n, steps_per_epoch, len(steps)) for n in steps])
+    return tensor(
+        [
+            learning_rate_factor(
+                schedule, n, (n - 1) // steps_per_epoch, steps_per_epoch, len(steps)
+            )
+            for n in steps
+        ]
+    )
 
 
 def test_warm_up_in_epochs_and_milestones_in_epochs():

@@ -4,9 +4,8 @@ import json
 import shutil
 
 import pytest
-from huggingface_hub import snapshot_download
 
-from tests.harness import plain
+from tests.harness import language, plain
 from tests.harness.jobs import SGD, train
 from tests.harness.local import lockstep
 from tests.harness.tools import ROOT
@@ -20,8 +19,7 @@ pytestmark = pytest.mark.xdist_group("distilgpt2")
 def reference():
     from tests.recipes import padded_text
 
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
-    folder = snapshot_download(padded_text.NAME, allow_patterns=files)
+    folder = language.download()
     recipe, losses = plain.plain_loop(lambda: padded_text.build(folder), STEPS, BATCH, RATE)
     before, after = plain.exported(padded_text.build(folder)), plain.exported(recipe)
     assert max((after[name] - before[name]).abs().max() for name in after) > 0.01

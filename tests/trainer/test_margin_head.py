@@ -11,7 +11,7 @@ from lockstep.nn import ArcFace, CosFace, MagFace, ShardedMarginHead
 from lockstep.optim import Lamb
 from lockstep.recipes.embedding import Embedder
 from lockstep.training import evaluation
-from lockstep.training.plan import Plan
+from lockstep.training.sources.orders import Shuffled
 from tests.harness.golden import case, close, tensor
 from tests.harness.jobs import SGD
 from tests.harness.ranks import on_ranks, state_of, take_steps
@@ -55,8 +55,8 @@ def trained(group, make_recipe, steps, fields):
     for _ in range(steps):
         norm = take_steps(state, 1, group)[0].gradient_norm
         metrics.append(state.counters.metrics | {"norm": norm})
-    sums = evaluation.score_shard(state, group.rank, group.size, lambda _: None)
-    scores = tuple(evaluation.combine(group.gather(sums)))
+    sums = evaluation.score_shard(state, group.rank, group.size, lambda *_: None)
+    scores = tuple(evaluation.combine(state.recipe, group.gather(sums)))
     rows = len(state.model.head.weight)
     return metrics, state.strategy.exported_weights(), scores, rows
 
@@ -69,7 +69,7 @@ def golden_recipe():
     data = TensorDataset(
         tensor(inputs["batches"]).view(18, 5), torch.tensor(inputs["labels"]).view(18)
     )
-    Plan.batch = lambda self, step: torch.arange(6 * step - 6, 6 * step).numpy()
+    Shuffled.batch = lambda self, epoch, number: torch.arange(6).numpy() + 6 * number
     return lockstep.Recipe(
         model=model,
         train_data=data,
@@ -182,7 +182,7 @@ def test_uses_that_would_differ_between_ranks_are_refused():
     recipe.score = lambda model: model.head(torch.ones(1, 4), torch.tensor([0]))
     state = state_of(lambda: recipe)
     with pytest.raises(lockstep.BadInput, match=r"Recipe\.score runs on one rank"):
-        evaluation.score_shard(state, 0, 1, lambda _: None)
+        evaluation.score_shard(state, 0, 1, lambda *_: None)
     recipe.state["shadow"].rows = [state.model.head.weight.detach().clone()]
     with pytest.raises(lockstep.BadInput, match="holds a copy of a sharded head's rows"):
         state.registry.split(Place(), is_writer=True)

@@ -12,7 +12,7 @@ from lockstep.collectives.exchange import Exchange
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.state.staging import Staging
 from lockstep.training import clock
-from lockstep.training.batches import Batches
+from lockstep.training.batches import open_batches
 from lockstep.training.step import Stepper
 from lockstep_api.train import Optimizer
 from tests.harness.ranks import group_of, on_ranks, state_of, take_steps
@@ -68,7 +68,7 @@ def test_the_time_of_an_early_fetch_counts_as_data(monkeypatch):
     data = Samples(100)
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: data.fetched))
     state = state_of(lambda: Recipe(model=nn.Linear(2, 2), train_data=data), batchSize=1)
-    stepper, batches = Stepper(state, group_of()), Batches(state, 0, 1)
+    stepper, batches = Stepper(state, group_of()), open_batches(state, group_of())
     for _ in range(3):
         stepper.step(batches)
     assert {phase for phase, seconds in stepper.clock.recent.items() if seconds} == {"data"}

@@ -17,10 +17,10 @@ from lockstep import Recipe
 from lockstep.collectives.exchange import Exchange
 from lockstep.errors import Interrupted
 from lockstep.state import packing
-from lockstep.training.batches import Batches
+from lockstep.training.batches import open_batches
 from lockstep.training.strategies.reducer import Reducer
 from tests.harness.local import same_bits
-from tests.harness.ranks import on_ranks, snapshot, state_of, take_steps
+from tests.harness.ranks import group_of, on_ranks, snapshot, state_of, take_steps
 from tests.recipes import awkward
 
 
@@ -200,8 +200,8 @@ class Noisy(Dataset):
 def test_augmentation_depends_only_on_the_epoch_and_the_sample():
     def draws(ranks, **fields):
         state = state_of(recipe(train_data=Noisy(), collate=list), batchSize=10, epochs=2, **fields)
-        sources = [Batches(state, rank, ranks) for rank in range(ranks)]
-        passes = state.plan.total_steps * state.plan.passes(1, ranks)
+        sources = [open_batches(state, group_of(rank, ranks)) for rank in range(ranks)]
+        passes = state.plan.total_steps * sources[0].begin_step().passes
         batches = [source.take() for source in sources for _ in range(passes)]
         return sorted(sample for batch in batches for sample in batch.data or ())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,18 +21,28 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class StepContext:
-    """What `on_step` is told. Under `ddp` it is the same on every rank."""
+    """What a hook is told. Under `ddp` it is the same on every rank, but for `rank`."""
 
     step: int
     """Steps finished, this one included."""
     total_steps: int
+    """0 while that is not known, as for the first epoch of a stream."""
     epoch: int
     """Epochs finished."""
     model: nn.Module
     optimizer: Optimizer
     learning_rate: float
     metrics: Mapping[str, float]
-    """What the loss function returned, as means over the global batch."""
+    """What the loss function returned, as means over the global batch. In `on_evaluate` and
+    `on_end`, the last evaluation's metrics too, under names such as `validationLoss`."""
+    rank: int = 0
+    run_dir: str = ""
+    """The run's folder: a path, or an s3:// URL."""
+    _stop: Callable[[], None] = field(default=lambda: None, repr=False)
+
+    def stop(self) -> None:
+        """Ends the job as Succeeded after this step. It is enough if one rank calls it."""
+        self._stop()
 
 
 @dataclass(kw_only=True)
@@ -42,6 +52,8 @@ class Recipe:
     model: nn.Module
     train_data: Dataset[Any]
     validation_data: Dataset[Any] | None = None
+    sampler: Iterable[Any] | None = None
+    """A torch sampler or batch sampler over all of `train_data`, in place of a shuffle."""
     loss: Callable[[Any, Any], Tensor | Mapping[str, Any]] | None = None
     """`fn(model, batch)`: the batch's mean loss, or a dict of means that holds `loss`."""
     count: Callable[[Any], float | Tensor] | None = None
@@ -53,6 +65,10 @@ class Recipe:
     """`fn(model)`, in place of `spec.train.optimizer`."""
     on_step: Callable[[StepContext], object] | None = None
     """Called on every rank after each update, as part of its commit."""
+    on_evaluate: Callable[[StepContext], object] | None = None
+    """Called on every rank after each evaluation, as part of its commit."""
+    on_end: Callable[[StepContext], object] | None = None
+    """Called on every rank once the results are in the run's folder."""
     state: Mapping[str, Stateful] = field(default_factory=dict)
     """Further objects to checkpoint and to send to newcomers."""
     evaluation_model: nn.Module | None = None

@@ -32,14 +32,20 @@ if sys.platform == "darwin":
     _CONTEXT = multiprocessing.get_context("spawn")
 else:
     _CONTEXT = multiprocessing.get_context("forkserver")
-    # A new rank needs the others to unpickle its function and its arguments.
-    _UNPICKLING = [__name__, "multiprocessing.sharedctypes", "multiprocessing.popen_forkserver"]
-    _CONTEXT.set_forkserver_preload(["lockstep.rank.preload", *_UNPICKLING])
+# A new rank needs these to unpickle its function and its arguments.
+_UNPICKLING = [__name__, "multiprocessing.sharedctypes", "multiprocessing.popen_forkserver"]
 
 # One thread: the first start blocks while torch loads, and multiprocessing is not thread-safe.
 _STARTER = ThreadPoolExecutor(1)
 _STACK_SECONDS = 2
 _OUTERMOST_FRAME = " in _enter_rank"
+
+
+def preload_for(job: Assignment) -> None:
+    """Chooses what the fork server imports. Call it before the first rank starts."""
+    is_language_model = job.spec["train"].get("recipe") == "language_model"
+    more = ["lockstep.rank.preload_transformers"] * is_language_model
+    _CONTEXT.set_forkserver_preload(["lockstep.rank.preload", *more, *_UNPICKLING])
 
 
 def _enter_rank(connection: socket.socket, *arguments: Any) -> None:

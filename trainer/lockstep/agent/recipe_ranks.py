@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from lockstep.agent.agent import Settings
-from lockstep.agent.process import RankProcess, reap_orphans
+from lockstep.agent.process import RankProcess, preload_for, reap_orphans
 from lockstep.agent.supervisor import RankSupervisor
 from lockstep.agent.worker import Worker
 
@@ -16,6 +16,7 @@ class RecipeRanks:
 
     def __init__(self, settings: Settings) -> None:
         job, worker = settings.assignment, settings.worker[0]
+        preload_for(job)
         self._processes = [RankProcess(job, worker, index) for index in range(job.processes)]
         self._supervisors: list[RankSupervisor] = []
 

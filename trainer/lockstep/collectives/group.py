@@ -68,6 +68,11 @@ class Group:
             raise Interrupted(str(error)) from None
         self.signals.check()
 
+    def keep_alive(self) -> None:
+        """For long work that waits for no peer."""
+        self.heartbeat.beat()
+        self.signals.check()
+
     def barrier(self) -> None:
         with self.waiting():
             token = torch.zeros(1, device=self.device)

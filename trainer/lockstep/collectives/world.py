@@ -31,6 +31,16 @@ def hidden(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def pretending(rank: int, size: int) -> Iterator[None]:
+    """In here `get_rank` and `get_world_size` give these, and there are no collectives."""
+    group, c10d._world.default_pg = c10d._world.default_pg, dist.ProcessGroup(rank, size)  # type: ignore[call-arg]
+    try:
+        yield
+    finally:
+        c10d._world.default_pg = group
+
+
+@contextlib.contextmanager
 def explaining_absence(explanation: str) -> Iterator[None]:
     """torch's own advice, to call `init_process_group`, would be wrong in a recipe."""
     try:

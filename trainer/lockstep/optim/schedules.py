@@ -6,9 +6,9 @@ from lockstep_api.train import Schedule
 
 
 def learning_rate_factor(
-    schedule: Schedule, step: int, steps_per_epoch: int, total_steps: int
+    schedule: Schedule, step: int, epoch: int, steps_per_epoch: int, total_steps: int
 ) -> float:
-    """The share of the peak rate that `step`, counted from 1, uses."""
+    """The share of the peak rate for a step, counted from 1, in an epoch, counted from 0."""
     warmup = schedule.warmup_steps or round((schedule.warmup_epochs or 0) * steps_per_epoch)
     if step < warmup:
         start = 1 / warmup if schedule.start_ratio is None else schedule.start_ratio
@@ -16,7 +16,6 @@ def learning_rate_factor(
     if schedule.name == "constant":
         return 1
     if schedule.name == "multistep":
-        epoch = (step - 1) // steps_per_epoch
         drops = sum(milestone <= epoch for milestone in schedule.milestone_epochs or [])
         drops += sum(milestone <= step for milestone in schedule.milestone_steps or [])
         return (schedule.gamma or 0.1) ** drops

@@ -48,6 +48,8 @@ def main(
     lifetime.leave_stopping_to_the_agent()
     link, code = AgentLink(connection), 1
     notices.send_to(link.notice)
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _ignore_breakpoint
     try:
         assignment = Assignment.model_validate_json(job)
         _set_environment(assignment, worker, local_rank)
@@ -73,6 +75,10 @@ def main(
     except BaseException:
         traceback.print_exc()
     lifetime.exit_process(code)
+
+
+def _ignore_breakpoint(*_: object, **__: object) -> None:
+    notices.warn("breakpoint() has no terminal here, and is ignored: use lockstep run --debug")
 
 
 def _train(assignment: Assignment) -> Train:

@@ -11,13 +11,14 @@ from lockstep.collectives.group import Group
 from lockstep.collectives.place import Place
 from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import AnyMessage, Notice
+from lockstep.state.frozen import Frozen
 from lockstep.state.registry import Registry
 from lockstep.state.resharding import ReadPart
 from lockstep.storage import catalog, checkpoints
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
 from lockstep.storage.parts import PartWriter
-from lockstep.storage.writer import Writer
+from lockstep.storage.writer import WhyEnded, Writer
 from lockstep_api.job import Assignment
 
 _RETRY_SECONDS = 2
@@ -39,11 +40,13 @@ class Checkpointer:
     def __init__(
         self,
         registry: Registry,
+        frozen: Frozen,
         job: Assignment,
         heartbeat: Heartbeat,
         tell: Callable[[AnyMessage], None],
     ) -> None:
         self._registry, self._job, self._heartbeat, self._tell = registry, job, heartbeat, tell
+        self._frozen = frozen
         self._location = os.environ["LOCKSTEP_RUN_DIR"]
         self._every_steps = job.train().checkpoint.every_steps
         self.writer: Writer | None = None
@@ -65,7 +68,7 @@ class Checkpointer:
             self._retired = [one for one in retired if one.busy or one.is_saving]
             self.writer = None
         if appointed and not self.writer:
-            self.writer = Writer(self._location, self._job, self._author, self._tell)
+            self.writer = Writer(self._location, self._job, self._author, self._frozen, self._tell)
             if self._inherited:
                 self.writer.last_save = self._inherited[0]
         self._wrote_in, self._inherited = round.number * appointed, None
@@ -79,7 +82,7 @@ class Checkpointer:
     def _folder_is_shared(self) -> bool:
         return self._job.durable or self._group.size <= self._job.processes
 
-    def newest(self, total_steps: int, damaged: dict[str, str]) -> dict[str, Any]:
+    def newest(self, why_ended: WhyEnded, damaged: dict[str, str]) -> dict[str, Any]:
         """On the writer, what is common in the checkpoint to go on from. Otherwise empty."""
         with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
             until = time.monotonic() + GRACE_SECONDS
@@ -88,7 +91,7 @@ class Checkpointer:
             if not self.writer:
                 return {}
             sleep, ranks = self._group.signals.sleep, self._group.size
-            found = self.writer.resume(ranks, total_steps, sleep=sleep, damaged=damaged) or {}
+            found = self.writer.resume(ranks, why_ended, sleep=sleep, damaged=damaged) or {}
         return found if self._folder_is_shared or "parts" not in found else {}
 
     def part_reader(self, checkpoint: str) -> ReadPart:
@@ -129,7 +132,8 @@ class Checkpointer:
             return
         if time.monotonic() - self._began > _RESERVE_AFTER_SECONDS:
             place = Place(self._group.rank, self._group.size)
-            writer.staging.reserve(self._registry.split(place, is_writer=True).common or {})
+            common = self._registry.split(place, is_writer=True).common or {}
+            writer.staging.reserve(self._frozen.leave_out(common, self._frozen.at_start))
 
     def save(self, step: int) -> None:
         """On all ranks at the same step. Returns once this rank's share is copied."""
@@ -197,7 +201,7 @@ class Checkpointer:
         with self._exit_lock:
             if self._inherited and not self.writer:
                 author = Author(self._job.uid, *self._inherited[1:])
-                self.writer = Writer(self._location, self._job, author, self._tell)
+                self.writer = Writer(self._location, self._job, author, self._frozen, self._tell)
                 self.writer.begin(step, ranks=None)
             if self.writer:
                 self.writer.save(step, state)

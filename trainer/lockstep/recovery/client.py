@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from lockstep.collectives.group import Group
 from lockstep.protocol.messages import AnyMessage
 from lockstep.recovery.checkpointer import Checkpointer
+from lockstep.state.frozen import Frozen
 from lockstep.state.registry import Registry
 from lockstep.storage.writer import Writer
 
@@ -41,9 +42,12 @@ class Client(Protocol):
     @property
     def registry(self) -> Registry: ...
     @property
-    def position(self) -> Position: ...
+    def frozen(self) -> Frozen: ...
     @property
-    def total_steps(self) -> int: ...
+    def position(self) -> Position: ...
+
+    def why_ended(self, saved: dict[str, Any]) -> str | None:
+        """If a checkpoint's state leaves nothing to train: what the user can do about that."""
 
     def load_initial_weights(self) -> None:
         """Called when a run starts from its beginning."""

@@ -43,15 +43,20 @@ class Recovery:
     ) -> None:
         self._client, self._link, self._heartbeat, self._gpu = client, link, heartbeat, gpu
         self._registry, self._device = client.registry, gpu.device if gpu else torch.device("cpu")
-        self._checkpointer = Checkpointer(client.registry, job, heartbeat, link.send)
+        self._checkpointer = Checkpointer(client.registry, client.frozen, job, heartbeat, link.send)
         self._restorer = Restorer(client, self._checkpointer, job.uid, link.notice)
         self._handover = Handover(
-            client.registry, self._checkpointer, shared_memory, heartbeat, self._version
+            client.registry,
+            client.frozen,
+            self._checkpointer,
+            shared_memory,
+            heartbeat,
+            self._version,
         )
 
     def run(self, *, from_snapshot: bool) -> None:
-        if from_snapshot:
-            self._restorer.restored_in = self._handover.load()[2:]
+        if from_snapshot and (version := self._handover.load()):
+            self._restorer.restored_in = version[2:]
         self._link.on_handover, self._link.on_last_save = self._handover.save, self._save_if_stuck
         join = Join()
         while True:

@@ -1,7 +1,9 @@
 """Gives all ranks of a new round one state: a source's, a checkpoint's, or the initial one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from lockstep.collectives.group import Group
 from lockstep.collectives.place import Place
@@ -11,6 +13,8 @@ from lockstep.protocol.heartbeat import Activity
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import Client
 from lockstep.state import transfer
+from lockstep.state.frozen import Checksums, checksum
+from lockstep.state.placement import on_host
 from lockstep.storage.catalog import Damaged
 
 
@@ -29,7 +33,7 @@ class Restorer:
         notice: Callable[[str], None],
     ) -> None:
         self._client, self._registry, self._checkpointer = client, client.registry, checkpointer
-        self._job_uid, self._notice = job_uid, notice
+        self._frozen, self._job_uid, self._notice = client.frozen, job_uid, notice
         self.restored_in: tuple[int, int] | None = None
         """The number and generation of the last round whose state this rank took."""
 
@@ -48,23 +52,50 @@ class Restorer:
 
     def _from_source(self, group: Group) -> dict[str, Any] | None:
         round, registry = group.signals.round, self._registry
+        state = registry.export() if group.rank == round.source and round.receivers else {}
+        shared = self._frozen_on_all(group, state, round.receivers)
         if not Route.of_round(group).needs_this_rank:
             return None
         if group.rank == round.source:
-            transfer.send(group, registry.export())
+            transfer.send(group, self._frozen.leave_out(state, shared))
         elif group.rank not in round.receivers:
             transfer.receive(group, transfer.nowhere)
-        elif self.restored_in:
-            return transfer.receive(group)
         else:
-            return transfer.receive(group, registry.receiving_in_place())
+            allocate = on_host if self.restored_in else registry.receiving_in_place()
+            return self._frozen.put_back(transfer.receive(group, allocate), shared, _never)
         return None
+
+    def _frozen_on_all(
+        self, group: Group, state: dict[str, Any], receivers: Sequence[int]
+    ) -> Checksums:
+        """The frozen weights of the source's state that every receiver holds already."""
+        frozen, source = self._frozen, group.signals.round.source
+        if not frozen or group.size == 1:
+            return {}
+        if group.rank == source:
+            mine = {name: checksum(tensor) for name, tensor in frozen.in_state(state).items()}
+        else:
+            mine = frozen.current() if group.rank in receivers else {}
+        # As lists, since the names would be most of the message.
+        names = list(frozen.as_built)
+        said = group.gather([list(map(mine.get, names)), list(frozen.as_built.values())])
+        held, built = zip(*said, strict=True)
+        frozen.rebuildable = {
+            name: total
+            for index, (name, total) in enumerate(frozen.as_built.items())
+            if all(theirs[index] == total for theirs in built)
+        }
+        return {
+            name: total
+            for index, (name, total) in enumerate(zip(names, held[source], strict=True))
+            if total is not None and all(held[rank][index] == total for rank in receivers)
+        }
 
     def _from_checkpoint(self, group: Group) -> bool:
         """The writer chooses one. If any rank finds its own part damaged, all try an older one."""
         place, damaged = Place(group.rank, group.size), dict[str, str]()
-        total_steps = self._client.total_steps
-        while common := self._share(group, self._checkpointer.newest(total_steps, damaged)):
+        why_ended = self._client.why_ended
+        while common := self._share(group, self._checkpointer.newest(why_ended, damaged)):
             try:
                 with group.heartbeat.during(Activity.WAITING_FOR_STORAGE):
                     read = self._checkpointer.part_reader(common["path"])
@@ -93,4 +124,11 @@ class Restorer:
         )
 
     def _share(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        return transfer.share(group, state, self._registry.receiving_in_place())
+        shared = self._frozen_on_all(group, state, range(group.size))
+        allocate = self._registry.receiving_in_place()
+        received = transfer.share(group, self._frozen.leave_out(state, shared), allocate)
+        return self._frozen.put_back(received, shared, _never)
+
+
+def _never(name: str, _: int) -> Tensor:
+    raise AssertionError(f"{name} was left out, though this rank lacks it")

@@ -34,6 +34,26 @@ def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
     return tree
 
 
+def once_if_tied(visit: Visit) -> Visit:
+    """Names that share a tensor, as tied weights do, then share the result."""
+    done: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def visit_once(name: str, tensor: Tensor) -> Tensor:
+        if not (is_dense(tensor) and tensor.numel()):
+            return visit(name, tensor)
+        if (key := identity(tensor)) not in done:
+            done[key] = tensor, visit(name, tensor)  # held, so that no address is used again
+        return done[key][1]
+
+    return visit_once
+
+
+def identity(tensor: Tensor) -> object:
+    """The same for all aliases of a dense tensor, on the meta device too."""
+    view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage()._cdata, *view
+
+
 def tensors_of(tree: Any) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     map_tensors(tree, found.setdefault)
@@ -75,7 +95,7 @@ def pack(tree: dict[str, Any], *, inline_bytes: int = 0) -> tuple[bytes, dict[st
         tensors[name] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    return to_bytes(map_tensors(tree, take_out)), tensors
+    return to_bytes(map_tensors(tree, once_if_tied(take_out))), tensors
 
 
 def unpack(skeleton: bytes, fetch: Visit) -> dict[str, Any]:
@@ -91,4 +111,4 @@ def unpack(skeleton: bytes, fetch: Visit) -> dict[str, Any]:
             "the state dicts of the model, the optimizer and Recipe.state may hold only tensors,"
             " numbers, strings, lists and dicts"
         ) from None
-    return dict(map_tensors(tree, put_back))
+    return dict(map_tensors(tree, once_if_tied(put_back)))

@@ -18,11 +18,11 @@ class Staging:
 
     def reserve(self, state: dict[str, Any]) -> None:
         """Touches the memory in the background, which the first copy would have to wait for."""
-        self.is_used, spare, tensors = True, self._spare, packing.tensors_of(state)
+        self.is_used, spare, tensors = True, self._spare, _distinct(state)
 
         def fill() -> None:
             for name, tensor in tensors.items():
-                if self._spare is spare and packing.is_dense(tensor):
+                if self._spare is spare:
                     spare[name] = _host_memory_for(tensor).zero_()
 
         threading.Thread(target=fill, name="staging", daemon=True).start()
@@ -41,15 +41,20 @@ class Staging:
                 devices.add(tensor.device)
             return target.copy_(tensor, non_blocking=True)
 
-        staged = dict(packing.map_tensors(state, copy))
+        staged = dict(packing.map_tensors(state, packing.once_if_tied(copy)))
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
         return staged
 
     def give_back(self, copy: dict[str, Any]) -> None:
         """Only once nothing reads it any more."""
-        spare = packing.tensors_of(copy)
-        self._spare = {name: t for name, t in spare.items() if packing.is_dense(t)}
+        self._spare = _distinct(copy)
+
+
+def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    packing.map_tensors(state, packing.once_if_tied(found.setdefault))
+    return {name: tensor for name, tensor in found.items() if packing.is_dense(tensor)}
 
 
 def _host_memory_for(tensor: Tensor) -> Tensor:

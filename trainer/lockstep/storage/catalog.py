@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lockstep.storage.fences import Fence, Term, is_followed, term_name
 from lockstep.storage.folder import Folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DIRECTORY = "checkpoints"
 _PART_PREFIX = "part-"
 MANIFEST, SKELETON = "manifest.json", "skeleton.pt"

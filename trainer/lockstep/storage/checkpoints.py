@@ -69,13 +69,20 @@ def read(folder: Folder, path: str, only: Callable[[str], bool] = lambda _: True
     """Raises Damaged for a bad checkpoint, and the store's own error if it cannot be asked."""
     checksums, skeleton = _read_manifest(folder, path)
     tensors: dict[str, torch.Tensor] = {}
+    # A tied tensor is stored under its first name, and may be asked for by another.
+    outline = packing.unpack(skeleton, lambda _, like: like)
+    stored = ((name, like) for name, like in packing.tensors_of(outline).items() if like.is_meta)
+    wanted = {packing.identity(like) for name, like in stored if only(name)}
 
     def allocate(name: str, like: torch.Tensor) -> torch.Tensor:
-        return (
-            tensors.setdefault(name, torch.empty_like(like, device="cpu")) if only(name) else like
-        )
+        if like.is_meta and packing.identity(like) in wanted:
+            return tensors.setdefault(name, torch.empty_like(like, device="cpu"))
+        return like
 
-    state, url = packing.unpack(skeleton, allocate), folder.url(path)
+    state, url = (
+        dict(packing.map_tensors(outline, packing.once_if_tied(allocate))),
+        folder.url(path),
+    )
     storage = FsspecReader(url, **folder.options) if folder.is_remote else dcp.FileSystemReader(url)
     try:
         with _unwrapped_errors():

@@ -1,10 +1,12 @@
 """Finds the state from which a run goes on, without changing anything in its folder."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from lockstep.errors import BadInput
-from lockstep.storage import catalog, checkpoints, record
+from lockstep.state.frozen import Frozen
+from lockstep.storage import catalog, checkpoints, frozen, record
 from lockstep.storage.fences import read_fences
 from lockstep.storage.folder import Folder
 
@@ -12,6 +14,7 @@ from lockstep.storage.folder import Folder
 def newest_state(
     folder: Folder,
     wanted: dict[str, Any],
+    weights: Frozen,
     notice: Callable[[str], None],
     damaged: Mapping[str, str] = {},
 ) -> dict[str, Any] | None:
@@ -38,6 +41,7 @@ def newest_state(
             if checkpoint.path in damaged:
                 raise catalog.Damaged(damaged[checkpoint.path])
             state = checkpoints.read(folder, checkpoint.path) | {"path": checkpoint.path}
+            state = weights.put_back(state, weights.current(), partial(frozen.read, folder))
         except catalog.Damaged as damage:
             notice(f"warning: skipping the damaged checkpoint {checkpoint.path}: {damage}")
             continue

@@ -13,8 +13,9 @@ import torch
 from lockstep.errors import BadInput
 from lockstep.protocol.messages import AnyMessage, Notice, StorageStatus
 from lockstep.state import packing
+from lockstep.state.frozen import Frozen
 from lockstep.state.staging import Staging
-from lockstep.storage import catalog, checkpoints, fences, record, resume
+from lockstep.storage import catalog, checkpoints, fences, frozen, record, resume
 from lockstep.storage.background import STALL_SECONDS, BackgroundQueue
 from lockstep.storage.fences import Author, Fence
 from lockstep.storage.files import BEST, MODEL, RESULT, Files
@@ -24,6 +25,7 @@ from lockstep.storage.occupancy import Occupancy
 from lockstep_api.job import Assignment
 
 Sleep = Callable[[float], None]
+WhyEnded = Callable[[dict[str, Any]], str | None]
 AwaitParts = Callable[[str, BackgroundQueue], None]
 
 _DEFAULT_SAVE_SECONDS = 300
@@ -49,13 +51,20 @@ class _Snapshot(NamedTuple):
     step: int
     state: dict[str, Any]
     await_parts: AwaitParts | None
+    frozen: dict[str, torch.Tensor | None]
+    """The files in `frozen/` that it needs, with the content of those that were not there."""
 
 
 class Writer:
     """The one rank's writer of the run's folder. It works on background threads."""
 
     def __init__(
-        self, location: str, job: Assignment, author: Author, tell: Callable[[AnyMessage], None]
+        self,
+        location: str,
+        job: Assignment,
+        author: Author,
+        weights: Frozen,
+        tell: Callable[[AnyMessage], None],
     ) -> None:
         self._folder, self._job, self.author, self._tell = Folder(location), job, author, tell
         self._policy = job.train().checkpoint
@@ -65,6 +74,7 @@ class Writer:
         self._first_step: int | None = None
         self._fence: Fence | None = None
         self._files = Files(self._folder)
+        self._weights, self._frozen_files = weights, set[str]()
         self._snapshot: _Snapshot | None = None
         self._status, self._told = StorageStatus(), StorageStatus()
         self.last_save, self._logged_clock = time.monotonic(), 0.0
@@ -79,24 +89,28 @@ class Writer:
         threading.Thread(target=self._watch, name="storage-watch", daemon=True).start()
 
     def resume(
-        self, ranks: int, last_step: int, *, sleep: Sleep, damaged: Mapping[str, str] | None = None
+        self,
+        ranks: int,
+        why_ended: WhyEnded,
+        *,
+        sleep: Sleep,
+        damaged: Mapping[str, str] | None = None,
     ) -> dict[str, Any] | None:
         """Waits for a store that is down: starting afresh could bury a run that is there."""
         while True:
             try:
                 self._check_access(sleep)
                 wanted = record.describe(self._job, ranks)
-                state = resume.newest_state(self._folder, wanted, self._notice, damaged or {})
-                counters = state["books"] if state else None
-                idle = (
-                    counters
-                    and counters["step"] >= last_step
-                    and counters["job_uid"] != self._job.uid
+                state = resume.newest_state(
+                    self._folder, wanted, self._weights, self._notice, damaged or {}
                 )
+                counters = state["books"] if state else None
+                is_new_job = counters and counters["job_uid"] != self._job.uid
+                idle = state and is_new_job and why_ended(state)
                 # The settings of such a job have no part in the weights.
                 self._record_stands = bool(idle) and self._folder.exists(record.FILE)
                 if idle:
-                    self._notice("nothing is left to train: raise spec.train.epochs or steps")
+                    self._notice(f"nothing is left to train: {idle}")
                 if counters and counters.get("best") and not self._folder.exists(BEST):
                     self._notice(
                         f"warning: {BEST} of step {counters['best']['step']} is missing, and only a"
@@ -156,7 +170,9 @@ class Writer:
         def on_host(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return tensor.cpu().contiguous() if packing.is_dense(tensor) else tensor.cpu()
 
-        self._files.add(name, packing.to_bytes(packing.map_tensors(weights, on_host)))
+        self._files.add(
+            name, packing.to_bytes(packing.map_tensors(weights, packing.once_if_tied(on_host)))
+        )
 
     def flush_files(self) -> None:
         """Waits for the log and the queued files, unless the store is known to be in trouble."""
@@ -179,7 +195,13 @@ class Writer:
         if step <= self._status.begun_step:
             return
         self._save_queue.flush(unless=self._trouble)
-        snapshot = _Snapshot(step, self.staging.copy(state), await_parts)
+        unchanged = self._weights.unchanged(state, self._weights.at_start)
+        tensors, files = self._weights.in_state(state), dict[str, torch.Tensor | None]()
+        for name, total in unchanged.items():
+            is_stored = (file := frozen.file_name(name, total)) in self._frozen_files
+            files[file] = None if is_stored else packing.cpu_copy(name, tensors[name])
+        state = self.staging.copy(self._weights.leave_out(state, unchanged))
+        snapshot = _Snapshot(step, state, await_parts, files)
         with self._lock:
             self._snapshot, self._status.begun_step = snapshot, step
         self.last_save, self._must_save = time.monotonic(), False
@@ -269,6 +291,8 @@ class Writer:
         if found[-1].term > ours.term:
             raise RuntimeError("a later round of this job has another writer")
         self._restore_what_was_removed()
+        if self._weights:
+            self._frozen_files = set(self._folder.names(frozen.DIRECTORY))
         self._journal.flush(ours)
         self._files.write(lambda nbytes: self._file_queue.allow(nbytes=nbytes))
 
@@ -291,8 +315,11 @@ class Writer:
         step, (ours, found) = snapshot.step, self._fences(self._first_step)
         checkpoint = catalog.Checkpoint(step, ours.term)
         # Twice the size, for removing an old checkpoint.
-        self._save_queue.allow(nbytes=2 * packing.nbytes(snapshot.state))
+        self._save_queue.allow(
+            nbytes=2 * packing.nbytes(snapshot.state) + packing.nbytes(snapshot.frozen)
+        )
         if all(one.step != step for one in catalog.usable(self._folder, found)):
+            self._write_frozen(snapshot.frozen)
             if snapshot.await_parts:
                 if found[-1] == ours:
                     catalog.remove_unfinished(self._folder, checkpoint)
@@ -306,6 +333,15 @@ class Writer:
             if self._snapshot is snapshot:
                 self._snapshot = None
         self.staging.give_back(snapshot.state)
+
+    def _write_frozen(self, files: dict[str, torch.Tensor | None]) -> None:
+        """One that has been removed since the copy was taken is written with the next save."""
+        stored = set(self._folder.names(frozen.DIRECTORY)) if files else set()
+        for file, tensor in files.items():
+            if file not in stored and tensor is not None:
+                frozen.write(self._folder, file, tensor)
+                stored.add(file)
+        self._frozen_files = stored
 
     def _describe(self, error: Exception) -> str:
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__

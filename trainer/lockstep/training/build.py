@@ -2,10 +2,10 @@
 
 import dataclasses
 import inspect
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
 from lockstep.collectives import world
 from lockstep.errors import BadInput
@@ -15,13 +15,19 @@ from lockstep.notices import warn
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
 from lockstep.training import seeds
+from lockstep.training.learner import Source
 from lockstep.training.loading import BUILT_IN, load_recipe
 from lockstep.training.plan import Plan
+from lockstep.training.sources.orders import Sampled, Shuffled
+from lockstep.training.sources.shards import is_stream
+from lockstep.training.sources.stream import Stream
 from lockstep.training.state import TrainingState
+from lockstep.training.tokens import TokenRecipe
 from lockstep.training.tracking.captured import can_be_saved, captured_state
 from lockstep.training.tracking.reach import own_code
 from lockstep_api.train import Train
 
+_HOOKS = "on_step", "on_evaluate", "on_end"
 _NO_GROUP_YET = (
     "the recipe's function runs before there is a process group, so it cannot call"
     " torch.distributed: return the model without DistributedDataParallel, and the whole data set"
@@ -36,17 +42,11 @@ def build_state(train: Train, device: torch.device) -> TrainingState:
     _check_model(recipe)
     _check_functions(recipe)
     _check_against_spec(recipe, train)
-    plan = Plan(
-        train,
-        samples=_count(recipe.train_data, "train_data"),
-        validates=recipe.validation_data is not None
-        and bool(_count(recipe.validation_data, "validation_data")),
-        samples_images=recipe.sample is not None,
-    )
-    if not plan.steps_per_epoch:
-        raise BadInput(
-            f"spec.train.dropLast leaves no batch of {plan.samples} samples: lower batchSize"
-        )
+    source, validates = _source(recipe, train), recipe.validation_data is not None
+    if validates and not is_stream(recipe.validation_data):
+        _count(recipe.validation_data, "validation_data")
+    plan = Plan(train, source.steps_per_epoch, validates, samples_images=recipe.sample is not None)
+    _check_schedule(plan)
     if train.sync_batch_norm:
         synchronise_batch_norms(recipe.model)
     for module in (recipe.model, recipe.evaluation_model, *recipe.state.values()):
@@ -59,16 +59,22 @@ def build_state(train: Train, device: torch.device) -> TrainingState:
     optimizer = _optimizer(recipe, train)
     captured = captured_state(recipe, optimizer, own_code(train.recipe))
     recipe = dataclasses.replace(recipe, state={**recipe.state, **captured})
-    return TrainingState(recipe, plan, optimizer, device)
+    return TrainingState(recipe, plan, source, optimizer, device)
 
 
 def _suits_channels_last(recipe: Recipe, train: Train, device: torch.device) -> bool:
     """Only where no code of the user's could call `view` on such a tensor."""
     if device.type == "cuda" and train.precision == "fp32":
         return False  # cuDNN gains from it in half precision only
-    functions = recipe.loss, recipe.on_step, recipe.optimizer, recipe.score, recipe.sample
+    functions = (
+        recipe.loss,
+        recipe.optimizer,
+        recipe.score,
+        recipe.sample,
+        *(getattr(recipe, hook) for hook in _HOOKS),
+    )
     is_stock = all(map(_is_stock, recipe.model.modules())) and not any(functions)
-    return train.recipe in BUILT_IN or is_stock
+    return (train.recipe in BUILT_IN and not isinstance(recipe, TokenRecipe)) or is_stock
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -82,13 +88,40 @@ def use_channels_last(model: nn.Module) -> None:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
 
 
-def _count(data: object, name: str) -> int:
-    if isinstance(data, IterableDataset) or not all(
-        hasattr(data, method) for method in ("__len__", "__getitem__")
-    ):
+def _source(recipe: Recipe, train: Train) -> Source:
+    data, sampler = recipe.train_data, recipe.sampler
+    if is_stream(data):
+        if sampler is not None:
+            raise BadInput("Recipe.sampler needs indices, and train_data is a stream: remove one")
+        if train.strategy.name == "bmuf":
+            raise BadInput("a stream needs all ranks at every step: use the ddp strategy")
+        return Stream(train, data)
+    if sampler is None:
+        return Shuffled(train, _count(data, "train_data"))
+    if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
         raise BadInput(
-            f"Recipe.{name} must be a Dataset with __len__ and __getitem__,"
-            f" not {type(data).__name__}"
+            "Recipe.sampler must be a torch Sampler, which can be read once for each epoch, not"
+            f" {type(sampler).__name__}"
+        )
+    return Sampled(train, _count(data, "train_data"), sampler, own_code(train.recipe))
+
+
+def _check_schedule(plan: Plan) -> None:
+    schedule, cause = plan.train.schedule, "and the length of a stream is not known"
+    if schedule.warmup_epochs and not plan.steps_per_epoch:
+        raise BadInput(f"spec.train.schedule has warmupEpochs, {cause}: use warmupSteps")
+    if schedule.name in ("linear", "cosine") and not (schedule.total_steps or plan.total_steps):
+        raise BadInput(
+            f"a {schedule.name} schedule needs the number of steps, {cause}: set spec.train.steps,"
+            " or spec.train.schedule.totalSteps"
+        )
+
+
+def _count(data: object, name: str) -> int:
+    if not all(hasattr(data, method) for method in ("__len__", "__getitem__")):
+        raise BadInput(
+            f"Recipe.{name} must be a Dataset with __len__ and __getitem__, or an"
+            f" IterableDataset, not {type(data).__name__}"
         )
     if isinstance(data, tuple) and len(data) == 2 and all(map(torch.is_tensor, data)):
         raise BadInput(f"Recipe.{name} is a pair of tensors: put them in a TensorDataset")
@@ -125,7 +158,7 @@ def _is_from(thing: object, *modules: str) -> bool:
 
 
 def _check_functions(recipe: Recipe) -> None:
-    for name in ("loss", "count", "collate", "on_step", "score", "sample"):
+    for name in ("loss", "count", "collate", "score", "sample", *_HOOKS):
         if (function := getattr(recipe, name)) is not None and not callable(function):
             raise BadInput(f"Recipe.{name} must be a function, not {type(function).__name__}")
     if _is_from(recipe.loss, "torch.nn.modules.loss", "torch.nn.functional"):
@@ -144,8 +177,11 @@ def _check_functions(recipe: Recipe) -> None:
 def _check_against_spec(recipe: Recipe, train: Train) -> None:
     if train.label_smoothing and recipe.loss:
         raise BadInput("spec.train.labelSmoothing is for the default loss; this recipe has its own")
-    if recipe.score and recipe.validation_data is None:
-        raise BadInput("Recipe.score runs with each evaluation, so it needs validation_data too")
+    for name in ("score", "on_evaluate"):
+        if getattr(recipe, name) and recipe.validation_data is None:
+            raise BadInput(
+                f"Recipe.{name} runs with each evaluation, so it needs validation_data too"
+            )
     if train.sample_every_epochs and not recipe.sample:
         raise BadInput("spec.train.sampleEveryEpochs is set, but the recipe has no sample function")
     if recipe.validation_data is None and (train.evaluate.best or train.evaluate.every_steps):

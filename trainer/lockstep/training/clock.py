@@ -5,7 +5,8 @@ from collections import deque
 
 import torch
 
-PHASES = ("data", "forward", "backward", "reduction", "update")
+from lockstep_api.status import STEP_PHASES
+
 _SMOOTHING = 0.1
 # The first steps of a round fill caches and start loaders, and say little about a rank's pace.
 _SETTLING_STEPS = 10
@@ -17,9 +18,9 @@ class PhaseClock:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._events: deque[tuple[str | None, torch.cuda.Event]] = deque()
-        self._step = dict.fromkeys(PHASES, 0.0)
+        self._step = dict.fromkeys(STEP_PHASES, 0.0)
         self._steps, self._work = 0, 0.0
-        self.recent = dict.fromkeys(PHASES, 0.0)
+        self.recent = dict.fromkeys(STEP_PHASES, 0.0)
         self.restart()
 
     def restart(self) -> None:

@@ -13,7 +13,13 @@ class Counters:
     """How far training has come, and what it last measured."""
 
     step: int = 0
+    epoch: int = 0
+    epoch_began: int = 0
+    """The step after which the current epoch began."""
+    stop: bool = False
+    """A hook has called `context.stop()`, on this rank or on one that it has heard from."""
     samples: int = 0
+    targets: float = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     """For their gradients, since the last update."""
@@ -38,13 +44,19 @@ class Counters:
             self.job_uid, self.started_at, self.kept_seconds = uid, time.time(), 0
             self.repaired = None
 
+    @property
+    def is_between_epochs(self) -> bool:
+        return self.step == self.epoch_began
+
     def commit_step(
-        self, samples: int, metrics: dict[str, float], learning_rate: float, skipped: bool
+        self, samples: int, learning_rate: float, *, skipped: bool, ends_epoch: bool
     ) -> None:
         self.step += 1
         self.samples += samples
         self.skipped_steps += skipped
-        self.metrics, self.learning_rate, self.evaluated = metrics, learning_rate, False
+        self.learning_rate, self.evaluated = learning_rate, False
+        if ends_epoch:
+            self.epoch, self.epoch_began = self.epoch + 1, self.step
 
     def commit_evaluation(self, metrics: dict[str, float], best: dict[str, Any] | None) -> None:
         self.validation, self.best, self.evaluated = metrics, best or self.best, True

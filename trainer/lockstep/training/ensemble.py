@@ -49,10 +49,10 @@ def evaluate_runs(
     if not states[0].plan.validates:
         raise BadInput(f"the recipe of {locations[0]} has no validation data")
     if len(states) == 1:
-        shard = evaluation.score_shard(states[0], 0, 1, lambda _: None)
+        shard = evaluation.score_shard(states[0], 0, 1, lambda *_: None)
     else:
         shard = _score_together(states, locations, averaging)
-    scores = evaluation.combine([shard])
+    scores = evaluation.combine(states[0].recipe, [shard])
     return {**scores.metrics, "validationSamples": scores.samples}
 
 

@@ -1,22 +1,23 @@
 """Scores the validation data. Each target counts once, at any number of ranks."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from lockstep.collectives import world
 from lockstep.errors import BadInput
 from lockstep.notices import warn
-from lockstep.training import seeds
-from lockstep.training.batches import load
-from lockstep.training.fetching import Batch, Fetcher, Request
+from lockstep.recipe import Recipe
+from lockstep.training.batches.validation import ValidationBatches
+from lockstep.training.fetching import Batch
 from lockstep.training.objective import checked_metrics
 from lockstep.training.state import TrainingState
 from lockstep.training.sums import MetricSums, Sums, means
+from lockstep.training.tokens import with_perplexity
 
 
 class Shard(NamedTuple):
@@ -52,22 +53,8 @@ def evaluating(state: TrainingState) -> Iterator[None]:
             module.training = training
 
 
-def validation_batches(state: TrainingState, rank: int, ranks: int) -> Iterator[Batch]:
-    train, data = state.train, state.recipe.validation_data
-    if data is None:
-        return
-    count, readers = len(data), _readers(state, ranks)  # type: ignore[arg-type]
-    indices = np.arange(rank, count if rank < readers else 0, readers)
-    size = train.micro_batch_size or math.ceil(train.batch_size / ranks)
-    # As many on every rank, since they vote after some, and the model may call collectives.
-    shards = [indices[i : i + size] for i in range(0, math.ceil(count / readers), size)]
-    stand_in = 0 if state.strategy.every_rank_evaluates else None
-    requests = [Request(0, 0, shard, stand_in) for shard in shards]
-    fetcher = Fetcher(data, state.recipe, train.seed, state.generators.of_data)
-    for number, batch in enumerate(load(fetcher, requests, train.loader_workers, state.device)):
-        seeds.seed_all(train.seed, seeds.EVALUATION, rank, number)
-        state.generators.of_passes.seed(train.seed, seeds.EVALUATION, rank, number)
-        yield batch
+def validation_batches(state: TrainingState, rank: int, ranks: int) -> ValidationBatches:
+    return ValidationBatches(state, rank, ranks, _readers(state, ranks))
 
 
 def _readers(state: TrainingState, ranks: int) -> int:
@@ -79,17 +66,34 @@ def score_shard(
     state: TrainingState,
     rank: int,
     ranks: int,
-    after_batch: Callable[[int], None],
+    after_batch: Callable[[int, bool], bool | None],
     keep_alive: Callable[[], None] = lambda: None,
 ) -> Shard:
-    """`after_batch` is called equally often on all ranks, `keep_alive` where one works alone."""
+    """`keep_alive` is called where one rank works alone, and `after_batch` equally often on all.
+
+    That is told the batch's number and whether this rank has run out, and says whether any other
+    may still have more.
+    """
     totals, model, samples = MetricSums(), state.exported_model, 0
-    with evaluating(state), state.collectors.watching(is_read=rank == 0) as has_collected:
-        for number, batch in enumerate(validation_batches(state, rank, ranks)):
-            if batch.targets or (batch.data is not None and state.strategy.every_rank_evaluates):
-                totals.add(_metrics_of(state, batch), batch.targets)
+
+    def add(batch: Batch) -> None:
+        if batch.targets or (batch.data is not None and state.strategy.every_rank_evaluates):
+            totals.add(_metrics_of(state, batch), batch.targets)
+
+    with (
+        evaluating(state),
+        state.collectors.watching(is_read=rank == 0) as has_collected,
+        state.collectors.warning_of_on_evaluate(ranks),
+    ):
+        batches, numbers = validation_batches(state, rank, ranks), itertools.count()
+        for batch in batches:
+            add(batch)
             samples += batch.size
-            after_batch(number)
+            after_batch(next(numbers), False)
+        others_have_more = bool(state.validation_shards) and ranks > 1
+        while others_have_more:
+            add(batches.filler())
+            others_have_more = bool(after_batch(next(numbers), True))
         if state.recipe.score and rank == 0:
             if _readers(state, ranks) > 1 and (state.collectors.are_certain or has_collected()):
                 _collect_from_other_shards(state, ranks, keep_alive)
@@ -119,9 +123,10 @@ def _collect_from_other_shards(
             keep_alive()
 
 
-def combine(shards: list[Shard]) -> Scores:
+def combine(recipe: Recipe, shards: list[Shard]) -> Scores:
     sums, samples = zip(*shards, strict=True)
-    return Scores({validation_name(name): v for name, v in means(sums).items()}, sum(samples))
+    metrics = with_perplexity(recipe, means(sums))
+    return Scores({validation_name(name): v for name, v in metrics.items()}, sum(samples))
 
 
 def new_best(state: TrainingState, scores: Scores) -> dict[str, Any] | None:

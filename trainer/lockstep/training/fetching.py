@@ -12,7 +12,7 @@ from lockstep.errors import BadInput
 from lockstep.recipe import Recipe
 from lockstep.state.fingerprint import leaves
 from lockstep.training import seeds, upload
-from lockstep.training.plan import Indices
+from lockstep.training.sources.orders import Indices
 from lockstep.training.targets import measure
 from lockstep.training.tracking.generators import Generators
 from lockstep_api.text import listed
@@ -68,6 +68,7 @@ class Fetcher(Dataset[Batch]):
         self, data: Dataset[Any], recipe: Recipe, seed: int, generators: Generators
     ) -> None:
         self._data, self._recipe, self._seed, self._generators = data, recipe, seed, generators
+        self._reads_many = _has_getitems(data) and not generators
 
     def __getitem__(self, request: Request) -> Batch:
         try:
@@ -97,8 +98,13 @@ class Fetcher(Dataset[Batch]):
             return None, 0
         if not collate and (batch := _index_at_once(self._data, indices)):
             return batch, len(indices)
-        samples = [self._read(request, index) for index in indices.tolist()]
-        if collate and not (readable := sum(sample is not None for sample in samples)):
+        samples = self._read_many(request) if self._reads_many else None
+        if samples is None:
+            samples = [self._read(request, index) for index in indices.tolist()]
+        readable = (
+            sum(one is not None for one in samples) if type(samples) is list else len(indices)
+        )
+        if collate and not readable:
             return None, 0
         try:
             return (
@@ -112,6 +118,23 @@ class Fetcher(Dataset[Batch]):
             error.add_note(f"while collating, {request.describe()}")
             raise
 
+    def _read_many(self, request: Request) -> Any:
+        """None if it draws random numbers, which would then depend on how a batch is split."""
+        # As `_read` leaves the generators for `collate`.
+        seed = seeds.derive(self._seed, seeds.ITEM, request.epoch, int(request.indices[-1]))
+        seeds.seed_host(seed)
+        untouched = seeds.draw_on_host()
+        seeds.seed_host(seed)
+        try:
+            samples = self._data.__getitems__(request.indices.tolist())  # type: ignore[attr-defined]
+        except Exception as error:
+            error.add_note(request.describe())
+            raise
+        is_usable = type(samples) is list or self._recipe.collate is not None
+        self._reads_many = is_usable and seeds.draw_on_host() == untouched
+        seeds.seed_host(seed)
+        return samples if self._reads_many else None
+
     def _read(self, request: Request, index: int) -> Any:
         seeds.seed_host(seeds.derive(self._seed, seeds.ITEM, request.epoch, index))
         self._generators.seed(self._seed, seeds.ITEM, request.epoch, index)
@@ -120,6 +143,15 @@ class Fetcher(Dataset[Batch]):
         except Exception as error:
             error.add_note(request._replace(indices=np.array([index])).describe())
             raise
+
+
+def _has_getitems(data: object) -> bool:
+    """Not one that a subclass has outdated, by overriding `__getitem__` alone."""
+    if type(data) is Subset:
+        return _has_getitems(data.dataset)
+    owners = (vars(kind) for kind in type(data).__mro__)
+    first = next((one for one in owners if {"__getitem__", "__getitems__"} & one.keys()), None)
+    return bool(first and first.get("__getitems__"))
 
 
 def _refuse_unlike(samples: list[Any], request: Request) -> None:

@@ -12,7 +12,9 @@ import torch
 
 from lockstep.errors import BadInput
 from lockstep.state.registry import Named
+from lockstep.training import counters as counting
 from lockstep.training.learner import Learner
+from lockstep.training.sources.orders import Shuffled
 from lockstep.training.tracking.buffers import fit_buffers
 from lockstep.training.tracking.captured import CAPTURED
 
@@ -33,11 +35,17 @@ class Settings:
             "groups": self.groups,
             "schedule": train.schedule.to_json(),
             "precision": train.precision,
-            "samples": self._learner.plan.samples,
+            "samples": self._learner.source.samples,
+            "source": self._learner.source.kind,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if saved["samples"] != (samples := self._learner.plan.samples):
+        if (then := saved.get("source", Shuffled.kind)) != (now := self._learner.source.kind):
+            raise BadInput(
+                f"the run began with {then}, and now has {now}: restore the recipe's code, or use a"
+                " new folder"
+            )
+        if saved["samples"] != (samples := self._learner.source.samples):
             raise BadInput(
                 f"the training data have {samples} samples here, and had"
                 f" {saved['samples']} when the run began: restore them, or use a new folder"
@@ -152,8 +160,16 @@ class Counters:
         saved["figures"] = saved.pop("metrics")
         return saved
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        counters, saved = self._learner.counters, dict(saved)
+    def read(self, saved: dict[str, Any]) -> counting.Counters:
+        counters, saved = counting.Counters(), dict(saved)
         vars(counters).update(metrics=saved.pop("figures"), **saved)
+        if "epoch" not in saved:  # format 1, in which all epochs are alike
+            counters.epoch, done = divmod(counters.step, self._learner.plan.steps_per_epoch or 1)
+            counters.epoch_began = counters.step - done
+        return counters
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        counters = self._learner.counters
+        vars(counters).update(vars(self.read(saved)))
         if self._settings.changed("precision"):
             counters.reset_loss_scale(self._learner.train.precision)

@@ -12,12 +12,16 @@ from lockstep.recipe import Recipe
 from lockstep.training.counters import Counters
 from lockstep.training.objective import Objective
 from lockstep.training.plan import Plan
+from lockstep.training.sources.orders import Sampled, Shuffled
+from lockstep.training.sources.stream import Stream
 from lockstep.training.tracking.attributes import Attributes
 from lockstep.training.tracking.buffers import Buffers
 from lockstep.training.tracking.reach import own_code
 from lockstep.training.tracking.side_effects import SideEffects
 from lockstep.training.tracking.trainable import Trainable
 from lockstep_api.train import Train
+
+Source = Shuffled | Sampled | Stream
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LR_MULTIPLIER = "lr_multiplier"
@@ -28,9 +32,15 @@ class Learner:
     """What a strategy is given. `TrainingState` adds the strategy and the registry."""
 
     def __init__(
-        self, recipe: Recipe, plan: Plan, optimizer: torch.optim.Optimizer, device: torch.device
+        self,
+        recipe: Recipe,
+        plan: Plan,
+        source: Source,
+        optimizer: torch.optim.Optimizer,
+        device: torch.device,
     ) -> None:
         self.recipe, self.plan, self.optimizer, self.device = recipe, plan, optimizer, device
+        self.source = source
         self.train: Train = plan.train
         self.model = recipe.model
         self.is_own = own_code(self.train.recipe)
@@ -73,7 +83,11 @@ class Learner:
         """Without a schedule the rate is left alone, so that a recipe may steer it itself."""
         groups, plan, peaks = self.optimizer.param_groups, self.plan, self._peak_rates
         factor = learning_rate_factor(
-            self.train.schedule, step, plan.steps_per_epoch, plan.total_steps
+            self.train.schedule,
+            step,
+            self.counters.epoch,
+            plan.steps_per_epoch or 0,
+            plan.total_steps or 0,
         )
         for index, group in enumerate(groups):
             if self.has_schedule or LR_MULTIPLIER in group:

@@ -11,7 +11,7 @@ from lockstep.recipe import Recipe
 
 BUILT_IN = {
     name: f"lockstep.recipes.{name}:build"
-    for name in ("classifier", "embedding", "relation", "binary")
+    for name in ("classifier", "embedding", "relation", "binary", "language_model")
 }
 
 

@@ -15,11 +15,13 @@ from lockstep.recovery.replicas import ReplicaCheck
 from lockstep.state import packing
 from lockstep.storage.files import BEST
 from lockstep.storage.writer import Writer
-from lockstep.training import divergence, evaluation, kernels, seeds
-from lockstep.training.batches import Batches
+from lockstep.training import divergence, evaluation, hooks, kernels, seeds
+from lockstep.training.batches import open_batches
+from lockstep.training.batches.base import Batches
 from lockstep.training.monitor import Monitor
+from lockstep.training.profiling import Profiler
 from lockstep.training.state import TrainingState
-from lockstep.training.step import Stepper
+from lockstep.training.step import Stepper, Stopped
 from lockstep.training.weights import without_compile_prefix
 
 # In an evaluation, the ranks ask each other about this often whether to pause.
@@ -35,7 +37,10 @@ class BuiltInLoop:
 
     def __init__(self, state: TrainingState) -> None:
         self._state, self.registry, self.position = state, state.registry, state.counters
-        self.total_steps = state.plan.total_steps
+        self.frozen = state.frozen
+
+    def why_ended(self, saved: dict[str, Any]) -> str | None:
+        return self._state.why_ended(saved)
 
     def load_initial_weights(self) -> None:
         self._state.load_initial_weights()
@@ -61,6 +66,8 @@ class Loop:
         every = state.train.check_replicas_every_steps
         self._replicas = ReplicaCheck(state.registry, state.counters, round.group, every)
         self._next_vote, self._evaluation_began = 0, 0.0
+        self._is_stopped = False
+        self._profiler = Profiler(state.train.profile_at_step, round.group)
         if self._writer and (weights := state.unwritten_best.weights):
             self._writer.queue_weights(BEST, weights)
 
@@ -69,43 +76,75 @@ class Loop:
             try:
                 self._train()
             except _Paused:
+                self._profiler.write()
+                self._agree_on_stop()
                 self._replicas.run()
                 self._checkpointer.before_pause(self._counters.step)
                 self._group.barrier()
                 return
+        self._profiler.write()
+        if (wanted := self._state.train.profile_at_step or 0) > self._counters.step:
+            warn(f"training ended before step {wanted}: lower spec.train.profileAtStep for a trace")
         self._finish()
 
     def _train(self) -> None:
+        self._agree_on_stop()
         self._between_steps(check=False, save=False)
-        stepper, group, checkpointer = self._stepper, self._group, self._checkpointer
-        stepper.clock.restart()
-        with contextlib.closing(Batches(self._state, group.rank, group.size)) as batches:
-            while self._counters.step < self._plan.total_steps:
-                result = stepper.step(
-                    batches,
-                    wants_save=checkpointer.is_overdue(),
-                    is_saving=checkpointer.is_saving(),
-                )
-                if self._monitor:
-                    self._monitor.stepped(result, stepper.clock.recent)
-                if (agreed := result.agreed).pause:
-                    raise _Paused
-                check = agreed.in_step and self._replicas.is_due()
-                if self._between_steps(check=check, save=agreed.save):
-                    stepper.clock.restart()
+        if self._is_over():
+            return
+        with contextlib.closing(open_batches(self._state, self._group)) as batches:
+            self._stepper.clock.restart()
+            while not self._is_over():
+                try:
+                    self._step(batches)
+                except Stopped:
+                    self._agree_on_stop()
+                    self._between_steps(check=False, save=False)
+
+    def _step(self, batches: Batches) -> None:
+        stepper, checkpointer = self._stepper, self._checkpointer
+        with self._profiler.step(self._counters.step + 1):
+            result = stepper.step(
+                batches, wants_save=checkpointer.is_overdue(), is_saving=checkpointer.is_saving()
+            )
+        if self._monitor:
+            self._monitor.stepped(result, stepper.clock.recent)
+        if (agreed := result.agreed).pause:
+            raise _Paused
+        if agreed.stop or (self._counters.stop and self._group.size == 1):
+            self._agree_on_stop()
+        check = agreed.in_step and self._replicas.is_due()
+        if self._between_steps(check=check, save=agreed.save):
+            stepper.clock.restart()
+
+    def _is_over(self) -> bool:
+        return self._is_stopped or self._plan.is_over(self._counters)
+
+    def _agree_on_stop(self) -> None:
+        """A hook may have called `stop` on some ranks only."""
+        recipe, counters = self._state.recipe, self._counters
+        may_stop = recipe.on_step or recipe.on_evaluate
+        if any(self._group.gather(counters.stop)) if may_stop else counters.stop:
+            with self._state.registry.commit():
+                counters.stop = self._is_stopped = True
 
     def _between_steps(self, *, check: bool, save: bool) -> bool:
         """Safe to repeat after a fault. Says whether there was anything to do."""
-        step, writer = self._counters.step, self._writer
+        counters, plan, writer = self._counters, self._plan, self._writer
         if check:
             self._replicas.run()
-        if evaluates := self._plan.evaluates_after(step) and not self._counters.evaluated:
+        if save := save or self._checkpointer.is_due(counters.step):
+            self._agree_on_stop()
+        is_due = plan.evaluates_after(counters, is_last=self._is_over())
+        if evaluates := is_due and not counters.evaluated:
             self._evaluate()
-        if samples := writer and self._plan.samples_after(step):
+            self._agree_on_stop()
+        if samples := writer and plan.samples_after(counters, is_last=self._is_over()):
             self._sample(writer)
-        if save := save or self._checkpointer.is_due(step):
+        self._state.draw_order()
+        if save:
             self._replicas.run()
-            self._checkpointer.save(step)
+            self._checkpointer.save(counters.step)
         else:
             self._checkpointer.reserve_memory()
         return bool(check or evaluates or samples or save)
@@ -117,9 +156,9 @@ class Loop:
         self._next_vote, self._evaluation_began = 0, time.monotonic()
         with self._strategy.one_model():
             shard = evaluation.score_shard(
-                state, group.rank, group.size, self._after_batch, self._keep_alive
+                state, group.rank, group.size, self._after_batch, group.keep_alive
             )
-            scores = evaluation.combine(group.gather(shard))
+            scores = evaluation.combine(state.recipe, group.gather(shard))
             if best := evaluation.new_best(state, scores):
                 self._replicas.run()
                 if broken := self._broken_tensor():  # its accuracy can still beat an early one
@@ -129,6 +168,7 @@ class Loop:
         with state.registry.commit():
             self._counters.commit_evaluation(scores.metrics, best)
             state.unwritten_best.weights = unwritten
+            hooks.on_evaluate(state, group.rank)
         if self._monitor:
             self._monitor.report()
 
@@ -151,23 +191,22 @@ class Loop:
         # No rank may count this evaluation as done while its results are only in one's memory.
         if not any(group.gather(bool(writer and writer.has_unwritten_best))):
             return None
-        kept = packing.map_tensors(weights, packing.cpu_copy)
+        kept = packing.map_tensors(weights, packing.once_if_tied(packing.cpu_copy))
         return kept if is_best else self._state.unwritten_best.weights
 
-    def _keep_alive(self) -> None:
-        self._group.heartbeat.beat()
-        self._group.signals.check()
-
-    def _after_batch(self, number: int) -> None:
-        """All ranks have equally many validation batches, and leave an evaluation together."""
+    def _after_batch(self, number: int, has_run_out: bool) -> bool:
+        """All ranks leave an evaluation together. Says whether any may have more batches."""
         group = self._group
-        self._keep_alive()
-        if number == self._next_vote:
-            pace = (time.monotonic() - self._evaluation_began) / (number + 1)
-            pauses, paces = zip(*group.gather([group.signals.paused, pace]), strict=True)
-            if any(pauses):
-                raise _Paused
-            self._next_vote += max(1, int(_VOTE_SECONDS / max(*paces, 1e-6)))
+        group.keep_alive()
+        if number != self._next_vote:
+            return True
+        pace = (time.monotonic() - self._evaluation_began) / (number + 1)
+        votes = group.gather([group.signals.paused, pace, has_run_out])
+        pauses, paces, ends = zip(*votes, strict=True)
+        if any(pauses):
+            raise _Paused
+        self._next_vote += max(1, int(_VOTE_SECONDS / max(*paces, 1e-6)))
+        return not all(ends)
 
     def _sample(self, writer: Writer) -> None:
         state = self._state
@@ -193,7 +232,12 @@ class Loop:
                 monitor.report()
                 with heartbeat.during(Activity.WAITING_FOR_STORAGE):
                     self._writer.finish(weights, monitor.result(diverged), sleep=signals.sleep)
-                self._tell(monitor.finished(diverged))
+            if self._state.recipe.on_end:
+                self._group.barrier()  # the results are durable
+                hooks.on_end(self._state, self._group.rank)
+                self._group.barrier()
+            if self._monitor:
+                self._tell(self._monitor.finished(diverged))
         # Every rank keeps its state until the leader has heard that the results are durable.
         heartbeat.beat(Activity.IDLE)
         signals.wait_until(lambda: signals.paused)

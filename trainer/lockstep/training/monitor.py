@@ -12,6 +12,7 @@ from lockstep.training import divergence
 from lockstep.training.evaluation import Scores
 from lockstep.training.state import TrainingState
 from lockstep.training.step import StepResult
+from lockstep.training.tokens import TokenRecipe, with_perplexity
 from lockstep_api.status import Progress
 
 _REPORT_SECONDS = 0.5
@@ -36,22 +37,23 @@ class Monitor:
         self._first_step = state.counters.step
         self._gradient_norm: float | None = None
         self._phases: dict[str, float] = {}
-        self._recent: deque[tuple[float, int, int, float]] = deque()
+        self._recent: deque[tuple[float, int, int, float, float]] = deque()
         self._logged_at = time.monotonic()
         self.report()
 
     def stepped(self, result: StepResult, phases: dict[str, float]) -> None:
         counters, now = self._counters, time.monotonic()
         self._gradient_norm, self._phases = result.gradient_norm, phases
-        at_edge = counters.step in (1, self._plan.total_steps)
+        is_last = counters.stop or self._plan.is_over(counters)
+        at_edge = counters.step == 1 or is_last
         on_grid = counters.step % self._state.train.log_every_steps == 0
         if at_edge or on_grid or now - self._logged_at >= _LOG_SECONDS:
             self._logged_at = now
-            progress = self._progress(_named(counters.metrics, "loss", "accuracy"))
+            progress = self._progress(_named(self._step_metrics(), "loss", "accuracy"))
             progress.metrics["gradientNorm"] = result.gradient_norm
             self._writer.log(progress.finite().to_wire())
         is_untrained = counters.skipped_steps == counters.step and not counters.skipped_in_a_row
-        if is_untrained and counters.step == min(_STEPS_WITHOUT_TARGET, self._plan.total_steps):
+        if is_untrained and (is_last or counters.step == _STEPS_WITHOUT_TARGET):
             warn("no batch has had a target to train on: check the labels, and Recipe.count")
         first = counters.step == self._first_step + 1
         if first or result.agreed.pause or now - self._recent[-1][0] >= _REPORT_SECONDS:
@@ -64,14 +66,17 @@ class Monitor:
 
     def report(self) -> None:
         counters, now = self._counters, time.monotonic()
-        self._recent.append((now, counters.step, counters.samples, counters.kept_seconds))
+        self._recent.append(
+            (now, counters.step, counters.samples, counters.targets, counters.kept_seconds)
+        )
         while len(self._recent) > 2 and now - self._recent[0][0] > _PACE_SECONDS:
             self._recent.popleft()
         elapsed = time.time() - counters.started_at
+        phases = {name: round(seconds, 6) for name, seconds in self._phases.items()}
         metrics = Metrics(
             round=self._round,
             first_step=self._first_step,
-            progress=self.progress(),
+            progress=self.progress().model_copy(update={"phase_seconds": phases or None}),
             samples=counters.samples,
             skipped_steps=counters.skipped_steps,
             gradient_norm=self._gradient_norm,
@@ -82,30 +87,36 @@ class Monitor:
         self._tell(metrics)
 
     def progress(self) -> Progress:
-        metrics = self._counters.metrics | self._counters.validation
+        metrics = self._step_metrics() | self._counters.validation
         columns = "loss", "accuracy", "validationLoss", "validationAccuracy"
         return self._progress(_named(metrics, *columns))
 
     def _position(self) -> dict[str, Any]:
-        step, plan = self._counters.step, self._plan
-        return {"step": step, "totalSteps": plan.total_steps, "epoch": plan.epochs_in(step)}
+        counters, total = self._counters, self._plan.expected_steps(self._counters)
+        return {"step": counters.step, "totalSteps": total, "epoch": counters.epoch}
+
+    def _step_metrics(self) -> dict[str, float]:
+        return with_perplexity(self._state.recipe, self._counters.metrics)
 
     def _progress(self, metrics: dict[str, Any]) -> Progress:
         counters, values = self._counters, self._position() | metrics
-        then, step, samples, seconds = self._recent[0]
+        then, step, samples, targets, seconds = self._recent[0]
         if counters.step:
             values["learningRate"] = counters.learning_rate
         if counters.step > step and counters.kept_seconds > seconds:
-            values["samplesPerSecond"] = (counters.samples - samples) / (
-                counters.kept_seconds - seconds
-            )
-            pace = (time.monotonic() - then) / (counters.step - step)
-            values["etaSeconds"] = round(max(self._plan.total_steps - counters.step, 0) * pace)
+            seconds = counters.kept_seconds - seconds
+            values["samplesPerSecond"] = (counters.samples - samples) / seconds
+            if isinstance(self._state.recipe, TokenRecipe):
+                values["metrics"]["tokensPerSecond"] = (counters.targets - targets) / seconds
+            if total := values["totalSteps"]:
+                pace = (time.monotonic() - then) / (counters.step - step)
+                values["etaSeconds"] = round(max(total - counters.step, 0) * pace)
         return Progress.model_validate(values)
 
     def finished(self, diverged: str | None) -> Finished:
         counters = self._counters
-        notes = [diverged, self.progress().line()]
+        progress = self.progress().model_copy(update={"eta_seconds": None})
+        notes = [diverged, "stopped by the recipe" * counters.stop, progress.line()]
         if counters.repaired:
             rank, first, last = counters.repaired
             notes.append(
@@ -122,4 +133,5 @@ class Monitor:
         progress.pop("etaSeconds", None)
         totals = {"samples": counters.samples, "skippedSteps": counters.skipped_steps}
         totals |= {"diverged": True} if diverged else {}
+        totals |= {"stopped": True} if counters.stop else {}
         return {"state": "Succeeded", **progress, **totals, "best": counters.best}

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-STEP, ITEM, ON_STEP, EVALUATION, SAMPLE, UPDATE = range(6)
+STEP, ITEM, ON_STEP, EVALUATION, SAMPLE, UPDATE, SAMPLER, STREAM, ON_EVALUATE = range(9)
 _MASK = 2**64 - 1
 
 
@@ -31,3 +31,7 @@ def seed_all(*parts: int) -> None:
     seed_host(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def draw_on_host() -> tuple[float, ...]:
+    return torch.rand(()).item(), random.random(), np.random.random()

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from lockstep.recipe import Recipe
+from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Replicated
 from lockstep.state.registry import Agreement, Named, Registry
 from lockstep.training import items
-from lockstep.training.learner import Learner
+from lockstep.training.learner import Learner, Source
 from lockstep.training.plan import Plan
+from lockstep.training.sources.orders import Sampled
+from lockstep.training.sources.shards import is_stream, shards_of
 from lockstep.training.strategies import STRATEGIES
 from lockstep.training.tracking.closures import Closures
 from lockstep.training.tracking.collectors import Collectors
@@ -22,15 +25,23 @@ class TrainingState(Learner):
     """A learner with its strategy, and the registry through which both are saved and restored."""
 
     def __init__(
-        self, recipe: Recipe, plan: Plan, optimizer: torch.optim.Optimizer, device: torch.device
+        self,
+        recipe: Recipe,
+        plan: Plan,
+        source: Source,
+        optimizer: torch.optim.Optimizer,
+        device: torch.device,
     ) -> None:
-        super().__init__(recipe, plan, optimizer, device)
+        super().__init__(recipe, plan, source, optimizer, device)
+        data = recipe.validation_data
+        self.validation_shards = shards_of(data, "validation_data") if is_stream(data) else None
         name = self.train.strategy.name
         self.strategy = strategy = STRATEGIES[name](self)
         self._settings = settings = items.Settings(self)
         self.collectors = Collectors(recipe, self.modules, self.is_own)
         self.closures = Closures(recipe, optimizer, self.is_own)
         self.generators = RecipeGenerators(recipe, optimizer, self.modules, self.is_own)
+        self.frozen = Frozen(self.modules)
         self.unwritten_best = items.UnwrittenBest()
         self.registry = registry = Registry(device, self.modules, self.side_effects)
         # The names are the keys of a checkpoint.
@@ -41,9 +52,12 @@ class TrainingState(Learner):
         registry.add("model", items.Model(self.model), layout)
         registry.add("optimizer", items.Optimizer(optimizer, settings), layout)
         registry.add("state", items.RecipeState(recipe.state), layout)
+        registry.add("frozen", self.frozen, Replicated(), Agreement.NONE)
         registry.add("closures", self.closures, layout, Agreement.NONE)
         registry.add("sideEffects", self.side_effects, layout, Agreement.NONE)
-        registry.add("books", items.Counters(self, settings), layout, Agreement.NONE)
+        self._counters = items.Counters(self, settings)
+        registry.add("books", self._counters, layout, Agreement.NONE)
+        registry.add("data", source, layout)
         registry.add("best", self.unwritten_best, Replicated(), Agreement.NONE)
         registry.add("strategy", _ByName({name: strategy}), Replicated())
 
@@ -51,6 +65,25 @@ class TrainingState(Learner):
         if source := self.train.init_from:
             with self.registry.commit():
                 load_weights(self.model, source.path, source.exclude, "spec.train.initFrom.path")
+                self.frozen.at_start = self.frozen.current()
+
+    def draw_order(self) -> None:
+        """If an epoch is about to begin, and the recipe has a sampler."""
+        order, epoch = self.source, self.counters.epoch
+        if isinstance(order, Sampled) and not (
+            order.is_known(epoch) or self.plan.is_over(self.counters)
+        ):
+            with self.registry.commit(), self.closures.watching("Recipe.sampler"):
+                order.draw(epoch)
+
+    def why_ended(self, saved: dict[str, Any]) -> str | None:
+        """If a saved state leaves this job nothing to train."""
+        if (counters := self._counters.read(saved["books"])).stop:
+            return (
+                f"the recipe stopped the run at step {counters.step}; spec.train.initFrom takes"
+                " its weights to a new one"
+            )
+        return "raise spec.train.epochs or steps" if self.plan.is_over(counters) else None
 
     def notices(self) -> list[str]:
         if self._settings.changed("optimizer"):

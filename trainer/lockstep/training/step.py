@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 from lockstep.collectives.group import Group
-from lockstep.training import seeds
-from lockstep.training.batches import Batches
+from lockstep.training import hooks, seeds
+from lockstep.training.batches.base import Batches, StepData
 from lockstep.training.clock import PhaseClock
 from lockstep.training.fetching import Batch
 from lockstep.training.loading import BUILT_IN
-from lockstep.training.on_step import call_on_step
 from lockstep.training.state import TrainingState
 from lockstep.training.strategies.reducer import Reduced
 from lockstep.training.strategies.strategy import Agreed
@@ -17,6 +16,10 @@ from lockstep.training.sums import MetricSums
 from lockstep.training.targets import check_divisor
 from lockstep.training.tracking.side_effects import is_probed
 from lockstep.training.update import update_for
+
+
+class Stopped(Exception):
+    """A hook on some rank has stopped the run, so the step that had begun was not taken."""
 
 
 class StepResult(NamedTuple):
@@ -42,8 +45,11 @@ class Stepper:
         state, counters = self._state, self._state.counters
         step = counters.step + 1
         try:
-            totals = self._forward_and_backward(step, batches)
+            data = self._begin(step, batches)
+            totals = self._forward_and_backward(step, batches, data)
             reduced = self._reduce(totals, batches, wants_save)
+            if reduced.share and any(self._group.gather(self._wants_stop)):
+                raise Stopped
             shared = state.side_effects.share(self._group) if reduced.share else None
         except BaseException:
             self._roll_back()
@@ -53,29 +59,38 @@ class Stepper:
             rate = state.set_learning_rate(step)
             state.side_effects.adopt(reduced.buffers, shared)
             state.generators.align(self._train.seed, step)
-            norm, skipped = self._update_or_skip(step, reduced)
+            norm, skipped = self._update_or_skip(reduced, data)
+            counters.commit_step(data.size, rate, skipped=skipped, ends_epoch=data.ends_epoch)
+            batches.commit()
             self.clock.lap("update")
             agreed = self._strategy.after_update(step, reduced, totals, wants_save)
             self.clock.lap("reduction")
-            counters.commit_step(state.plan.size_of(step), agreed.metrics, rate, skipped)
-            if state.recipe.on_step and not skipped:
-                call_on_step(state)
+            counters.metrics = agreed.metrics
+            if not skipped:
+                hooks.on_step(state, self._group.rank)
             self.clock.lap("update")
             counters.kept_seconds += self.clock.end_step(is_saving=is_saving)
             self._group.heartbeat.commit(step, self.clock.work_seconds)
         return StepResult(norm, agreed)
 
-    def _forward_and_backward(self, step: int, batches: Batches) -> MetricSums:
+    @property
+    def _wants_stop(self) -> bool:
+        """The wish travels with the next step's gradients, so a step that has none pays nothing."""
+        return self._state.counters.stop and self._strategy.sums_gradients
+
+    def _samples_in(self, data: StepData) -> int:
+        """Of the ranks whose gradients are summed."""
+        return data.size if self._strategy.sums_gradients else data.own_size
+
+    def _forward_and_backward(self, step: int, batches: Batches, data: StepData) -> MetricSums:
         state, group, totals = self._state, self._group, MetricSums()
-        self._begin(step, batches)
-        passes, per_sample = state.plan.passes(step, group.size), 0.0
+        passes, per_sample = data.passes, 0.0
         for number in range(passes):
             batch = batches.take()
-            group.heartbeat.beat()
-            group.signals.check()
+            group.keep_alive()
             self.clock.lap("data")
-            per_sample = per_sample or self._expect_targets(step, batch, passes)
-            if not (batch.targets or self._strategy.every_rank_trains):
+            per_sample = per_sample or self._expect_targets(batch, data)
+            if not ((batch.targets and not self._wants_stop) or self._strategy.every_rank_trains):
                 continue
             seeds.seed_all(self._train.seed, seeds.STEP, step, group.rank, number)
             state.generators.of_passes.seed(self._train.seed, seeds.STEP, step, group.rank, number)
@@ -87,36 +102,37 @@ class Stepper:
                 if self._is_probed(step) and not batch.warning:
                     check_divisor(state.recipe, metrics["loss"])
                 self.clock.lap("forward")
-                share = batch.targets / (per_sample * state.plan.size_of(step))
+                share = batch.targets / (per_sample * data.size)
                 self._strategy.backward(metrics["loss"], share, is_last=number == passes - 1)
             self.clock.lap("backward")
         return totals
 
-    def _begin(self, step: int, batches: Batches) -> None:
+    def _begin(self, step: int, batches: Batches) -> StepData:
         state = self._state
         self._strategy.begin_step()
-        batches.begin_step()
+        data = batches.begin_step()
         for parameter in state.parameters:
             parameter.grad = None
         if self._is_probed(step):
             state.closures.check_passes()
             state.side_effects.probe()
+        return data
 
     def _is_probed(self, step: int) -> bool:
         return is_probed(step) and self._train.recipe not in BUILT_IN
 
-    def _expect_targets(self, step: int, first: Batch, passes: int) -> float:
+    def _expect_targets(self, first: Batch, data: StepData) -> float:
         """A guess at the targets per sample, so that gradients have about their final size.
 
         The true count comes with the gradients, and so costs no collective of its own.
         """
         group, guess = self._strategy.reducer.group, self._state.counters.targets_per_sample
-        if not guess or group.size == passes == 1:
+        if not guess or group.size == data.passes == 1:
             counts, sizes = zip(
                 *group.gather([first.targets, len(first.request.indices)]), strict=True
             )
             guess = sum(counts) / sum(sizes) if any(counts) else 1
-        self._update.expect(guess * self._strategy.samples_in(step))
+        self._update.expect(guess * self._samples_in(data))
         return guess
 
     def _reduce(self, totals: MetricSums, batches: Batches, wants_save: bool) -> Reduced:
@@ -128,14 +144,14 @@ class Stepper:
         reduced = self._strategy.reducer.finish(
             totals,
             save=wants_save,
-            share=self._state.side_effects.after_passes(),
+            share=self._state.side_effects.after_passes() or self._wants_stop,
             meanwhile=fetch_ahead,
             queue_update=self._update.queue,
         )
         self.clock.lap("reduction")
         return reduced
 
-    def _update_or_skip(self, step: int, reduced: Reduced) -> tuple[float, bool]:
+    def _update_or_skip(self, reduced: Reduced, data: StepData) -> tuple[float, bool]:
         """The gradient norm, and whether the step was skipped."""
         state, counters = self._state, self._state.counters
         if not (divisor := self._update.divisor(reduced)):  # the batch has no target
@@ -148,7 +164,8 @@ class Stepper:
         if self._train.precision == "fp16":
             counters.adjust_loss_scale(overflowed=not math.isfinite(norm))
         counters.skipped_in_a_row = counters.skipped_in_a_row + 1 if skipped else 0
-        counters.targets_per_sample = reduced.targets / (self._strategy.samples_in(step) or 1)
+        counters.targets_per_sample = reduced.targets / (self._samples_in(data) or 1)
+        counters.targets += counters.targets_per_sample * data.size
         return norm, skipped
 
     def _roll_back(self) -> None:

@@ -30,6 +30,7 @@ class Bmuf(Strategy):
     """Each rank has a learner of its own. The weights at the last merge are the same on all."""
 
     layout = PerRank()
+    sums_gradients = False
 
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
@@ -55,9 +56,6 @@ class Bmuf(Strategy):
         names = list(learner.counters.metrics)
         return Reducer(learner.parameters, learner.buffers, alone, overlap=False, names=names)
 
-    def samples_in(self, step: int) -> int:
-        return sum(map(len, self._learner.plan.shards(step, self._group.rank, self._group.size)))
-
     def state_dict(self) -> dict[str, Any]:
         return self._tensors
 
@@ -77,7 +75,8 @@ class Bmuf(Strategy):
 
     def _merges_after(self, step: int) -> bool:
         ends_block = step > self._warmup and step % self._block == 0
-        return ends_block or step in (self._warmup, self._learner.plan.total_steps)
+        is_last = self._learner.plan.is_over(self._learner.counters)
+        return ends_block or is_last or step == self._warmup
 
     def after_update(
         self, step: int, reduced: Reduced, totals: MetricSums, wants_save: bool
@@ -88,12 +87,13 @@ class Bmuf(Strategy):
         due = (
             merges
             or any(step % n == 0 for n in intervals)
-            or self._learner.plan.evaluates_after(step)
+            or self._learner.plan.evaluates_after(self._learner.counters, is_last=False)
         )
         if not (due or step == self._catch_up_to or (paused and step > self._catch_up_to)):
             return Agreed(reduced.metrics, in_step=False)
         mine = {"step": step, "pause": paused, "save": wants_save, "sums": totals.to_host()}
-        if not (reports := self._meet(mine | {"moments": self._moment_names()})):
+        mine |= {"stop": self._learner.counters.stop, "moments": self._moment_names()}
+        if not (reports := self._meet(mine)):
             return Agreed(reduced.metrics, in_step=False)
         if merges:
             self._merge(step, sorted({name for report in reports for name in report["moments"]}))
@@ -101,6 +101,7 @@ class Bmuf(Strategy):
             means(report["sums"] for report in reports),
             pause=any(report["pause"] for report in reports),
             save=any(report["save"] for report in reports),
+            stop=any(report["stop"] for report in reports),
         )
 
     def _meet(self, mine: dict[str, Any]) -> list[dict[str, Any]] | None:

@@ -21,6 +21,7 @@ class Agreed(NamedTuple):
     metrics: dict[str, float]
     pause: bool = False
     save: bool = False
+    stop: bool = False
     in_step: bool = True
     """Whether all ranks are at this step, and could call a collective together."""
 
@@ -30,6 +31,8 @@ class Strategy:
 
     layout: Layout = Replicated()
     """Of the model, the optimizer and the rest of the learner."""
+    sums_gradients = True
+    """Whether the ranks take each step together, on the whole batch."""
     every_rank_trains = False
     """Whether the model calls collectives, so a rank with no samples needs a stand-in batch."""
     every_rank_evaluates = False
@@ -61,10 +64,6 @@ class Strategy:
             self.reducer.close()
             self._renew_reducer()
 
-    def samples_in(self, step: int) -> int:
-        """Of the ranks whose gradients are summed."""
-        return self._learner.plan.size_of(step)
-
     def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:
         """What to call for the next forward pass."""
         model, size = self._learner.model, self.reducer.overlapped_bucket_bytes
@@ -84,7 +83,7 @@ class Strategy:
     def after_update(
         self, step: int, reduced: Reduced, totals: MetricSums, wants_save: bool
     ) -> Agreed:
-        """After the optimizer's step and before `on_step`. All ranks pause or save, or none."""
+        """After the step is counted, and before `on_step`. All ranks pause or save, or none."""
         return Agreed(reduced.metrics, reduced.pause, reduced.save)
 
     def one_model(self) -> contextlib.AbstractContextManager[object]:

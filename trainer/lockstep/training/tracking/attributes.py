@@ -174,16 +174,14 @@ class Attributes:
                     self._variables.contents[namespace.identity][key] = value
 
     @contextlib.contextmanager
-    def checking_on_step(self) -> Iterator[None]:
+    def checking(self, hook: str) -> Iterator[None]:
         before = self._committed if self._committed.is_current() else _Snapshot(self._dicts)
         yield
         for kind, change in self._since(before):
             if kind in _HOOKS:
-                raise _refusal(
-                    "Recipe.on_step", f"added or removed a hook of {change.namespace.path}"
-                )
+                raise _refusal(hook, f"added or removed a hook of {change.namespace.path}")
             if kind in _STRUCTURE or not self._variables.is_restorable(change):
-                raise _refusal("Recipe.on_step", f"added, removed or replaced {change.name}")
+                raise _refusal(hook, f"added, removed or replaced {change.name}")
 
     # As an item of the state.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from lockstep.errors import BadInput
 from lockstep.nn.margin_head import heads_in
@@ -42,10 +43,13 @@ def captured_state(
 ) -> dict[str, Stateful]:
     """Such as schedulers and averages."""
     known, found = ids_in(recipe.model, optimizer, *recipe.state.values()), {}
-    roots = {"on_step": recipe.on_step, "evaluation_model": recipe.evaluation_model}
+    names = "on_step", "evaluation_model", "on_evaluate", "sampler"
+    roots = {name: getattr(recipe, name) for name in names}
     for_steps = reach.walk_own(roots, is_own).objects
     for path, thing in (for_steps | reach.walk_own({"loss": recipe.loss}, is_own).objects).items():
         if not reach.is_stateful(thing) or id(thing) in known:
+            continue
+        if isinstance(thing, IterableDataset):  # Lockstep keeps a stream's position itself
             continue
         if isinstance(thing, nn.Module):
             own = [t for t in (*thing.parameters(), *thing.buffers()) if id(t) not in known]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from lockstep.errors import BadInput
 from lockstep.notices import warn
@@ -22,7 +22,7 @@ _IF_NEEDED = "If training depends on it, keep it in Recipe.state"
 
 
 class Closures:
-    """An item of the state: the variables that `on_step` changes outside the model and `state`."""
+    """An item of the state: the variables that hooks change outside the model and `state`."""
 
     def __init__(
         self, recipe: Recipe, optimizer: torch.optim.Optimizer, is_own: reach.Predicate
@@ -35,8 +35,13 @@ class Closures:
         def walk(**roots: Any) -> reach.Reach:
             return _without(reach.walk_own(roots, is_own), groups)
 
-        of_data = reach.walk_data(data if recipe.on_step else {}, is_own)
-        steered = _joined(walk(on_step=recipe.on_step), of_data)
+        of_data = reach.walk_data(data if recipe.on_step or recipe.on_evaluate else {}, is_own)
+        hooks = walk(on_step=recipe.on_step, on_evaluate=recipe.on_evaluate, sampler=recipe.sampler)
+        steered = _joined(hooks, of_data)
+        is_stream = isinstance(recipe.train_data, IterableDataset)
+        of_stream = walk(train_data=recipe.train_data).namespaces if is_stream else []
+        self._of_stream = {one.identity for one in of_stream}
+        self._hook = ""
         read = walk(loss=recipe.loss, **data, **reach.settings_of(layers))
         _warn_of_iterators(steered.objects | read.objects)
         self._variables = Variables(steered, lambda value: id(value) in known)
@@ -52,8 +57,8 @@ class Closures:
         )
 
     @contextlib.contextmanager
-    def watching_on_step(self) -> Iterator[None]:
-        namespaces = self._variables.namespaces
+    def watching(self, hook: str) -> Iterator[None]:
+        namespaces, self._hook = self._variables.namespaces, hook
         before = [namespace.read() for namespace in namespaces]
         pipelines = [stamps.Identities(pipeline.value) for pipeline in self._pipelines]
         yield
@@ -68,8 +73,13 @@ class Closures:
         identity, value = change.namespace.identity, change.value
         if reach.is_stateful(value) and id(value) not in self._known and not reach.is_metric(value):
             raise BadInput(
-                f"Recipe.on_step made {change.name}, which a replaced process would not have:"
+                f"{self._hook} made {change.name}, which a replaced process would not have:"
                 " make it in the recipe's function or in Recipe.optimizer"
+            )
+        if identity in self._of_stream:
+            warn(
+                f"{self._hook} changes {change.name}, which the stream may use. Its samples are"
+                " read ahead, so a recovery is not exact: apply that change in Recipe.loss"
             )
         # It may say that this process has set something up, such as a tracker's run.
         if type(value) is bool and identity not in self._read_in_training:
@@ -89,9 +99,9 @@ class Closures:
         items = change.value if type(change.value) in (list, tuple) else [change.value]
         if is_read and any(callable(one) or issubclass(type(one), Dataset) for one in items):
             raise BadInput(
-                f"Recipe.on_step put a new function or object in {change.name}, which a replaced"
+                f"{self._hook} put a new function or object in {change.name}, which a replaced"
                 " process would not have: make it in the recipe's function, and only choose it in"
-                " on_step"
+                " the hook"
             )
         # Anything else that begins as None is taken for a handle, such as a tracker's.
         if is_read or not (change.before is None or change.before is DELETED):
@@ -160,7 +170,7 @@ def _pipelines_in(found: reach.Reach) -> list[Change]:
 
 
 def _joined(steered: reach.Reach, of_data: reach.Reach) -> reach.Reach:
-    """With the library objects within the data set, if `on_step` holds any part of it."""
+    """With the library objects within the data set, if a hook holds any part of it."""
     parts = (v for v in of_data.objects.values() if not reach.is_code(v))
     if set(map(id, steered.objects.values())).isdisjoint(map(id, parts)):
         return steered

@@ -91,6 +91,9 @@ class Generators:
         self._getters = [_getter(n, key) for n, key, value in held if id(value) not in _GLOBAL]
         self._others = [v for v in found.objects.values() if is_generator(v) and id(v) not in taken]
 
+    def __bool__(self) -> bool:
+        return bool(self._getters or self._others)
+
     def seed(self, *parts: int) -> None:
         for index, generator in enumerate([*(get() for get in self._getters), *self._others]):
             _reseed(generator, seeds.derive(*parts, index))

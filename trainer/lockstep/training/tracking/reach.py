@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from lockstep.training.tracking import namespaces
 from lockstep.training.tracking.namespaces import Namespace
@@ -69,7 +69,9 @@ def own_code(recipe: str) -> Predicate:
 
 def _is_plain_data(kind: type) -> bool:
     is_settings = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Config")
-    return is_settings or issubclass(kind, types.SimpleNamespace | argparse.Namespace | Dataset)
+    return is_settings or issubclass(
+        kind, types.SimpleNamespace | argparse.Namespace | Dataset | Sampler
+    )
 
 
 def walk(roots: Mapping[str, Any], enters: Predicate) -> Reach:

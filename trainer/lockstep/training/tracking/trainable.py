@@ -58,24 +58,22 @@ class Trainable:
             )
 
     @contextlib.contextmanager
-    def following_on_step(self) -> Iterator[None]:
+    def following(self, hook: str) -> Iterator[None]:
         before, sizes = self._forms(), self._group_sizes()
         yield
         if (after := self._forms()) != before:
             index = next(i for i, form in enumerate(after) if form != before[i])
             name = [*self._names.values(), "the optimizer"][index]
             raise BadInput(
-                f"Recipe.on_step changed the shape, type or hooks of {name}, which a replaced"
+                f"{hook} changed the shape, type or hooks of {name}, which a replaced"
                 " process would not know: do that in the recipe's function"
             )
         if unfrozen := self._unfrozen():
-            self._add(unfrozen)
+            self._add(unfrozen, hook)
         if self._group_sizes() != sizes:
             held = (p for group in self._optimizer.param_groups for p in group["params"])
             if not set(held) <= set(self._of_model):
-                raise BadInput(
-                    "Recipe.on_step gave the optimizer a parameter that is not in the model"
-                )
+                raise BadInput(f"{hook} gave the optimizer a parameter that is not in the model")
 
     def _forms(self) -> list[object]:
         optimizer = self._optimizer
@@ -87,10 +85,10 @@ class Trainable:
     def _group_sizes(self) -> list[int]:
         return [len(group["params"]) for group in self._optimizer.param_groups]
 
-    def _add(self, unfrozen: list[nn.Parameter]) -> None:
+    def _add(self, unfrozen: list[nn.Parameter], hook: str) -> None:
         if self._train.strategy.name == "bmuf":
             raise BadInput(
-                f"Recipe.on_step unfroze {self._names[unfrozen[0]]}, which bmuf cannot merge:"
+                f"{hook} unfroze {self._names[unfrozen[0]]}, which bmuf cannot merge:"
                 " keep it trainable from the start, with a learning rate of 0 until its time"
             )
         wanted = {*self.reduced, *unfrozen}

@@ -1,0 +1,136 @@
+"""Text and chats, from files to the targets of a batch."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockstep import BadInput
+from lockstep.recipes.data import corpus, text_files, tokenizing
+from tests.harness import language
+
+pytestmark = pytest.mark.xdist_group("distilgpt2")
+
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Name a café.\u2028"},
+    {"role": "assistant", "content": "a"},
+    {"role": "user", "content": "Another?"},
+    {"role": "assistant", "content": "Chez Zoë 😀"},
+]
+LINES = "".join(
+    json.dumps(one, ensure_ascii=False) + "\n" for one in ({"messages": MESSAGES}, {"text": "é"})
+)
+SHARE_GPT = [
+    {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], "System"), "value": m["content"]}
+    for m in MESSAGES
+]
+CHAT_ML = (
+    "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content | trim }}<|endoftext|>\n"
+    "{% endfor %}"
+)
+
+
+def read(path, data):
+    path.write_bytes(data)
+    return [
+        one[1] for file in text_files.find([str(path)], "data") for one in text_files.read(file)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a[1].JSONL", LINES.replace("\n", " \r\n\r\n").encode("utf-8-sig")),
+        ("a.jsonl", LINES.replace("\n", "\n\ufeff").removesuffix("\n\ufeff").encode()),
+        ("a.jsonl", LINES.replace("\n", "\r").encode("utf-16")),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.json", json.dumps([{"conversations": SHARE_GPT}, {"text": "é"}], indent=2).encode()),
+    ],
+    ids=["clean", "Notepad", "joined", "PowerShell", "gzip", "ShareGPT"],
+)
+def test_files_as_people_save_them_give_the_same_records(tmp_path, name, data):
+    assert read(tmp_path / name, data) == [MESSAGES, "é"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "a"', "not JSON"),
+        (b"[" * 10**5, "not JSON"),
+        (b'"a"', "it must be a JSON object"),
+        (b'{"txt": "a"}', "it has only 'txt'"),
+        (b'{"text": null}', '"text" must be a string, not null'),
+        (b'{"text": "caf\xe9"}', "not UTF-8 text"),
+        (b'{"text": "\\ud83d"}', '"text" holds half of a surrogate pair'),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "no message has the role assistant"),
+        (
+            b'{"messages": [{"role": "bot", "content": "a"}]}',
+            "message 1 must be text with the role",
+        ),
+        (b'{"prompt": "a", "completion": 3}', "the content of message 2 must be a string"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_line_is_named_by_file_and_number(tmp_path, line, message):
+    with pytest.raises(BadInput, match=f"a.jsonl, line 4: {message}"):
+        read(tmp_path / "a.jsonl", LINES.encode() + b"\n" + line)
+
+
+def test_a_folder_gives_its_visible_text_files_in_order(tmp_path):
+    for name in ("b.txt", "a.jsonl.gz", ".DS_Store", "._b.txt", "photo.png"):
+        (tmp_path / name).touch()
+    found = text_files.find([str(tmp_path), f"{tmp_path}/*.jsonl.gz"], "data")
+    assert [file.url for file in found] == [f"{tmp_path}/a.jsonl.gz", f"{tmp_path}/b.txt"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(language.download())
+
+
+def batch_of(tokenizer, path, max_length):
+    opened = corpus.open_corpus([str(path)], "data", tokenizer, max_length, path.parent)
+    return corpus.collate(list(corpus.Rows(opened, np.arange(len(opened)), None)))
+
+
+@pytest.mark.parametrize(
+    ("template", "space"),
+    [(tokenizing.PLAIN_CHAT_TEMPLATE, " "), (CHAT_ML, "")],
+    ids=["plain", "own"],
+)
+def test_only_the_answers_of_a_chat_are_targets(tokenizer, tmp_path, template, space, notices):
+    tokenizer.chat_template, path = template, tmp_path / "a.jsonl"
+    language.write_lines(path, [{"messages": MESSAGES}])
+    batch = batch_of(tokenizer, path, 99)
+    assert tokenizer.decode(batch["input_ids"][0]) == tokenizer.apply_chat_template(
+        MESSAGES, tokenize=False
+    )
+    assert (
+        tokenizer.decode(batch["targets"])
+        == f"{space}a<|endoftext|>{space}Chez Zoë 😀<|endoftext|>"
+    )
+    assert batch["input_ids"].flatten()[batch["predicting"] + 1].equal(batch["targets"])
+    assert not notices
+    batch_of(tokenizer, path, batch["input_ids"].shape[1] - 4)
+    assert f"answers are cut off in 1 chat, first in {path}, line 1" in notices[0]
+
+
+def test_a_long_text_loses_no_token_and_an_edit_is_noticed(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_PIECE_CHARACTERS", 100)
+    for count in (20, 21):
+        (path := tmp_path / "a.txt").write_text(text := "\n".join(language.documents(count)))
+        rows = batch_of(tokenizer, path, 16)["input_ids"]
+        assert tokenizer.decode(rows.flatten()).rstrip("!") == f"{text}<|endoftext|>"
+
+
+@given(st.lists(st.integers(1, 20), min_size=1))
+def test_packed_rows_fit_and_no_two_could_be_joined(lengths):
+    totals = sorted(np.bincount(corpus.pack(np.array(lengths), 20), lengths))
+    assert totals[-1] <= 20 and (len(totals) == 1 or totals[0] + totals[1] > 20)

@@ -1,0 +1,159 @@
+"""The built-in `language_model` recipe: full or LoRA fine-tuning of a causal language model."""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lockstep.errors import BadInput
+from lockstep.notices import notice
+from lockstep.recipe import Recipe, StepContext
+from lockstep.recipes.params import Data, checked
+from lockstep.storage.folder import Folder
+from lockstep.training.tokens import TokenRecipe
+
+try:
+    import peft
+    import transformers
+
+    from lockstep.recipes.data import corpus, tokenizing
+except ModuleNotFoundError as error:
+    raise BadInput(
+        f"language_model needs {error.name}: install Lockstep with its [llm] extra, or set"
+        " spec.requirements to [transformers, peft]"
+    ) from None
+
+PRETRAINED = "pretrained"
+Files = Data | Annotated[list[Data], Field(min_length=1)]
+
+
+@checked
+def build(
+    model: Data,
+    data: Files,
+    max_length: Annotated[int, Field(ge=2)] = 1024,
+    lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0,
+    packing: bool = True,
+    validation_data: Files | None = None,
+    validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05,
+    base_dtype: Literal["float32", "bfloat16"] = "float32",
+    gradient_checkpointing: bool = False,
+) -> Recipe:
+    if base_dtype != "float32" and not lora_rank:
+        raise BadInput("spec.train.params.base_dtype is for frozen weights: set lora_rank too")
+    tokenizer, network = _load(model, base_dtype, max_length)
+    if gradient_checkpointing:
+        network.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = NextTokenLoss(network)
+    if lora_rank:
+        network = _with_adapters(network, lora_rank)
+
+    def read(files: Files, name: str) -> corpus.Corpus:
+        places = [files] if isinstance(files, str) else files
+        return corpus.open_corpus(
+            places, f"spec.train.params.{name}", tokenizer, max_length, _cache()
+        )
+
+    training = validation = read(data, "data")
+    kept, held_out = corpus.hold_out(training, 0 if validation_data else validation_fraction)
+    if validation_data:
+        held_out = np.arange(len(validation := read(validation_data, "validation_data")))
+    notice(f"{len(kept)} sequences to train on, and {len(held_out)} for validation")
+    pack_to = max_length if packing else None
+    return TokenRecipe(
+        model=network,
+        train_data=corpus.Rows(training, kept, pack_to),
+        validation_data=corpus.Rows(validation, held_out, pack_to) if len(held_out) else None,
+        collate=corpus.collate,
+        count=lambda batch: len(batch["targets"]),
+        loss=loss,
+        on_end=lambda context: _export(context, tokenizer),
+    )
+
+
+def _cache() -> Path:
+    """Under another user id than the image's, the home folder is read-only."""
+    path = Path(tempfile.gettempdir(), f"lockstep-tokens-{os.getuid()}")
+    path.mkdir(0o700, exist_ok=True)
+    if path.lstat().st_uid != os.getuid():
+        raise BadInput(f"{path} belongs to another user: set TMPDIR to a folder of your own")
+    return path
+
+
+def _load(name: str, dtype: str, max_length: int) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {"trust_remote_code": False}
+    try:
+        network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise BadInput(
+            f"spec.train.params.model: cannot load {name} ({cause:.300}); name a causal language"
+            " model on the Hugging Face Hub or in a folder, and set HF_TOKEN if it is gated"
+        ) from None
+    if not (tokenizer.is_fast and tokenizer.eos_token and tokenizer("a")["input_ids"]):
+        raise BadInput(
+            f"spec.train.params.model: {name} needs a tokenizer.json with an end-of-text token:"
+            " save its tokenizer there too"
+        )
+    limit = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    if limit and max_length > limit:
+        raise BadInput(f"spec.train.params.max_length: {name} takes {limit} tokens at most")
+    tokenizer.chat_template = tokenizer.chat_template or tokenizing.PLAIN_CHAT_TEMPLATE
+    return tokenizer, network
+
+
+def _with_adapters(network: Any, rank: int) -> Any:
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects that itself
+        return peft.get_peft_model(network, config)
+
+
+class NextTokenLoss:
+    """Gives the output layer only the positions that have a target.
+
+    With a large vocabulary that layer takes much of a step's time, and most of its memory.
+    """
+
+    def __init__(self, network: Any) -> None:
+        self._positions: Tensor | None = None
+        network.get_output_embeddings().register_forward_pre_hook(self._select)
+
+    def _select(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        return None if self._positions is None else inputs[0].flatten(0, 1)[self._positions][None]
+
+    def __call__(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
+        self._positions = batch["predicting"]
+        try:
+            inputs = {name: batch[name] for name in ("input_ids", "position_ids")}
+            logits = model(**inputs, use_cache=False).logits
+        finally:
+            self._positions = None
+        return functional.cross_entropy(logits.squeeze(0).float(), batch["targets"])
+
+
+def _export(context: StepContext, tokenizer: Any) -> None:
+    if context.rank:
+        return
+    model: Any = context.model
+    options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
+    with tempfile.TemporaryDirectory() as draft, torch.no_grad():
+        model.save_pretrained(draft, **options)
+        tokenizer.save_pretrained(draft)
+        folder = Folder(context.run_dir)
+        # The configuration last, since without it nothing opens a folder that is half written.
+        for path in sorted(Path(draft).rglob("*"), key=lambda path: "config" in path.name):
+            if path.is_file():
+                with path.open("rb") as stream:
+                    folder.upload(f"{PRETRAINED}/{path.relative_to(draft)}", stream)

@@ -1,0 +1,93 @@
+"""Frozen weights, which need not be saved again or sent to a process that has built the same.
+
+Only checksums decide what is left out. So a frozen parameter that does change, such as a moving
+average, is saved and sent like any other.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.state import fingerprint, packing
+
+Tree = dict[str, Any]
+Checksums = dict[str, int]
+
+LEFT_OUT = "leftOut"
+"""The key of a state under which it lists the checksums of the tensors that it lacks."""
+_MIN_BYTES = 64 * 1024
+
+
+def checksum(tensor: Tensor) -> int:
+    return fingerprint.of_value(
+        (fingerprint.of_tensors([tensor]), tuple(tensor.shape), tensor.dtype)
+    )
+
+
+class Frozen:
+    """The large parameters that were built without `requires_grad`. As an item of the state, it
+    holds their checksums at the start of the run."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        first_names: dict[nn.Parameter, str] = {}
+        self._first_name: dict[str, str] = {}
+        for path, module in modules.items():
+            for name, one in module.named_parameters(remove_duplicate=False):
+                if not one.requires_grad and packing.is_dense(one) and one.nbytes >= _MIN_BYTES:
+                    full = f"{path}/{name}"
+                    self._first_name[full] = first_names.setdefault(one, full)
+        self._parameters = {name: parameter for parameter, name in first_names.items()}
+        self.as_built = self.at_start = self.current()
+        self.rebuildable: Checksums = {}
+        """Those of `as_built` that another process is known to have built alike."""
+
+    def __bool__(self) -> bool:
+        return bool(self._parameters)
+
+    def current(self) -> Checksums:
+        return {name: checksum(parameter) for name, parameter in self._parameters.items()}
+
+    def in_state(self, tree: Tree) -> dict[str, Tensor]:
+        tensors = packing.tensors_of(tree) if self else {}
+        return {name: tensors[name] for name in self._parameters if name in tensors}
+
+    def unchanged(
+        self, tree: Tree, since: Checksums, move: Callable[[Tensor], Tensor] = lambda t: t
+    ) -> Checksums:
+        tensors = self.in_state(tree).items()
+        return {n: since[n] for n, t in tensors if n in since and checksum(move(t)) == since[n]}
+
+    def leave_out(self, tree: Tree, known: Checksums) -> Tree:
+        if not known:
+            return tree
+        listed: Tree = {}
+
+        def visit(name: str, tensor: Tensor) -> Tensor:
+            if (first := self._first_name.get(name)) not in known:
+                return tensor
+            listed[name] = first, known[first]
+            return torch.empty(0)
+
+        return dict(packing.map_tensors(tree, visit)) | {LEFT_OUT: listed}
+
+    def put_back(self, tree: Tree, own: Checksums, fetch: Callable[[str, int], Tensor]) -> Tree:
+        """From this process's parameters, whose checksums are `own`, or else from `fetch`."""
+        if not (listed := tree.pop(LEFT_OUT, None)):
+            return tree
+        found = {
+            first: self._parameters[first].detach()
+            if own.get(first) == total
+            else fetch(first, total)
+            for first, total in set(listed.values())
+        }
+        return dict(
+            packing.map_tensors(tree, lambda n, t: found[listed[n][0]] if n in listed else t)
+        )
+
+    def state_dict(self) -> Tree:
+        return self.at_start
+
+    def load_state_dict(self, saved: Tree) -> None:
+        self.at_start = saved or self.current()
