@@ -708,6 +708,12 @@ spec:
                     default: 10
                     description: Log each multiple of this step, the first and the last, and at least
                       every 2 seconds.
+                  profileAtStep:
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 1
+                    description: Write a torch profiler trace of five steps, from this one on, to the
+                      run's folder.
                   sampleEveryEpochs:
                     type: integer
                     maximum: 2147483647
@@ -1010,6 +1016,14 @@ spec:
                     description: Further metrics, the recipe's own among them.
                     additionalProperties:
                       type: number
+                  phaseSeconds:
+                    type: object
+                    maxProperties: 16
+                    description: 'A train step''s recent time in each phase: data, forward, backward,
+                      reduction and update.'
+                    additionalProperties:
+                      type: number
+                      minimum: 0
                 description: The latest metrics.
               bookkeeping:
                 type: object

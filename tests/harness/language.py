@@ -50,10 +50,10 @@ def trainer_for(folder, batches, output, lr, callbacks=()):
 
     def collate(rows):
         batch = tokenizer.pad(rows, return_tensors="pt")
-        return {
-            **batch,
-            "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100),
-        }
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        # Nothing predicts a row's first token, but for GPT-2 the Trainer would count it.
+        labels[:, 0] = -100
+        return {**batch, "labels": labels}
 
     class InOrder(transformers.Trainer):
         def _get_train_sampler(self, *_):

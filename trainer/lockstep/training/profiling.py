@@ -18,7 +18,7 @@ DIRECTORY = "profile"
 
 
 class Profiler:
-    """For one round. A fault within those steps drops the trace, and the next round does the rest."""
+    """For one round. A fault drops the trace, and the next round records the steps that remain."""
 
     def __init__(self, first_step: int | None, group: Group) -> None:
         self._steps = range(first_step, first_step + STEPS) if first_step else range(0)

@@ -69,7 +69,8 @@ def _write(folder: Path, files: list[text_files.File], tokenizing: Tokenizing) -
     (folder / "bounds").write_bytes(bounds)
     cut, warning = tokenizing.cut, ""
     if cut:
-        warning = f"answers are cut off in {plural(len(cut), 'chat')}, first in {cut[0]}: raise max_length"
+        chats = plural(len(cut), "chat")
+        warning = f"answers are cut off in {chats}, first in {cut[0]}: raise max_length"
     _replace(folder / "warning", warning.encode())  # last, since it marks the folder as complete
 
 

@@ -64,8 +64,8 @@ def find(places: list[str], field: str) -> list[File]:
             found = [path] if store.exists(path) else list(filter(store.isfile, store.glob(path)))
         if not found:
             raise BadInput(
-                f"{field}: there is no {', '.join(_IN_FOLDERS)} file at {place}: check the path, and"
-                " on a cluster that it is in the project or in spec.mounts"
+                f"{field}: there is no {', '.join(_IN_FOLDERS)} file at {place}: check the path,"
+                " and on a cluster that it is in the project or in spec.mounts"
             )
         for one in sorted(found):
             info, url = (
@@ -166,7 +166,8 @@ def _chat(messages: Any, where: str) -> Chat:
         role = _ROLES.get(role := role.strip().lower(), role)
         if role not in ("system", "user", "assistant", "tool") or message.get("tool_calls"):
             raise BadInput(
-                f"{where}: message {number} must be text with the role system, user, assistant or tool"
+                f"{where}: message {number} must be text with the role system, user, assistant"
+                " or tool"
             )
         content = message.get("content", message.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
