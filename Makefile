@@ -45,5 +45,5 @@ generate: $(READY)
 
 constraints: $(READY)
 	$(BIN)/pip install --upgrade --upgrade-strategy eager -e '.[dev]' "$$(grep '^torch==' constraints.txt)"
-	{ head -1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > .venv/frozen
+	{ head -1 constraints.txt; $(BIN)/pip freeze --all --exclude setuptools --exclude-editable | sed 's/+.*//'; } > .venv/frozen
 	mv .venv/frozen constraints.txt

@@ -47,7 +47,7 @@ class Assignment(Record):
     @classmethod
     def of(cls, job: Job, *, durable: bool) -> "Assignment":
         spec = job.spec.to_wire()
-        for private in ("env", "files", "template", "command"):
+        for private in ("env", "files", "code", "requirements", "template", "command"):
             spec.pop(private, None)
         if job.spec.train:
             # Without defaults, so that an older image accepts a job that uses nothing newer.

@@ -15,6 +15,10 @@ MAX_WORKERS = 1024
 MAX_DEPTH = 64
 MAX_FILES = 100  # any more, and the rule on their total size is over the cost limit of CEL
 MAX_FILE_BYTES = 200 * 1024
+# The whole object is stored again with every change of its status.
+MAX_INLINE_ARCHIVE_BYTES = 256 * 1024
+MAX_REQUIREMENTS = 1000
+MAX_REQUIREMENT_LENGTH = 32768  # a package's line in a lock file has a hash for each of its wheels
 
 # Segments of ordinary characters; none is "." or starts with "..".
 _SEGMENT = "[.]?[A-Za-z0-9_+=@-][A-Za-z0-9_.+=@ -]*"
@@ -80,6 +84,13 @@ class Storage(Input):
     rules = (exactly_one("claimName", "url"),)
 
 
+class Code(Input):
+    sha256: str = Field(max_length=64, pattern=r"^[0-9a-f]{64}$")
+    """The checksum of the project's zip archive."""
+    archive: str | None = Field(default=None, max_length=MAX_INLINE_ARCHIVE_BYTES * 4 // 3 + 4)
+    """The archive in base64, up to 256 KiB. A larger one is code/SHA256.zip in the run's folder."""
+
+
 class Scheduling(Input):
     provider: Literal["kueue", "volcano", "coscheduling", "kai"]
     """The gang scheduler, which must be installed."""
@@ -103,8 +114,8 @@ class Scheduling(Input):
 
 
 _FIXED = (
-    "gpusPerWorker gpuResource processesPerWorker image env files mounts storage scheduling"
-    " command restartStrategy train"
+    "gpusPerWorker gpuResource processesPerWorker image env files code requirements mounts storage"
+    " scheduling command restartStrategy train"
 )
 _USES_KUEUE = "has(self.scheduling) && self.scheduling.provider == 'kueue'"
 
@@ -130,6 +141,12 @@ class Spec(Input):
         default={}, max_length=MAX_FILES
     )
     """Text by relative path, 200 KiB in all. It fills the working directory and is importable."""
+    code: Code | None = None
+    """A project that does not fit in files, in its place. lockstep submit sets it."""
+    requirements: list[Annotated[str, Field(max_length=MAX_REQUIREMENT_LENGTH)]] | None = Field(
+        default=None, max_length=MAX_REQUIREMENTS
+    )
+    """Lines of a requirements.txt, such as peft>=0.13. Each pod installs them before it starts."""
     mounts: list[Mount] = Field(default=[], max_length=32)
     """Claims to mount, such as data sets."""
     storage: Storage | None = None
@@ -197,6 +214,16 @@ class Spec(Input):
             f" || self.files.all(path, size(path) <= 253 && path.matches('{RELATIVE_PATH}'))",
             lambda self: all(len(p) <= 253 and re.fullmatch(RELATIVE_PATH, p) for p in self.files),
         ),
+        Rule(
+            "set at most one of files and code",
+            "!has(self.code) || !has(self.files) || size(self.files) == 0",
+            lambda self: not (self.code and self.files),
+        ),
+        Rule(
+            "code with no archive is read from the run's folder: set storage",
+            "!has(self.code) || has(self.code.archive) || has(self.storage)",
+            lambda self: not self.code or self.code.archive is not None or self.storage,
+        ),
         *(
             Rule(f"{field} cannot be changed: create a new job", unchanged(field))
             for field in _FIXED.split()
@@ -218,6 +245,16 @@ class Spec(Input):
     def has_agent(self) -> bool:
         """Whether an agent starts the pods' processes, so that a fault replaces no other pod."""
         return self.train is not None or self.restart_strategy == "InPlace"
+
+    @property
+    def needs_setup(self) -> bool:
+        """Whether a pod unpacks or installs something before its trainer starts."""
+        return bool(self.code or self.requirements)
+
+    @property
+    def copies_agent(self) -> bool:
+        """Whether a pod runs code of Lockstep's that the job's image may lack."""
+        return self.restart_strategy == "InPlace" or self.needs_setup
 
     @property
     def processes(self) -> int:

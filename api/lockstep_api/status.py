@@ -174,7 +174,9 @@ class Bookkeeping(Record):
     retry_at: datetime | None = None
     retry_cause: str | None = None
     agent_image: str | None = None
-    """Of an InPlace job. It stays, so that all of the job's agents have one version."""
+    """What the job's pods copy an agent from. It stays, so that they all have one version."""
+    pins: list[str] | None = None
+    """The versions that the first pod installed for spec.requirements. Later pods get these."""
     speaker: tuple[int, int] | None = None
     """The worker of a `Recreate` job whose metrics are shown."""
     saved_step: int | None = None

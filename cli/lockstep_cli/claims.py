@@ -1,4 +1,4 @@
-"""Reads a run's folder from a claim: through a running worker, or a pod made for the purpose."""
+"""Reaches a run's folder on a claim: through a running worker, or a pod made for the purpose."""
 
 import contextlib
 import io
@@ -14,6 +14,7 @@ from typing import Any
 from lockstep_api import API_VERSION, CONTAINER, KIND
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.errors import CommandError
+from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.views import why_waiting
 from lockstep_operator.kube.volumes import RUN_DIR
 
@@ -27,11 +28,12 @@ _RESTRICTED = {
 }
 _CHANGED = re.compile("tar: (.*): (file changed as|File removed before) we read it")
 _GROWING = re.compile(r"^\./(checkpoints|\.writers)/|tfevents|\.(jsonl|log)$")
+_CHECK = "check the claim and the image"
 _SMALL = {"cpu": "500m", "memory": "128Mi"}
 
 
-def _reader_spec(location: str, image: str, worker: Object | None) -> Object:
-    """With a worker's identity, so that it may read what that one wrote."""
+def _pod_spec(location: str, image: str, worker: Object | None, *, read_only: bool) -> Object:
+    """With a worker's identity, so that each may read what the other wrote."""
     claim, _, path = location.removeprefix("pvc://").partition("/")
     like: Object = worker["spec"] if worker else {"securityContext": _RESTRICTED}
     trainer: Object = next(
@@ -44,12 +46,14 @@ def _reader_spec(location: str, image: str, worker: Object | None) -> Object:
         "command": ["sleep", str(_LIFE_SECONDS)],
         "securityContext": trainer.get("securityContext", locked),
         "resources": {"requests": _SMALL | {"cpu": "10m"}, "limits": _SMALL},
-        "volumeMounts": [{"name": "run", "mountPath": RUN_DIR, "subPath": path, "readOnly": True}],
+        "volumeMounts": [
+            {"name": "run", "mountPath": RUN_DIR, "subPath": path, "readOnly": read_only}
+        ],
     }
     return {key: like[key] for key in _AS_FOR_WORKERS if key in like} | {
         "containers": [container],
         "volumes": [
-            {"name": "run", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+            {"name": "run", "persistentVolumeClaim": {"claimName": claim, "readOnly": read_only}}
         ],
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
@@ -57,14 +61,27 @@ def _reader_spec(location: str, image: str, worker: Object | None) -> Object:
     }
 
 
-@contextlib.contextmanager
 def reader_pod(
     cluster: Cluster, location: str, image: str, job: Object | None, worker: Object | None
-) -> Iterator[str]:
-    spec, metadata = (
-        _reader_spec(location, image, worker),
-        Object(generateName="lockstep-download-"),
-    )
+) -> contextlib.AbstractContextManager[str]:
+    return _pod(cluster, _pod_spec(location, image, worker, read_only=True), job, "download")
+
+
+def writer_pod(
+    cluster: Cluster, location: str, image: str, job: Object
+) -> contextlib.AbstractContextManager[str]:
+    """It is placed as the workers will be, since the first pod may decide a volume's zone."""
+    owns_volume = {"fsGroup": _RESTRICTED["runAsUser"], "fsGroupChangePolicy": "OnRootMismatch"}
+    usual = {} if "image" in job["spec"] else {"securityContext": _RESTRICTED | owns_volume}
+    like = merge(usual, job["spec"].get("template", {}).get("spec", {}))
+    spec = _pod_spec(location, image, {"spec": like}, read_only=False)
+    spec |= {key: like[key] for key in ("nodeSelector", "affinity") if key in like}
+    return _pod(cluster, spec, job, "upload")
+
+
+@contextlib.contextmanager
+def _pod(cluster: Cluster, spec: Object, job: Object | None, purpose: str) -> Iterator[str]:
+    metadata = Object(generateName=f"lockstep-{purpose}-")
     claim = spec["volumes"][0]["persistentVolumeClaim"]["claimName"]
     cluster.call("GET", cluster.path("persistentvolumeclaims", claim))
     if job:
@@ -80,7 +97,8 @@ def reader_pod(
             if phase != "Pending" or time.monotonic() > deadline:
                 why = why_waiting(pod["status"])
                 cause = why.message if why else f"it is {phase}"
-                raise CommandError(f"a pod to read {claim} did not start ({cause}): try --image")
+                verb, cure = ("read", "try --image") if purpose == "download" else ("write", _CHECK)
+                raise CommandError(f"a pod to {verb} {claim} did not start ({cause}): {cure}")
             time.sleep(0.3)
             pod = cluster.call("GET", path)
         yield pod["metadata"]["name"]
@@ -135,6 +153,19 @@ def copy_out(cluster: Cluster, pod: str, names: list[str], target: Path) -> None
     if real or problem or not status or (status.get("status") != "Success" and not complaints):
         cause = real[0] if real else status.get("message") or problem or "the connection broke"
         raise CommandError(f"cannot copy from pod {pod}: {cause}")
+
+
+def copy_in(cluster: Cluster, pod: str, source: Path, name: str) -> None:
+    # This version of the exec protocol cannot close standard input, so `head` counts the bytes.
+    script = 'mkdir -p "${1%/*}" && head -c "$2" > "$1.tmp" && sync "$1.tmp" && mv "$1.tmp" "$1"'
+    command = ["sh", "-c", script, "sh", f"{RUN_DIR}/{name}", str(source.stat().st_size)]
+    with source.open("rb") as stream:
+        output = _Output(cluster.execute(pod, CONTAINER, command, stream))
+        output.readall()
+    status = json.loads(output.others[3] or b"{}")
+    if status.get("status") != "Success":
+        cause = output.others[2].decode(errors="replace").strip() or status.get("message")
+        raise CommandError(f"cannot copy to pod {pod}: {cause or 'the connection broke'}")
 
 
 def _is_harmless(complaint: str, target: Path) -> bool:

@@ -1,13 +1,15 @@
 """Calls the API server with the user's kubeconfig, and turns what goes wrong into one line."""
 
 import argparse
+import contextlib
 import json
 import logging
 import os
 import re
+import ssl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import urlencode
 
 import urllib3
@@ -21,6 +23,7 @@ from lockstep_cli.errors import CommandError, UsageError
 Object = dict[str, Any]
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=30)
+_PIECE_BYTES = 256 * 1024
 _NAME = re.compile(r"[a-z0-9][-a-z0-9.]*")
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PREFIXES = re.compile(r"^(tj|trainingjobs?(\.lockstep\.dev)?)/")
@@ -75,12 +78,13 @@ class Cluster:
     def open(
         self, method: str, path: str, body: Object | None = None, **query: object
     ) -> urllib3.BaseHTTPResponse:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             response: urllib3.BaseHTTPResponse = self._pool.request(
                 method,
                 f"{self._settings.host}{path}?{urlencode(query)}",
                 body=None if body is None else json.dumps(body),
-                headers=self._headers() | {"Content-Type": "application/json"},
+                headers=self._headers() | {"Content-Type": kind},
                 timeout=urllib3.Timeout(connect=5, read=None) if "follow" in query else _TIMEOUT,
                 retries=False,
                 preload_content="follow" not in query,
@@ -136,15 +140,22 @@ class Cluster:
         selector = f"{JOB_UID_LABEL}={job['metadata']['uid']}"
         return list(self.call("GET", self.path("pods"), labelSelector=selector)["items"])
 
-    def execute(self, pod: str, container: str, command: list[str]) -> Iterator[tuple[int, bytes]]:
+    def execute(
+        self, pod: str, container: str, command: list[str], stdin: BinaryIO | None = None
+    ) -> Iterator[tuple[int, bytes]]:
         """Pieces of output by channel: 1 is standard output, 2 errors, and 3 the final status."""
         query = {"container": container, "command": command, "stdout": "true", "stderr": "true"}
+        query["stdin"] = "true" if stdin else "false"
         path = f"{self.path('pods', pod)}/exec"
         url = f"ws{self._settings.host.removeprefix('http')}{path}?{urlencode(query, doseq=True)}"
         headers = self._headers() | {"sec-websocket-protocol": "v4.channel.k8s.io"}
         try:
             connection = ws_client.create_websocket(self._settings, url, headers)
             connection.settimeout(120)
+            # A command that has failed stops reading. What it said is still to be received.
+            with contextlib.suppress(ConnectionError, ssl.SSLError):
+                while stdin and (piece := stdin.read(_PIECE_BYTES)):
+                    connection.send_binary(b"\0" + piece)
             while frame := connection.recv():
                 yield frame[0], frame[1:]
         except websocket.WebSocketBadStatusException as error:

@@ -1,56 +1,129 @@
-"""Reads a folder of source code into `spec.files`."""
+"""Chooses the files of a project that go with a job, and says which do not."""
 
+import contextlib
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, RELATIVE_PATH
+from lockstep_api.text import listed
 from lockstep_cli.errors import UsageError
+from lockstep_cli.gitignore import IgnoreRules
 
 # What `lockstep run` makes for a script, whose output has no mark of its own.
 _OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
+_IGNORED = "in .gitignore"
+_MOST_LISTED = 50
 
 
-def _is_source_folder(path: Path) -> bool:
-    generated = any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", ".writers"))
-    unwanted = path.name.startswith(".") or path.name == "__pycache__"
-    return not (generated or unwanted or _OUTPUT.search(str(path.absolute())))
+class Project:
+    """A folder's files by relative name.
+
+    A folder that the user has named also gives what `--files` has always taken from it: all of its
+    text files, if they fit in `spec.files`, whatever `.gitignore` says.
+    """
+
+    def __init__(self, folder: Path, *, is_named: bool) -> None:
+        if not folder.is_dir():
+            raise UsageError(f"--files {folder}: not a folder")
+        self.folder = folder.resolve()
+        self.files: dict[str, Path] = {}
+        self._left_out: defaultdict[str, list[str]] = defaultdict(list)
+        try:
+            self._add(self.folder, IgnoreRules.above(self.folder), ())
+        except OSError as error:
+            raise unreadable(error) from None
+        self.text_files = None
+        with contextlib.suppress(OSError):  # from a file that is ignored
+            self.text_files = as_text(self._plain_text_files()) if is_named else None
+        self._despite_gitignore = sorted((self.text_files or {}).keys() - self.files.keys())
+        self.files |= {name: self.folder / name for name in self._despite_gitignore}
+
+    def notices(self) -> list[str]:
+        outside = {name: path.resolve() for name, path in self.files.items()}
+        groups = {f"left out, {why}": names for why, names in self._left_out.items()} | {
+            "taken as small text files of --files, though in .gitignore": self._despite_gitignore,
+            "taken from outside the project, through a link": [
+                f"{name} -> {path}"
+                for name, path in outside.items()
+                if not path.is_relative_to(self.folder)
+            ],
+        }
+        groups[f"left out, {_IGNORED}"] = [
+            name for name in self._left_out[_IGNORED] if name not in self.files
+        ]
+        return [f"{what}: {listed(names, _MOST_LISTED)}" for what, names in groups.items() if names]
+
+    def keep_only_text(self) -> list[str]:
+        """Returns the names that go."""
+        dropped = sorted(self.files.keys() - (self.text_files or {}).keys())
+        for name in dropped:
+            del self.files[name]
+        return dropped
+
+    def _add(self, folder: Path, rules: IgnoreRules, around: tuple[Path, ...]) -> None:
+        rules, around = rules.inside(folder), (*around, folder.resolve())
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(self.folder).as_posix()
+            if why := self._why_left_out(path, rules, around):
+                self._left_out[why].append(name + "/" * os.path.isdir(path))
+            elif path.is_dir():
+                self._add(path, rules, around)
+            else:
+                self.files[name] = path
+
+    def _why_left_out(self, path: Path, rules: IgnoreRules, around: tuple[Path, ...]) -> str | None:
+        if not (os.path.isdir(path) or os.path.isfile(path)):
+            return "as broken links or special files"
+        if is_ignored := rules.ignores(path):
+            return _IGNORED
+        if path.name.startswith(".") and is_ignored is None:
+            return "as hidden (!NAME in .gitignore takes one)"
+        if not path.is_dir():
+            return None
+        if _is_generated(path) or path.name == ".git":
+            return "as caches, virtual environments or runs"
+        if not path.resolve().is_relative_to(self.folder):
+            return "as links to folders outside the project"
+        return "as links to a folder above them" if path.resolve() in around else None
+
+    def _plain_text_files(self) -> Iterator[tuple[str, Path]]:
+        for parent, children, names in os.walk(self.folder):
+            children[:] = (
+                n for n in children if n[0] != "." and not _is_generated(Path(parent, n))
+            )
+            for path in (Path(parent, name) for name in names if name[0] != "."):
+                if os.path.isfile(path) and b"\0" not in _start_of(path):
+                    yield path.relative_to(self.folder).as_posix(), path
 
 
-def read_folder(folder: Path) -> dict[str, str]:
-    """Its text files, without hidden ones, caches, virtual environments and runs."""
-    if not folder.is_dir():
-        raise UsageError(f"--files {folder}: not a folder")
-    files: dict[str, str] = {}
+def unreadable(error: OSError) -> UsageError:
+    return UsageError(f"{error.filename}: {error.strerror}; add it to .gitignore to leave it out")
+
+
+def as_text(files: Iterable[tuple[str, Path]]) -> dict[str, str] | None:
+    """None if they do not fit in `spec.files`."""
+    texts: dict[str, str] = {}
     room = MAX_FILE_BYTES
-    for parent, children, names in os.walk(folder):
-        children[:] = sorted(name for name in children if _is_source_folder(Path(parent, name)))
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if (data := _read_text(path)) is None:
-                continue
-            name, room = path.relative_to(folder).as_posix(), room - len(data)
-            if not re.fullmatch(RELATIVE_PATH, name):
-                raise UsageError(f"--files: rename {path}, using letters, digits and ._+=@- only")
-            if room < 0 or len(files) == MAX_FILES:
-                raise UsageError(
-                    f"--files: {path} does not fit in {MAX_FILES} files of 200 KiB in all;"
-                    " keep data and larger code out of the folder"
-                )
-            try:
-                files[name] = data.decode()
-            except UnicodeDecodeError:
-                raise UsageError(
-                    f"--files: {path} is not UTF-8 text; convert or remove it"
-                ) from None
-    return files
+    for name, path in files:
+        room -= len(data := _start_of(path))
+        is_plain = len(name) <= 253 and re.fullmatch(RELATIVE_PATH, name) and b"\0" not in data
+        if room < 0 or len(texts) == MAX_FILES or not is_plain:
+            return None
+        try:
+            texts[name] = data.decode()
+        except UnicodeDecodeError:
+            return None
+    return dict(sorted(texts.items()))
 
 
-def _read_text(path: Path) -> bytes | None:
-    if not os.path.isfile(path):
-        return None
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"--files: {path}: {error.strerror}") from None
-    return None if b"\0" in data else data
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(MAX_FILE_BYTES + 1)
+
+
+def _is_generated(folder: Path) -> bool:
+    is_marked = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", ".writers"))
+    return is_marked or folder.name == "__pycache__" or bool(_OUTPUT.search(str(folder)))

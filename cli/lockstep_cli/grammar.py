@@ -30,7 +30,10 @@ def _add_manifest(command: ArgumentParser) -> None:
         help="change a field; an empty value removes it",
     )
     command.add_argument(
-        "--files", type=Path, metavar="DIR", help="add its text files to spec.files"
+        "--files",
+        type=Path,
+        metavar="DIR",
+        help="the project to bring, without what .gitignore lists",
     )
 
 
@@ -58,6 +61,9 @@ def _add_run(command: ArgumentParser) -> None:
     )
     command.add_argument(
         "--json", action="store_true", help="print only the final object on standard output"
+    )
+    command.add_argument(
+        "--debug", action="store_true", help="train in one process, where breakpoint() works"
     )
 
 

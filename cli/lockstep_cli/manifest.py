@@ -4,7 +4,6 @@ import re
 import sys
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -13,7 +12,7 @@ from lockstep_api import API_VERSION, KIND, problems
 from lockstep_api.job import MAX_NAME_LENGTH, Job
 from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_api.text import head
-from lockstep_cli import files, kubeyaml
+from lockstep_cli import kubeyaml
 from lockstep_cli.errors import UsageError
 from lockstep_cli.kubeflow import CONVERTERS
 from lockstep_cli.yaml_limits import MAX_BYTES
@@ -36,13 +35,11 @@ class Manifest(NamedTuple):
     """Further objects in the file."""
 
 
-def load_manifest(path: str, settings: Sequence[str] = (), folder: Path | None = None) -> Manifest:
-    return check_objects(read_objects(path), path, settings, folder)
+def load_manifest(path: str, settings: Sequence[str] = ()) -> Manifest:
+    return check_objects(read_objects(path), path, settings)
 
 
-def check_objects(
-    objects: list[dict[str, Any]], path: str, settings: Sequence[str], folder: Path | None
-) -> Manifest:
+def check_objects(objects: list[dict[str, Any]], path: str, settings: Sequence[str]) -> Manifest:
     document = find_object(objects, path, KIND)
     for setting in settings:
         apply_setting(document, setting)
@@ -53,8 +50,6 @@ def check_objects(
         isinstance(raw.get("train"), dict) and raw["train"].get("params"),
     ):
         _drop_nulls(free_form)
-    if folder and isinstance(raw.get("files") or {}, dict):
-        raw["files"] = (raw.get("files") or {}) | files.read_folder(folder)
     try:
         check_nesting(raw)
         _check_text(raw, f"{path}: spec")

@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from lockstep_api.job import Job
 from lockstep_api.ledger import BAD_INPUT
 from lockstep_api.status import Status
 from lockstep_api.text import printable
-from lockstep_cli import errors
+from lockstep_cli import debug, errors, workspace
 from lockstep_cli.display import Display
 from lockstep_cli.errors import UsageError
 from lockstep_cli.scripts import load_job
@@ -38,21 +39,32 @@ def require_trainer() -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    job = load_job(options, brings_project=False).job
-    job.spec, notices = adapt(job.spec)
+    (job, *_), project = load_job(options, brings_project=False)
+    if options.debug and (options.json or options.metrics_port is not None):
+        raise UsageError("--debug runs no agent, which --json and --metrics-port need: remove them")
+    job.spec, notices = adapt(debug.as_one_process(job.spec) if options.debug else job.spec)
     if job.spec.train:
         require_trainer()
     elif job.spec.has_agent:
         importlib.import_module("fsspec")  # which its agent needs, so `main` says if it is missing
     metrics = _metrics_socket(options.metrics_port)
-    folder = _run_folder(options.output, job.name)
-    with Display(sys.stderr if options.json else sys.stdout, workers=job.spec.workers) as display:
-        for notice in notices:
-            display.say(notice)
-        status = asyncio.run(_drive(LocalDriver(job, folder, display, metrics)))
-    if options.output is None:
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)  # only if nothing was written
+    display = Display(sys.stderr if options.json else sys.stdout, workers=job.spec.workers)
+    for notice in notices:
+        display.say(notice)
+    with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
+        workdir = workspace.prepare(job, project, Path(scratch), display.say)
+        folder = _run_folder(options.output, job.name)
+        try:
+            if options.debug:
+                return debug.run_in_foreground(job, workdir, folder, Path(scratch))
+            with display:
+                status = asyncio.run(_drive(LocalDriver(job, workdir, folder, display, metrics)))
+        finally:
+            for notice in workdir.keep_output(folder):
+                display.say(notice)
+            if options.output is None:
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)  # only if nothing was written
     if options.json:
         print(json.dumps(_final_object(job), indent=2))
     return _conclude(status, folder, display)

@@ -8,30 +8,34 @@ from pathlib import Path
 
 from lockstep_api import API_VERSION, KIND
 from lockstep_cli.errors import UsageError
+from lockstep_cli.files import Project
 from lockstep_cli.manifest import Manifest, check_objects, load_manifest
 
 _SHORTHANDS = {"workers": "workers", "gpus": "gpusPerWorker", "image": "image"}
 
 
-def load_job(options: argparse.Namespace, *, brings_project: bool) -> Manifest:
+def load_job(
+    options: argparse.Namespace, *, brings_project: bool
+) -> tuple[Manifest, Project | None]:
     """On this machine a script runs where it is, beside its data."""
     given = ((field, getattr(options, flag, None)) for flag, field in _SHORTHANDS.items())
     settings = [f"spec.{field}={json.dumps(v)}" for field, v in given if v is not None]
     path, folder, settings = options.manifest, options.files, settings + options.set
     if not path.endswith(".py"):
-        return load_manifest(path, settings, folder)
+        return load_manifest(path, settings), folder and Project(folder, is_named=True)
     if not os.path.isfile(path):
         raise UsageError(f"{path}: no such file; name a script or a job's manifest")
     script = Path(os.path.abspath(path))
     if folder is None and brings_project:
         folder = Path.cwd() if script.is_relative_to(Path.cwd()) else script.parent
     target = os.path.relpath(script, folder) if folder else path
-    manifest = check_objects([_job(script, target, options.arguments)], path, settings, folder)
-    if folder and target not in manifest.job.spec.files:
+    manifest = check_objects([_job(script, target, options.arguments)], path, settings)
+    project = folder and Project(folder, is_named=options.files is not None)
+    if project and target not in project.files:
         raise UsageError(
-            f"{path} is not among the source files of {folder}: name its folder in --files"
+            f"{path} is outside {folder}, hidden or in .gitignore: name its folder in --files"
         )
-    return manifest
+    return manifest, project
 
 
 def _job(script: Path, target: str, arguments: list[str]) -> dict[str, object]:

@@ -1,21 +1,37 @@
 """`lockstep submit`: a manifest or a script, with its code, to the cluster."""
 
 import argparse
+import contextlib
 import sys
+import tempfile
+from pathlib import Path
 
 from lockstep_api import GROUP, PLURAL
-from lockstep_cli import errors
-from lockstep_cli.cluster import ApiError, Cluster
-from lockstep_cli.errors import UsageError
+from lockstep_api.text import printable
+from lockstep_cli import errors, requirements, snapshot
+from lockstep_cli.cluster import ApiError, Cluster, Object
+from lockstep_cli.errors import CommandError, UsageError
+from lockstep_cli.files import Project
 from lockstep_cli.follow import follow
+from lockstep_cli.manifest import Manifest
 from lockstep_cli.output import print_object
 from lockstep_cli.scripts import load_job
+from lockstep_cli.upload import upload
 
 _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
 
+class _UploadFailed(CommandError):
+    """The job has been deleted again."""
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
+
+
 def submit(options: argparse.Namespace) -> int:
-    manifest = load_job(options, brings_project=True)
+    manifest, project = load_job(options, brings_project=True)
     metadata = manifest.document["metadata"]
     cluster = Cluster(options, metadata.get("namespace"))
     if (metadata.get("namespace") or cluster.namespace) != cluster.namespace:
@@ -23,25 +39,12 @@ def submit(options: argparse.Namespace) -> int:
             f"{options.manifest} is for namespace {metadata['namespace']}, not {cluster.namespace}:"
             " leave out -n, or add --set metadata.namespace="
         )
-    body = {key: manifest.document[key] for key in ("apiVersion", "kind", "spec")}
-    body["metadata"] = {key: metadata[key] for key in _OWN_METADATA if key in metadata}
-    query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if options.dry_run else {})
-    try:
-        job = cluster.call("POST", cluster.path(PLURAL), body, **query)
-    except ApiError as error:
-        if error.status == 409:
-            name = manifest.job.name
-            raise UsageError(
-                f"job {name} exists already: --set metadata.name=another,"
-                f" or kubectl delete tj {name} -n {cluster.namespace}"
-            ) from None
-        raise UsageError(str(error)) if error.status in (400, 422) else error from None
+    submission = _Submission(cluster, manifest, options.dry_run)
+    job = submission.create_with(project) if project else submission.create({})
     if manifest.others:
-        print(
-            f"only the job is sent: kubectl apply the rest of {options.manifest}", file=sys.stderr
-        )
+        _say(f"only the job is sent: kubectl apply the rest of {options.manifest}")
     if manifest.job.spec.storage is None:
-        print("warning: results will be discarded: set spec.storage to keep them", file=sys.stderr)
+        _say("warning: results will be discarded: set spec.storage to keep them")
     if not options.format:
         done = "is valid" if options.dry_run else "created"
         print(f"trainingjob.{GROUP}/{job['metadata']['name']} {done}", flush=True)
@@ -50,3 +53,80 @@ def submit(options: argparse.Namespace) -> int:
     if options.format:
         print_object(job, options.format)
     return errors.SUCCEEDED
+
+
+class _Submission:
+    """Creates the job of a manifest, so that it either has its project or does not exist."""
+
+    def __init__(self, cluster: Cluster, manifest: Manifest, is_dry_run: bool) -> None:
+        self._cluster, self._manifest, self._is_dry_run = cluster, manifest, is_dry_run
+        self._spec = dict(manifest.document["spec"])
+
+    def create(self, fields: Object) -> Object:
+        document, cluster = self._manifest.document, self._cluster
+        body = {key: document[key] for key in ("apiVersion", "kind")}
+        body["metadata"] = {k: v for k, v in document["metadata"].items() if k in _OWN_METADATA}
+        body["spec"] = self._spec | fields
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if self._is_dry_run else {})
+        try:
+            return cluster.call("POST", cluster.path(PLURAL), body, **query)
+        except ApiError as error:
+            if error.status == 409:
+                name = self._manifest.job.name
+                raise UsageError(
+                    f"job {name} exists already: --set metadata.name=another,"
+                    f" or kubectl delete tj {name} -n {cluster.namespace}"
+                ) from None
+            raise UsageError(str(error)) if error.status in (400, 413, 422) else error from None
+
+    def create_with(self, project: Project) -> Object:
+        given = self._manifest.job.spec.files
+        self._spec = {k: v for k, v in self._spec.items() if k not in ("files", "code")}
+        _say(*project.notices())
+        self._add_requirements(project)
+        try:
+            with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
+                return self._create_from(snapshot.take(project, given, Path(scratch)), project)
+        except (snapshot.TooLarge, _UploadFailed) as error:
+            text, warning = snapshot.take_text_instead(project, given, error)
+            _say(warning)
+            return self.create(text.fields())
+
+    def _add_requirements(self, project: Project) -> None:
+        file = project.files.get("requirements.txt")
+        if file and self._manifest.job.spec.requirements is None:
+            lines, notices = requirements.read(file, project.folder)
+            self._spec |= {"requirements": lines} if lines else {}
+            _say(*notices)
+        elif file and self._manifest.job.spec.requirements:
+            _say("spec.requirements is set, so requirements.txt is not installed")
+
+    def _create_from(self, taken: snapshot.Snapshot, project: Project) -> Object:
+        if not (taken.archive and taken.needs_storage):
+            return self.create(taken.fields())
+        size = f"{taken.archive.stat().st_size / 1e6:.1f} MB"
+        if self._manifest.job.spec.storage is None:
+            raise snapshot.TooLarge(
+                f"the project packs to {size}, and more than 256 KiB goes through the job's"
+                " storage: set spec.storage, or add what the job does not need to .gitignore."
+                f" Largest are {snapshot.largest(project)}"
+            )
+        if self._is_dry_run:
+            return self.create(taken.fields())
+        job = self.create(taken.fields() | {"suspend": True})
+        _say(f"uploading the project ({size}) to the run's folder")
+        return self._upload_and_start(job, taken.archive)
+
+    def _upload_and_start(self, job: Object, archive: Path) -> Object:
+        path = self._cluster.path(PLURAL, job["metadata"]["name"])
+        same = {"uid": job["metadata"]["uid"]}
+        try:
+            upload(self._cluster, job, archive)
+            start = {"metadata": same, "spec": {"suspend": self._manifest.job.spec.suspend}}
+            return self._cluster.call("PATCH", path, start)
+        except BaseException as error:
+            with contextlib.suppress(ApiError):
+                self._cluster.call("DELETE", path, {"preconditions": same})
+            if isinstance(error, CommandError):
+                raise _UploadFailed(str(error)) from None
+            raise

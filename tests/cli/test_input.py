@@ -64,22 +64,6 @@ def test_a_bad_file(tmp_path, content, message):
         load_job(str(tmp_path / "job.yaml"))
 
 
-def test_files_come_from_a_folder_without_what_is_not_source(tmp_path):
-    names = "a.py pkg/b.py .env .git/config __pycache__/a.txt venv/pyvenv.cfg"
-    names += " runs/a/.writers/x runs/a/run.json runs/a-20260102-030405/log.csv"
-    for name in names.split():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(b"text\r\n")
-    (tmp_path / "weights.pt").write_bytes(bytes(300_000))
-    assert load_job(str(EXAMPLE), folder=tmp_path).spec.files == {
-        "a.py": "text\r\n",
-        "pkg/b.py": "text\r\n",
-    }
-    (tmp_path / "data.csv").write_text("1" * 300_000)
-    with pytest.raises(UsageError, match=r"data\.csv does not fit"):
-        load_job(str(EXAMPLE), folder=tmp_path)
-
-
 def test_a_spec_that_the_operator_finds_too_deep_is_refused_here_too():
     with pytest.raises(UsageError, match="more than 64 levels"):
         load_job(str(EXAMPLE), ["spec.train.params.a=" + "[" * 70 + "]" * 70])

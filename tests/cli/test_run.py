@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from lockstep_cli.files import read_folder
+from lockstep_cli.files import Project
 from tests.harness.jobs import paced, source
 from tests.harness.local import LOCKSTEP, python_path
 from tests.harness.tools import ROOT
@@ -95,7 +95,7 @@ def test_what_a_script_writes_beside_itself_is_kept(start):
     assert [path.read_text() for path in kept.rglob("*") if path.is_file()] == ["weights"]
     assert (kept / "lib/final.pt").exists() and str(kept) in run.log
     (run.output / "a.py").write_text("")
-    assert list(read_folder(run.output)) == ["a.py"]
+    assert list(Project(run.output, is_named=True).files) == ["a.py"]
 
     silent = start({"files": files, "command": ["python", "-c", "import lib.a"]}).finish()
     assert list(silent.output.iterdir()) == []

@@ -39,8 +39,8 @@ def paced(steps=100_000, *, params=None, **spec):
     return {"files": source("paced"), "train": settings, **spec}
 
 
-def load_job(*arguments, **options):
-    return load_manifest(*arguments, **options).job
+def load_job(*arguments):
+    return load_manifest(*arguments).job
 
 
 _PRELUDE = """

@@ -96,9 +96,9 @@ class Namespace:
     def kubectl(self, *arguments, **options):
         return self.kube.kubectl(f"--namespace={self.name}", *arguments, **options)
 
-    def lockstep(self, *arguments, code=0, **options):
+    def lockstep(self, *arguments, code=0, env=None, **options):
         command = [*self.kube.prefix, LOCKSTEP, *map(str, arguments), "-n", self.name]
-        env = os.environ | {"KUBECONFIG": self.kube.kubeconfig}
+        env = os.environ | (env or {}) | {"KUBECONFIG": self.kube.kubeconfig}
         done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
         assert done.returncode == code, done.stdout + done.stderr
         return done

@@ -1,20 +1,24 @@
 """A job on the local driver in this process, since only that can be edited while it runs."""
 
 import asyncio
+import tempfile
 import threading
+from pathlib import Path
 
 from lockstep_api.job import Job
 from lockstep_api.spec import Spec
 from lockstep_operator.local.driver import LocalDriver
+from lockstep_operator.local.workdir import WorkDir
 from tests.harness import web
 from tests.harness.waiting import wait_for
 
 
 class LiveJob:
     def __init__(self, folder, spec):
-        self.driver = LocalDriver(
-            Job("job", "default", "uid", Spec.model_validate(spec)), str(folder), self
-        )
+        job = Job("job", "default", "uid", Spec.model_validate(spec))
+        self._scratch = tempfile.TemporaryDirectory()
+        workdir = WorkDir(job.spec, Path(self._scratch.name))
+        self.driver = LocalDriver(job, workdir, str(folder), self)
         self.notices, self.steps, self.lines = set(), [0], []
         self.thread = threading.Thread(target=lambda: asyncio.run(self.driver.run()))
         self.thread.start()

@@ -233,3 +233,20 @@ def test_the_loss_curve_stays_small_and_even_and_forgets_steps_done_again():
     assert (len(steps), steps[0], steps[-1]) == (curve.MAX_POINTS, 1, 5000)
     assert max(b - a for a, b in itertools.pairwise(steps)) < 3 * 5000 / curve.MAX_POINTS
     assert max(curve.extended(points, 2000, 9)) == (2000, 9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "live"),
+    [(TRAIN, [(0, 0), (1, 1)]), (COMMAND, [(0, 1), (1, 1)])],
+    ids=["agent", "Recreate"],
+)
+def test_a_pod_that_installed_other_versions_than_the_first_is_replaced(kind, live):
+    world = World(workers=2, requirements=["a"], **kind)
+    world.settle()
+    world.change((0, 0), pins=["a==1"])
+    world.settle()
+    world.change((1, 0), pins=["a==2"])
+    world.settle()
+    assert (world.live(), world.status.bookkeeping.pins) == (live, ["a==1"])
+    assert "installed other versions (a==1, a==2)" in world.status.message
+    assert (world.status.failures, world.status.disruptions) == (0, 0)

@@ -142,6 +142,31 @@ spec:
                 additionalProperties:
                   type: string
                   maxLength: 204800
+              code:
+                type: object
+                properties:
+                  sha256:
+                    type: string
+                    maxLength: 64
+                    pattern: ^[0-9a-f]{64}$
+                    description: The checksum of the project's zip archive.
+                  archive:
+                    type: string
+                    maxLength: 349529
+                    description: The archive in base64, up to 256 KiB. A larger one is code/SHA256.zip
+                      in the run's folder.
+                required:
+                - sha256
+                description: A project that does not fit in files, in its place. lockstep submit sets
+                  it.
+              requirements:
+                type: array
+                items:
+                  type: string
+                  maxLength: 32768
+                maxItems: 1000
+                description: Lines of a requirements.txt, such as peft>=0.13. Each pod installs them before
+                  it starts.
               mounts:
                 type: array
                 items:
@@ -749,6 +774,10 @@ spec:
             - rule: '!has(self.files) || self.files.all(path, size(path) <= 253 && path.matches(''^[.]?[A-Za-z0-9_+=@-][A-Za-z0-9_.+=@
                 -]*(/[.]?[A-Za-z0-9_+=@-][A-Za-z0-9_.+=@ -]*)*$''))'
               message: files must be named by plain relative paths of up to 253 characters, like src/net.py
+            - rule: '!has(self.code) || !has(self.files) || size(self.files) == 0'
+              message: set at most one of files and code
+            - rule: '!has(self.code) || has(self.code.archive) || has(self.storage)'
+              message: 'code with no archive is read from the run''s folder: set storage'
             - rule: has(self.gpusPerWorker) == has(oldSelf.gpusPerWorker) && (!has(self.gpusPerWorker)
                 || self.gpusPerWorker == oldSelf.gpusPerWorker)
               message: 'gpusPerWorker cannot be changed: create a new job'
@@ -764,6 +793,11 @@ spec:
               message: 'env cannot be changed: create a new job'
             - rule: has(self.files) == has(oldSelf.files) && (!has(self.files) || self.files == oldSelf.files)
               message: 'files cannot be changed: create a new job'
+            - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
+              message: 'code cannot be changed: create a new job'
+            - rule: has(self.requirements) == has(oldSelf.requirements) && (!has(self.requirements) ||
+                self.requirements == oldSelf.requirements)
+              message: 'requirements cannot be changed: create a new job'
             - rule: has(self.mounts) == has(oldSelf.mounts) && (!has(self.mounts) || self.mounts == oldSelf.mounts)
               message: 'mounts cannot be changed: create a new job'
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage ==

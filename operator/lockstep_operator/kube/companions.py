@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lockstep_api import JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Assignment, Job
+from lockstep_api.project import Setup
 from lockstep_operator.kube import names, volumes
 from lockstep_operator.kube.client import Object, path_of
 
@@ -34,6 +35,8 @@ def config_map(job: Job) -> Companion:
     data = {key: job.spec.files[path] for path, key in volumes.file_keys(job).items()}
     if job.spec.has_agent:
         data["job.json"] = Assignment.of(job, durable=job.spec.storage is not None).to_json()
+    if job.spec.needs_setup:
+        data["setup.json"] = Setup(code=job.spec.code, requirements=job.spec.requirements).to_json()
     return companion(job, "v1", "ConfigMap", "configmaps", data=data, immutable=True)
 
 

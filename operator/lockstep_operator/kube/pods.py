@@ -8,7 +8,7 @@ from kubernetes.utils.quantity import parse_quantity
 from lockstep_api import CONTAINER, JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Job
 from lockstep_api.report import READY_PATH, ReporterSettings
-from lockstep_operator.kube import agents, names, volumes
+from lockstep_operator.kube import agents, names, setup, volumes
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.settings import Settings
@@ -41,12 +41,14 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
     try:
         _set_threads(trainer_of(pod), job.spec.processes)
         _yield_to_privileges(trainer_of(pod))
+        is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
+        if job.spec.needs_setup:
+            setup.add_to(pod, trainer_of(pod), job)
     except (LookupError, TypeError, AttributeError, StopIteration):
         raise BadTemplate(
             "spec.template must be a pod template, such as"
             " {spec: {containers: [{name: trainer, ...}]}}"
         ) from None
-    is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
     if is_replaced and job.spec.restart_strategy == "InPlace":
         raise BadTemplate(
             "with restartStrategy: InPlace, spec.template cannot set the trainer's command:"
@@ -113,10 +115,10 @@ def _pod_spec(job: Job, create: Create, settings: Settings, master: str) -> Obje
         container["securityContext"]["capabilities"] = {"drop": ["ALL"]}
         if spec.storage and spec.storage.claim_name:
             pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
-    if spec.has_agent and spec.command:
+    if spec.copies_agent:
         image = job.status.bookkeeping.agent_image or settings.agent_image
         pod["initContainers"] = [agents.init_container(image, container)]
-    elif spec.command:
+    if not spec.has_agent:
         # As process 1, a script without a handler would ignore SIGTERM.
         pod["shareProcessNamespace"] = True
     return pod
@@ -163,7 +165,7 @@ def _container(job: Job, settings: Settings) -> Object:
         "securityContext": {"allowPrivilegeEscalation": False},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    if spec.files:
+    if spec.files or spec.code:
         container["workingDir"] = volumes.WORK_DIR
     if spec.has_agent:
         # "Started" is how the operator hears that a worker is warm. It has no time limit.
@@ -195,7 +197,7 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
         variables |= ReporterSettings(
             name=job.name, namespace=job.namespace, uid=job.uid, worker=worker, socket=socket
         ).as_variables()
-    if spec.command and spec.files:
+    if spec.command and spec.files and not spec.needs_setup:
         variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}

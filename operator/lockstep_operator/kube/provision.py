@@ -90,7 +90,7 @@ class Provisioner:
 
     async def _create_companions(self, job: Job, create: Create) -> str:
         """Returns MASTER_ADDR."""
-        if job.spec.has_agent or job.spec.files:
+        if job.spec.has_agent or job.spec.files or job.spec.needs_setup:
             await self._ensure(job, companions.config_map(job))
         if self._settings.network_policy:
             await self._ensure(job, companions.network_policy(job))

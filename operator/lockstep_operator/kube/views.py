@@ -3,9 +3,10 @@
 from datetime import UTC, datetime
 
 from lockstep_api import AGENT_PORT, CONTAINER, METRICS_PORT, WORKER_LABEL
+from lockstep_api.project import SETUP_FAILED, decode_pins
 from lockstep_api.report import Report
 from lockstep_api.text import tail
-from lockstep_operator.kube import names
+from lockstep_operator.kube import names, setup
 from lockstep_operator.kube.names import Object
 from lockstep_operator.policy.model import Exit, Why, Worker
 
@@ -42,7 +43,13 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
         disruption=disruption,
         node_lost=bool(disruption and disruption.reason in _NODE_LOST),
         roster_generation=int(generation) if generation.isdecimal() else 0,
+        pins=decode_pins(_setup_state(status).get("terminated", {}).get("message", "")),
     )
+
+
+def _setup_state(status: Object) -> Object:
+    containers = status.get("initContainerStatuses", ())
+    return next((one.get("state", {}) for one in containers if one["name"] == setup.CONTAINER), {})
 
 
 def _time(text: str | None) -> datetime | None:
@@ -65,6 +72,8 @@ def why_waiting(status: Object) -> Why | None:
         waiting = container.get("state", {}).get("waiting")
         if waiting and waiting.get("reason") not in _ORDINARY_WAITS:
             return _why(waiting, "Waiting")
+    if "running" in _setup_state(status):
+        return Why("Installing", f"setting up code and requirements in container {setup.CONTAINER}")
     return None
 
 
@@ -73,6 +82,8 @@ def _exit(status: Object, state: Object, job_uid: str) -> Exit | None:
     ended, prefix = state.get("terminated"), ""
     if not ended and status.get("phase") not in ("Failed", "Succeeded"):
         return None
+    if not ended and (failed := _setup_state(status).get("terminated", {})).get("exitCode"):
+        ended = failed | {"reason": SETUP_FAILED} if failed.get("reason") == "Error" else None
     for container in [] if ended else status.get("initContainerStatuses", ()):
         if container.get("state", {}).get("terminated", {}).get("exitCode"):
             ended, prefix = (

@@ -7,6 +7,8 @@ from lockstep_operator.kube.names import Object
 RUN_DIR = "/lockstep/run"
 WORK_DIR = "/lockstep/work"
 AGENT_DIR = "/lockstep/agent"
+PACKAGES_DIR = "/lockstep/packages"
+SETUP_FILE = "/lockstep/setup/setup.json"
 JOB_FILE = "/lockstep/job/job.json"
 ROSTER_FILE = "/lockstep/roster/roster"
 
@@ -41,10 +43,16 @@ class Volumes:
             self._mount(self._volume("run", emptyDir={}), RUN_DIR)
         if spec.has_agent:
             self._add_agent_files(config_map)
-        if spec.has_agent and spec.command:
+        if spec.copies_agent:
             self._mount(self._volume("agent", emptyDir={}), AGENT_DIR, readOnly=True)
+        if spec.files or spec.code:
+            self._mount(self._volume("work", emptyDir={}), WORK_DIR)
         if spec.files:
             self._add_files(job, config_map)
+        if spec.needs_setup:
+            self._add_entry("setup", config_map, SETUP_FILE)
+        if spec.requirements:
+            self._mount(self._volume("packages", emptyDir={}), PACKAGES_DIR)
         for mount in spec.mounts:
             options = mount.model_dump(include={"sub_path", "read_only"}, exclude_defaults=True)
             self._mount(self._claim(mount.claim_name), mount.mount_path.rstrip("/"), **options)
@@ -53,9 +61,13 @@ class Volumes:
     def mounts(self) -> list[Object]:
         return list(self._mounts.values())
 
+    def _add_entry(self, volume: str, config_map: str, path: str) -> None:
+        folder, _, key = path.rpartition("/")
+        source = {"name": config_map, "items": [{"key": key, "path": key}]}
+        self._mount(self._volume(volume, configMap=source), folder)
+
     def _add_agent_files(self, config_map: str) -> None:
-        source = {"name": config_map, "items": [{"key": "job.json", "path": "job.json"}]}
-        self._mount(self._volume("job", configMap=source), JOB_FILE.rpartition("/")[0])
+        self._add_entry("job", config_map, JOB_FILE)
         field = {"fieldPath": f"metadata.annotations['{names.ROSTER}']"}
         roster = self._volume(
             "roster", downwardAPI={"items": [{"path": "roster", "fieldRef": field}]}
@@ -66,7 +78,6 @@ class Volumes:
         """One by one into an empty folder, so that the working directory stays writable."""
         items = [{"key": key, "path": path} for path, key in file_keys(job).items()]
         source = {"name": config_map, "items": items, "defaultMode": 0o755}
-        self._mount(self._volume("work", emptyDir={}), WORK_DIR)
         files = self._volume("files", configMap=source)
         for entry in sorted({path.partition("/")[0] for path in job.spec.files}):
             self._mount(files, f"{WORK_DIR}/{entry}", subPath=entry)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
 
 import psutil
@@ -47,6 +48,11 @@ def threads_per_process(spec: Spec) -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     return max(1, cores // (spec.workers * spec.processes))
+
+
+def machine_defaults(spec: Spec) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {"OMP_NUM_THREADS": str(threads_per_process(spec)), "GLOO_SOCKET_IFNAME": loopback}
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:

@@ -15,6 +15,7 @@ from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
 from lockstep_operator import polling
 from lockstep_operator.local.launcher import HOST, Launcher, LocalWorker
+from lockstep_operator.local.workdir import WorkDir
 from lockstep_operator.policy.decide import decide
 from lockstep_operator.policy.environment import grace_seconds
 from lockstep_operator.policy.model import (
@@ -41,14 +42,15 @@ class Observer(Protocol):
 
 class LocalDriver:
     def __init__(
-        self, job: Job, run_folder: str, observer: Observer, metrics: socket.socket | None = None
+        self,
+        job: Job,
+        workdir: WorkDir,
+        run_folder: str,
+        observer: Observer,
+        metrics: socket.socket | None = None,
     ) -> None:
-        self.job, self._run_folder, self._observer, self._metrics = (
-            job,
-            run_folder,
-            observer,
-            metrics,
-        )
+        self.job, self._workdir, self._run_folder = job, workdir, run_folder
+        self._observer, self._metrics = observer, metrics
         self.workers: dict[WorkerId, LocalWorker] = {}
         self._poll = polling.Poll()
         self._news, self._between_polls = asyncio.Event(), asyncio.Event()
@@ -64,7 +66,9 @@ class LocalDriver:
 
     async def run(self) -> Status:
         with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
-            launcher = Launcher(self.job, Path(scratch), self._run_folder, self._metrics)
+            launcher = Launcher(
+                self.job, Path(scratch), self._workdir, self._run_folder, self._metrics
+            )
             poller = asyncio.create_task(self._keep_polling())
             try:
                 while not self._reconcile(launcher):
@@ -73,7 +77,7 @@ class LocalDriver:
                 poller.cancel()
                 for worker in self.workers.values():
                     worker.process.end()
-                self._observer.update(self.job.status, [], launcher.close())
+                launcher.close()
         return self.job.status
 
     async def _pause(self) -> None:

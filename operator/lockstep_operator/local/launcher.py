@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,9 @@ from pathlib import Path
 from lockstep_api.job import Assignment, Job
 from lockstep_api.report import ReporterSettings
 from lockstep_api.roster import Roster, WorkerId
-from lockstep_operator.local import adapt, workdir
+from lockstep_operator.local import adapt
 from lockstep_operator.local.process import WorkerProcess
+from lockstep_operator.local.workdir import WorkDir
 from lockstep_operator.policy.environment import rendezvous_variables
 from lockstep_operator.policy.model import Worker
 
@@ -51,14 +51,15 @@ class LocalWorker:
 
 class Launcher:
     def __init__(
-        self, job: Job, scratch: Path, run_folder: str, metrics: socket.socket | None
+        self,
+        job: Job,
+        scratch: Path,
+        workdir: WorkDir,
+        run_folder: str,
+        metrics: socket.socket | None,
     ) -> None:
-        self._job, self._scratch, self._run_folder, self._metrics = (
-            job,
-            scratch,
-            run_folder,
-            metrics,
-        )
+        self._job, self._scratch, self._workdir = job, scratch, workdir
+        self._run_folder, self._metrics = run_folder, metrics
         self._metrics_port = metrics.getsockname()[1] if metrics else 0
         if metrics and not job.spec.has_agent:
             metrics.close()  # a script's launcher would not hand it down
@@ -66,22 +67,12 @@ class Launcher:
         self._gpus = adapt.visible_gpus() if job.spec.gpus_per_worker else []
         # Agents see this pipe close however this process ends.
         self._lifeline, self._lifeline_end = os.pipe()
-        self._cwd = scratch / "files" if job.spec.files else Path.cwd()
-        workdir.fill(self._cwd, job.spec.files)
         if job.spec.has_agent:
             (scratch / "job.json").write_text(Assignment.of(job, durable=True).to_json())
 
-    def close(self) -> list[str]:
-        """Returns what the user should know."""
+    def close(self) -> None:
         os.close(self._lifeline)
         os.close(self._lifeline_end)
-        files = self._job.spec.files
-        if not (files and (kept := workdir.rescue(self._cwd, files, self._run_folder))):
-            return []
-        return [
-            f"what the workers wrote to their working directory is in {kept};"
-            " a cluster keeps only what is written to $LOCKSTEP_RUN_DIR"
-        ]
 
     def start(
         self, index: int, incarnation: int, relay: Callable[[list[str]], None]
@@ -103,9 +94,11 @@ class Launcher:
             else:
                 ports, inherit = (ports[0], self._metrics_port if wanted else ports[1]), []
                 variables |= self._reporter((index, incarnation), folder, ports[1])
-            env = self._machine_defaults() | dict(os.environ) | variables
-            env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", "")])
-            process = WorkerProcess(command, cwd=self._cwd, env=env, inherit=inherit, relay=relay)
+            env = adapt.machine_defaults(spec) | dict(os.environ) | variables
+            env |= self._workdir.search_paths(env)
+            process = WorkerProcess(
+                command, cwd=self._workdir.path, env=env, inherit=inherit, relay=relay
+            )
         return LocalWorker(index, incarnation, process, folder, *ports)
 
     def _reporter(self, worker: WorkerId, folder: Path, port: int) -> dict[str, str]:
@@ -126,7 +119,7 @@ class Launcher:
         for_script = [f"--scratch={folder}", f"--written={self._scratch / 'written'}", "--"]
         module = "lockstep.launcher" if script else "lockstep.agent"
         return [
-            *(sys.executable, "-P", "-m", module, "--quiet"),
+            *(self._workdir.python, "-P", "-m", module, "--quiet"),
             f"--job={self._scratch / 'job.json'}",
             f"--roster={folder / 'roster'}",
             f"--report={folder / 'report'}",
@@ -135,11 +128,6 @@ class Launcher:
             f"--lifeline={lifeline}",
             *(for_script + script if script else ()),
         ]
-
-    def _machine_defaults(self) -> dict[str, str]:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        threads = str(adapt.threads_per_process(self._job.spec))
-        return {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": loopback}
 
     def _variables(self, index: int, incarnation: int) -> dict[str, str]:
         spec = self._job.spec
@@ -152,9 +140,6 @@ class Launcher:
         )
         if count := spec.gpus_per_worker:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[index * count :][:count])
-        if spec.command and spec.files:
-            paths = [str(self._cwd), os.environ.get("PYTHONPATH")]
-            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         for variable in spec.env:
             variables[variable.name] = adapt.expand(variable.value or "", variables)
         return variables

@@ -16,6 +16,7 @@ from lockstep_operator.policy import (
     reports,
     self_reports,
     suspension,
+    versions,
 )
 from lockstep_operator.policy.model import Decision, Facts, Why, Worker
 from lockstep_operator.policy.plan import Plan
@@ -58,6 +59,7 @@ def _advance(plan: Plan) -> None:
 
     # With agents, single workers are replaced. Without, the job starts over as a whole.
     style = replacement if plan.spec.has_agent else attempts
+    versions.enforce(plan)
     style.review(plan)
     for guard in (gang.fail_if_rejected, deadlines.enforce):
         if not plan.status.finished:

@@ -4,6 +4,7 @@ import re
 from datetime import timedelta
 
 from lockstep_api.ledger import Failure
+from lockstep_api.project import SETUP_FAILED
 from lockstep_api.roster import Member
 from lockstep_operator.policy.model import Event, Exit, Why, Worker
 from lockstep_operator.policy.plan import Plan
@@ -73,13 +74,15 @@ def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
     plan.status.last_failure = failure
     if culprit:
         plan.bookkeeping.culprit = Member(worker=culprit.index, incarnation=culprit.incarnation)
+    # The installer's words are all that there is to know, and the trainer's log is empty.
+    words = f": {failure.message}" if failure.reason == SETUP_FAILED else ""
     plan.events.append(Event("WorkerFailed", failure.headline, warning=True))
     if verdict := ledger.verdict(failure, plan.job.limits):
-        plan.finish("Failed", Why(*verdict))
+        plan.finish("Failed", Why(verdict[0], verdict[1] + words))
         return
     delay = min(2 ** min(ledger.streak - 1, 16) - 1, MAX_BACKOFF_SECONDS)
     plan.bookkeeping.retry_at = plan.now + timedelta(seconds=delay)
-    plan.bookkeeping.retry_cause = failure.headline
+    plan.bookkeeping.retry_cause = failure.headline + words
 
 
 def failed_among(workers: list[Worker]) -> list[tuple[Worker, Exit]]:

@@ -43,6 +43,8 @@ class Worker:
     disruption: Why | None = None
     node_lost: bool = False
     roster_generation: int = 0
+    pins: list[str] | None = None
+    """The versions that it installed, if it was free to choose them."""
 
     @property
     def id(self) -> WorkerId:

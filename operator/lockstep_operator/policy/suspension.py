@@ -16,6 +16,9 @@ def suspend(plan: Plan) -> None:
     bookkeeping.slots, bookkeeping.quorum = [], 0
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
+    if plan.spec.code and plan.spec.code.archive is None:
+        # `lockstep submit` uploads the code before it lets the job start.
+        _pin_image_and_folder(plan)
     notes = ["spec.suspend is true"]
     if plan.spec.has_agent and (lost := losses.unsaved(plan)):
         notes.append(lost[1])
@@ -30,7 +33,12 @@ def activate(plan: Plan) -> None:
         plan.bookkeeping.active_since = plan.now
         plan.bookkeeping.started = False
     status.start_time = status.start_time or plan.second
-    status.image = status.image or plan.spec.image or plan.facts.default_image
-    if plan.spec.restart_strategy == "InPlace":
+    if plan.spec.copies_agent:
         plan.bookkeeping.agent_image = plan.bookkeeping.agent_image or plan.facts.agent_image
+    _pin_image_and_folder(plan)
+
+
+def _pin_image_and_folder(plan: Plan) -> None:
+    status = plan.status
+    status.image = status.image or plan.spec.image or plan.facts.default_image
     status.run_folder = status.run_folder or plan.facts.run_folder

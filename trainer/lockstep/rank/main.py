@@ -52,7 +52,7 @@ def main(
         sys.breakpointhook = _ignore_breakpoint
     try:
         assignment = Assignment.model_validate_json(job)
-        _set_environment(assignment, worker, local_rank)
+        set_environment(assignment, worker, local_rank)
         train = _train(assignment)
         kernels.configure(train)
         # By the spec, not by what is visible: every rank must arrive at the same backend.
@@ -89,7 +89,7 @@ def _train(assignment: Assignment) -> Train:
         raise BadInput(f"the image's Lockstep is too old for this job:\n{details}") from None
 
 
-def _set_environment(assignment: Assignment, worker: int, local_rank: int) -> None:
+def set_environment(assignment: Assignment, worker: int, local_rank: int) -> None:
     processes = assignment.processes
     os.environ.update(
         RANK=str(worker * processes + local_rank),

@@ -1,0 +1,73 @@
+"""The formats of a project on its way to a worker: its archive and its installed packages."""
+
+import base64
+import hashlib
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from lockstep_api.base import Record
+from lockstep_api.spec import Code
+
+SETUP_FAILED = "SetupFailed"
+# Pins travel in a termination message. A pod's containers share 12 KiB for these.
+MAX_PINS_BYTES = 3000
+_PINS_PREFIX = "pins:"
+
+
+class Setup(Record):
+    """What a pod unpacks and installs before its trainer starts."""
+
+    code: Code | None = None
+    requirements: list[str] | None = None
+
+
+def archive_name(code: Code) -> str:
+    """In the run's folder."""
+    return f"code/{code.sha256}.zip"
+
+
+def checksum(archive: Path) -> str:
+    with archive.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Every file is executable, as those of `spec.files` are."""
+    with zipfile.ZipFile(archive) as members:
+        for member in members.infolist():
+            os.chmod(members.extract(member, folder), 0o755)
+
+
+def encode_pins(pins: list[str]) -> str:
+    return _PINS_PREFIX + base64.b85encode(zlib.compress("\n".join(pins).encode(), 9)).decode()
+
+
+def decode_pins(message: str) -> list[str] | None:
+    if not message.startswith(_PINS_PREFIX):
+        return None
+    try:
+        data = base64.b85decode(message.removeprefix(_PINS_PREFIX))
+        return zlib.decompressobj().decompress(data, 32 * MAX_PINS_BYTES).decode().splitlines()
+    except (ValueError, zlib.error):
+        return None
+
+
+def search_paths(
+    environment: Mapping[str, str], sources: Path | None, packages: Path | None
+) -> dict[str, str]:
+    """PYTHONPATH and PATH, with the project and the packages installed for it in front.
+
+    Programs such as torchrun name the image's own interpreter, so PATH alone would not do.
+    """
+    first = {
+        "PYTHONPATH": [sources, packages and packages / "site-packages"],
+        "PATH": [packages and packages / "bin"],
+    }
+    return {
+        name: os.pathsep.join(str(path) for path in (*paths, environment.get(name)) if path)
+        for name, paths in first.items()
+        if any(paths)
+    }

@@ -1,0 +1,52 @@
+"""Puts a project's archive into the run's folder of a job that waits for it, suspended."""
+
+import time
+from pathlib import Path
+
+from lockstep_api.project import archive_name
+from lockstep_api.spec import Code
+from lockstep_cli import claims
+from lockstep_cli.cluster import Cluster, Object
+from lockstep_cli.errors import CommandError
+from lockstep_cli.follow import status_of
+
+_OPERATOR_SECONDS = 60
+
+
+def upload(cluster: Cluster, job: Object, archive: Path) -> None:
+    location, image = _destination(cluster, job)
+    name = archive_name(Code.model_validate(job["spec"]["code"]))
+    if location.startswith("s3://"):
+        _to_s3(archive, f"{location}/{name}")
+        return
+    with claims.writer_pod(cluster, location, image, job) as pod:
+        claims.copy_in(cluster, pod, archive, name)
+
+
+def _destination(cluster: Cluster, job: Object) -> tuple[str, str]:
+    """Only the operator knows the default image."""
+    deadline = time.monotonic() + _OPERATOR_SECONDS
+    while not ((status := status_of(job)).run_folder and status.image):
+        if status.finished:
+            raise CommandError(f"the job failed: {status.message}")
+        if time.monotonic() > deadline:
+            raise CommandError(
+                f"no operator took up the job in {_OPERATOR_SECONDS} s: check that Lockstep's"
+                f" operator runs and watches namespace {cluster.namespace}"
+            )
+        time.sleep(0.2)
+        job = cluster.job(job["metadata"]["name"])
+    return status.run_folder, status.image
+
+
+def _to_s3(archive: Path, url: str) -> None:
+    """With the caller's own credentials."""
+    import fsspec
+
+    try:
+        fsspec.filesystem("s3").put_file(str(archive), url)
+    except Exception as error:
+        raise CommandError(
+            f"cannot upload the project to {url}: {error}; check AWS_ACCESS_KEY_ID,"
+            " AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL here"
+        ) from None

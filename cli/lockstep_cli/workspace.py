@@ -1,0 +1,58 @@
+"""Does for `lockstep run` what a pod's init container does: unpacks and installs."""
+
+import base64
+import sys
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from lockstep import BadInput
+from lockstep_api.job import Job
+from lockstep_cli import snapshot
+from lockstep_cli.errors import UsageError
+from lockstep_cli.files import Project
+from lockstep_operator.local.workdir import WorkDir
+
+
+def prepare(
+    job: Job, project: Project | None, scratch: Path, say: Callable[[str], None]
+) -> WorkDir:
+    try:
+        taken = _take(job, project, scratch, say) if project else _in_manifest(job, scratch)
+        job.spec = job.spec.model_copy(update={"files": taken.files, "code": None})
+        workdir = WorkDir(job.spec, scratch, taken.archive)
+    except (ValueError, zipfile.BadZipFile):
+        raise UsageError("spec.code.archive is damaged: name the project with --files") from None
+    if job.spec.requirements and workdir.packages:
+        from lockstep.project.install import Installer
+
+        try:
+            installer = Installer(sys.executable, workdir.packages, workdir.path, say)
+            installer.install(job.spec.requirements)
+        except BadInput as error:
+            # pip's own words have been shown.
+            raise UsageError(str(error).splitlines()[0].rstrip(":") + ": see above") from None
+        workdir.note_contents()
+    return workdir
+
+
+def _take(
+    job: Job, project: Project, scratch: Path, say: Callable[[str], None]
+) -> snapshot.Snapshot:
+    for notice in project.notices():
+        say(notice)
+    try:
+        return snapshot.take(project, job.spec.files, scratch)
+    except snapshot.TooLarge as error:
+        text, warning = snapshot.take_text_instead(project, job.spec.files, error)
+        say(warning)
+        return text
+
+
+def _in_manifest(job: Job, scratch: Path) -> snapshot.Snapshot:
+    if job.spec.code is None:
+        return snapshot.Snapshot(job.spec.files)
+    if job.spec.code.archive is None:
+        raise UsageError("spec.code is in the cluster's storage: name the project with --files")
+    (archive := scratch / "project.zip").write_bytes(base64.b64decode(job.spec.code.archive))
+    return snapshot.Snapshot({}, archive)

@@ -1,0 +1,150 @@
+"""Which files of a folder go with a job, and what the user is told about the others."""
+
+import os
+import random
+import subprocess
+import zipfile
+
+import pytest
+
+from lockstep_api.project import checksum
+from lockstep_cli import requirements, snapshot
+from lockstep_cli.errors import UsageError
+from lockstep_cli.files import Project
+from tests.harness.projects import write_tree
+
+NOISE = random.Random(0).randbytes(300_000)
+
+
+def test_what_is_not_source_is_left_out_and_listed(tmp_path):
+    names = "a.py pkg/b.py .env .git/config __pycache__/a.txt venv/pyvenv.cfg .root"
+    names += " runs/a/.writers/x runs/a/run.json runs/a-20260102-030405/log.csv data/x.csv"
+    write_tree(tmp_path, dict.fromkeys(names.split(), "") | {".gitignore": "data/\n!.root\n"})
+    os.mkfifo(tmp_path / "pipe")
+    project = Project(tmp_path, is_named=False)
+    assert sorted(project.files) == [".root", "a.py", "pkg/b.py"]
+    assert sorted(project.notices()) == [
+        "left out, as broken links or special files: pipe",
+        "left out, as caches, virtual environments or runs:"
+        " __pycache__/, runs/a/, runs/a-20260102-030405/, venv/",
+        "left out, as hidden (!NAME in .gitignore takes one): .env, .git/, .gitignore",
+        "left out, in .gitignore: data/",
+    ]
+
+
+@pytest.mark.parametrize("folder", [".", "src"])
+def test_the_same_files_are_ignored_as_by_git(tmp_path, folder):
+    names = "a.log keep.log top.txt src/top.txt src/a.log src/b.tmp src/deep/b.tmp src/local.cfg"
+    names += " build/x src/build/keep.log src/out src/doc/a/b.md src/doc/c.md src/#x"
+    write_tree(tmp_path, dict.fromkeys(names.split(), ""))
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    rules = {
+        ".gitignore": b"\xef\xbb\xbf*.log\r\n!keep.log\r\n# caf\xe9\r\n/top.txt\r\nbuild/\r\nout/",
+        "src/.gitignore": "!a.log\n/b.tmp  \ndoc/**/b.md\n\\#x\n!\nbroken\\\n",
+        ".git/info/exclude": "local.cfg\n",
+    }
+    write_tree(tmp_path, rules)
+    command = ["git", "-c", "core.excludesFile=", "ls-files", "--others", "--exclude-standard"]
+    theirs = subprocess.check_output(command, cwd=tmp_path / folder, text=True).split()
+    ours = Project(tmp_path / folder, is_named=False).files
+    assert sorted(ours) == sorted(name for name in theirs if ".gitignore" not in name)
+
+
+def test_no_link_leads_out_of_the_project_unannounced(tmp_path):
+    write_tree(tmp_path, {"outside/secret": "s", "project/lib/a.py": "a"})
+    links = {"file": "../outside/secret", "folder": "../outside", "alias": "lib", "lib/up": ".."}
+    for name, target in links.items():
+        (tmp_path / "project" / name).symlink_to(target)
+    project = Project(tmp_path / "project", is_named=False)
+    assert sorted(project.files) == ["alias/a.py", "file", "lib/a.py"]
+    assert sorted(project.notices()) == [
+        "left out, as links to a folder above them: alias/up/, lib/up/",
+        "left out, as links to folders outside the project: folder/",
+        f"taken from outside the project, through a link: file -> {tmp_path}/outside/secret",
+    ]
+
+
+def test_a_named_folder_gives_its_small_text_files_whatever_gitignore_says(tmp_path):
+    files = {"a.py": "a\r\n", "version.py": "1", "weights.pt": NOISE}
+    write_tree(tmp_path, files | {".gitignore": "version.py\n*.pt"})
+    project = Project(tmp_path, is_named=True)
+    taken = snapshot.take(project, {"a.py": "old", "own.py": "own"}, tmp_path)
+    assert taken.fields() == {"files": {"a.py": "a\r\n", "version.py": "1", "own.py": "own"}}
+    assert "left out, in .gitignore: weights.pt" in project.notices()
+    assert any(notice.endswith("though in .gitignore: version.py") for notice in project.notices())
+    assert list(Project(tmp_path, is_named=False).files) == ["a.py"]
+
+
+@pytest.mark.parametrize(
+    ("files", "is_inline"),
+    [
+        ({"logo.png": b"\x89PNG\0"}, True),
+        ({"latin.txt": b"caf\xe9"}, True),
+        ({"café (copy) $HOME.py": b""}, True),
+        ({f"{n}.py": b"" for n in range(101)}, True),
+        ({"long.csv": b"1" * 300_000}, True),
+        ({"weights.pt": NOISE}, False),
+    ],
+    ids=["binary", "not UTF-8", "odd name", "many", "long", "large"],
+)
+def test_what_does_not_fit_in_files_is_archived_whole(tmp_path, files, is_inline):
+    folder = write_tree(tmp_path / "project", files)
+    taken = snapshot.take(Project(folder, is_named=True), {"own.py": "own"}, tmp_path)
+    with zipfile.ZipFile(taken.archive) as archive:
+        assert {name: archive.read(name) for name in archive.namelist()} == files | {
+            "own.py": b"own"
+        }
+    code = taken.fields()["code"]
+    assert ("archive" in code) == is_inline
+    os.utime(folder / next(iter(files)), (0, 0))
+    again = snapshot.take(Project(folder, is_named=True), {"own.py": "own"}, tmp_path)
+    assert checksum(again.archive) == code["sha256"]
+
+
+def test_a_project_over_the_limit_is_refused_with_what_makes_it_large(tmp_path):
+    write_tree(tmp_path, {"a.py": "a", "data/x.bin": b""})
+    os.truncate(tmp_path / "data/x.bin", 501 * 10**6)
+    project = Project(tmp_path, is_named=True)
+    with pytest.raises(snapshot.TooLarge, match=r"may have 500 MB .* data/ \(501.0 MB\)") as error:
+        snapshot.take(project, {}, tmp_path)
+    text, warning = snapshot.take_text_instead(project, {}, error.value)
+    assert text.files == {"a.py": "a"} and "and not data/x.bin" in warning
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_requirements_are_read_as_pip_reads_them(tmp_path, encoding):
+    text = (
+        "# café\r\n\r\npeft>=0.13  # adapters\r\n-r more/base.txt\r\n-e .\r\nLockstep[llm]\r\n"
+        "six==1.16.0 \\\r\n    --hash=sha256:00\r\n    # via nothing\r\nlockstep-extras\r\n"
+        "a @ https://example.org/a.zip#sha256=00\r\n-f ${WHEELS}\r\n--find-links=https://a.org\r\n"
+    )
+    write_tree(
+        tmp_path, {"requirements.txt": text.encode(encoding), "more/base.txt": "-c pins.txt\nb"}
+    )
+    lines, notices = requirements.read(tmp_path / "requirements.txt", tmp_path)
+    assert lines == [
+        "peft>=0.13",
+        "-c more/pins.txt",
+        "b",
+        "-e .",
+        "six==1.16.0 --hash=sha256:00",
+        "lockstep-extras",
+        "a @ https://example.org/a.zip#sha256=00",
+        "-f ${WHEELS}",
+        "--find-links=https://a.org",
+    ]
+    assert notices[1].endswith("skipped: Lockstep[llm]")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"-r absent.txt", "absent.txt: No such file"),
+        (b"-r ./requirements.txt", "includes itself"),
+        (b"a\n# caf\xe9", "line 2: not UTF-8"),
+    ],
+)
+def test_a_bad_requirements_file_is_named(tmp_path, content, message):
+    write_tree(tmp_path, {"requirements.txt": content})
+    with pytest.raises(UsageError, match=message):
+        requirements.read(tmp_path / "requirements.txt", tmp_path)

@@ -1,0 +1,1 @@
+"""Gives a worker its project: unpacks `spec.code` and installs `spec.requirements`."""

@@ -1,0 +1,34 @@
+"""Becomes the trainer's command, with the project and its packages on the search paths.
+
+A pod's own variables could only replace the image's PATH and PYTHONPATH, not add to them.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+from lockstep_api.project import search_paths
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("lockstep.project.start")
+    parser.add_argument("--sources", type=Path)
+    parser.add_argument("--packages", type=Path)
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    _, *command = options.command  # after "--"
+    os.environ.update(search_paths(os.environ, options.sources, options.packages))
+    # Python ignores these two, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"spec.command: cannot start {command[0]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127)
+
+
+if __name__ == "__main__":
+    main()
