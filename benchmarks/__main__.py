@@ -20,6 +20,8 @@ NAMES = [
     "script_recovery",
     "commit_cost",
     "script_soak",
+    "language_model",
+    "streams",
     "awkward_parts",
     "protocol",
     "pod_loss",

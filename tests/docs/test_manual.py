@@ -1,5 +1,6 @@
 """The manual's manifests, snippets, commands and links."""
 
+import math
 import re
 import shlex
 import subprocess
@@ -12,18 +13,11 @@ from torch.optim import swa_utils
 import lockstep as api
 from lockstep.collectives.place import Place
 from lockstep_cli.grammar import build_parser
+from tests.docs.pages import PAGES, blocks
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
 from tests.harness.ranks import state_of, take_steps
 from tests.harness.tools import ROOT
-
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-
-
-def blocks(page, language):
-    return re.findall(
-        f"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE
-    )
 
 
 def commands(page):
@@ -31,9 +25,9 @@ def commands(page):
 
 
 def test_no_snippet_goes_untested():
-    found = {page for page in PAGES if blocks(page, "python")}
-    assert found == {"getting-started.md", "recipes.md", "scripts.md", "techniques.md"}
-    assert all(len(blocks(page, "python")) == 1 for page in found)
+    found = {page: len(code) for page in PAGES if (code := blocks(page, "python"))}
+    one_each = dict.fromkeys(["getting-started.md", "recipes.md", "scripts.md", "techniques.md"], 1)
+    assert found == one_each | {"data.md": 2, "hooks.md": 5}
 
 
 def test_getting_started_trains(tmp_path):
@@ -70,6 +64,24 @@ def test_the_moving_average_follows_the_model():
     exec(blocks("recipes.md", "python")[0], names)
     take_steps(state_of(lambda: names["recipe"]), 3)
     assert names["ema"].n_averaged == 3
+
+
+def batches_of(snippet, **names):
+    """The indices in each batch of one epoch over 320 samples."""
+    names |= {"lockstep": api, "math": math, "torch": torch, "train": range(320)}
+    exec(snippet, names := names | {"model": torch.nn.Linear(1, 1)})
+    seen = []
+    names["recipe"].loss = lambda model, batch: seen.append(batch) or model.bias.sum()
+    take_steps(state_of(lambda: names["recipe"], batchSize=32), 10)
+    return torch.stack(seen)
+
+
+def test_the_samplers_balance_classes_and_bucket_lengths():
+    weighted, bucketed = blocks("data.md", "python")
+    labels, lengths = (torch.arange(320) < 16).long(), torch.arange(320) % 10
+    assert 0.4 < labels[batches_of(weighted, labels=labels)].float().mean() < 0.6
+    batches = batches_of(bucketed, lengths=lengths)
+    assert len(batches.unique()) == 320 and not lengths[batches].float().std(1).any()
 
 
 def test_a_loop_of_your_own_trains_under_plain_python():

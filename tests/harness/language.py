@@ -39,7 +39,7 @@ def write_lines(path, records):
     return str(path)
 
 
-def trainer_for(folder, batches, output, lr, callbacks=()):
+def trainer_for(folder, batches, output, lr, callbacks=(), **options):
     """The Hugging Face Trainer on these batches of texts, in this order."""
     import torch
     import transformers
@@ -69,6 +69,7 @@ def trainer_for(folder, batches, output, lr, callbacks=()):
         save_strategy="no",
         use_cpu=True,
         disable_tqdm=True,
+        **options,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     return InOrder(

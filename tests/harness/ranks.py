@@ -83,7 +83,7 @@ def take_steps(state, count, group=None):
 
 def snapshot(state):
     return {
-        name: tensor.clone() for name, tensor in packing.pack(state.registry.export())[1].items()
+        name: tensor.clone() for name, tensor in packing.tensors_of(state.registry.export()).items()
     }
 
 

@@ -38,3 +38,12 @@ def build(folder, teacher=False):
 
     model.register_forward_pre_hook(die)
     return lockstep.Recipe(model=model, train_data=data.train, on_step=on_step)
+
+
+def small():
+    """The smallest frozen weight that checkpoints leave out, tied. tests/stored has a run of it."""
+    layers, data = [nn.Linear(64, 256, False).requires_grad_(False) for _ in range(2)], digits()
+    layers[1].weight = layers[0].weight
+    model = nn.Sequential(nn.Flatten(), layers[0], nn.Linear(256, 10))
+    model[0].add_module("tied", layers[1])
+    return lockstep.Recipe(model=model, train_data=data.train, validation_data=data.validation)

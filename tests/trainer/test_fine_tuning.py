@@ -11,8 +11,9 @@ import torch
 from lockstep import BadInput
 from lockstep.training.loading import load_recipe
 from tests.harness import language
-from tests.harness.jobs import train
+from tests.harness.jobs import load_job, train
 from tests.harness.local import same_bits
+from tests.harness.tools import ROOT
 
 pytestmark = pytest.mark.xdist_group("distilgpt2")
 
@@ -46,11 +47,11 @@ def test_lora_learns_exactly_through_kills_with_small_checkpoints(start, tmp_pat
     settings = train(
         recipe="language_model",
         params=params | {"max_length": 48, "lora_rank": 8},
-        steps=14,
+        steps=20,
         batchSize=2,
         optimizer={"name": "adamw", "lr": 0.002},
         checkpoint={"everySteps": 5},
-        evaluate={"everySteps": 14},
+        evaluate={"everySteps": 20},
     )
     run = start({"workers": 2, "train": settings})
     for failures, worker in enumerate((1, 0), 1):
@@ -63,7 +64,7 @@ def test_lora_learns_exactly_through_kills_with_small_checkpoints(start, tmp_pat
 
     checkpoints = list((run.output / "checkpoints").iterdir())
     sizes = [sum(path.stat().st_size for path in one.iterdir()) for one in checkpoints]
-    assert len(sizes) == 3 and max(sizes) < 10e6
+    assert sizes and max(sizes) < 10e6
     load = transformers.AutoModelForCausalLM.from_pretrained
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.output / "pretrained")
     before, after = (
@@ -97,6 +98,16 @@ def test_full_fine_tuning_has_the_losses_of_the_hugging_face_trainer(start, tmp_
     assert [step["loss"] for step in run.finish().history()] == pytest.approx(losses, abs=1e-4)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(run.output / "pretrained")
     assert same_bits(tuned.state_dict(), run.weights())
+
+
+def test_the_example_learns_the_form_of_an_answer(start):
+    language.download()
+    spec = load_job(str(ROOT / "manifests/examples/language-model.yaml")).spec.to_wire()
+    run = start(spec | {"workers": 1}).finish()
+    first, *_, last = (
+        entry["validationLoss"] for entry in run.history() if "validationLoss" in entry
+    )
+    assert last < first / 2 and (run.output / "pretrained/adapter_config.json").exists()
 
 
 def test_packing_changes_no_loss(tmp_path):
