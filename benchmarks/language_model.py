@@ -1,7 +1,7 @@
 """Full fine-tuning of distilgpt2 on 2 ranks, beside the Hugging Face Trainer under torchrun.
 
-Both get the same batches of 8 documents, and count the tokens that have a loss. With packing a batch
-is 2 rows of up to 256 tokens, which is about as many tokens.
+Both get the same batches of 8 documents, and count the tokens that have a loss. With packing a
+batch is 2 rows of up to 256 tokens, which is about as many tokens.
 """
 
 import contextlib

@@ -58,5 +58,6 @@ def main(folder):
         print(
             f"  {kind}: recovery takes {spread(early)} s early and {spread(late)} s late,"
             f" {median(late) / median(early):.2f} times as long; rank 0 has"
-            f" {memory[100_000]:.0f} MB at sample 100,000 and {memory[1_000_000]:.0f} MB at 1,000,000"
+            f" {memory[100_000]:.0f} MB at sample 100,000"
+            f" and {memory[1_000_000]:.0f} MB at 1,000,000"
         )
