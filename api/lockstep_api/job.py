@@ -22,6 +22,12 @@ class Job:
     generation: int = 1
 
     @property
+    def awaits_upload(self) -> bool:
+        """`lockstep submit` puts large code in the run's folder before it lets the job start."""
+        is_large = self.spec.code is not None and self.spec.code.archive is None
+        return is_large and self.spec.suspend and self.status.start_time is None
+
+    @property
     def limits(self) -> Limits:
         return Limits(
             backoff_limit=self.spec.backoff_limit,

@@ -7,11 +7,16 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Self
+
+from pydantic import Field
 
 from lockstep_api.base import Record
-from lockstep_api.spec import Code
+from lockstep_api.spec import Code, Spec
 
 SETUP_FAILED = "SetupFailed"
+# A recipe's requirements share an interpreter with Lockstep's trainer, and must not break it.
+TRAINER_BOUNDS = ("torch>=2.11", "pydantic>=2.12", "numpy>=1.26", "fsspec>=2024.6", "psutil>=6")
 # Pins travel in a termination message. A pod's containers share 12 KiB for these.
 MAX_PINS_BYTES = 3000
 _PINS_PREFIX = "pins:"
@@ -22,6 +27,12 @@ class Setup(Record):
 
     code: Code | None = None
     requirements: list[str] | None = None
+    constraints: list[str] = Field(default=[])
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        constraints = list(TRAINER_BOUNDS) if spec.train else []
+        return cls(code=spec.code, requirements=spec.requirements, constraints=constraints)
 
 
 def archive_name(code: Code) -> str:
@@ -60,7 +71,7 @@ def search_paths(
 ) -> dict[str, str]:
     """PYTHONPATH and PATH, with the project and the packages installed for it in front.
 
-    Programs such as torchrun name the image's own interpreter, so PATH alone would not do.
+    The image's other programs name its own interpreter, so PATH alone would not do.
     """
     first = {
         "PYTHONPATH": [sources, packages and packages / "site-packages"],

@@ -2,7 +2,7 @@
 
 import math
 from datetime import datetime, timedelta
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator
 
@@ -175,6 +175,8 @@ class Bookkeeping(Record):
     retry_cause: str | None = None
     agent_image: str | None = None
     """What the job's pods copy an agent from. It stays, so that they all have one version."""
+    upload_pod: dict[str, Any] | None = None
+    """For `lockstep submit`: the parts of a worker's pod spec that let it write to the claim."""
     pins: list[str] | None = None
     """The versions that the first pod installed for spec.requirements. Later pods get these."""
     speaker: tuple[int, int] | None = None

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import sys
 import tarfile
 import time
 from collections.abc import Iterator
@@ -12,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from lockstep_api import API_VERSION, CONTAINER, KIND
+from lockstep_api.text import printable
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.errors import CommandError
-from lockstep_operator.kube.merge import merge
+from lockstep_operator.kube.pods import IDENTITY
 from lockstep_operator.kube.views import why_waiting
 from lockstep_operator.kube.volumes import RUN_DIR
 
-_START_SECONDS = 180
+_QUIET_SECONDS, _START_SECONDS = 15, 180
+_SLOW_START_SECONDS = 1200  # for a new node, and a large image
 _LIFE_SECONDS = 6 * 3600
-_AS_FOR_WORKERS = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccountName")
 _RESTRICTED = {
     "runAsNonRoot": True,
     "runAsUser": 65532,
@@ -28,7 +30,6 @@ _RESTRICTED = {
 }
 _CHANGED = re.compile("tar: (.*): (file changed as|File removed before) we read it")
 _GROWING = re.compile(r"^\./(checkpoints|\.writers)/|tfevents|\.(jsonl|log)$")
-_CHECK = "check the claim and the image"
 _SMALL = {"cpu": "500m", "memory": "128Mi"}
 
 
@@ -50,7 +51,7 @@ def _pod_spec(location: str, image: str, worker: Object | None, *, read_only: bo
             {"name": "run", "mountPath": RUN_DIR, "subPath": path, "readOnly": read_only}
         ],
     }
-    return {key: like[key] for key in _AS_FOR_WORKERS if key in like} | {
+    return {key: like[key] for key in IDENTITY if key in like} | {
         "containers": [container],
         "volumes": [
             {"name": "run", "persistentVolumeClaim": {"claimName": claim, "readOnly": read_only}}
@@ -68,15 +69,10 @@ def reader_pod(
 
 
 def writer_pod(
-    cluster: Cluster, location: str, image: str, job: Object
+    cluster: Cluster, location: str, like: Object, job: Object
 ) -> contextlib.AbstractContextManager[str]:
-    """It is placed as the workers will be, since the first pod may decide a volume's zone."""
-    owns_volume = {"fsGroup": _RESTRICTED["runAsUser"], "fsGroupChangePolicy": "OnRootMismatch"}
-    usual = {} if "image" in job["spec"] else {"securityContext": _RESTRICTED | owns_volume}
-    like = merge(usual, job["spec"].get("template", {}).get("spec", {}))
-    spec = _pod_spec(location, image, {"spec": like}, read_only=False)
-    spec |= {key: like[key] for key in ("nodeSelector", "affinity") if key in like}
-    return _pod(cluster, spec, job, "upload")
+    spec = _pod_spec(location, like["containers"][0]["image"], {"spec": like}, read_only=False)
+    return _pod(cluster, spec | {"nodeSelector": like.get("nodeSelector", {})}, job, "upload")
 
 
 @contextlib.contextmanager
@@ -88,23 +84,26 @@ def _pod(cluster: Cluster, spec: Object, job: Object | None, purpose: str) -> It
         owner = {key: job["metadata"][key] for key in ("name", "uid")}
         metadata["ownerReferences"] = [{"apiVersion": API_VERSION, "kind": KIND, **owner}]
     pod = cluster.call("POST", cluster.path("pods"), {"metadata": metadata, "spec": spec})
-    path, deadline = (
-        cluster.path("pods", pod["metadata"]["name"]),
-        time.monotonic() + _START_SECONDS,
-    )
+    name, began, said = pod["metadata"]["name"], time.monotonic(), ""
     try:
         while (phase := pod["status"]["phase"]) != "Running":
-            if phase != "Pending" or time.monotonic() > deadline:
-                why = why_waiting(pod["status"])
-                cause = why.message if why else f"it is {phase}"
-                verb, cure = ("read", "try --image") if purpose == "download" else ("write", _CHECK)
-                raise CommandError(f"a pod to {verb} {claim} did not start ({cause}): {cure}")
+            why, waited = why_waiting(pod["status"]), time.monotonic() - began
+            cause = why.message if why else f"it is {phase}"
+            may_be_slow = why is None or why.reason == "Unschedulable"
+            if phase != "Pending" or waited > (
+                _SLOW_START_SECONDS if may_be_slow else _START_SECONDS
+            ):
+                cure = "try --image" if purpose == "download" else "check the claim and the image"
+                raise CommandError(f"a pod to reach {claim} did not start ({cause}): {cure}")
+            if waited > _QUIET_SECONDS and cause != said:
+                said = cause
+                print(printable(f"waiting for pod {name}: {cause}"), file=sys.stderr)
             time.sleep(0.3)
-            pod = cluster.call("GET", path)
-        yield pod["metadata"]["name"]
+            pod = cluster.call("GET", cluster.path("pods", name))
+        yield name
     finally:
         with contextlib.suppress(ApiError):
-            cluster.call("DELETE", path)
+            cluster.call("DELETE", cluster.path("pods", name))
 
 
 class _Output(io.RawIOBase):

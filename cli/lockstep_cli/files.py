@@ -10,12 +10,13 @@ from pathlib import Path
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, RELATIVE_PATH
 from lockstep_api.text import listed
 from lockstep_cli.errors import UsageError
-from lockstep_cli.gitignore import IgnoreRules
+from lockstep_cli.gitignore import IgnoreRules, tracked
 
 # What `lockstep run` makes for a script, whose output has no mark of its own.
 _OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
 _IGNORED = "in .gitignore"
 _MOST_LISTED = 50
+KEEPS_FOLDER = (".gitkeep", ".keep")
 
 
 class Project:
@@ -31,8 +32,9 @@ class Project:
         self.folder = folder.resolve()
         self.files: dict[str, Path] = {}
         self._left_out: defaultdict[str, list[str]] = defaultdict(list)
+        self._tracked = tracked(self.folder)
         try:
-            self._add(self.folder, IgnoreRules.above(self.folder), ())
+            self._add(self.folder, IgnoreRules.above(self.folder), (), in_ignored=False)
         except OSError as error:
             raise unreadable(error) from None
         self.text_files = None
@@ -63,31 +65,39 @@ class Project:
             del self.files[name]
         return dropped
 
-    def _add(self, folder: Path, rules: IgnoreRules, around: tuple[Path, ...]) -> None:
+    def _add(
+        self, folder: Path, rules: IgnoreRules, around: tuple[Path, ...], *, in_ignored: bool
+    ) -> None:
         rules, around = rules.inside(folder), (*around, folder.resolve())
         for path in sorted(folder.iterdir()):
-            name = path.relative_to(self.folder).as_posix()
-            if why := self._why_left_out(path, rules, around):
+            name, pattern = path.relative_to(self.folder).as_posix(), rules.deciding(path)
+            is_ignored = in_ignored or bool(pattern and pattern.ignores)
+            is_wanted = bool(pattern and not pattern.ignores and pattern.names_hidden_entry)
+            if is_ignored and path not in self._tracked:
+                why: str | None = _IGNORED
+            elif path.name.startswith(".") and not (is_wanted or path.name in KEEPS_FOLDER):
+                why = "as hidden (!NAME in .gitignore takes one)"
+            else:
+                why = None if os.path.isfile(path) else self._why_not_entered(path, around)
+            if why:
                 self._left_out[why].append(name + "/" * os.path.isdir(path))
             elif path.is_dir():
-                self._add(path, rules, around)
+                self._add(path, rules, around, in_ignored=is_ignored)
             else:
                 self.files[name] = path
 
-    def _why_left_out(self, path: Path, rules: IgnoreRules, around: tuple[Path, ...]) -> str | None:
-        if not (os.path.isdir(path) or os.path.isfile(path)):
+    def _why_not_entered(self, path: Path, around: tuple[Path, ...]) -> str | None:
+        if not os.path.isdir(path):
             return "as broken links or special files"
-        if is_ignored := rules.ignores(path):
-            return _IGNORED
-        if path.name.startswith(".") and is_ignored is None:
-            return "as hidden (!NAME in .gitignore takes one)"
-        if not path.is_dir():
-            return None
         if _is_generated(path) or path.name == ".git":
             return "as caches, virtual environments or runs"
         if not path.resolve().is_relative_to(self.folder):
             return "as links to folders outside the project"
-        return "as links to a folder above them" if path.resolve() in around else None
+        if path.resolve() in around:
+            return "as links to a folder above them"
+        if not os.access(path, os.R_OK | os.X_OK):
+            return "as unreadable"
+        return None if any(path.iterdir()) else "as empty (a .gitkeep file in it takes one)"
 
     def _plain_text_files(self) -> Iterator[tuple[str, Path]]:
         for parent, children, names in os.walk(self.folder):
@@ -125,5 +135,7 @@ def _start_of(path: Path) -> bytes:
 
 
 def _is_generated(folder: Path) -> bool:
-    is_marked = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", ".writers"))
+    is_marked = any(
+        os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta", ".writers")
+    )
     return is_marked or folder.name == "__pycache__" or bool(_OUTPUT.search(str(folder)))

@@ -1,22 +1,48 @@
-"""Which files git would ignore. It needs neither git nor a repository."""
+"""Which files git would ignore. It works without git and without a repository too."""
 
-import contextlib
 import os
 import re
+import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from pathspec import GitIgnoreSpec
+from wcmatch import glob
+
+_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.CASE
+_TRAILING_SPACES = re.compile(r"(?<!\\) +$")
+
+
+class Pattern(NamedTuple):
+    """A line of a .gitignore file. It speaks of an entry itself, not of what a folder holds."""
+
+    base: Path
+    text: str
+    matches_name: Callable[[str], bool]
+
+    @classmethod
+    def parse(cls, base: Path, line: str) -> Self:
+        body = (text := _TRAILING_SPACES.sub("", line)).removeprefix("!").removesuffix("/")
+        anchored = body.removeprefix("/") if "/" in body else f"**/{body}"
+        return cls(base, text, glob.compile(anchored, flags=_FLAGS).match)
+
+    @property
+    def ignores(self) -> bool:
+        return not self.text.startswith("!")
+
+    @property
+    def names_hidden_entry(self) -> bool:
+        return self.text.lstrip("!").rstrip("/").rpartition("/")[2].startswith(".")
 
 
 class IgnoreRules(NamedTuple):
-    """The patterns that hold in a folder, each with the folder that it is relative to."""
+    """The patterns that hold in a folder. The last that matches decides."""
 
-    layers: tuple[tuple[Path, GitIgnoreSpec], ...] = ()
+    patterns: tuple[Pattern, ...] = ()
 
     @classmethod
     def above(cls, folder: Path) -> Self:
-        """Those of the repository around `folder`, unless they ignore all of it."""
+        """Those of the repository around `folder`."""
         line = [folder, *folder.parents]
         root = next((one for one in line if os.path.exists(one / ".git")), None)
         if root is None:
@@ -24,17 +50,20 @@ class IgnoreRules(NamedTuple):
         rules = cls()._with(root, root / ".git/info/exclude")
         for parent in reversed(line[1 : line.index(root) + 1]):
             rules = rules.inside(parent)
-        return cls() if folder != root and rules.ignores(folder) else rules
+        return rules
 
     def inside(self, folder: Path) -> Self:
         return self._with(folder, folder / ".gitignore")
 
-    def ignores(self, path: Path) -> bool | None:
-        """False if a pattern with ! takes it back, and None if no pattern speaks of it."""
-        for base, patterns in reversed(self.layers):
-            name = path.relative_to(base).as_posix() + "/" * path.is_dir()
-            if (verdict := patterns.check_file(name).include) is not None:
-                return verdict
+    def deciding(self, path: Path) -> Pattern | None:
+        names = {
+            base: path.relative_to(base).as_posix() for base in {p.base for p in self.patterns}
+        }
+        is_folder = os.path.isdir(path)
+        for pattern in reversed(self.patterns):
+            fits = is_folder or not pattern.text.endswith("/")
+            if fits and pattern.matches_name(names[pattern.base]):
+                return pattern
         return None
 
     def _with(self, base: Path, file: Path) -> Self:
@@ -42,14 +71,19 @@ class IgnoreRules(NamedTuple):
             lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
         except OSError:
             return self
-        return type(self)(
-            (*self.layers, (base, GitIgnoreSpec.from_lines(filter(_is_valid, lines))))
-        )
+        more = (Pattern.parse(base, line) for line in lines if line.strip("! /") and line[0] != "#")
+        return type(self)((*self.patterns, *more))
 
 
-def _is_valid(line: str) -> bool:
-    """git passes over a pattern that it cannot read."""
-    with contextlib.suppress(ValueError, re.error):
-        GitIgnoreSpec.from_lines([line])
-        return True
-    return False
+def tracked(folder: Path) -> set[Path]:
+    """The files that git tracks, with their folders. It ignores none of these."""
+    try:
+        command = "git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"
+        names = subprocess.run(command, cwd=folder, capture_output=True).stdout.split(b"\0")
+    except OSError:
+        return set()
+    files = [folder / os.fsdecode(name) for name in names if name]
+    return {
+        *files,
+        *(parent for one in {file.parent for file in files} for parent in (one, *one.parents)),
+    }

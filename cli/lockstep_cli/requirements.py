@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +15,10 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 _FILE_OPTION = re.compile(
     r"(-[rcf]|--requirement|--constraint|--find-links)[=\s]*(?![=\s]|\w+://|\$)(.+)"
 )
-_LOCKSTEP = re.compile(r"lockstep(?![\w.-])", re.IGNORECASE)
+_PATH = re.compile(
+    r"(?:-[ecf]|--editable|--constraint|--find-links)?[=\s]*(\.\./\S*|/\S*)|.* @ (file:\S+)"
+)
+_LOCKSTEP = re.compile(r"lockstep(?![\w.-])|.*#egg=lockstep(?![\w.-])", re.IGNORECASE)
 
 
 def read(file: Path, root: Path) -> tuple[list[str], list[str]]:
@@ -28,7 +32,16 @@ def read(file: Path, root: Path) -> tuple[list[str], list[str]]:
     skipped = [
         f"Lockstep comes with the pod, so this is skipped: {x}" for x in lines if x not in kept
     ]
-    return kept, notices * bool(kept) + skipped
+    return kept, notices * bool(kept) + skipped + _warnings_about_paths(kept)
+
+
+def _warnings_about_paths(lines: list[str]) -> list[str]:
+    """No error, since the image or a mount may have that path."""
+    return [
+        f"warning: requirements.txt names a path outside the project, which pods may lack: {line}"
+        for line in lines
+        if _PATH.match(line)
+    ]
 
 
 def _lines(file: Path, root: Path, including: tuple[Path, ...]) -> Iterator[str]:
@@ -53,4 +66,4 @@ def _lines(file: Path, root: Path, including: tuple[Path, ...]) -> Iterator[str]
         elif file.parent == root or os.path.isabs(option[2]):
             yield line
         else:
-            yield f"{option[1]} {os.path.relpath(path, root)}"
+            yield f"{option[1]} {shlex.quote(os.path.relpath(path, root))}"

@@ -12,7 +12,7 @@ from lockstep_api.project import checksum
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, MAX_INLINE_ARCHIVE_BYTES
 from lockstep_api.text import listed
 from lockstep_cli.errors import CommandError, UsageError
-from lockstep_cli.files import Project, as_text, unreadable
+from lockstep_cli.files import KEEPS_FOLDER, Project, as_text, unreadable
 
 MAX_PROJECT_BYTES = 500 * 10**6
 MAX_PROJECT_FILES = 50_000
@@ -42,12 +42,19 @@ class Snapshot(NamedTuple):
         return {"code": code}
 
 
-def take(project: Project, given: Mapping[str, str], scratch: Path) -> Snapshot:
-    """`given` is the manifest's own `spec.files`. A file of the project replaces one of those."""
+def take(
+    project: Project, given: Mapping[str, str], scratch: Path, *, is_built: bool = False
+) -> Snapshot:
+    """`given` is the manifest's own `spec.files`. A file of the project replaces one of those.
+
+    A pod's `spec.files` are read-only. That will not do if pip may build the project, nor for a
+    folder that is kept for output.
+    """
+    is_written = is_built or any(path.name in KEEPS_FOLDER for path in project.files.values())
     given = {name: text for name, text in given.items() if name not in project.files}
     _check_names(project, given)
     try:
-        if (texts := as_text(project.files.items())) is not None:
+        if not is_written and (texts := as_text(project.files.items())) is not None:
             texts |= given
             size = sum(len(text.encode()) for text in texts.values())
             if len(texts) <= MAX_FILES and size <= MAX_FILE_BYTES:

@@ -86,7 +86,9 @@ class _Submission:
         self._add_requirements(project)
         try:
             with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-                return self._create_from(snapshot.take(project, given, Path(scratch)), project)
+                is_built = bool(self._spec.get("requirements"))
+                taken = snapshot.take(project, given, Path(scratch), is_built=is_built)
+                return self._create_from(taken, project)
         except (snapshot.TooLarge, _UploadFailed) as error:
             text, warning = snapshot.take_text_instead(project, given, error)
             _say(warning)

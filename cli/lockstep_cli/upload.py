@@ -14,19 +14,19 @@ _OPERATOR_SECONDS = 60
 
 
 def upload(cluster: Cluster, job: Object, archive: Path) -> None:
-    location, image = _destination(cluster, job)
+    location, like = _destination(cluster, job)
     name = archive_name(Code.model_validate(job["spec"]["code"]))
     if location.startswith("s3://"):
         _to_s3(archive, f"{location}/{name}")
         return
-    with claims.writer_pod(cluster, location, image, job) as pod:
+    with claims.writer_pod(cluster, location, like, job) as pod:
         claims.copy_in(cluster, pod, archive, name)
 
 
-def _destination(cluster: Cluster, job: Object) -> tuple[str, str]:
-    """Only the operator knows the default image."""
+def _destination(cluster: Cluster, job: Object) -> tuple[str, Object]:
+    """Only the operator knows what its chart adds to a worker's pod."""
     deadline = time.monotonic() + _OPERATOR_SECONDS
-    while not ((status := status_of(job)).run_folder and status.image):
+    while not ((status := status_of(job)).run_folder and status.bookkeeping.upload_pod):
         if status.finished:
             raise CommandError(f"the job failed: {status.message}")
         if time.monotonic() > deadline:
@@ -36,7 +36,7 @@ def _destination(cluster: Cluster, job: Object) -> tuple[str, str]:
             )
         time.sleep(0.2)
         job = cluster.job(job["metadata"]["name"])
-    return status.run_folder, status.image
+    return status.run_folder, status.bookkeeping.upload_pod
 
 
 def _to_s3(archive: Path, url: str) -> None:

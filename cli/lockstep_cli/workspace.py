@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lockstep import BadInput
 from lockstep_api.job import Job
+from lockstep_api.project import Setup
 from lockstep_cli import snapshot
 from lockstep_cli.errors import UsageError
 from lockstep_cli.files import Project
@@ -28,7 +29,7 @@ def prepare(
 
         try:
             installer = Installer(sys.executable, workdir.packages, workdir.path, say)
-            installer.install(job.spec.requirements)
+            installer.install(Setup.of(job.spec))
         except BadInput as error:
             # pip's own words have been shown.
             raise UsageError(str(error).splitlines()[0].rstrip(":") + ": see above") from None

@@ -19,6 +19,8 @@ NOISE = random.Random(0).randbytes(300_000)
 def test_what_is_not_source_is_left_out_and_listed(tmp_path):
     names = "a.py pkg/b.py .env .git/config __pycache__/a.txt venv/pyvenv.cfg .root"
     names += " runs/a/.writers/x runs/a/run.json runs/a-20260102-030405/log.csv data/x.csv"
+    names += " env/conda-meta/history"
+    (tmp_path / "empty").mkdir()
     write_tree(tmp_path, dict.fromkeys(names.split(), "") | {".gitignore": "data/\n!.root\n"})
     os.mkfifo(tmp_path / "pipe")
     project = Project(tmp_path, is_named=False)
@@ -26,28 +28,56 @@ def test_what_is_not_source_is_left_out_and_listed(tmp_path):
     assert sorted(project.notices()) == [
         "left out, as broken links or special files: pipe",
         "left out, as caches, virtual environments or runs:"
-        " __pycache__/, runs/a/, runs/a-20260102-030405/, venv/",
+        " __pycache__/, env/, runs/a/, runs/a-20260102-030405/, venv/",
+        "left out, as empty (a .gitkeep file in it takes one): empty/",
         "left out, as hidden (!NAME in .gitignore takes one): .env, .git/, .gitignore",
         "left out, in .gitignore: data/",
     ]
 
 
-@pytest.mark.parametrize("folder", [".", "src"])
-def test_the_same_files_are_ignored_as_by_git(tmp_path, folder):
-    names = "a.log keep.log top.txt src/top.txt src/a.log src/b.tmp src/deep/b.tmp src/local.cfg"
-    names += " build/x src/build/keep.log src/out src/doc/a/b.md src/doc/c.md src/#x"
-    write_tree(tmp_path, dict.fromkeys(names.split(), ""))
-    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
-    rules = {
+RULES = {
+    "as typed": {
         ".gitignore": b"\xef\xbb\xbf*.log\r\n!keep.log\r\n# caf\xe9\r\n/top.txt\r\nbuild/\r\nout/",
-        "src/.gitignore": "!a.log\n/b.tmp  \ndoc/**/b.md\n\\#x\n!\nbroken\\\n",
-        ".git/info/exclude": "local.cfg\n",
-    }
-    write_tree(tmp_path, rules)
-    command = ["git", "-c", "core.excludesFile=", "ls-files", "--others", "--exclude-standard"]
+        "src/.gitignore": "!a.log\n/b.tmp  \ndoc/**/b.md\n\\#x\n!\nbroken\\\n[!a-k]ocal.cf[g]\n[\n",
+        ".git/info/exclude": "c.md\n",
+    },
+    "allow-list": {".gitignore": "*\n!*/\n!*.md\n"},
+    "one folder": {".gitignore": "/*\n!/src\n"},
+    "contents": {".gitignore": "src/**\n!src/a.log\n!src/**/\n!src/**/*.md\n"},
+    "folder taken back": {".gitignore": "*.tmp\ndeep\n", "src/.gitignore": "!deep/\n"},
+}
+
+
+@pytest.mark.parametrize("folder", [".", "src"])
+@pytest.mark.parametrize("rules", RULES)
+def test_the_same_files_are_ignored_as_by_git(tmp_path, folder, rules):
+    names = "a.log keep.log top.txt src/top.txt src/a.log src/b.tmp src/deep/b.tmp src/local.cfg"
+    names += " build/x src/build/keep.log src/out src/doc/a/b.md src/doc/c.md src/#x src/deep/d"
+    names += " src/build/tracked.log src/.env src/.checkpoints/a.md"
+    write_tree(tmp_path, dict.fromkeys(names.split(), ""))
+    subprocess.run("git init -q; git add src/build/tracked.log", shell=True, cwd=tmp_path)
+    write_tree(tmp_path, RULES[rules])
+    command = ["git", "-c", "core.excludesFile=", "ls-files", "-co", "--exclude-standard"]
     theirs = subprocess.check_output(command, cwd=tmp_path / folder, text=True).split()
     ours = Project(tmp_path / folder, is_named=False).files
-    assert sorted(ours) == sorted(name for name in theirs if ".gitignore" not in name)
+    assert sorted(ours) == sorted(name for name in theirs if "/." not in f"/{name}")
+
+
+def test_a_project_in_an_ignored_folder_keeps_the_repositorys_other_rules(tmp_path):
+    files = {
+        ".git/HEAD": "",
+        ".gitignore": "scratch/\n*.key",
+        "scratch/a.py": "",
+        "scratch/a.key": "",
+    }
+    assert list(Project(write_tree(tmp_path, files) / "scratch", is_named=False).files) == ["a.py"]
+
+
+def test_a_project_that_a_pod_writes_to_is_no_read_only_mount(tmp_path):
+    project = Project(write_tree(tmp_path / "a", {"src/a.py": ""}), is_named=True)
+    assert snapshot.take(project, {}, tmp_path, is_built=True).archive
+    project = Project(write_tree(tmp_path / "b", {"logs/.gitkeep": ""}), is_named=True)
+    assert snapshot.take(project, {}, tmp_path).archive
 
 
 def test_no_link_leads_out_of_the_project_unannounced(tmp_path):
@@ -115,6 +145,7 @@ def test_a_project_over_the_limit_is_refused_with_what_makes_it_large(tmp_path):
 def test_requirements_are_read_as_pip_reads_them(tmp_path, encoding):
     text = (
         "# café\r\n\r\npeft>=0.13  # adapters\r\n-r more/base.txt\r\n-e .\r\nLockstep[llm]\r\n"
+        "-e git+https://example.org/l.git#egg=lockstep\r\n-e ../lib\r\n"
         "six==1.16.0 \\\r\n    --hash=sha256:00\r\n    # via nothing\r\nlockstep-extras\r\n"
         "a @ https://example.org/a.zip#sha256=00\r\n-f ${WHEELS}\r\n--find-links=https://a.org\r\n"
     )
@@ -127,6 +158,7 @@ def test_requirements_are_read_as_pip_reads_them(tmp_path, encoding):
         "-c more/pins.txt",
         "b",
         "-e .",
+        "-e ../lib",
         "six==1.16.0 --hash=sha256:00",
         "lockstep-extras",
         "a @ https://example.org/a.zip#sha256=00",
@@ -134,6 +166,9 @@ def test_requirements_are_read_as_pip_reads_them(tmp_path, encoding):
         "--find-links=https://a.org",
     ]
     assert notices[1].endswith("skipped: Lockstep[llm]")
+    assert notices[3:] == [
+        "warning: requirements.txt names a path outside the project, which pods may lack: -e ../lib"
+    ]
 
 
 @pytest.mark.parametrize(

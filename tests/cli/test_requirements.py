@@ -3,23 +3,27 @@
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
+from lockstep import BadInput
 from lockstep.project.install import Installer, pip_settings
-from lockstep_api.project import decode_pins, encode_pins, search_paths
+from lockstep_api.project import TRAINER_BOUNDS, Setup, decode_pins, encode_pins, search_paths
+from tests.harness.jobs import train
 from tests.harness.projects import write_tree, write_wheel
+from tests.harness.tools import ROOT
 
 
 def test_a_later_installer_gets_the_same_versions_and_the_interpreter_is_untouched(tmp_path):
     write_wheel(tmp_path / "wheels", "alpha", "1.0", ["beta", "torch", "psutil<1"])
     write_wheel(tmp_path / "wheels", "beta", "1.0")
     write_wheel(tmp_path / "wheels", "psutil", "0.5")
-    write_tree(tmp_path, {"limits.txt": "beta<3", "venv.py": "raise SystemExit('shadowed')"})
-    lines = ["--no-index", "-f wheels", "-c limits.txt", "alpha==1.0"]
+    write_tree(tmp_path, {"my limits.txt": "beta<3", "venv.py": "raise SystemExit('shadowed')"})
+    setup = Setup(requirements=["--no-index", "-f wheels", "-c 'my limits.txt'", "alpha==1.0"])
 
     def install(name, pins=()):
-        found = Installer(sys.executable, tmp_path / name, tmp_path, print).install(lines, pins)
+        found = Installer(sys.executable, tmp_path / name, tmp_path, print).install(setup, pins)
         env = os.environ | search_paths(os.environ, None, tmp_path / name)
         return found, subprocess.check_output("beta; psutil", shell=True, env=env, text=True)
 
@@ -45,12 +49,32 @@ def test_a_later_installer_gets_the_same_commit(tmp_path, monkeypatch):
         script = f"git init -qb main && git add . && {git} commit -qm change"
         subprocess.run(script, shell=True, cwd=repository, check=True)
 
-    lines = ["--no-index", f"gamma @ git+{repository.as_uri()}@main"]
+    setup = Setup(requirements=["--no-index", f"gamma @ git+{repository.as_uri()}@main"])
     commit("old")
-    pins = Installer(sys.executable, tmp_path / "first", tmp_path, print).install(lines)
+    pins = Installer(sys.executable, tmp_path / "first", tmp_path, print).install(setup)
     commit("new")
-    Installer(sys.executable, tmp_path / "second", tmp_path, print).install(lines, pins)
+    Installer(sys.executable, tmp_path / "second", tmp_path, print).install(setup, pins)
     assert (tmp_path / "second/site-packages/gamma.py").read_text() == "old"
+
+    write_wheel(tmp_path, "alpha", "1.0", setup.requirements[1:])
+    indirect = Setup(requirements=["--no-index", "./alpha-1.0-py3-none-any.whl"])
+    with pytest.raises(BadInput, match=r"now gives gamma==1 .* but the first pod has"):
+        Installer(sys.executable, tmp_path / "third", tmp_path, print).install(indirect, pins)
+
+
+def test_only_a_scripts_requirements_may_be_too_old_for_lockstep(start, tmp_path):
+    write_wheel(tmp_path, "pydantic", "1.0")
+    requirements = ["--no-index", f"-f {tmp_path}", "pydantic==1.0"]
+    script = {
+        "command": ["sh", "-c", "pydantic; head -1 $(command -v torchrun)"],
+        "restartStrategy": "InPlace",
+    }
+    log = start(script | {"requirements": requirements}).finish().log
+    assert "pydantic 1.0" in log and "/packages/bin/python" in log
+    assert "pydantic>=2.12" in start({"train": train(), "requirements": requirements}).finish(2).log
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {*project["dependencies"], *project["optional-dependencies"]["trainer"]}
+    assert declared.issuperset(TRAINER_BOUNDS)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,10 @@ import sys
 
 import pytest
 
+from lockstep_api.job import Job
+from lockstep_api.spec import Spec
+from lockstep_operator.kube.pods import upload_pod_spec
+from lockstep_operator.kube.settings import Settings
 from tests.harness.jobs import manifest
 from tests.harness.projects import write_tree
 
@@ -56,3 +60,23 @@ def test_without_storage_a_large_project_is_refused_unless_files_can_take_its_te
     done = namespace.lockstep("submit", "-", "--files", project, "-ojson", input=source)
     assert json.loads(done.stdout)["spec"]["files"] == {"train.py": "pass"}
     assert "only the text files are taken, and not table.bin" in done.stderr
+
+
+def test_the_pod_that_uploads_has_the_workers_user_and_placement():
+    code, storage = {"sha256": "0" * 64}, {"claimName": "runs"}
+    fields = {
+        "command": ["x"],
+        "gpusPerWorker": 1,
+        "code": code,
+        "storage": storage,
+        "suspend": True,
+    }
+    defaults = {"nodeSelector": {"pool": "gpu"}, "securityContext": {"fsGroup": 7}}
+    settings = Settings("large", "small", image_pull_secrets=("key",), worker_defaults=defaults)
+    like = upload_pod_spec(Job("job", "default", "uid", Spec.model_validate(fields)), settings)
+    assert (like["nodeSelector"], like["securityContext"]["fsGroup"]) == ({"pool": "gpu"}, 7)
+    assert (like["imagePullSecrets"], like["containers"][0]["image"]) == (
+        [{"name": "key"}],
+        "small",
+    )
+    assert "nvidia.com/gpu" in [toleration["key"] for toleration in like["tolerations"]]

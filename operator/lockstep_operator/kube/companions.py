@@ -36,7 +36,7 @@ def config_map(job: Job) -> Companion:
     if job.spec.has_agent:
         data["job.json"] = Assignment.of(job, durable=job.spec.storage is not None).to_json()
     if job.spec.needs_setup:
-        data["setup.json"] = Setup(code=job.spec.code, requirements=job.spec.requirements).to_json()
+        data["setup.json"] = Setup.of(job.spec).to_json()
     return companion(job, "v1", "ConfigMap", "configmaps", data=data, immutable=True)
 
 

@@ -1,6 +1,7 @@
 """Builds a worker's pod."""
 
 import contextlib
+from dataclasses import replace
 from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
@@ -15,6 +16,7 @@ from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy.environment import grace_seconds, rendezvous_variables
 from lockstep_operator.policy.model import Create
 
+IDENTITY = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccountName")
 _USER = 65532  # as in the Dockerfile
 # Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
 _LOST_NODE_SECONDS = 30
@@ -55,6 +57,29 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
             " put it in spec.command"
         )
     return pod
+
+
+def upload_pod_spec(job: Job, settings: Settings) -> Object | None:
+    """What a pod needs to run where the workers can, and to write as their user."""
+    if not job.awaits_upload:
+        return None
+    try:
+        pod = build_pod(job, Create(0, 0), settings)
+    except BadTemplate:  # the job says so once it starts
+        pod = build_pod(
+            replace(job, spec=job.spec.model_copy(update={"template": None})),
+            Create(0, 0),
+            settings,
+        )
+    # The agent's image is far smaller than the default one, and has the same user.
+    image = trainer_of(pod)["image"] or job.spec.image or settings.agent_image
+    container = {
+        "name": CONTAINER,
+        "image": image,
+        "securityContext": trainer_of(pod).get("securityContext", {}),
+    }
+    shared = {key: pod["spec"][key] for key in (*IDENTITY, "nodeSelector") if key in pod["spec"]}
+    return shared | {"containers": [container]}
 
 
 def trainer_of(pod: Object) -> Object:

@@ -13,6 +13,7 @@ from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord, versi
 from lockstep_operator.kube.client import ApiError, Client, Object, jobs_path, pods_path
 from lockstep_operator.kube.events import EventSender
 from lockstep_operator.kube.gangs import kueue
+from lockstep_operator.kube.pods import upload_pod_spec
 from lockstep_operator.kube.provision import Provisioner, Refused
 from lockstep_operator.kube.queue import WorkQueue
 from lockstep_operator.kube.settings import Settings
@@ -100,6 +101,7 @@ class Reconciler:
             default_image=self._settings.trainer_image,
             agent_image=self._settings.agent_image,
             run_folder=volumes.run_folder(record.job),
+            upload_pod=upload_pod_spec(record.job, self._settings),
             durable=record.job.spec.storage is not None,
             report=record.poll.report,
             cut_off=record.poll.cut_off,

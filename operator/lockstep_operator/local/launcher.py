@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,8 +119,11 @@ class Launcher:
     ) -> list[str]:
         for_script = [f"--scratch={folder}", f"--written={self._scratch / 'written'}", "--"]
         module = "lockstep.launcher" if script else "lockstep.agent"
+        # As in a pod, a script's requirements are none of its agent's.
+        is_apart = script and self._workdir.packages
+        python = (sys.executable, "-E", "-u") if is_apart else (self._workdir.python,)
         return [
-            *(self._workdir.python, "-P", "-m", module, "--quiet"),
+            *(*python, "-P", "-m", module, "--quiet"),
             f"--job={self._scratch / 'job.json'}",
             f"--roster={folder / 'roster'}",
             f"--report={folder / 'report'}",

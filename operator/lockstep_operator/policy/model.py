@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lockstep_api.report import Report
 from lockstep_api.roster import Roster, WorkerId
@@ -74,6 +74,7 @@ class Facts:
     default_image: str | None = None
     agent_image: str | None = None
     run_folder: str | None = None
+    upload_pod: dict[str, Any] | None = None
     durable: bool = False
     report: Report | None = None
     cut_off: frozenset[WorkerId] = frozenset()

@@ -16,9 +16,9 @@ def suspend(plan: Plan) -> None:
     bookkeeping.slots, bookkeeping.quorum = [], 0
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
-    if plan.spec.code and plan.spec.code.archive is None:
-        # `lockstep submit` uploads the code before it lets the job start.
-        _pin_image_and_folder(plan)
+    if plan.job.awaits_upload:
+        plan.status.run_folder = plan.facts.run_folder
+        bookkeeping.upload_pod = plan.facts.upload_pod
     notes = ["spec.suspend is true"]
     if plan.spec.has_agent and (lost := losses.unsaved(plan)):
         notes.append(lost[1])
@@ -35,10 +35,6 @@ def activate(plan: Plan) -> None:
     status.start_time = status.start_time or plan.second
     if plan.spec.copies_agent:
         plan.bookkeeping.agent_image = plan.bookkeeping.agent_image or plan.facts.agent_image
-    _pin_image_and_folder(plan)
-
-
-def _pin_image_and_folder(plan: Plan) -> None:
-    status = plan.status
+    plan.bookkeeping.upload_pod = None
     status.image = status.image or plan.spec.image or plan.facts.default_image
     status.run_folder = status.run_folder or plan.facts.run_folder

@@ -18,12 +18,13 @@ from urllib.parse import urlsplit
 import pip
 
 from lockstep.errors import BadInput
+from lockstep_api.project import Setup
 
 # The user's interpreter runs it. `--system-site-packages` would skip an outer virtual environment.
 _MAKE_ENVIRONMENT = """
 import sys
 sys.path = [path for path in sys.path if path]  # the project may have a venv.py of its own
-import os, pathlib, shutil, site, venv
+import os, pathlib, shutil, site, sysconfig, venv
 folder = pathlib.Path(sys.argv[1])
 venv.create(folder, symlinks=True)
 (own,) = folder.glob("lib/*/site-packages")
@@ -32,6 +33,11 @@ outer = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsit
 (own / "zz-image.pth").write_text(f"import site; list(map(site.addsitedir, {outer!r}))")
 if os.path.exists(settings := os.path.join(sys.prefix, "pip.conf")):
     shutil.copy(settings, folder)
+# Under the image's interpreter, these would not see editable installs.
+for name in ("torchrun", "accelerate", "deepspeed"):
+    if (launcher := pathlib.Path(sysconfig.get_path("scripts"), name)).exists():
+        (folder / "bin" / name).write_text(f"#!{folder}/bin/python\\n{launcher.read_text()}")
+        (folder / "bin" / name).chmod(0o755)
 """
 _UV_SETTINGS = {
     "UV_INDEX_URL": "PIP_INDEX_URL",
@@ -41,7 +47,7 @@ _UV_SETTINGS = {
     "UV_FIND_LINKS": "PIP_FIND_LINKS",
     "UV_INSECURE_HOST": "PIP_TRUSTED_HOST",
 }
-_NESTED_FILE = re.compile(r"^\s*(-[rc]\s*|--(?:requirement|constraint)[=\s]+)(?!\w+://)(\S+)")
+_NESTED_FILE = re.compile(r"^\s*(-[rc]\s*|--(?:requirement|constraint)[=\s]+)(?!\w+://)(\S.*)")
 _LAST_LINES = 15
 
 
@@ -55,11 +61,13 @@ def pip_settings(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def pin_of(installed: dict[str, Any]) -> str:
-    """A constraint, from an entry of pip's report. A repository's commit follows as a comment."""
+    """A constraint, from an entry of pip's report. A commit or a URL's hash is its comment."""
     metadata, source = installed["metadata"], installed["download_info"]
     pin = f"{metadata['name']}=={metadata['version']}"
     if "vcs_info" in source:
         return f"{pin}  # {urlsplit(source['url']).path}@{source['vcs_info']['commit_id']}"
+    if installed["is_direct"] and (digest := source.get("archive_info", {}).get("hash")):
+        return f"{pin}  # {digest:.23}"
     return pin
 
 
@@ -70,6 +78,17 @@ def _at_pinned_commit(line: str, pins: Sequence[str]) -> str:
     return line
 
 
+def _check_sources(found: Sequence[str], pins: Sequence[str]) -> None:
+    """A constraint holds the version, but not what a URL or a dependency's branch gives."""
+    earlier = {pin.partition("==")[0]: pin for pin in pins}
+    for pin in found:
+        if (first := earlier.get(pin.partition("==")[0], pin)) != pin:
+            raise BadInput(
+                f"spec.requirements now gives {pin}, but the first pod has {first}:"
+                " name a commit or a release, and resume the run in a new job"
+            )
+
+
 class Installer:
     """Makes the virtual environment `folder`. Paths in requirements are relative to `project`."""
 
@@ -78,8 +97,9 @@ class Installer:
     ) -> None:
         self._python, self._folder, self._project, self._say = python, folder, project, say
 
-    def install(self, requirements: Sequence[str], pins: Sequence[str] = ()) -> list[str]:
+    def install(self, setup: Setup, pins: Sequence[str] = ()) -> list[str]:
         """Returns the pins with which another installer gets the same versions."""
+        requirements = setup.requirements or []
         if shutil.which(self._python) is None:
             raise BadInput(f"spec.requirements needs {self._python} on the image's PATH")
         (scratch := self._folder / "tmp").mkdir(parents=True, exist_ok=True)
@@ -87,7 +107,7 @@ class Installer:
         wanted, pinned, report = (scratch / name for name in ("requirements", "pins", "report"))
         lines = (_NESTED_FILE.sub(self._in_project, line) for line in requirements)
         wanted.write_text("\n".join(_at_pinned_commit(line, pins) for line in lines), "utf-8")
-        pinned.write_text("\n".join(pins), "utf-8")
+        pinned.write_text("\n".join([*setup.constraints, *pins]), "utf-8")
         # Lockstep's own pip, since the image may have none, or one too old to write a report.
         runner = Path(pip.__file__).with_name("__pip-runner__.py")
         options = "--no-input", "--progress-bar=off", "--disable-pip-version-check"
@@ -99,11 +119,13 @@ class Installer:
         installed = json.loads(report.read_bytes())["install"] if report.exists() else []
         shutil.rmtree(scratch)
         exact = {line.split()[0].lower() for line in requirements if line.strip()}
-        return sorted(pin for pin in map(pin_of, installed) if pin.lower() not in exact)
+        found = sorted(pin for pin in map(pin_of, installed) if pin.lower() not in exact)
+        _check_sources(found, pins)
+        return found
 
     def _in_project(self, nested: re.Match[str]) -> str:
         """pip would look beside the requirements file, which is not in the project."""
-        return nested[1] + (self._project / nested[2]).as_uri()
+        return nested[1] + (self._project / nested[2].strip("'\" ")).as_uri()
 
     def _run(self, command: list[str], scratch: Path) -> None:
         environment = {**os.environ, **pip_settings(os.environ), "TMPDIR": str(scratch)}

@@ -44,7 +44,7 @@ def set_up(options: argparse.Namespace) -> str:
     if not setup.requirements:
         return ""
     installer = Installer(options.python, options.packages, options.project, print)
-    pins = installer.install(setup.requirements, options.pins or ())
+    pins = installer.install(setup, options.pins or ())
     if options.pins is not None:
         return ""
     if len(message := project.encode_pins(pins)) > project.MAX_PINS_BYTES:
