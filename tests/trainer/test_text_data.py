@@ -50,6 +50,7 @@ def read(path, data):
         ("a.jsonl", LINES.replace("\n", "\r").encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", json.dumps([{"conversations": SHARE_GPT}, {"text": "é"}], indent=2).encode()),
+        ("a.jsonl", json.dumps([{"conversations": SHARE_GPT}, {"text": "é"}]).encode()),
     ],
     ids=["clean", "Notepad", "joined", "PowerShell", "gzip", "ShareGPT"],
 )

@@ -118,7 +118,7 @@ def _pieces(url: str) -> Iterator[Text]:
 def _records(url: str) -> Iterator[Text | Chat]:
     lines = ((number, line) for number, line in _lines(url) if line.strip())
     for index, (number, line) in enumerate(lines):
-        if index == 0 and line.lstrip().startswith("[") and _plain_name(url).endswith(".json"):
+        if index == 0 and line.lstrip().startswith("["):
             items = _parse("".join(line for _, line in _lines(url)), url, 1)
             yield from (_record(one, f"{url}, item {n}") for n, one in enumerate(items, 1))
             return
@@ -150,9 +150,8 @@ def _record(record: Any, where: str) -> Text | Chat:
         return _chat([message for some in listed for message in some], where)
     if "text" in record:
         return Text(where, _text(record["text"], where, '"text"'))
-    raise BadInput(
-        f"{where}: it has only {', '.join(map(repr, record)) or 'no keys':.200}; {_FORMS}"
-    )
+    keys = f"only {', '.join(map(repr, record)):.200}" if record else "no keys"
+    raise BadInput(f"{where}: it has {keys}; {_FORMS}")
 
 
 def _chat(messages: Any, where: str) -> Chat:
