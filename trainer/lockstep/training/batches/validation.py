@@ -50,7 +50,8 @@ class ValidationBatches:
 
     def _indexed(self) -> Iterator[Batch]:
         state, data, readers = self._state, self._state.recipe.validation_data, self._readers
-        assert data is not None
+        if data is None:
+            return iter(())
         count = len(data)  # type: ignore[arg-type]
         indices = np.arange(self._rank, count if self._rank < readers else 0, readers)
         # As many on every rank, since they vote after some, and the model may call collectives.
