@@ -45,7 +45,8 @@ class Lister:
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), RESYNC_SECONDS)
+                async with asyncio.timeout(RESYNC_SECONDS):
+                    await self._asked.wait()
             while self._asked.is_set():  # until the watch's own listing is over
                 self._asked.clear()
                 await asyncio.sleep(1)

@@ -109,7 +109,8 @@ class RankProcess:
             code = await self._wait()
             stack_reader.cancel()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(listener, 0.1)
+                async with asyncio.timeout(0.1):
+                    await listener
             stack = self._last_stack()
             for resource in (self._channel, self._stacks, self._process):
                 resource.close()

@@ -143,7 +143,8 @@ class Saver:
         await self._news.until(lambda: self.is_idle, seconds)
         if "_store" in vars(self):
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(on_thread(self._store.release), _RETRY_SECONDS)
+                async with asyncio.timeout(_RETRY_SECONDS):
+                    await on_thread(self._store.release)
 
 
 class _Trouble(Exception):

@@ -42,7 +42,8 @@ class Connections:
     async def _keep_calling(self, member: Member) -> None:
         while True:
             with contextlib.suppress(OSError):
-                channel = await asyncio.wait_for(Channel.dial(member.address), _DIAL_SECONDS)
+                async with asyncio.timeout(_DIAL_SECONDS):
+                    channel = await Channel.dial(member.address)
                 await self._converse(member.id, channel)
             self._leader.lost(member.id)
             self._changed.set()
