@@ -7,7 +7,7 @@ import zlib
 
 import torch
 
-from tests.harness.jobs import manifest
+from tests.harness.jobs import manifest, with_recipe
 from tests.harness.ordeal import Ordeal
 from tests.harness.projects import write_tree, write_wheel
 from tests.harness.scripts import SCRIPTS
@@ -71,7 +71,7 @@ def test_a_repository_trains_survives_the_loss_of_a_pod_and_downloads(
         assert archive.read("assets/table.bin") == TABLE and "old.log" not in archive.namelist()
 
 
-def test_requirements_in_a_users_image_and_the_installers_words_when_they_fail(
+def test_requirements_reach_a_recipe_and_a_users_image_or_fail_in_the_installers_words(
     cluster, namespace, tmp_path
 ):
     project = write_tree(tmp_path, {"requirements.txt": "--no-index\n-f wheels\nalpha\n"})
@@ -80,6 +80,11 @@ def test_requirements_in_a_users_image_and_the_installers_words_when_they_fail(
     namespace.lockstep("submit", "-", "--files", project, input=json.dumps(manifest(**spec)))
     failing = namespace.submit(manifest("failing", **spec, requirements=["--no-index", "absent"]))
 
+    recipe = with_recipe("import alpha\nbuild = recipe", workers=1, steps=2)
+    source = json.dumps(manifest("recipe", **recipe))
+    namespace.lockstep("submit", "-", "--files", project, input=source)
+
+    namespace.job("recipe").wait_status(state="Succeeded", failures=0)
     namespace.job("job").wait_status(state="Succeeded")
     assert "alpha 1.0" in namespace.lockstep("logs", "job").stdout
     status = failing.wait_status(state="Failed", saying="No matching distribution found for absent")
