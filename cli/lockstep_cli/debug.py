@@ -28,8 +28,7 @@ def run_in_foreground(job: Job, workdir: WorkDir, run_folder: str, scratch: Path
     variables = rendezvous_variables(
         job.spec, index=0, incarnation=0, master=master, run_dir=run_folder
     ) | {"LOCAL_WORLD_SIZE": "1"}
-    for variable in job.spec.env:
-        variables[variable.name] = adapt.expand(variable.value or "", variables)
+    variables = adapt.with_env(job.spec, variables)
     if job.spec.command:
         command = [adapt.expand(word, variables) for word in job.spec.command]
     else:

@@ -1,6 +1,7 @@
 """Does for `lockstep run` what a pod's init container does: unpacks and installs."""
 
 import base64
+import os
 import sys
 import zipfile
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from lockstep_api.project import Setup
 from lockstep_cli import snapshot
 from lockstep_cli.errors import UsageError
 from lockstep_cli.files import Project
+from lockstep_operator.local.adapt import with_env
 from lockstep_operator.local.workdir import WorkDir
 
 
@@ -27,8 +29,9 @@ def prepare(
     if job.spec.requirements and workdir.packages:
         from lockstep.project.install import Installer
 
+        env = os.environ | with_env(job.spec, {})
         try:
-            installer = Installer(sys.executable, workdir.packages, workdir.path, say)
+            installer = Installer(sys.executable, workdir.packages, workdir.path, say, env)
             installer.install(Setup.of(job.spec))
         except BadInput as error:
             # pip's own words have been shown.

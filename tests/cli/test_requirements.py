@@ -94,7 +94,8 @@ def test_a_local_run_has_its_binary_files_and_its_requirements(start, tmp_path):
     script = "import alpha; print('got', alpha.VERSION, list(open('table.bin', 'rb').read()))"
     project = write_tree(tmp_path / "project", {"train.py": script, "table.bin": b"\0\xff"})
     write_wheel(project / "wheels", "alpha", "1.0")
-    spec = {"command": ["python", "train.py"], "requirements": ["--no-index", "-f wheels", "alpha"]}
+    spec = {"command": ["python", "train.py"], "requirements": ["--no-index", "alpha"]}
+    spec["env"] = [{"name": "PIP_FIND_LINKS", "value": "wheels"}]
     run = start(spec, arguments=[f"--files={project}"]).finish()
     assert "got 1.0 [0, 255]" in run.log and list(run.output.iterdir()) == []
 

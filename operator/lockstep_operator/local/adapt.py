@@ -60,3 +60,11 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return re.sub(
         r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text
     )
+
+
+def with_env(spec: Spec, variables: Mapping[str, str]) -> dict[str, str]:
+    """Those variables and the spec's own, which may refer to them."""
+    result = dict(variables)
+    for variable in spec.env:
+        result[variable.name] = expand(variable.value or "", result)
+    return result

@@ -144,6 +144,4 @@ class Launcher:
         )
         if count := spec.gpus_per_worker:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[index * count :][:count])
-        for variable in spec.env:
-            variables[variable.name] = adapt.expand(variable.value or "", variables)
-        return variables
+        return adapt.with_env(spec, variables)

@@ -93,9 +93,15 @@ class Installer:
     """Makes the virtual environment `folder`. Paths in requirements are relative to `project`."""
 
     def __init__(
-        self, python: str, folder: Path, project: Path, say: Callable[[str], None]
+        self,
+        python: str,
+        folder: Path,
+        project: Path,
+        say: Callable[[str], None],
+        environment: Mapping[str, str] = os.environ,
     ) -> None:
         self._python, self._folder, self._project, self._say = python, folder, project, say
+        self._environment = {**environment, **pip_settings(environment)}
 
     def install(self, setup: Setup, pins: Sequence[str] = ()) -> list[str]:
         """Returns the pins with which another installer gets the same versions."""
@@ -128,12 +134,11 @@ class Installer:
         return nested[1] + (self._project / nested[2].strip("'\" ")).as_uri()
 
     def _run(self, command: list[str], scratch: Path) -> None:
-        environment = {**os.environ, **pip_settings(os.environ), "TMPDIR": str(scratch)}
         last: deque[str] = deque(maxlen=_LAST_LINES)
         with subprocess.Popen(
             command,
             cwd=self._project,
-            env=environment,
+            env=self._environment | {"TMPDIR": str(scratch)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
