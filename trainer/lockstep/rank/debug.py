@@ -4,6 +4,7 @@ import base64
 import bdb
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from lockstep.collectives.group import Group
 from lockstep.collectives.signals import RoundSignals
 from lockstep.protocol.heartbeat import Heartbeat
 from lockstep.protocol.messages import AnyMessage, Finished, Metrics, Notice, Put, Round, Start
+from lockstep.rank import lifetime
 from lockstep.rank.main import set_environment
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import ActiveRound
@@ -84,8 +86,11 @@ def main() -> int:
         return 2
     except (bdb.BdbQuit, KeyboardInterrupt):
         return 130
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    lifetime.exit_process(main())
