@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -11,6 +12,13 @@ import lockstep
 from lockstep.recipes.data.arrays import digits
 
 BASE_BYTES = 512 * 512 * 4
+
+
+def _await_checkpoint(step):
+    """It is written in the background, and a kill would take it along."""
+    manifest = f"checkpoints/step-{step:09}*/manifest.json"
+    while not list(Path(os.environ["LOCKSTEP_RUN_DIR"]).glob(manifest)):
+        time.sleep(0.01)
 
 
 def build(folder, teacher=False):
@@ -28,6 +36,7 @@ def build(folder, teacher=False):
         if (mark := folder / f"kill-{int(model.step)}-{os.environ.get('RANK')}").exists():
             if text := mark.read_text():
                 (folder / "seed").write_text(text)
+                _await_checkpoint(int(model.step) // 4 * 4)
             mark.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
