@@ -52,7 +52,7 @@ def read(path, data):
         ("a.json", json.dumps([{"conversations": SHARE_GPT}, {"text": "é"}], indent=2).encode()),
         ("a.jsonl", json.dumps([{"conversations": SHARE_GPT}, {"text": "é"}]).encode()),
     ],
-    ids=["clean", "Notepad", "joined", "PowerShell", "gzip", "ShareGPT"],
+    ids=["clean", "Notepad", "joined", "PowerShell", "gzip", "ShareGPT", "array"],
 )
 def test_files_as_people_save_them_give_the_same_records(tmp_path, name, data):
     assert read(tmp_path / name, data) == [MESSAGES, "é"]
