@@ -29,6 +29,9 @@ NAMES = [
     "operator_size",
     "sharded_head",
     "bmuf",
+    "fsdp",
+    "shard_soak",
+    "spares",
 ]
 
 parser = argparse.ArgumentParser("benchmarks")

@@ -28,12 +28,12 @@ def family_of(process):
 
 
 @contextlib.contextmanager
-def torchrun(folder, ranks, *arguments):
+def torchrun(folder, ranks, *arguments, env=()):
     """Gives the launcher's process, and ends it and its workers afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
     options = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command, env = [*launcher, *options, *map(str, arguments)], environment(folder)
+    command, env = [*launcher, *options, *map(str, arguments)], environment(folder) | dict(env)
     with (folder / "log").open("w") as log:
         process = psutil.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
     try:

@@ -39,7 +39,7 @@ def soak(folder, name, spec, env):
 
 
 def main(folder):
-    for name in ("plain.py", "gan.py", "lit.py", "hugging_face.py"):
+    for name in ("plain.py", "gan.py", "sharded.py", "lit.py", "hugging_face.py"):
         soak(folder / name, name, scripts.spec(name), {})
     print(f"  {machine.description()}")
-    soak(folder / "nccl", "plain.py on NCCL", script_spec(), machine.environment())
+    soak(folder / "nccl", "plain.py on NCCL", script_spec("plain.py"), machine.environment())

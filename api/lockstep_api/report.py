@@ -52,6 +52,9 @@ class Report(Record):
     """That of the newest checkpoint."""
     unreachable: list[tuple[Counter, Counter]] = Field(default=[], max_length=2 * MAX_WORKERS)
     """Members whose heartbeat has stopped."""
+    spares: Counter | None = None
+    """Those that are warm and idle, in a job that has any."""
+    survives_node_loss: bool | None = None
     notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)
     """Things to tell the user once, such as where training resumed."""
     worker: tuple[Counter, Counter] | None = None

@@ -3,7 +3,8 @@
 from lockstep_api.base import Record
 from lockstep_api.ledger import Ledger, Limits
 
-ROSTER_VERSION = 1
+ROSTER_VERSION = 2
+"""Only a job with spares gets 2: an agent that knows 1 would train on every member."""
 
 WorkerId = tuple[int, int]
 """A worker's index and incarnation. Within a job, no two pods ever share one."""
@@ -24,7 +25,7 @@ class Member(Record):
 
 
 class Roster(Record):
-    version: int = ROSTER_VERSION
+    version: int = 1
     generation: int
     members: list[Member]
     quorum: int

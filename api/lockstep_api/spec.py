@@ -12,6 +12,7 @@ from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
 from lockstep_api.train import Count, Text, Train, Whole
 
 MAX_WORKERS = 1024
+MAX_SPARES = 64
 MAX_DEPTH = 64
 MAX_FILES = 100  # any more, and the rule on their total size is over the cost limit of CEL
 MAX_FILE_BYTES = 200 * 1024
@@ -115,7 +116,7 @@ class Scheduling(Input):
 
 _FIXED = (
     "gpusPerWorker gpuResource processesPerWorker image env files code requirements mounts storage"
-    " scheduling command restartStrategy train"
+    " scheduling command restartStrategy train spares"
 )
 _USES_KUEUE = "has(self.scheduling) && self.scheduling.provider == 'kueue'"
 
@@ -125,6 +126,8 @@ class Spec(Input):
     """The number of pods. kubectl scale changes it."""
     min_workers: WorkerCount | None = None
     """Keep training while this many are up. Not with command or Kueue."""
+    spares: int = Field(default=0, ge=0, le=MAX_SPARES)
+    """Further pods, kept warm, that take a lost worker's place at once."""
     gpus_per_worker: int = Field(default=0, ge=0, le=1024)
     """GPUs for each pod."""
     gpu_resource: Text | None = None
@@ -187,6 +190,11 @@ class Spec(Input):
             lambda self: self.restart_strategy != "InPlace" or self.command,
         ),
         Rule(
+            "spares need an agent to take a worker's place: set restartStrategy to InPlace",
+            "self.spares == 0 || has(self.train) || self.restartStrategy == 'InPlace'",
+            lambda self: not self.spares or self.has_agent,
+        ),
+        Rule(
             "minWorkers must not exceed workers",
             "!has(self.minWorkers) || self.minWorkers <= self.workers",
             lambda self: (self.min_workers or 1) <= self.workers,
@@ -245,6 +253,10 @@ class Spec(Input):
     def has_agent(self) -> bool:
         """Whether an agent starts the pods' processes, so that a fault replaces no other pod."""
         return self.train is not None or self.restart_strategy == "InPlace"
+
+    @property
+    def pods(self) -> int:
+        return self.workers + self.spares
 
     @property
     def needs_setup(self) -> bool:

@@ -205,6 +205,10 @@ class Status(Record):
     """Running, Suspended, Succeeded and Failed, for kubectl wait."""
     workers: int = 0
     """Workers that are up."""
+    spares: int | None = None
+    """Spares that are warm, and could take a lost worker's place now."""
+    survives_node_loss: bool | None = None
+    """Whether the training state would survive the loss of any one node right now."""
     image: str | None = None
     """The image of every worker, pinned at first start."""
     run_folder: str | None = None

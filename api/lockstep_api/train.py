@@ -99,8 +99,14 @@ class Schedule(Input):
 
 
 class Strategy(Input):
-    name: Literal["ddp", "bmuf"] = "ddp"
-    """ddp averages gradients at every step; bmuf merges models after each block of steps."""
+    name: Literal["ddp", "fsdp", "bmuf"] = "ddp"
+    """ddp averages gradients; fsdp also shards the model; bmuf merges models every few steps."""
+    wrap: Annotated[list[Text], Field(min_length=1, max_length=64)] | None = None
+    """For fsdp: the classes of the modules to gather one at a time. Default: the model's blocks."""
+    shard_ranks: Count | None = None
+    """For fsdp: shard over groups of this many ranks, and replicate across groups. Default: all."""
+    activation_checkpointing: bool | None = None
+    """For fsdp: compute each wrapped module's activations again in the backward pass."""
     reduction: Literal["overlapped", "blocking"] | None = None
     """For ddp: reduce gradients during the backward pass (the default), or after it."""
     sync_every_steps: Count | None = None
@@ -120,6 +126,9 @@ class Strategy(Input):
 
     rules = (
         only_for("reduction", "ddp"),
+        only_for("wrap", "fsdp"),
+        only_for("shardRanks", "fsdp"),
+        only_for("activationCheckpointing", "fsdp"),
         only_for("syncEverySteps", "bmuf"),
         only_for("blockMomentum", "bmuf"),
         only_for("blockLr", "bmuf"),
@@ -231,6 +240,8 @@ class Train(Input):
     """Compare the ranks' states this often, besides after a start or recovery and before a save."""
     recovery: Literal["live", "inPlace", "handover", "checkpoint"] = "live"
     """The first way to try after a fault. live is inPlace on CPUs and handover on GPUs."""
+    second_copy: bool = True
+    """Keep each shard, or each rank's BMUF state, on a second rank too. It costs memory."""
 
     rules = (
         exactly_one("epochs", "steps"),
@@ -241,7 +252,7 @@ class Train(Input):
         ),
         Rule(
             "syncBatchNorm needs all ranks at every step: remove it, or use the ddp strategy",
-            "!self.syncBatchNorm || !has(self.strategy) || self.strategy.name == 'ddp'",
-            lambda self: not self.sync_batch_norm or self.strategy.name == "ddp",
+            "!self.syncBatchNorm || !has(self.strategy) || self.strategy.name != 'bmuf'",
+            lambda self: not self.sync_batch_norm or self.strategy.name != "bmuf",
         ),
     )

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 import random
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, NamedTuple
 
 from lockstep_api.job import Job
 from lockstep_api.report import MAX_REPORT_BYTES, REPORT_PATH, Report
@@ -15,6 +14,7 @@ from lockstep_operator.policy.model import Worker
 TIMEOUT_SECONDS = 2
 _WITNESSES = 2
 _SECOND_CALL_SECONDS = 0.5
+_WITNESS_ROUNDS, _WITNESS_SECONDS = 15, 0.2
 
 Address = tuple[str, int]
 
@@ -22,6 +22,8 @@ Address = tuple[str, int]
 class Poll(NamedTuple):
     report: Report | None = None
     cut_off: frozenset[WorkerId] = frozenset()
+    is_silent: bool = False
+    """No worker answered, and the leader was asked more than once."""
 
 
 async def get(address: Address, path: str) -> bytes | None:
@@ -56,23 +58,91 @@ async def poll(job: Job, workers: Iterable[Worker]) -> Poll:
         body = await get(running[id], path)
         return Report.parse(body, job.uid) if body else None
 
-    async def is_silent(id: WorkerId) -> bool:
-        """One miss is not enough. The calls overlap, so that a dead node costs one timeout."""
-        first = asyncio.create_task(ask(id))
-        await asyncio.sleep(_SECOND_CALL_SECONDS)
-        return not any([await ask(id), await first])
+    calls = _Calls(ask)
+    try:
+        return await _investigate(calls, [live[id] for id in members], has_agent=job.spec.has_agent)
+    finally:
+        calls.cancel()
 
+
+class _Calls:
+    """One poll's calls. They overlap, so that a dead node costs one timeout."""
+
+    def __init__(self, ask: Callable[[WorkerId], Coroutine[None, None, Report | None]]) -> None:
+        self._ask, self._tasks = ask, list[asyncio.Task[Any]]()
+        self._checks: dict[WorkerId, asyncio.Task[bool]] = {}
+
+    def ask(self, id: WorkerId) -> asyncio.Task[Report | None]:
+        self._tasks.append(task := asyncio.create_task(self._ask(id)))
+        return task
+
+    async def ask_any(self, ids: Iterable[WorkerId]) -> Report | None:
+        for answer in asyncio.as_completed(map(self.ask, ids)):
+            if report := await answer:
+                return report
+        return None
+
+    def is_silent(self, id: WorkerId) -> asyncio.Task[bool]:
+        async def check() -> bool:
+            """One miss is not enough."""
+            first = self.ask(id)
+            await asyncio.sleep(_SECOND_CALL_SECONDS)
+            return not any([await self.ask(id), await first])
+
+        if id not in self._checks:
+            self._checks[id] = asyncio.create_task(check())
+        return self._checks[id]
+
+    def cancel(self) -> None:
+        for task in (*self._tasks, *self._checks.values()):
+            task.cancel()
+
+
+async def _investigate(calls: _Calls, members: list[Worker], *, has_agent: bool) -> Poll:
     leader, *others = members
-    suspects: list[WorkerId] = []
-    if (report := await ask(leader)) is None:
-        witnesses = random.sample(others, min(_WITNESSES, len(others)))
-        report = next(filter(None, await asyncio.gather(*map(ask, witnesses))), None)
-        if report is None:
-            return Poll()
-        suspects = [leader] if report.unreachable else []
+    answer = calls.ask(leader.id)
+    await asyncio.wait([answer], timeout=_SECOND_CALL_SECONDS)
+    # A node that is up refuses a call at once, and its kubelet reports a dead worker.
+    if is_slow := has_agent and not answer.done():
+        for worker in _on_nodes_of([leader], members):
+            calls.is_silent(worker.id)
+    suspects = set[WorkerId]()
+    if (report := await answer) is None:
+        if (report := await _ask_witnesses(calls, leader, others, waits=is_slow)) is None:
+            return Poll(is_silent=has_agent and leader.warm and await calls.is_silent(leader.id))
+        suspects = {leader.id} if report.unreachable else set()
     # One worker's word is not enough: it may be the one that is cut off.
-    suspects += report.suspects().intersection(others)
+    suspects |= report.suspects() - {leader.id}
     # On a busy node an agent may take long to start. Until it is warm, only its node's loss counts.
-    suspects = [id for id in suspects if live[id].warm]
-    silent = await asyncio.gather(*map(is_silent, suspects))
-    return Poll(report, frozenset(itertools.compress(suspects, silent)))
+    warm = [worker for worker in members if worker.warm]
+    accused = [worker for worker in warm if worker.id in suspects]
+    checks = {worker.id: calls.is_silent(worker.id) for worker in _on_nodes_of(accused, warm)}
+    confirmed = [worker for worker in accused if await checks[worker.id]]
+    silent = [worker.id for worker in _on_nodes_of(confirmed, warm) if await checks[worker.id]]
+    return Poll(report, frozenset(silent))
+
+
+def _on_nodes_of(some: list[Worker], workers: list[Worker]) -> list[Worker]:
+    nodes = {worker.node for worker in some}
+    return [worker for worker in workers if worker.node in nodes]
+
+
+async def _ask_witnesses(
+    calls: _Calls, leader: Worker, others: list[Worker], *, waits: bool
+) -> Report | None:
+    """They miss the leader some seconds after this poll does, which it may wait for."""
+    shuffled = random.sample(others, len(others))
+    by_distance = sorted(shuffled, key=lambda worker: worker.node == leader.node)
+    witnesses = [worker.id for worker in by_distance[:_WITNESSES]]
+    report = await calls.ask_any(witnesses)
+    for _ in range(_WITNESS_ROUNDS * waits):
+        if (
+            not report
+            or report.unreachable
+            or not leader.warm
+            or not await calls.is_silent(leader.id)
+        ):
+            break
+        await asyncio.sleep(_WITNESS_SECONDS)
+        report = await calls.ask_any(witnesses) or report
+    return report

@@ -6,7 +6,13 @@ from lockstep.agent import hangs
 from lockstep.agent.leader.rounds import PATIENCE_SECONDS, Rounds
 from lockstep.agent.leader.view import View
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.messages import RankStatus, StateVersion, StorageStatus, WorkerStatus
+from lockstep.protocol.messages import (
+    RankStatus,
+    Section,
+    StateVersion,
+    StorageStatus,
+    WorkerStatus,
+)
 from lockstep_api.ledger import Ledger, Limits
 from lockstep_api.roster import Member, Roster
 
@@ -182,3 +188,71 @@ def test_survivors_keep_their_ranks(had, expected):
 def test_a_state_in_shared_memory_is_waited_for():
     for step in (5, 6):
         assert order_for(worker(step, state="building"), worker(5), waited=999).round is None
+
+
+@pytest.mark.parametrize(
+    ("second", "waited", "members"),
+    [
+        (worker(5, rank=1), 0, [0, 1]),
+        (ABSENT, 0, [0, 2]),
+        (worker(5, rank=1, leaving=0), 0, [0, 2]),
+        (worker(state="building", rank=1), 0, []),
+        (worker(state="building", rank=1), PATIENCE_SECONDS, [0, 2]),
+    ],
+)
+def test_a_spare_takes_the_place_of_a_worker_that_is_gone(second, waited, members):
+    order = order_for(worker(5, rank=0), second, worker(round=0), size=2, quorum=2, waited=waited)
+    assert [id.worker[0] for id in order.members] == members
+
+
+def test_the_start_waits_for_no_spare():
+    fresh, cold = worker(round=0), worker(state="building", round=0)
+    assert len(order_for(fresh, cold, fresh, size=2, quorum=2).members) == 2
+
+
+def holding(shard, step, *, copy=None, trusts=True, has_next_step=False, **fields):
+    """One of three ranks, after its hand-over."""
+    about = {"step": step, "round": 1, "shards": 3, "nbytes": 1, "trusts_replay": trusts}
+    part = about | {"has_next_step": has_next_step, "token": f"at {shard}"}
+    sections = [Section(**about), Section(shard=shard, **part)]
+    if copy is not None:
+        sections.append(Section(shard=copy, is_replayed=True, **part))
+    return worker(sections=sections, **fields)
+
+
+def supplied(order):
+    supply = order.round.supply
+    return supply and (supply.version.step, [int(part.token[-1]) for part in supply.parts])
+
+
+@pytest.mark.parametrize(
+    ("workers", "supply"),
+    [
+        ([holding(0, 5, copy=2), holding(1, 5, copy=0), holding(2, 5, copy=1)], (5, [0, 1, 2])),
+        ([holding(0, 5, copy=2), worker(), holding(2, 5, copy=1)], (5, [0, 2, 2])),
+        (
+            [holding(0, 6, copy=2), worker(), holding(2, 5, copy=1, has_next_step=True)],
+            (6, [0, 2, 0]),
+        ),
+        (
+            [holding(0, 5, copy=2, has_next_step=True), worker(), holding(2, 5, copy=1)],
+            (5, [0, 2, 2]),
+        ),
+        ([holding(0, 6, copy=2), worker(), holding(2, 5, copy=1)], None),
+        ([holding(0, 5, copy=2, trusts=False), worker(), holding(2, 5, copy=1)], None),
+        ([holding(0, 5, copy=2), worker(), worker()], None),
+    ],
+)
+def test_a_round_starts_from_the_furthest_sharded_state_that_is_whole(workers, supply):
+    order = order_for(*workers)
+    assert (supplied(order), order.round.resume) == (supply, supply is None)
+
+
+def test_a_leaver_stays_only_for_a_shard_that_no_other_holds():
+    covered = order_for(holding(0, 5, copy=2), holding(1, 5, leaving=0), holding(2, 5, copy=1))
+    assert (supplied(covered), covered.released) == ((5, [0, 2, 2]), [(1, 0)])
+    needed = order_for(holding(0, 5), holding(1, 5, leaving=0), holding(2, 5), durable=True)
+    assert (supplied(needed), needed.released, needed.round.saves) == ((5, [0, 1, 2]), [], True)
+    assert len(needed.members) == 2
+    everyone = order_for(*(holding(n, 5, leaving=0) for n in range(3)), durable=True)
+    assert (everyone.round.transfer_only, len(everyone.members), everyone.released) == (True, 3, [])

@@ -68,3 +68,31 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
     assert status["bookkeeping"]["ledger"]["stepsLost"] == 0
     for figure in ("step", "loss", "validationLoss"):
         assert status["progress"][figure] == pytest.approx(uninterrupted[figure], rel=1e-4)
+
+
+@pytest.mark.timeout(900)
+def test_a_sharded_job_survives_a_power_loss_and_scaling(cluster, kube, namespace):
+    spec = paced(10**6, params={"seconds": 0.2}, workers=3)
+    spec["train"] |= {"strategy": {"name": "fsdp"}, "evaluate": {"everySteps": 10**6}}
+    ordeal = Ordeal(namespace, job := namespace.submit(manifest(**spec)))
+    ordeal.trains_with(3)
+    job.wait_status(survivesNodeLoss=True)
+
+    node = max(("node1", "node2"), key=lambda node: len(ordeal.pods_on(node)))
+    lost = ordeal.pods_on(node)
+    assert len(lost) == 2
+    cluster.control("node-stop", node)
+    try:
+        job.wait_status(state="Recovering")
+        ordeal.trains_with(3, without=lost)
+        job.wait_status(survivesNodeLoss=False)  # they are all on the other node now
+    finally:
+        cluster.control("node-start", node)
+    for size in (2, 4):
+        namespace.kubectl("scale", "tj/job", f"--replicas={size}")
+        ordeal.trains_with(size)
+
+    job.wait_status(failures=0, disruptions=2, stepsLost=0)
+    (event,) = (one for one in job.events() if one["reason"] == "WorkerDisrupted")
+    assert event["message"].startswith("workers ") and node in event["message"]
+    job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")

@@ -25,8 +25,8 @@ def gpu_spec(**fields):
     return machine.placement() | limits | {"train": train(**settings | fields)}
 
 
-def script_spec():
-    spec, placement = scripts.spec("plain.py", "--gpu"), machine.placement(scripts.RANKS)
+def script_spec(name):
+    spec, placement = scripts.spec(name, "--gpu"), machine.placement(scripts.RANKS)
     env = spec["env"] + placement.get("env", [])
     return spec | placement | {"processesPerWorker": None, "env": env}
 

@@ -6,10 +6,8 @@ from tests.gpu import machine
 from tests.harness import chaos
 
 
-@pytest.mark.parametrize("recovery", ["inPlace", "handover"])
-def test_every_kind_of_fault_leaves_the_weights_of_an_uninterrupted_run(start, faults, recovery):
-    planned, steps = chaos.every_kind(recovery)
-    spec = chaos.spec(steps, recovery=recovery, deterministic=True) | machine.placement(chaos.RANKS)
+def with_and_without(start, faults, planned, steps, **fields):
+    spec = chaos.spec(steps, deterministic=True, **fields) | machine.placement(chaos.RANKS)
     # A new process needs seconds for its first step on a real GPU.
     spec |= {"processesPerWorker": None, "hangTimeoutSeconds": 20 if machine.GPUS else 3}
     env = machine.environment() | {"CUDA_VISIBLE_DEVICES": machine.devices(chaos.RANKS)}
@@ -17,4 +15,17 @@ def test_every_kind_of_fault_leaves_the_weights_of_an_uninterrupted_run(start, f
         env |= machine.OVER_SOCKETS
     uninterrupted = start(spec, env=env).finish()
     disturbed = start(spec, env=env | chaos.arm(faults, planned)).finish(timeout=900)
-    chaos.check(disturbed, uninterrupted, faults, recovery)
+    return disturbed, uninterrupted
+
+
+@pytest.mark.parametrize("recovery", ["inPlace", "handover"])
+def test_every_kind_of_fault_leaves_the_weights_of_an_uninterrupted_run(start, faults, recovery):
+    runs = with_and_without(start, faults, *chaos.every_kind(recovery), recovery=recovery)
+    chaos.check(*runs, faults, recovery)
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "head", "bmuf"])
+def test_a_sharded_state_loses_no_step(start, faults, kind):
+    plan = chaos.for_shards(chaos.FEW)
+    runs = with_and_without(start, faults, *plan, **chaos.SHARDED[kind])
+    chaos.check(*runs, faults, "handover", copies_state=kind == "bmuf")

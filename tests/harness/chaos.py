@@ -32,6 +32,30 @@ IN_HAND_OVER = [
     [("forward", "kill"), ("handing over", "kill")],
     [("soon", "kill"), ("handing over", "stop")],
 ]
+# Losing a rank and the holder of its second copy at once is not covered, so pairs share a worker.
+OF_SHARDS = [
+    *(kind for kind in KINDS if len(kind) == 1),
+    [("forward", "kill"), ("forward", "kill")],
+    [("soon", "kill"), ("soon", "kill")],
+    [("forward", "kill"), ("receiving", "kill")],
+]
+FEW = [[("commit", "kill")], [("soon", "kill")], [("validation", "kill")], [("backward", "raise")]]
+_TRANSFORMER = {
+    "recipe": "tests.recipes.transformer:build",
+    "params": {"layers": 1, "dropout": 0.1, "meta": True},
+    "optimizer": {"name": "adamw", "lr": 0.01},
+    "clipGradNorm": 1,
+}
+# Checkpoints come every five steps, so nearly all fall within a block.
+BMUF = {"name": "bmuf", "syncEverySteps": 7, "warmupSteps": 3, "nesterov": True}
+SHARDED = {
+    "fsdp": _TRANSFORMER | {"strategy": {"name": "fsdp"}},
+    "head": {"params": {"sharded": True, "average": False}},
+    "bmuf": {"strategy": BMUF},
+    "fsdp with an average": {"strategy": {"name": "fsdp"}},
+    "head with an average": {"params": {"sharded": True}},
+    "hybrid": _TRANSFORMER | {"strategy": {"name": "fsdp", "shardRanks": 2}},
+}
 _FOR_WHOEVER_GETS_THERE = ("saving", "sending", "receiving", "handing over")
 
 
@@ -39,7 +63,7 @@ def fault(step, when, how, rank, **more):
     return {"step": step, "when": when, "how": how, "rank": rank, **more}
 
 
-def plan(seed, faults, kinds=KINDS):
+def plan(seed, faults, kinds=KINDS, *, neighbours=False):
     """Every kind once, and then every kind again, until there are that many faults."""
     generator, chosen, step = random.Random(seed), [], 0
     while len(chosen) < faults:
@@ -47,7 +71,9 @@ def plan(seed, faults, kinds=KINDS):
             if len(chosen) >= faults:
                 break
             step += SPACING
-            for (when, how), rank in zip(kind, generator.sample(range(RANKS), 2), strict=False):
+            ranks = generator.sample(range(RANKS), 2)
+            ranks = [ranks[0], ranks[0] ^ 1] if neighbours else ranks
+            for (when, how), rank in zip(kind, ranks, strict=False):
                 whom = None if when in _FOR_WHOEVER_GETS_THERE else rank
                 delay = generator.uniform(0, 0.02)
                 chosen.append(
@@ -62,14 +88,21 @@ def every_kind(recovery, seed=0):
     return plan(seed, sum(map(len, kinds)), kinds)
 
 
-def check(disturbed, uninterrupted, folder, recovery):
+def for_shards(kinds=OF_SHARDS, seed=0):
+    return plan(seed, sum(map(len, kinds)), kinds, neighbours=True)
+
+
+def check(disturbed, uninterrupted, folder, recovery, *, copies_state=False):
     def evaluations(run):
         return [entry for entry in run.history() if "validationSamples" in entry]
 
     assert fired(folder) == len(json.loads((folder / "faults.json").read_text())), disturbed.log
     assert same_bits(disturbed.weights(), uninterrupted.weights())
     assert same_bits(disturbed.weights("best.pt"), uninterrupted.weights("best.pt"))
-    assert redone(folder) == []
+    # Where the whole state is copied, a step is finished only with that copy, after `on_step`.
+    again = set(redone(folder))
+    assert not any(step + 1 in again for step in again) if copies_state else not again
+    assert disturbed.status["stepsLost"] == 0
     assert "resuming" not in disturbed.log
     assert evaluations(disturbed) == evaluations(uninterrupted)
     assert ("recovered in place" in disturbed.log) == (recovery == "inPlace")

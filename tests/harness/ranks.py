@@ -44,9 +44,11 @@ def _on_rank(inboxes, rank, open_device, function, arguments):
     relay = threading.Thread(target=_relay, args=(inboxes[rank], group.signals))
     relay.start()
     group.form(lambda put: [inbox.put(put) for inbox in inboxes])
-    inboxes[rank].put(None)
-    relay.join()
-    result = function(group, *arguments)
+    try:
+        result = function(group, *arguments)  # which may form further groups
+    finally:
+        inboxes[rank].put(None)
+        relay.join()
     if not group.signals.aborted:
         group.barrier()
     return packing.to_bytes(result)
@@ -62,11 +64,11 @@ def on_ranks(size, function, *arguments, open_device=None):
         return [torch.load(io.BytesIO(call.result()), weights_only=False) for call in calls]
 
 
-def state_of(make_recipe, device=CPU, **fields):
+def state_of(make_recipe, device=CPU, group=None, **fields):
     settings = Train.model_validate(train(recipe="given", **fields))
     original, build.load_recipe = build.load_recipe, lambda name, params: make_recipe()
     try:
-        return build.build_state(settings, device)
+        return build.build(settings, device).in_group(group)
     finally:
         build.load_recipe = original
 

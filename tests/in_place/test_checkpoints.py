@@ -78,3 +78,27 @@ def test_a_finished_run_can_be_extended_but_not_by_another_model(start):
     assert "checkpoint of step 3" in longer.log and longer.status["progress"]["step"] == 5
     other = start(inline(LONE), output=first.output, env={"STEPS": "9", "WIDTH": "2"}).finish(2)
     assert "the saved state does not fit this script" in other.status["message"]
+
+
+def test_a_sharded_script_is_saved_in_parts_and_goes_on_at_any_size(start, tmp_path):
+    def run(ranks, output=None, epochs=3, **env):
+        job = scripts.spec("sharded.py", workers=1) | {"workers": ranks, "processesPerWorker": 1}
+        return start(job, output=output, env={"EPOCHS": str(epochs), **env})
+
+    def saved():
+        return sorted(path.parent for path in first.output.glob("checkpoints/*/manifest.json"))
+
+    first = run(2, **SLOWLY, SAVE_SECONDS="0.5", **chaos.arm(tmp_path / "log"))
+    first.wait_for(saved, "a checkpoint")
+    first.process.send_signal(signal.SIGTERM)
+    assert first.finish(130).status["stepsLost"] == 0
+    run(2, first.output, **chaos.arm(tmp_path / "log")).finish()
+    assert chaos.redone(tmp_path / "log") == []
+    assert same_bits(first.weights(), run(2).finish().weights())
+
+    *_, older, newest = saved()
+    assert "step-000000045" in newest.name and len(list(newest.glob("part-*"))) == 2
+    (newest / "part-00001/state.bin").write_bytes(b"?")
+    log = run(3, first.output).finish().log
+    assert f"{newest.name}: part 1: state.bin fails its checksum" in log
+    assert f"resuming from the checkpoint of step {int(older.name[5:14])}\n" in log

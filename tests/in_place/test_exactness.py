@@ -23,6 +23,8 @@ def under_torchrun(folder, name, *arguments):
         ("plain.py --loader-workers", 3),
         ("plain.py --stream", 1),
         ("gan.py", 3),
+        ("sharded.py", 3),
+        ("sharded.py --batch-norm", 1),
         ("lit.py", 3),
     ],
 )

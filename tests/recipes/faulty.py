@@ -123,6 +123,13 @@ class Saboteur:
             with (self.folder / name).open("a") as log:
                 log.write(f"{os.getpid()} {self.step} {time.monotonic()} {os.environ['RANK']}\n")
 
+    def watch_export(self, model):
+        def before_state_dict(*_):
+            if _inside("exported_weights") and _inside("_finish"):
+                self.reach("finish")
+
+        model.register_state_dict_pre_hook(before_state_dict)
+
     def commit(self, context):
         self.step = context.step
         self.reach("commit")
@@ -139,11 +146,11 @@ class Saboteur:
 
     def load_state_dict(self, state):
         self.step = state["step"]
-        if _inside("restore") and not (_inside("_from_checkpoint") or _inside("_from_scratch")):
+        if _inside("_restore") and not (_inside("_from_checkpoint") or _inside("_from_scratch")):
             self.reach("receiving")
 
 
-def build(width=32, dropout=0.2, norm=True, sharded=False):
+def build(width=32, dropout=0.2, norm=True, sharded=False, average=True):
     saboteur, data = Saboteur(), digits()
     model = nn.Sequential(
         nn.Flatten(),
@@ -156,12 +163,9 @@ def build(width=32, dropout=0.2, norm=True, sharded=False):
     saboteur.weight = lambda: next(model.parameters())
     if sharded:
         model = Embedder(model, ShardedMarginHead(10, 11, MagFace(), sample_rate=0.8))
-    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
-    ema.register_state_dict_pre_hook(
-        lambda *_: (
-            saboteur.reach("finish") if _inside("exported_weights") and _inside("_finish") else None
-        )
-    )
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)) if average else None
+    exported = ema if average else model
+    saboteur.watch_export(exported)
 
     def loss(model, batch):
         logits = model(batch[0])
@@ -175,7 +179,8 @@ def build(width=32, dropout=0.2, norm=True, sharded=False):
         return {"loss": torch.nn.functional.cross_entropy(logits, batch[1]), "accuracy": accuracy}
 
     def on_step(context):
-        ema.update_parameters(model)
+        if average:
+            ema.update_parameters(model)
         saboteur.commit(context)
 
     return lockstep.Recipe(
@@ -184,6 +189,6 @@ def build(width=32, dropout=0.2, norm=True, sharded=False):
         validation_data=data.validation,
         loss=loss,
         on_step=on_step,
-        state={"ema": ema, "saboteur": saboteur},
-        evaluation_model=ema,
+        state={"ema": ema, "saboteur": saboteur} if average else {"saboteur": saboteur},
+        evaluation_model=ema if average else None,
     )

@@ -4,7 +4,9 @@ import contextlib
 import signal
 
 import psutil
+import pytest
 
+from tests.harness import scripts
 from tests.harness.jobs import paced
 
 
@@ -89,3 +91,34 @@ def test_a_fixed_job_never_trains_on_more_ranks_when_two_workers_leave_in_turn(l
     job.wait_for(lambda: all(leaver.process.exit for leaver in leavers), "the leavers' exits")
     job.trains_on(3)
     assert set((tmp_path / "sizes").read_text().split()) == {"3"}
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "script"])
+def test_a_spare_takes_a_lost_workers_place_and_is_itself_replaced(live, kind):
+    if kind == "script":
+        slowly = [{"name": "PAUSE", "value": "0.05"}, {"name": "EPOCHS", "value": "9999"}]
+        spec = scripts.spec("sharded.py", workers=2, env=slowly)
+    else:
+        spec = paced(workers=2)
+        spec["train"]["strategy"] = {"name": kind}
+    job = live(spec | {"spares": 1})
+    job.trains_on(2)
+    job.wait_for(lambda: job.status.spares == 1, "a warm spare")
+    (spare,) = (w for w in map(job.worker, range(3)) if not is_training(w))
+    lost = job.worker((spare.index + 1) % 3)
+    lost.process.kill()
+    job.wait_for(lambda: job.status.last_recovery, "the recovery")
+    job.wait_for(
+        lambda: job.worker(lost.index) is not lost and job.status.spares == 1, "a new spare"
+    )
+    job.trains_on(2, asking=spare.index)
+    assert not is_training(job.worker(lost.index)) and is_training(spare)
+    assert (job.status.workers, job.status.steps_lost) == (2, 0) and job.steps == sorted(job.steps)
+    assert job.metrics(spare.index).value("lockstep_spares") == 1
+    assert job.metrics(spare.index).value("lockstep_survives_node_loss") == 0  # one machine
+
+
+def is_training(worker):
+    """Only a rank that is in a process group has TCP connections."""
+    family = psutil.Process(worker.process.pid).children(recursive=True)
+    return any(one.net_connections("tcp") for one in family)

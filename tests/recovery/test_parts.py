@@ -1,4 +1,4 @@
-"""A sharded head and BMUF: no rank holds the whole state, so every round starts from storage."""
+"""FSDP, a sharded head and BMUF: no rank holds the whole state."""
 
 import json
 
@@ -6,33 +6,83 @@ import pytest
 import torch
 
 from tests.harness import chaos
+from tests.harness.chaos import fault
 from tests.harness.jobs import SGD, source, train
 from tests.harness.local import same_bits
 from tests.harness.s3 import S3Server
 
-# Checkpoints come every five steps, so nearly all fall within a block.
-BMUF = {"name": "bmuf", "syncEverySteps": 7, "warmupSteps": 3, "nesterov": True}
-KINDS = {"head": {"params": {"sharded": True}}, "bmuf": {"strategy": BMUF}}
-FAULTS = [
-    {"step": 2, "when": "forward", "how": "kill", "rank": 1},
-    {"step": 18, "when": "backward", "how": "kill", "rank": 0},
-    {"step": 24, "when": "forward", "how": "raise", "rank": 2},
-    {"step": 30, "when": "saving", "how": "kill", "rank": 1},
-    {"step": 40, "when": "validation", "how": "kill", "rank": 2},
-    {"step": 47, "when": "commit", "how": "kill", "rank": 0},
-    {"step": 60, "when": "finish", "how": "kill", "rank": None},
-]
 
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_killed_ranks_resume_from_the_checkpoint_to_the_same_bits(start, tmp_path, kind):
-    spec = chaos.spec(60, workers=1, ranks=3, **KINDS[kind]) | {"hangTimeoutSeconds": 60}
+@pytest.mark.parametrize("kind", chaos.SHARDED)
+def test_faults_lose_no_step_and_change_no_bit(start, tmp_path, kind):
+    """`benchmarks/shard_soak.py` gives every kind of state every kind of fault."""
+    planned, steps = chaos.for_shards(*[chaos.FEW] * (kind not in ("fsdp", "bmuf")))
+    spec, folder = chaos.spec(steps, **chaos.SHARDED[kind]), tmp_path / "faults"
+    spec |= (
+        {"hangTimeoutSeconds": 4}
+        if kind in ("fsdp", "bmuf")
+        else {"hangTimeoutSeconds": 60, "workers": 1, "processesPerWorker": 4}
+    )
     uninterrupted = start(spec).finish()
-    disturbed = start(spec, env=chaos.arm(tmp_path / "faults", FAULTS)).finish()
-    assert chaos.fired(tmp_path / "faults") == len(FAULTS) == disturbed.status["failures"]
-    assert "resuming from the checkpoint" in disturbed.log
-    assert same_bits(disturbed.weights(), uninterrupted.weights())
-    assert same_bits(disturbed.weights("best.pt"), uninterrupted.weights("best.pt"))
+    disturbed = start(spec, env=chaos.arm(folder, planned)).finish()
+    copies_state = kind == "bmuf" or "average" in kind
+    chaos.check(disturbed, uninterrupted, folder, "handover", copies_state=copies_state)
+    assert ("takes all of it at every step" in disturbed.log) == ("average" in kind)
+
+
+def fsdp(ranks, steps, params=(), **fields):
+    settings = chaos.SHARDED["fsdp"] | fields
+    settings["params"] = settings["params"] | dict(params)
+    return chaos.spec(steps, workers=1, ranks=ranks, **settings) | {"hangTimeoutSeconds": 60}
+
+
+def test_a_hook_that_begins_to_change_the_shards_is_noticed(start, tmp_path):
+    spec = fsdp(3, 16, {"clamp_from": 6})
+    faults = [fault(6, "forward", "kill", 1), fault(11, "forward", "kill", 2)]
+    disturbed = start(spec, env=chaos.arm(tmp_path / "faults", faults)).finish()
+    assert same_bits(disturbed.weights(), start(spec).finish().weights())
+    # Only in the step after the first change are the copies of no use.
+    assert disturbed.log.count("every copy of shard 1 of 3 was lost at step 6") == 1
+    assert disturbed.status["lastRecovery"]["way"] == "handover"
+
+
+@pytest.mark.parametrize(
+    ("fields", "ranks", "said"),
+    [
+        ({}, [0, 1], "every copy of shard 0 of 3 was lost at step 8"),
+        ({"secondCopy": False}, [1], ""),
+    ],
+    ids=["with its holder", "no second copy"],
+)
+def test_a_lost_shard_takes_training_back_to_the_checkpoint(start, tmp_path, fields, ranks, said):
+    spec, together = fsdp(3, 12, **fields), list(range(len(ranks)))
+    faults = [fault(8, "forward", "kill", rank, together=together) for rank in ranks]
+    faults.append(fault(7, "forward", "await checkpoint", 2, saved=5))
+    disturbed = start(spec, env=chaos.arm(tmp_path / "faults", faults)).finish()
+    assert said in disturbed.log and "resuming from the checkpoint of step 5" in disturbed.log
+    assert disturbed.status["lastRecovery"]["way"] == "checkpoint"
+    assert 0 < disturbed.status["stepsLost"] <= 3
+    assert same_bits(disturbed.weights(), start(fsdp(3, 12)).finish().weights())
+
+
+def test_a_run_goes_on_at_any_size_and_between_ddp_and_fsdp(start):
+    optimizer = {"name": "adamw", "lr": 0.003, "eps": 1e-4}
+    params = {"width": 96, "layers": 2, "dropout": 0.0, "frozen": True}
+
+    def run(ranks, steps, output=None, fields=(), **strategy):
+        fields = {"optimizer": optimizer, "schedule": {}, "strategy": strategy} | dict(fields)
+        return start(fsdp(ranks, steps, params, **fields), output=output).finish()
+
+    first = run(1, 3, name="ddp")
+    assert list(first.output.glob("frozen/*"))
+    run(3, 6, first.output, name="fsdp")
+    run(4, 9, first.output, name="fsdp", shardRanks=2)
+    assert len(list(first.output.glob("checkpoints/step-000000009*/part-*"))) == 2
+    last = run(2, 12, first.output, name="ddp")
+    assert "resuming from the checkpoint of step 9" in last.log
+    torch.testing.assert_close(last.weights(), run(1, 12, name="ddp").weights(), atol=1e-5, rtol=0)
+
+    still = {"initFrom": {"path": str(last.output / "model.pt")}, "skipGradNorm": 1e-30}
+    assert same_bits(run(3, 1, None, still, name="fsdp").weights(), last.weights())
 
 
 def margins(ranks, steps, **fields):
@@ -63,9 +113,12 @@ def test_a_checkpoint_from_three_ranks_resumes_on_two_and_skips_a_damaged_part(s
     assert same_bits(start(margins(3, 1, **still)).finish().weights(), two.weights())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["head", "bmuf"])
 def test_scaling_loses_no_step(live, kind):
-    fields = KINDS[kind] | {"checkpoint": {"everySeconds": 3600}, "evaluate": {"everySteps": 50}}
+    fields = chaos.SHARDED[kind] | {
+        "checkpoint": {"everySeconds": 3600},
+        "evaluate": {"everySteps": 50},
+    }
     job = live(chaos.spec(10**6, workers=1, ranks=1, **fields) | {"hangTimeoutSeconds": 60})
     job.trains_on(1)
     for size in (2, 1):

@@ -73,6 +73,12 @@ spec:
                 maximum: 1024
                 minimum: 1
                 description: Keep training while this many are up. Not with command or Kueue.
+              spares:
+                type: integer
+                maximum: 64
+                minimum: 0
+                default: 0
+                description: Further pods, kept warm, that take a lost worker's place at once.
               gpusPerWorker:
                 type: integer
                 maximum: 1024
@@ -541,11 +547,32 @@ spec:
                       name:
                         enum:
                         - ddp
+                        - fsdp
                         - bmuf
                         type: string
                         default: ddp
-                        description: ddp averages gradients at every step; bmuf merges models after each
-                          block of steps.
+                        description: ddp averages gradients; fsdp also shards the model; bmuf merges models
+                          every few steps.
+                      wrap:
+                        type: array
+                        items:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                        minItems: 1
+                        maxItems: 64
+                        description: 'For fsdp: the classes of the modules to gather one at a time. Default:
+                          the model''s blocks.'
+                      shardRanks:
+                        type: integer
+                        maximum: 2147483647
+                        minimum: 1
+                        description: 'For fsdp: shard over groups of this many ranks, and replicate across
+                          groups. Default: all.'
+                      activationCheckpointing:
+                        type: boolean
+                        description: 'For fsdp: compute each wrapped module''s activations again in the
+                          backward pass.'
                       reduction:
                         enum:
                         - overlapped
@@ -591,6 +618,12 @@ spec:
                     x-kubernetes-validations:
                     - rule: '!has(self.reduction) || self.name in [''ddp'']'
                       message: 'reduction applies only to ddp: remove it or change name'
+                    - rule: '!has(self.wrap) || self.name in [''fsdp'']'
+                      message: 'wrap applies only to fsdp: remove it or change name'
+                    - rule: '!has(self.shardRanks) || self.name in [''fsdp'']'
+                      message: 'shardRanks applies only to fsdp: remove it or change name'
+                    - rule: '!has(self.activationCheckpointing) || self.name in [''fsdp'']'
+                      message: 'activationCheckpointing applies only to fsdp: remove it or change name'
                     - rule: '!has(self.syncEverySteps) || self.name in [''bmuf'']'
                       message: 'syncEverySteps applies only to bmuf: remove it or change name'
                     - rule: '!has(self.blockMomentum) || self.name in [''bmuf'']'
@@ -743,6 +776,11 @@ spec:
                     default: live
                     description: The first way to try after a fault. live is inPlace on CPUs and handover
                       on GPUs.
+                  secondCopy:
+                    type: boolean
+                    default: true
+                    description: Keep each shard, or each rank's BMUF state, on a second rank too. It
+                      costs memory.
                 required:
                 - recipe
                 - batchSize
@@ -751,7 +789,7 @@ spec:
                   message: set exactly one of epochs and steps
                 - rule: '!self.deterministic || !self.cudnnBenchmark'
                   message: 'cudnnBenchmark picks kernels by timing: remove it, or remove deterministic'
-                - rule: '!self.syncBatchNorm || !has(self.strategy) || self.strategy.name == ''ddp'''
+                - rule: '!self.syncBatchNorm || !has(self.strategy) || self.strategy.name != ''bmuf'''
                   message: 'syncBatchNorm needs all ranks at every step: remove it, or use the ddp strategy'
                 description: Train a recipe with Lockstep's loop.
             x-kubernetes-validations:
@@ -761,6 +799,8 @@ spec:
               message: set at most one of minWorkers and command
             - rule: self.restartStrategy != 'InPlace' || has(self.command)
               message: 'restartStrategy is for command: remove it, since train always restarts in place'
+            - rule: self.spares == 0 || has(self.train) || self.restartStrategy == 'InPlace'
+              message: 'spares need an agent to take a worker''s place: set restartStrategy to InPlace'
             - rule: '!has(self.minWorkers) || self.minWorkers <= self.workers'
               message: minWorkers must not exceed workers
             - rule: '!has(self.minWorkers) || !(has(self.scheduling) && self.scheduling.provider == ''kueue'')'
@@ -814,6 +854,8 @@ spec:
               message: 'restartStrategy cannot be changed: create a new job'
             - rule: has(self.train) == has(oldSelf.train) && (!has(self.train) || self.train == oldSelf.train)
               message: 'train cannot be changed: create a new job'
+            - rule: has(self.spares) == has(oldSelf.spares) && (!has(self.spares) || self.spares == oldSelf.spares)
+              message: 'spares cannot be changed: create a new job'
             - rule: oldSelf.suspend || has(self.resources) == has(oldSelf.resources) && (!has(self.resources)
                 || self.resources == oldSelf.resources)
               message: resources can be changed only while the job is suspended
@@ -889,6 +931,12 @@ spec:
                 type: integer
                 default: 0
                 description: Workers that are up.
+              spares:
+                type: integer
+                description: Spares that are warm, and could take a lost worker's place now.
+              survivesNodeLoss:
+                type: boolean
+                description: Whether the training state would survive the loss of any one node right now.
               image:
                 type: string
                 description: The image of every worker, pinned at first start.

@@ -11,10 +11,12 @@ from lockstep_operator.kube.settings import Settings
 
 log = logging.getLogger(__name__)
 
-DURATION_SECONDS = 15
+DURATION_SECONDS = 12
 # The leader stops writing well before anyone may take over.
-VALID_SECONDS = 10
+VALID_SECONDS = 8
 _RENEW_SECONDS = 2
+# A job whose node died with the leader's is stalled until a standby has taken over.
+_STANDBY_SECONDS = 0.5
 _TIMEOUT_SECONDS = 4
 
 
@@ -49,7 +51,8 @@ class Lease:
                 if error.code != 409:
                     self.trouble = f"cannot use the Lease: {error}"
                     log.warning("%s", self.trouble)
-            await asyncio.sleep(_RENEW_SECONDS)
+            is_standby = not (self.acquired.is_set() or self.trouble)
+            await asyncio.sleep(_STANDBY_SECONDS if is_standby else _RENEW_SECONDS)
 
     async def _try(self) -> None:
         lease = self._ours or await self._read()
@@ -86,7 +89,9 @@ class Lease:
         version = lease["metadata"]["resourceVersion"]
         if version != self._theirs[0]:
             self._theirs = version, time.monotonic()
-        return time.monotonic() - self._theirs[1] >= DURATION_SECONDS
+        # The holder may be of a version that counts on a longer one.
+        seconds = max(lease["spec"].get("leaseDurationSeconds") or 0, DURATION_SECONDS)
+        return time.monotonic() - self._theirs[1] >= seconds
 
     async def release(self) -> None:
         """So that the other replica need not wait for it to expire."""

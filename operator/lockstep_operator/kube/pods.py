@@ -20,6 +20,7 @@ IDENTITY = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccoun
 _USER = 65532  # as in the Dockerfile
 # Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
 _LOST_NODE_SECONDS = 30
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 class BadTemplate(Exception):
@@ -166,12 +167,15 @@ def _placement(job: Job, create: Create, settings: Settings) -> Object:
                 "labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}},
             }
         ]
+    if create.index >= job.spec.workers:
+        # On a worker's node, a spare would be lost with the worker that it is to replace.
+        ours = {"labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}}}
+        apart = {"weight": 50, "podAffinityTerm": ours | {"topologyKey": "kubernetes.io/hostname"}}
+        placement["affinity"] = {"podAntiAffinity": {_PREFERRED: [apart]}}
     if create.avoid_node:
         other = {"key": "metadata.name", "operator": "NotIn", "values": [create.avoid_node]}
         wishes = [{"weight": 100, "preference": {"matchFields": [other]}}]
-        placement["affinity"] = {
-            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}
-        }
+        placement.setdefault("affinity", {})["nodeAffinity"] = {_PREFERRED: wishes}
     return placement
 
 
@@ -226,4 +230,9 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
         variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}
-    return [{"name": n, "value": v} for n, v in variables.items() if n not in taken] + theirs
+    ours: list[Object] = [{"name": n, "value": v} for n, v in variables.items()]
+    if spec.has_agent:
+        ours.append(
+            {"name": "LOCKSTEP_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+        )
+    return [variable for variable in ours if variable["name"] not in taken] + theirs

@@ -15,9 +15,10 @@ _FASTEST_SECONDS = 1
 def _news_in(poll: polling.Poll) -> object:
     """What must reach the status at once. Metrics can wait their turn."""
     if (report := poll.report) is None:
-        return poll.cut_off, None
+        return poll.cut_off, poll.is_silent
     counts = report.ledger.failures, report.ledger.recoveries, report.ledger.steps_lost
-    return poll.cut_off, (report.phase, report.reason, counts, report.notices)
+    safety = report.spares, report.survives_node_loss
+    return poll.cut_off, (report.phase, report.reason, counts, safety, report.notices)
 
 
 def _is_active(record: JobRecord) -> bool:
@@ -54,7 +55,9 @@ class ProgressPoller:
     async def _poll(self, record: JobRecord, jobs: int) -> None:
         job = record.job
         poll = await polling.poll(job, [pod.worker for pod in self._cache.pods_of(job)])
-        now = time.monotonic()
+        # An operator that has never reached them may be kept out by a network policy.
+        has_reached = record.poll.report is not None or record.poll.is_silent
+        poll, now = poll._replace(is_silent=poll.is_silent and has_reached), time.monotonic()
         # A leaver stays only while it is polled, so its job goes to the front of the line.
         urgent = any(member.leaving for member in job.status.bookkeeping.members)
         self._next_poll[job.uid] = 0 if urgent else now + _FASTEST_SECONDS

@@ -105,6 +105,7 @@ class Reconciler:
             durable=record.job.spec.storage is not None,
             report=record.poll.report,
             cut_off=record.poll.cut_off,
+            is_silent=record.poll.is_silent,
             refusal=record.refusal,
         )
 

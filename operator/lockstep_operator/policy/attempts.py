@@ -28,7 +28,7 @@ def review(plan: Plan) -> None:
 def _restart_if_disrupted(plan: Plan) -> bool:
     for index, slot in enumerate(plan.bookkeeping.slots):
         if not slot.done and (why := incidents.disruption_of(plan, index)):
-            incidents.count_disruption(plan, index, why)
+            incidents.count_disruption(plan, [index], why)
             plan.renew_all_slots()
             return True
     return False

@@ -18,7 +18,7 @@ def delete_retired(plan: Plan) -> None:
 
 def after_finish(plan: Plan) -> None:
     ended = plan.status.completion_time or plan.now
-    plan.status.workers = 0
+    plan.status.workers, plan.status.spares, plan.status.survives_node_loss = 0, None, None
     on_roster = {member.id for member in plan.bookkeeping.members}
     agents_know = any(w.exit and w.exit.report for w in plan.workers.values())
     for worker in plan.workers.values():

@@ -10,7 +10,13 @@ DISCARDED = "results will be discarded: set spec.storage to keep them"
 
 def state(plan: Plan) -> None:
     bookkeeping = plan.bookkeeping
-    plan.status.workers = sum(worker.running for worker in plan.current_workers())
+    running, report = sum(worker.running for worker in plan.current_workers()), plan.facts.report
+    plan.status.workers = min(running, plan.spec.workers)
+    if report or not bookkeeping.members:
+        plan.status.survives_node_loss = report.survives_node_loss if report else None
+    if plan.spec.spares:
+        warm = (report.spares if report else plan.status.spares) or 0
+        plan.status.spares = min(warm, running - plan.status.workers)
     if is_running(plan):
         bookkeeping.started, bookkeeping.retry_cause = True, None
         plan.set_state("Running", _activity(plan))
@@ -31,13 +37,17 @@ def is_running(plan: Plan) -> bool:
         # The report may be a second old, and speak of workers that have gone since.
         has_workers = len(members) >= needed and any(worker.running for worker in workers)
         return has_workers and plan.facts.report.phase in ("Training", "Succeeded")
+    if plan.facts.is_silent:
+        return False
     # Training does not depend on the operator's poll, so neither does the state.
     stayers = [plan.workers.get(member.id) for member in membership.staying(members)]
     return sum(bool(worker and worker.warm) for worker in stayers) >= needed
 
 
 def obstacle(plan: Plan) -> Why:
-    return _hindrance(plan) or _waiting_for(plan)
+    unhindered = sum(not worker.waiting for worker in plan.current_workers())
+    is_only_for_spares = plan.spec.spares and unhindered >= plan.spec.workers
+    return (None if is_only_for_spares else _hindrance(plan)) or _waiting_for(plan)
 
 
 def _hindrance(plan: Plan) -> Why | None:
@@ -65,6 +75,8 @@ def _waiting_for(plan: Plan) -> Why:
         return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")
     if plan.spec.scheduling and workers and not any(worker.node for worker in workers):
         return Why("Queued", f"waiting for {plan.spec.scheduling.provider} to place the workers")
+    if plan.facts.is_silent:
+        return Why("Unreachable", "no worker answers: check their nodes and the network")
     running = sum(worker.running for worker in workers)
     if running < gang.needed(plan.spec, plan.bookkeeping):
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
@@ -81,6 +93,8 @@ def _activity(plan: Plan) -> Why:
         reason, notes = report.reason, [report.message]
     if plan.status.workers < plan.spec.workers and (hindrance := _hindrance(plan)):
         notes.append(f"on {plan.status.workers} of {plan.spec.workers}; {hindrance.message}")
+    elif (spares := plan.status.spares or 0) < plan.spec.spares and (hindrance := _hindrance(plan)):
+        notes.append(f"{spares} of {plural(plan.spec.spares, 'spare')} warm; {hindrance.message}")
     if lost := plan.bookkeeping.ledger.steps_lost:
         notes.append(f"{plural(lost, 'step')} lost so far")
     if not plan.facts.durable:

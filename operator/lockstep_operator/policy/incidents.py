@@ -6,6 +6,7 @@ from datetime import timedelta
 from lockstep_api.ledger import Failure
 from lockstep_api.project import SETUP_FAILED
 from lockstep_api.roster import Member
+from lockstep_api.text import listed
 from lockstep_operator.policy.model import Event, Exit, Why, Worker
 from lockstep_operator.policy.plan import Plan
 
@@ -28,15 +29,17 @@ def disruption_of(plan: Plan, index: int) -> Why | None:
     if worker.deleting:
         return Why("Deleted", "its pod was deleted")
     if worker.exit is None and plan.is_lost(worker):
-        return Why("Unreachable", f"its heartbeat from node {worker.node} stopped")
+        return Why("Unreachable", f"the heartbeat from node {worker.node} stopped")
     if worker.exit and worker.exit.report and worker.exit.report.phase == "Left":
         return Why("Terminated", "it was told to stop")
     return None
 
 
-def count_disruption(plan: Plan, index: int, why: Why) -> None:
-    cause = f"worker {index} was lost ({why.reason}): {why.message}"
-    plan.status.disruptions += 1
+def count_disruption(plan: Plan, indices: list[int], why: Why) -> None:
+    index, which = indices[0], listed(list(map(str, indices)))
+    who = f"workers {which} were" if indices[1:] else f"worker {which} was"
+    cause = f"{who} lost ({why.reason}): {why.message}"
+    plan.status.disruptions += len(indices)
     plan.bookkeeping.retry_cause = cause
     if (worker := plan.current(index)) and worker.exit and not (worker.address or worker.deleting):
         # A node that turned this pod away may well do so again.

@@ -1,6 +1,6 @@
 """Decides who is on a job's roster, and hands the roster to the leader."""
 
-from lockstep_api.roster import Member, Roster
+from lockstep_api.roster import ROSTER_VERSION, Member, Roster
 from lockstep_operator.policy.model import Publish, Worker
 from lockstep_operator.policy.plan import Plan
 
@@ -29,6 +29,7 @@ def update(plan: Plan) -> None:
     leader = next(iter(staying(members)), None)
     if leader and plan.workers[leader.id].roster_generation != bookkeeping.roster_generation:
         roster = Roster(
+            version=ROSTER_VERSION if plan.spec.spares else 1,
             generation=bookkeeping.roster_generation,
             members=members,
             quorum=quorum,
@@ -77,8 +78,10 @@ def _newcomers(plan: Plan, members: list[Member], quorum: int) -> list[Member]:
     if not plan.bookkeeping.started and not members and not _may_start(plan, waiting, quorum):
         return []
     # Those who can train never wait for a worker that is still importing torch.
-    if len(staying(members)) >= quorum:
-        waiting = [worker for worker in waiting if worker.warm]
+    has_quorum = len(staying(members)) >= quorum
+    cold = [worker for worker in waiting if not worker.warm]
+    room = 0 if has_quorum else plan.spec.workers - len(staying(members)) - len(waiting) + len(cold)
+    waiting = [worker for worker in waiting if worker not in cold[max(room, 0) :]]
     return [
         Member(worker=worker.index, incarnation=worker.incarnation, address=worker.address or "")
         for worker in waiting
@@ -86,7 +89,7 @@ def _newcomers(plan: Plan, members: list[Member], quorum: int) -> list[Member]:
 
 
 def _may_start(plan: Plan, running: list[Worker], quorum: int) -> bool:
-    if len(running) == plan.spec.workers:
+    if len(running) >= plan.spec.workers:
         return True
     since = plan.bookkeeping.active_since or plan.now
     return len(running) >= quorum and plan.passed(since, FULL_START_SECONDS)

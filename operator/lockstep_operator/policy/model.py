@@ -79,6 +79,8 @@ class Facts:
     report: Report | None = None
     cut_off: frozenset[WorkerId] = frozenset()
     """Workers that neither their peers nor the driver can reach."""
+    is_silent: bool = False
+    """The driver could reach the job's workers before, and now reaches none."""
     refusal: Refusal | None = None
 
 

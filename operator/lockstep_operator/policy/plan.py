@@ -40,7 +40,7 @@ class Plan:
 
     def renew_all_slots(self) -> None:
         incarnation = self.bookkeeping.gang = self.take_incarnation()
-        self.bookkeeping.slots = [Slot(incarnation=incarnation) for _ in range(self.spec.workers)]
+        self.bookkeeping.slots = [Slot(incarnation=incarnation) for _ in range(self.spec.pods)]
         self.bookkeeping.failing_since = self.bookkeeping.partial_since = None
 
     def is_lost(self, worker: Worker) -> bool:

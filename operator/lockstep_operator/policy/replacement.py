@@ -2,7 +2,7 @@
 
 from lockstep_api.status import Slot
 from lockstep_operator.policy import incidents
-from lockstep_operator.policy.model import Exit, Worker
+from lockstep_operator.policy.model import Exit, Why, Worker
 from lockstep_operator.policy.plan import Plan
 
 # Pods that crash this close together, as when all run out of memory, are one incident.
@@ -13,23 +13,34 @@ def review(plan: Plan) -> None:
     if not plan.bookkeeping.slots:
         plan.renew_all_slots()
     slots = plan.bookkeeping.slots
-    del slots[plan.spec.workers :]
-    if missing := plan.spec.workers - len(slots):
+    del slots[plan.spec.pods :]
+    if missing := plan.spec.pods - len(slots):
         incarnation = plan.take_incarnation()
         slots.extend(Slot(incarnation=incarnation) for _ in range(missing))
 
     for worker in plan.current_workers():
         slots[worker.index].seen = True
-    for index in range(len(slots)):
-        if why := incidents.disruption_of(plan, index):
-            incidents.count_disruption(plan, index, why)
-            gone = plan.current(index)
-            # Until Kubernetes notices, a dead node looks like the emptiest one.
-            dead_node = gone.node if gone and plan.is_lost(gone) else None
-            slots[index] = Slot(incarnation=plan.take_incarnation(), avoid_node=dead_node)
+    _replace_disrupted(plan)
     if any(map(plan.is_lost, _holding_a_kueue_place(plan))):
         plan.renew_all_slots()
     _replace_crashed(plan)
+
+
+def _replace_disrupted(plan: Plan) -> None:
+    """The workers of a lost node get one Event together."""
+    slots = plan.bookkeeping.slots
+    by_cause: dict[str | int, tuple[Why, list[int]]] = {}
+    for index in range(len(slots)):
+        if why := incidents.disruption_of(plan, index):
+            gone = plan.current(index)
+            dead_node = gone.node if gone and plan.is_lost(gone) else None
+            by_cause.setdefault(dead_node or index, (why, []))[1].append(index)
+    for cause, (why, indices) in by_cause.items():
+        incidents.count_disruption(plan, indices, why)
+        # Until Kubernetes notices, a dead node looks like the emptiest one.
+        avoid_node = cause if isinstance(cause, str) else None
+        for index in indices:
+            slots[index] = Slot(incarnation=plan.take_incarnation(), avoid_node=avoid_node)
 
 
 def _replace_crashed(plan: Plan) -> None:
@@ -70,4 +81,4 @@ def _holding_a_kueue_place(plan: Plan) -> list[Worker]:
 def may_create(plan: Plan) -> set[int]:
     """As soon as the predecessor is on its way out: it may have state to hand over."""
     live = [worker for worker in plan.retired() if worker.exit is None and not worker.deleting]
-    return set(range(plan.spec.workers)) - {w.index for w in live + _holding_a_kueue_place(plan)}
+    return set(range(plan.spec.pods)) - {w.index for w in live + _holding_a_kueue_place(plan)}

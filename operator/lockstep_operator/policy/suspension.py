@@ -16,6 +16,7 @@ def suspend(plan: Plan) -> None:
     bookkeeping.slots, bookkeeping.quorum = [], 0
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
+    plan.status.spares = plan.status.survives_node_loss = None
     if plan.job.awaits_upload:
         plan.status.run_folder = plan.facts.run_folder
         bookkeeping.upload_pod = plan.facts.upload_pod

@@ -5,7 +5,8 @@
 - An index that is out of range breaks the context for the rest of the process.
 - Device memory is counted, and `set_sync_debug_mode` refuses reads by the host.
 
-torch.compile cannot see through all that, so a process that compiles keeps no track of places.
+torch.compile and DTensor cannot see through all that, so a process that uses either keeps no track
+of places.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -236,13 +238,22 @@ def install():
     _patch_cuda()
     places, compile, autocast = _Places().__enter__(), torch.compile, torch.autocast.__init__
 
-    def compile_untracked(*arguments, **options):
+    def stop_tracking():
         if state.tracking:
             run_stream()
             places.__exit__(None, None, None)
             state.tracking = False
             del Tensor.device, Tensor.is_cuda, Tensor.is_cpu
+
+    def compile_untracked(*arguments, **options):
+        stop_tracking()
         return compile(*arguments, **options)
+
+    def mesh_on_cpu(self, device_type, *arguments, **options):
+        stop_tracking()
+        new_mesh(self, "cpu", *arguments, **options)
+
+    new_mesh, DeviceMesh.__init__ = DeviceMesh.__init__, mesh_on_cpu
 
     def autocast_on_cpu(self, device_type, *arguments, **options):
         autocast(self, "cpu", *arguments, **options)

@@ -136,6 +136,29 @@ class Nccl(dist.ProcessGroup):
 
         return self._launch(inputs, outputs[0], start)
 
+    def all_gather_single(self, output, input, options):
+        def start(results, mine):
+            return self._gloo.allgather([list(results[0].chunk(self.size()))], mine)
+
+        return self._launch([input], [output], start)
+
+    def reduce_scatter_single(self, output, input, options):
+        """Each rank's sum ends up in its own piece of a copy of the input."""
+
+        def start(results, mine):
+            results[0] = mine[0].chunk(self.size())[self.rank()]
+            return self._gloo.allreduce(mine)
+
+        return self._launch([input], [output], start)
+
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+
+    def send(self, tensors, peer, tag):
+        return self._launch(tensors, [], lambda _, mine: self._gloo.send(mine, peer, tag))
+
+    def recv(self, tensors, peer, tag):
+        return self._launch([], tensors, lambda out, _: self._gloo.recv(out, peer, tag))
+
     def barrier(self, opts):
         self.allreduce([torch.zeros(1, device="cuda")], dist.AllreduceOptions()).finish()
 

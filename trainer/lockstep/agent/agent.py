@@ -23,6 +23,7 @@ from lockstep_api.report import Report
 from lockstep_api.roster import WorkerId
 
 _ANNOUNCING_TICK_SECONDS = 0.02
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Settings:
     agent_socket: socket.socket
     http_socket: socket.socket
     lifeline: int | None
+    node: str
 
 
 class Ranks(Protocol):
@@ -52,12 +54,14 @@ class Agent:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self._settings, job, id = settings, settings.assignment, settings.worker
         self._changed, self._ranks = asyncio.Event(), ranks
-        self._worker = Worker(job, id, ranks.supervise, time.monotonic, self._changed.set)
+        self._worker = Worker(
+            job, id, ranks.supervise, time.monotonic, self._changed.set, settings.node
+        )
         self._connections: Connections | None = None
 
     async def run(self) -> Report:
         loop, worker = asyncio.get_running_loop(), self._worker
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, self._leave)
         if self._settings.lifeline is not None:
             loop.add_reader(self._settings.lifeline, self._leave)
@@ -73,6 +77,10 @@ class Agent:
             for chore in chores:
                 chore.cancel()
         server.close()
+        # A closing loop answers a signal with a traceback, or lets it kill the agent unreported.
+        for number in (*_STOP_SIGNALS, signal.SIGCHLD):
+            loop.remove_signal_handler(number)
+            signal.signal(number, lambda *_: None)
         return worker.report()
 
     def _leave(self) -> None:

@@ -50,6 +50,7 @@ def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
         agent_socket=_listener(options.agent_socket, AGENT_PORT),
         http_socket=_listener(options.http_socket, METRICS_PORT),
         lifeline=options.lifeline,
+        node=os.environ.get("LOCKSTEP_NODE", ""),
     )
 
     async def serve() -> Report:

@@ -29,6 +29,12 @@ def _rows(summary: Summary) -> Iterator[Row]:
         "1 while the run's folder cannot be written.",
         (summary.report.reason == "StorageError"),
     )
+    yield "spares", "Warm spares that could take a lost worker's place.", summary.report.spares
+    yield (
+        "survives_node_loss",
+        "1 while the training state would survive the loss of any one node.",
+        summary.report.survives_node_loss,
+    )
     if storage and storage.saved_at:
         yield (
             "checkpoint_age_seconds",

@@ -20,6 +20,7 @@ import psutil
 from lockstep.agent import forensics
 from lockstep.agent.channel import Channel
 from lockstep.agent.forensics import count_oom_kills
+from lockstep.agent.state_server import StateServer
 from lockstep.agent.supervisor import RankSupervisor
 from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import AnyMessage, Raised, encode
@@ -83,7 +84,8 @@ def _reopen(descriptor: Any) -> BufferedRandom:
 class RankProcess:
     """The I/O of a `RankSupervisor`: one process after another, and the memory that they share."""
 
-    def __init__(self, job: Assignment, worker: int, local_rank: int) -> None:
+    def __init__(self, job: Assignment, worker: int, local_rank: int, server: StateServer) -> None:
+        self._server, self._token = server, ""
         self._identity = job.to_json(), worker, local_rank
         self.heartbeat: Heartbeat = _CONTEXT.RawValue(Heartbeat)
         self._memory = _file_in_memory()
@@ -153,7 +155,13 @@ class RankProcess:
             self._channel.send(message)
 
     def drop_snapshot(self) -> None:
+        self._server.withdraw(self._token)
+        self._token = ""
         self._memory.truncate(0)
+
+    def serve_snapshot(self) -> tuple[int, str]:
+        self._token = self._token or self._server.offer(self._memory)
+        return self._server.port, self._token
 
     def kill(self) -> None:
         self._is_killed = True

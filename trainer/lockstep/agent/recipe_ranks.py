@@ -5,6 +5,7 @@ import time
 
 from lockstep.agent.agent import Settings
 from lockstep.agent.process import RankProcess, preload_for, reap_orphans
+from lockstep.agent.state_server import StateServer
 from lockstep.agent.supervisor import RankSupervisor
 from lockstep.agent.worker import Worker
 
@@ -17,7 +18,8 @@ class RecipeRanks:
     def __init__(self, settings: Settings) -> None:
         job, worker = settings.assignment, settings.worker[0]
         preload_for(job)
-        self._processes = [RankProcess(job, worker, index) for index in range(job.processes)]
+        server = StateServer(settings.agent_socket)
+        self._processes = [RankProcess(job, worker, n, server) for n in range(job.processes)]
         self._supervisors: list[RankSupervisor] = []
 
     def supervise(self, worker: Worker) -> list[RankSupervisor]:

@@ -37,7 +37,7 @@ from lockstep.protocol.messages import (
     StorageStatus,
 )
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import Failure, Ledger
+from lockstep_api.ledger import Failure, Ledger, Way
 from lockstep_api.roster import WorkerId
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,8 @@ class Process(Protocol):
     def is_stopped(self) -> bool: ...
     def request_stack(self) -> None: ...
     def drop_snapshot(self) -> None: ...
+    def serve_snapshot(self) -> tuple[int, str]:
+        """The port and the token with which other ranks can read it."""
 
 
 class Owner(Protocol):
@@ -107,7 +109,8 @@ class RankSupervisor:
         self._snapshot: StateVersion | None = None
         self._hang: str | None = None
         self._stop_by: float | None = None
-        self._stops_once_ready = False
+        self._stops_once_ready = self._is_sharded = False
+        self._writer: tuple[float, int, int] | None = None
         self._running_at = self._step_at = 0.0
         self._failed_builds = 0
         self.rank = self._worker[0] * job.processes + self._index
@@ -124,6 +127,8 @@ class RankSupervisor:
         me = RankId(self._worker, self._index, self._status.join_number)
         if self.state is State.READY and order.round and me in order.ranks:
             self._enter_round(order.round, order.ranks.index(me))
+        elif self._worker in order.idle and self.state is State.READY:
+            self._drop_state()
         if (part := self._part) is None:
             return
         if (part.round.number, part.round.generation) != (order.running, order.generation):
@@ -139,11 +144,27 @@ class RankSupervisor:
         status.rank = status.rank if round.transfer_only else rank
         status.last_wrote = round.number if round.writer == rank else status.last_wrote
         self._enter(State.IN_ROUND)
-        self._process.send(Start(round=round, rank=rank))
+        self._process.send(Start(round=round, rank=rank, writer=self._writer))
+
+    def _drop_state(self) -> None:
+        """Or a later round could prefer it to a newer checkpoint."""
+        if self._status.sections:
+            self._drop_sections()
+        elif self._status.version:
+            self._status.version = None
+            self._kill()
+
+    def _drop_sections(self) -> None:
+        self._status.sections, self._writer = [], None
+        self._process.drop_snapshot()
+        self._owner.changed()
+
+    def _way(self, *, planned: bool) -> Way:
+        return way_after(self._job, planned=planned, is_sharded=self._is_sharded)
 
     def _end_round(self, part: Participation, order: Order) -> None:
         part.all_are_safe, part.all_present = order.unblock, order.all_present
-        way = way_after(self._job, planned=part.planned_end)
+        way = self._way(planned=part.planned_end)
         if order.final and way == "handover":
             way = "inPlace"  # the process is about to exit, perhaps with a last checkpoint
         if self.state is State.IN_ROUND:
@@ -221,7 +242,7 @@ class RankSupervisor:
     def _become_ready(self, join: Join) -> None:
         status, self._part, self._hang = self._status, None, None
         status.handed_over = self._snapshot is not None
-        status.version, status.needs_checkpoint = join.version, False
+        status.version, status.holds, self._is_sharded = join.version, [], join.is_sharded
         status.join_number += 1
         self._failed_builds, self.warm = 0, True
         if self._snapshot:
@@ -242,10 +263,9 @@ class RankSupervisor:
             case Raised():
                 self._on_raised(message)
             case HandedOver():
-                self._on_handed_over(message.version)
+                self._on_handed_over(message)
             case Restored():
-                self._status.version = message.version
-                self._status.needs_checkpoint = message.version is None
+                self._on_restored(message)
             case Left() if self._part:
                 self._part.has_left, self._status.error = True, message.error
                 self._owner.changed()
@@ -261,7 +281,7 @@ class RankSupervisor:
     def _on_join(self, join: Join) -> None:
         if self.state is State.IN_ROUND and (part := self._part):
             part.planned_end &= join.orderly
-            if way_after(self._job, planned=part.planned_end) != "inPlace":
+            if self._way(planned=part.planned_end) != "inPlace":
                 part.join = join
                 return
         if self.state in (State.BUILDING, State.IN_ROUND, State.ABORTING):
@@ -275,8 +295,26 @@ class RankSupervisor:
         if raised.exiting:
             self._enter(State.EXITING)
 
-    def _on_handed_over(self, version: StateVersion | None) -> None:
-        self._snapshot = self._status.version = version
+    def _on_restored(self, restored: Restored) -> None:
+        status = self._status
+        status.version, status.holds, status.shards = (
+            restored.version,
+            restored.holds,
+            restored.shards,
+        )
+        # In any other state, its hand-over may be appending to the same memory.
+        if restored.holds and self.state is State.IN_ROUND:
+            self._drop_sections()
+
+    def _on_handed_over(self, handed: HandedOver) -> None:
+        status = self._status
+        self._snapshot, status.version, status.holds = handed.version, handed.version, []
+        if handed.sections:
+            port, token = self._process.serve_snapshot()
+            served = (
+                one.model_copy(update={"port": port, "token": token}) for one in handed.sections
+            )
+            status.sections, self._writer = [*status.sections, *served], handed.writer
         if self.state is State.HANDING_OVER:
             self._enter(State.HANDED_OVER)
             self._break_off_if_allowed()
@@ -286,7 +324,7 @@ class RankSupervisor:
             return
         self._record("Hang", f"{stack}\n{self._hang}", None)
         is_building = self._process.heartbeat.activity == Activity.BUILDING
-        if is_building or self._snapshot or way_after(self._job, planned=False) == "checkpoint":
+        if is_building or self._snapshot or self._way(planned=False) == "checkpoint":
             self._kill()
         else:
             self._hand_over()
@@ -298,12 +336,14 @@ class RankSupervisor:
         if self._failed_builds >= _SNAPSHOT_TRIES:
             self._snapshot = None  # loading it may be what kills the process
         status, self._part, self._hang = self._status, None, None
-        status.version, status.needs_checkpoint = self._snapshot, False
+        status.version, status.holds = self._snapshot, []
         status.join_number += 1
         if (storage := status.storage) and self._stop_by is None:
-            kept = {"begun_step": storage.saved_step, "busy": False, "trouble": None}
+            # If the state is sharded, no later process may be there to say why it is unsaved.
+            trouble = storage.trouble if status.sections else None
+            kept = {"begun_step": storage.saved_step, "busy": False, "trouble": trouble}
             status.storage = storage.model_copy(update=kept)
-        if self._snapshot is None:
+        if not (self._snapshot or status.sections):
             self._process.drop_snapshot()  # it may have died half way through one
         self._enter(State.BACKING_OFF if self._stop_by is None else State.STOPPED)
         if self._stops_once_ready and (self._failed_builds or not self._snapshot):
@@ -379,7 +419,7 @@ class RankSupervisor:
             self._on_hang(problem, now - self._since, is_stopped=stopped >= 1)
 
     def _on_hang(self, problem: str, waited: float, *, is_stopped: bool) -> None:
-        aborts = way_after(self._job, planned=False) == "inPlace"
+        aborts = self._way(planned=False) == "inPlace"
         if self.state is State.IN_ROUND and aborts and self._part and not is_stopped:
             self._part.has_left, self._status.hang = True, problem
             self._abort()

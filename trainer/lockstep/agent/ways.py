@@ -18,9 +18,11 @@ class Participation:
         """Its offer for the next round, until the leader has said how this one ends."""
 
 
-def way_after(job: Assignment, *, planned: bool) -> Way:
+def way_after(job: Assignment, *, planned: bool, is_sharded: bool = False) -> Way:
     """`planned`: the round ended at a step boundary, with no collective under way."""
     setting = job.spec["train"].get("recovery", "live")
+    if is_sharded:
+        return "checkpoint" if setting == "checkpoint" and not planned else "handover"
     if setting == "inPlace" or (planned and (setting == "live" or not job.uses_gpus)):
         return "inPlace"
     if planned or setting == "handover":

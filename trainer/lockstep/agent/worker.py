@@ -85,8 +85,10 @@ class Worker:
         supervise: Callable[["Worker"], Sequence[Supervisor]],
         clock: Clock,
         changed: Callable[[], None],
+        node: str = "",
     ) -> None:
         """`changed` asks for a call of `heartbeat` soon."""
+        self._node = node
         self.job, self.id, self._clock, self.changed = job, id, clock, changed
         self.state, self._since = State.WORKING, clock()
         self.leader: Leader | None = None
@@ -133,7 +135,9 @@ class Worker:
         if self._released or self._uplink:
             return self._released
         statuses = [rank.status() for rank in self.ranks]
-        has_state = any(one.version or one.state == RankState.IN_ROUND for one in statuses)
+        has_state = any(
+            one.version or one.sections or one.state == RankState.IN_ROUND for one in statuses
+        )
         return not (has_state and self._expects_successor())
 
     def _expects_successor(self) -> bool:
@@ -218,6 +222,7 @@ class Worker:
         return WorkerStatus(
             routine=routine,
             ranks=[rank.status() for rank in self.ranks],
+            node=self._node,
             leaving_seconds=math.inf if self._released else leaving,
             ledger=self.ledger.model_copy(),
             incidents=incidents,

@@ -43,6 +43,11 @@ class Place(NamedTuple):
         start = self.rank * size + min(self.rank, extra)
         return range(start, start + size + (self.rank < extra))
 
+    def chunk_of(self, total: int) -> range:
+        """As `torch.chunk` and FSDP split rows: the last shares may be short, or empty."""
+        size = -(-total // self.ranks)
+        return range(total)[self.rank * size :][:size]
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place. Integers are sizes or labels, so they are verified."""
         if self.ranks > 1:

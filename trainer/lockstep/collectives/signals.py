@@ -13,7 +13,7 @@ class RoundSignals:
     peers. Once it is unblocked, all ranks know that, and the collectives may be broken off."""
 
     def __init__(self, start: Start, acknowledge: Callable[[], None] = lambda: None) -> None:
-        self.round, self.rank = start.round, start.rank
+        self.round, self.rank, self.writer = start.round, start.rank, start.writer
         self.paused = self.aborted = self._unblocked = False
         self.entries: dict[str, bytes] = {}
         self._acknowledge = acknowledge

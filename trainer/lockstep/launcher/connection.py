@@ -6,8 +6,11 @@ import time
 from pathlib import Path
 
 from lockstep.agent.hangs import COPY_SECONDS
-from lockstep.launcher.messages import Answer, AnyMessage, Exiting, Hello, Resume, Status
+from lockstep.launcher.messages import Answer, AnyMessage, Exiting, Hello, Resume, Status, Written
 from lockstep.launcher.news import News
+
+# A rank begins once it has committed the step that it is in the middle of applying.
+_BEGIN_SECONDS = 10
 
 
 class Connection:
@@ -57,14 +60,24 @@ class Connection:
         return self._version() if await self._news.until(self._has_answered, seconds) else None
 
     async def write(self, path: Path) -> tuple[int, bool] | None:
-        """Waits for as long as the file grows."""
         self._ask("write", path=str(path))
+        return self._version() if await self._has_written(path) else None
+
+    async def hand_over(self, path: Path, *, is_planned: bool) -> list[Written]:
+        """Its pieces of a sharded state, in files whose names begin with `path`."""
+        self._ask("handOver", path=str(path), isPlanned=is_planned)
+        has_written = await self._has_written(path, _BEGIN_SECONDS)
+        return self._answers[0].written if has_written and not self._questions else []
+
+    async def _has_written(self, path: Path, seconds: float = COPY_SECONDS) -> bool:
+        """Waits for as long as the files grow."""
         size = 0
-        while not await self._news.until(self._has_answered, COPY_SECONDS):
-            size, before = path.stat().st_size if path.exists() else 0, size
+        while not await self._news.until(self._has_answered, seconds):
+            files = path.parent.glob(f"{path.name}*")
+            size, before, seconds = sum(one.stat().st_size for one in files), size, COPY_SECONDS
             if size == before:
-                return None
-        return self._version()
+                return False
+        return True
 
     def _ask(self, kind: str, **fields: object) -> None:
         self._questions += 1

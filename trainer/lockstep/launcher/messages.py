@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from lockstep.protocol.messages import Section
 from lockstep_api.base import Record
 from lockstep_api.text import Message
 
@@ -34,6 +35,9 @@ class Status(Record):
     """Whether it is in a collective."""
     group_size: int | None = None
     """Of its default process group. None if it does not use torch."""
+    holds: list[int] = Field(default=[])
+    """Once all ranks have restored a sharded state: the shards that it has, out of `shards`."""
+    shards: int = 0
 
 
 class Notice(Record):
@@ -52,10 +56,25 @@ class Imports(Record):
 
 
 class Resume(Record):
-    """It waits for a reply with the path of the state to restore."""
+    """It waits for a reply that says where the state to restore is."""
 
     kind: Literal["resume"]
     checkpoint_every_seconds: float
+    is_sharded: bool = False
+
+
+class Written(Record):
+    """A piece of a sharded state, in a file of its own."""
+
+    path: str
+    section: Section
+
+
+class Parts(Record):
+    """Its share of a checkpoint. The files are now the agent's."""
+
+    kind: Literal["parts"]
+    written: list[Written]
 
 
 class Answer(Record):
@@ -63,6 +82,8 @@ class Answer(Record):
 
     kind: Literal["answer"] = "answer"
     version: tuple[int, bool] | None = None
+    written: list[Written] = Field(default=[])
+    """To `handOver`."""
 
 
 class Exiting(Record):
@@ -73,5 +94,5 @@ class Exiting(Record):
     message: Message = ""
 
 
-AnyMessage = Hello | Status | Notice | Imports | Resume | Answer | Exiting
+AnyMessage = Hello | Status | Notice | Imports | Resume | Parts | Answer | Exiting
 ADAPTER: TypeAdapter[AnyMessage] = TypeAdapter(Annotated[AnyMessage, Field(discriminator="kind")])

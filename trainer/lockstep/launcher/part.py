@@ -14,7 +14,9 @@ from typing import Protocol
 from lockstep.errors import BadInput
 from lockstep.launcher import progress
 from lockstep.launcher.attempt import Attempt, Fault
-from lockstep.launcher.keeper import Exchange, Keeper
+from lockstep.launcher.exchange import Exchange
+from lockstep.launcher.keeper import Keeper
+from lockstep.launcher.messages import Written
 from lockstep.launcher.news import News
 from lockstep.launcher.processes import Children
 from lockstep.launcher.starter import Starter
@@ -77,13 +79,18 @@ class Part:
         self._meter = progress.Meter(self.round.number, owner.summary.report.progress)
         self._obtaining: asyncio.Task[None] | None = None
         self._beats: tuple[int | None, float] = None, 0
-        self._has_begun = self._has_fault = False
+        self._has_begun = self._has_fault = self._has_restored = False
+        self._parts: dict[int, list[Written]] = {}
 
     async def run(self) -> None:
         if self.rank != self.round.writer:
             self._keeper.saver.retire()
         if not self.round.resume:
             self._obtain()  # while the script builds its model
+        if self._obtaining and self.round.supply and self.round.transfer_only:
+            # Before another worker's leaving can end the round. Nothing here waits for a peer.
+            await self._obtaining
+            self._keeper.shards.save_supply(self.round)
         work = asyncio.create_task(self._transfer() if self.round.transfer_only else self._train())
         work.add_done_callback(lambda _: self._news.tell())
         await self._news.until(lambda: self.is_over or self._has_fault or work.done())
@@ -96,7 +103,7 @@ class Part:
         await asyncio.shield(self._obtaining)
         if self._owner.job.durable:
             self._keeper.save_held()
-        if self.round.receivers and self.rank not in self.round.receivers:
+        if not self.round.supply and self.round.receivers and self.rank not in self.round.receivers:
             await asyncio.Future()  # a receiver ends the round
 
     async def _train(self) -> None:
@@ -135,24 +142,25 @@ class Part:
         return attempt.has_failed or attempt.has_succeeded or any(asks)
 
     async def _answer_requests(self) -> None:
-        attempt, held = self.attempt, self._keeper.held
+        attempt = self.attempt
         for one in [one for one in attempt.connections if one.awaits_reply]:
             if attempt.has_failed:
                 return
             if one.exiting:
-                await self._keeper.take([one] if one.has_state else [], self.round)
+                await self._keeper.take([one] * one.has_state, self.round, is_planned=True)
                 one.reply()
             elif sum(bool(c.resume) and c.rank == one.rank for c in attempt.connections) > 1:
                 self._refuse(_SECOND_SCRIPT)
                 await asyncio.Future()
             elif self._obtain().done() and not self._has_fault:
-                self._keeper.saver.update()
-                one.reply(path=held.path and str(held.path))
+                self._keeper.reply_to(one, self.round, is_durable=self._owner.job.durable)
 
     def _obtain(self) -> asyncio.Task[None]:
         async def obtain() -> None:
+            asks = (one.resume.is_sharded for one in self.attempt.connections if one.resume)
+            is_sharded = self.round.supply is not None or any(asks)
             try:
-                await self._keeper.obtain(self.exchange, self.rank)
+                await self._keeper.obtain(self.exchange, self.rank, is_sharded=is_sharded)
             except BadInput as error:
                 self._refuse(str(error))
             except OSError as error:
@@ -168,6 +176,7 @@ class Part:
         saver, remarks = self._keeper.saver, [self._missing_group()]
         if self._owner.job.durable:
             self._keeper.save_held()
+            self._keeper.shards.save_last(self.round)
         if not await self._news.until(lambda: saver.is_idle, GRACE_SECONDS) and saver.status:
             remarks.append(f"the last checkpoint is not saved: {saver.status.trouble}")
         self.finished = "; ".join(filter(None, remarks))
@@ -181,7 +190,7 @@ class Part:
         self._owner.changed()
         if self._obtaining:
             await _cancel(self._obtaining)
-        await self._keeper.take(attempt.holders, self.round)
+        await self._keeper.take(attempt.holders, self.round, is_planned=self.is_planned)
         self.is_safe = True
         self._owner.changed()
         if self._owner.job.uses_gpus and attempt.holders:
@@ -195,6 +204,7 @@ class Part:
         await self._children.kill_all_but(self._starter.server_pids)
         self._children.forget_all_but(self._starter.server_pids)
         self._starter.forget_output()
+        self._keeper.shards.remove_unsaved_parts()
 
     def _judge(self, *, plain_exits: bool) -> None:
         for fault in self.attempt.faults(plain_exits=plain_exits):
@@ -225,6 +235,27 @@ class Part:
         is_stale = held and held.step < self.committed_step
         if has_moved_on and is_stale and not self.has_left:
             self._keeper.held.drop()
+        if self.holds and not (self._has_restored or self.has_left or self._is_exiting):
+            self._has_restored = True
+            self._keeper.shards.drop()
+            self._owner.changed()
+
+    @property
+    def _is_exiting(self) -> bool:
+        return any(one.exiting for one in self.attempt.ranks)
+
+    @property
+    def holds(self) -> list[int]:
+        """The shards that this worker's ranks have, once all of them have said."""
+        held = [one.status.holds for one in self.attempt.holders]
+        return sorted({shard for some in held for shard in some}) if all(held) else []
+
+    def take_parts(self, sender: int, written: list[Written]) -> None:
+        """A rank's share of a checkpoint. The shares of all of this worker's ranks go together."""
+        self._parts[sender] = written
+        if len(self._parts) == len(self.attempt.holders):
+            shares, self._parts = self._parts.values(), {}
+            self._keeper.shards.save_written(self.round, [w for one in shares for w in one])
 
     def _missing_group(self) -> str | None:
         if problem := progress.missing_group(self.attempt.connections, self._starter.place):

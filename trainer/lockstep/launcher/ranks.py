@@ -5,6 +5,7 @@ import contextlib
 from pathlib import Path
 
 from lockstep.agent.agent import Settings
+from lockstep.agent.state_server import StateServer
 from lockstep.agent.worker import Worker
 from lockstep.launcher import messages
 from lockstep.launcher.connection import Connection
@@ -13,6 +14,7 @@ from lockstep.launcher.news import News
 from lockstep.launcher.part import Part
 from lockstep.launcher.processes import Children
 from lockstep.launcher.saver import Saver
+from lockstep.launcher.shards import HeldShards
 from lockstep.launcher.snapshots import Snapshots
 from lockstep.launcher.starter import Starter
 from lockstep.launcher.supervisor import ScriptSupervisor
@@ -32,10 +34,11 @@ class ScriptRanks:
 
     def supervise(self, worker: Worker) -> list[ScriptSupervisor]:
         job, self._worker, self._news = worker.job, worker, News()
-        host = self._settings.agent_socket.getsockname()[0]
-        held = Snapshots(self._scratch, "" if host in ("::", "0.0.0.0") else host)
+        server = StateServer(self._settings.agent_socket)
         self._saver = Saver(job.uid, self._news, worker.changed)
-        children, keeper = Children(self._news), Keeper(job.uid, held, self._saver, self._notice)
+        held, children = Snapshots(self._scratch, server), Children(self._news)
+        shards = HeldShards(job.uid, self._scratch, server, self._saver)
+        keeper = Keeper(job.uid, held, shards, self._saver, self._notice)
         place = Placement(worker.id[0], job.spec["workers"], job.processes)
         self._starter = Starter(self._command, place, children, self._variables, self._notice)
         job.processes = self._starter.place.ranks  # the command may say otherwise than the spec
@@ -80,6 +83,8 @@ class ScriptRanks:
                 self._starter.preload(connection.rank, message)
         elif isinstance(message, messages.Status):
             part.take_news()
+        elif isinstance(message, messages.Parts):
+            part.take_parts(connection.rank, message.written)
         else:
             if part.is_safe and connection.exiting:
                 connection.reply()

@@ -60,13 +60,13 @@ class ScriptSupervisor:
         if self._saves_at_stop:
             self._keeper.save_held()
         await self._keeper.saver.close(GRACE_SECONDS)
-        self._keeper.held.drop()
+        self._keeper.drop()
         self.is_stopped = True
         self._worker.changed()
 
     async def _warm_up(self) -> None:
         """A worker that holds a state is ready at once, since it may be needed to pass that on."""
-        if self._keeper.held.version:
+        if self._keeper.has_state:
             return
         warming = asyncio.create_task(self._starter.warm_up())
         warming.add_done_callback(lambda _: self._news.tell())
@@ -114,6 +114,8 @@ class ScriptSupervisor:
             status.last_wrote = round.number if round.writer == rank else status.last_wrote
             self._idle_since = 0
             self._worker.changed()
+        if self._worker.id in order.idle and not self.part and self._keeper.has_state:
+            self._keeper.drop()
         if part := self.part:
             part.order, running = order, (order.running, order.generation)
             # A hand-over can come at any moment, so a pause need not wait for the end of a step.
@@ -144,7 +146,8 @@ class ScriptSupervisor:
         if part := self.part:
             round, ranks = part.round, part.attempt.ranks
             self._step_at = max([self._step_at, *(one.status.step_at for one in ranks)])
-            if part.committed_step and not part.is_safe:
+            holds = [] if part.is_safe else part.holds
+            if (part.committed_step or holds) and not part.is_safe:
                 version = StateVersion(part.committed_step, False, round.number, round.generation)
             self._idle_since = self._idle_since or (now if part.finished is not None else 0)
             idle = self._idle_since and now - self._idle_since
@@ -152,10 +155,13 @@ class ScriptSupervisor:
                 "has_left": part.has_left,
                 "aborted": part.is_safe,
                 "error": part.error,
+                "holds": holds,
+                "shards": max((one.status.shards for one in ranks), default=0),
                 "step": part.step,
                 "finished": part.finished,
                 "seconds_waiting": idle or part.attempt.seconds_waiting(part.pulse()),
             }
         current |= {"version": version, "handed_over": version is not None}
+        current["sections"] = self._keeper.shards.sections
         current["seconds_since_step"] = now - self._step_at if self._step_at else None
         return self._status.model_copy(update=current)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from lockstep.nn.shards import global_norms
+from lockstep.state.packing import local
 
 
 class Lamb(Optimizer):
@@ -52,6 +53,7 @@ class Lamb(Optimizer):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if (gradient := parameter.grad) is not None:
+                        gradient = local(gradient)
                         clipped = gradient if shrink is None else gradient / shrink
                         self._update(parameter, clipped, group)
         return loss
@@ -60,7 +62,7 @@ class Lamb(Optimizer):
         if (limit := self.defaults["max_grad_norm"]) is None:
             return None
         parameters = (p for group in self.param_groups for p in group["params"])
-        norms = [global_norms(p, p.grad)[0] for p in parameters if p.grad is not None]
+        norms = [global_norms(p, local(p.grad))[0] for p in parameters if p.grad is not None]
         divisor: Tensor = (torch.nn.utils.get_total_norm(norms) / limit).clamp(min=1)
         return divisor
 
@@ -71,17 +73,18 @@ class Lamb(Optimizer):
             state["exp_avg"] = torch.zeros_like(parameter)
             state["exp_avg_sq"] = torch.zeros_like(parameter)
         state["step"] += 1
-        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
-        square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        weight = local(parameter)
+        mean = local(state["exp_avg"]).lerp_(gradient, 1 - beta1)
+        square = (
+            local(state["exp_avg_sq"]).mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        )
         if group["bias_correction"]:
             mean = mean / (1 - beta1 ** state["step"])
             square = square / (1 - beta2 ** state["step"])
-        update = (mean / square.sqrt().add_(group["eps"])).add_(
-            parameter, alpha=group["weight_decay"]
-        )
+        update = (mean / square.sqrt().add_(group["eps"])).add_(weight, alpha=group["weight_decay"])
         if group["weight_decay"] or group["always_adapt"]:
-            length, norm = global_norms(parameter, update, parameter)
+            length, norm = global_norms(parameter, update, weight)
             if group["weight_norm_cap"] is not None:
                 norm = norm.clamp(max=group["weight_norm_cap"])
             update *= torch.where((norm > 0) & (length > 0), norm / length, 1)
-        parameter.sub_(update, alpha=group["lr"])
+        weight.sub_(update, alpha=group["lr"])

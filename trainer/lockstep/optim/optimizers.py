@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lockstep.optim.lamb import Lamb
+from lockstep.state import packing
 from lockstep_api.train import Optimizer
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
@@ -25,7 +26,7 @@ def _can_fuse(model: nn.Module) -> bool:
         return False
     return all(
         p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride()
-        for p in model.parameters()
+        for p in map(packing.local, model.parameters())
     )
 
 

@@ -37,6 +37,39 @@ class RankId(NamedTuple):
     join_number: int
 
 
+class Section(Record):
+    """A piece of a sharded state, in a file that an agent serves."""
+
+    step: int
+    evaluated: bool | None = None
+    round: int = 0
+    generation: int = 0
+    shard: int | None = None
+    """None for what all ranks hold alike."""
+    shards: int
+    is_replayed: bool = False
+    """It is a second copy that was kept up to date from gradients."""
+    has_next_step: bool = False
+    """It has the gradients with which a reader can take it one step further."""
+    trusts_replay: bool = False
+    """Its rank has seen only the optimizer change the shards."""
+    offset: int = 0
+    nbytes: int
+    host: str = ""
+    port: int = 0
+    token: str = ""
+
+
+class Supply(Record):
+    """Where the ranks of a round find a whole sharded state."""
+
+    version: StateVersion
+    common: list[Section]
+    """One for each member of the round."""
+    parts: list[Section]
+    """One for each shard."""
+
+
 class Round(Record):
     """One process group, from its forming to its end. `source`, `receivers`, `writer` are ranks."""
 
@@ -56,6 +89,12 @@ class Round(Record):
     host: str
     """Where rank 0 can be reached."""
     source_host: str = ""
+    hosts: list[str] = Field(default=[])
+    """Where each rank can be reached, if they read a checkpoint together."""
+    supply: Supply | None = None
+    """For a sharded state, in place of `source`."""
+    saves: bool = False
+    """Begin with a checkpoint, since a worker has left without one."""
 
 
 class Outcome(Record):
@@ -78,13 +117,18 @@ class Join(Record):
     """Whether its last round ended at a step boundary."""
     error: Message | None = None
     """What the process group said, if it broke."""
+    is_sharded: bool = False
+    """No rank holds the whole state, so this process takes part in one round only."""
 
 
 class Restored(Record):
-    """The rank has the round's state. Without a version, it will have none to offer afterwards."""
+    """The rank has the round's state. If that is sharded, all ranks have."""
 
     kind: Literal["restored"] = "restored"
     version: StateVersion | None = None
+    holds: list[int] = Field(default=[])
+    """Its own shard, and those of which it keeps a second copy."""
+    shards: int = 0
 
 
 class Left(Record):
@@ -117,6 +161,10 @@ class HandedOver(Record):
 
     kind: Literal["handedOver"] = "handedOver"
     version: StateVersion | None = None
+    sections: list[Section] = Field(default=[])
+    """In place of a version, if the state is sharded."""
+    writer: tuple[float, int, int] | None = None
+    """With those, what its next process needs to go on as the writer."""
 
 
 class Metrics(Record):
@@ -173,6 +221,8 @@ class Start(Record):
     kind: Literal["start"] = "start"
     round: Round
     rank: int
+    writer: tuple[float, int, int] | None = None
+    """As its last process handed it over."""
 
 
 Verb = Literal[
@@ -224,8 +274,11 @@ class RankStatus(Record):
     """The state in its process, or in the shared memory that its next process will load."""
     handed_over: bool = False
     """That state came through shared memory."""
-    needs_checkpoint: Annotated[bool, Field(alias="parted")] = False
-    """It trains, but will have no state to offer to the next round."""
+    sections: list[Section] = Field(default=[])
+    """What its agent holds of a sharded state."""
+    holds: list[int] = Field(default=[])
+    """While it trains a sharded state: the shards that it has, out of `shards`."""
+    shards: int = 0
     error: str | None = None
     hang: str | None = None
     """Why its agent aborted its last round, if it did so of its own accord."""
@@ -258,6 +311,7 @@ class WorkerStatus(Record):
     routine: bool = False
     """It has no news. The leader looks at those together, at its own next heartbeat."""
     ranks: list[RankStatus]
+    node: str = ""
     leaving_seconds: float | None = None
     """Set once it has been told to stop."""
     ledger: Ledger
@@ -303,6 +357,8 @@ class Order(Record):
     """End the round at the next step boundary."""
     released: list[WorkerId] = Field(default=[])
     """Leaving workers that are no longer needed."""
+    idle: list[WorkerId] = Field(default=[])
+    """Spares. Training has left any state of theirs behind, so they drop it."""
     is_last_copy: bool = False
     """Only those hold the state, so the writer keeps trying to save it before it exits."""
     final: bool = False

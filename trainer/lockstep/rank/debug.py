@@ -21,7 +21,7 @@ from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import ActiveRound
 from lockstep.recovery.restore import Restorer
 from lockstep.training import kernels
-from lockstep.training.build import build_state
+from lockstep.training.build import build
 from lockstep.training.loop import BuiltInLoop
 from lockstep_api.job import Assignment
 from lockstep_api.text import printable
@@ -62,13 +62,14 @@ def _train(job: Assignment) -> None:
 
     kernels.configure(train := job.train())
     device = Gpu(0).device if job.uses_gpus else torch.device("cpu")
-    loop, group = BuiltInLoop(build_state(train, device)), Group(signals, device, Heartbeat())
+    built, group = build(train, device), Group(signals, device, Heartbeat())
+    group.form(tell)
+    loop = BuiltInLoop(built.in_group(group))
     checkpointer = Checkpointer(loop.registry, loop.frozen, job, group.heartbeat, tell)
     try:
         checkpointer.enter(group)
-        group.form(tell)
         Restorer(loop, checkpointer, job.uid, notices.notice).restore(group)
-        checkpointer.begin(loop.position.step, has_offer=True)
+        checkpointer.begin(loop.position.step)
         loop.train(ActiveRound(group, checkpointer, checkpointer.writer, tell))
     finally:
         checkpointer.close(is_last_copy=False)

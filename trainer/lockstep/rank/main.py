@@ -21,12 +21,14 @@ from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import Raised
 from lockstep.rank import lifetime
 from lockstep.recovery.link import AgentLink
-from lockstep.recovery.recovery import Recovery
 from lockstep.recovery.replicas import FaultyReplica
+from lockstep.recovery.replicated import ReplicatedRecovery
+from lockstep.recovery.sharded import ShardedRecovery
 from lockstep.recovery.tracebacks import describe, shortened
 from lockstep.training import kernels
-from lockstep.training.build import build_state
+from lockstep.training.build import build
 from lockstep.training.loop import BuiltInLoop
+from lockstep.training.state import TrainingState
 from lockstep_api import problems
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import BAD_INPUT
@@ -58,9 +60,12 @@ def main(
         # By the spec, not by what is visible: every rank must arrive at the same backend.
         gpu = Gpu(local_rank) if assignment.uses_gpus else None
         heartbeat.beat(Activity.BUILDING)
-        loop = BuiltInLoop(build_state(train, gpu.device if gpu else torch.device("cpu")))
-        recovery = Recovery(loop, assignment, link, heartbeat, gpu, shared_memory)
-        recovery.run(from_snapshot=from_snapshot)
+        built = build(train, gpu.device if gpu else torch.device("cpu"))
+        shared = assignment, link, heartbeat, gpu, shared_memory
+        if isinstance(built, TrainingState) and built.registry.is_replicated:
+            ReplicatedRecovery(BuiltInLoop(built), *shared, from_snapshot=from_snapshot).run()
+        else:
+            ShardedRecovery(lambda group: BuiltInLoop(built.in_group(group)), *shared).run()
         code = 0
     except BadInput as error:
         link.send(Raised(reason=BAD_INPUT, message=shortened(str(error)), exiting=True))

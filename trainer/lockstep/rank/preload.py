@@ -12,7 +12,8 @@ gc.disable()  # collections would take a sixth of the time of these imports
 
 import typing
 
-import torch._dynamo  # noqa: F401  (every optimizer imports it on first use)
+import torch._dynamo
+import torch.distributed.fsdp  # noqa: F401
 
 import lockstep.rank.main
 import lockstep.recipes.classifier  # noqa: F401

@@ -16,8 +16,12 @@ from lockstep.errors import BadInput
 from lockstep.notices import notice
 from lockstep.recipe import Recipe, StepContext
 from lockstep.recipes.params import Data, checked
+from lockstep.state.packing import is_dtensor
+from lockstep.storage.files import MODEL
 from lockstep.storage.folder import Folder
+from lockstep.training.strategies.sharding import will_be_sharded
 from lockstep.training.tokens import TokenRecipe
+from lockstep.training.weights import read_weights
 
 try:
     import peft
@@ -48,7 +52,9 @@ def build(
 ) -> Recipe:
     if base_dtype != "float32" and not lora_rank:
         raise BadInput("spec.train.params.base_dtype is for frozen weights: set lora_rank too")
-    tokenizer, network = _load(model, base_dtype, max_length)
+    # In the type of its files, a model stays in them until its blocks are sharded.
+    is_cast_later = will_be_sharded.get() and base_dtype == "float32"
+    tokenizer, network = _load(model, "auto" if is_cast_later else base_dtype, max_length)
     if gradient_checkpointing:
         network.gradient_checkpointing_enable({"use_reentrant": False})
     loss = NextTokenLoss(network)
@@ -67,7 +73,7 @@ def build(
         held_out = np.arange(len(validation := read(validation_data, "validation_data")))
     notice(f"{len(kept)} sequences to train on, and {len(held_out)} for validation")
     pack_to = max_length if packing else None
-    return TokenRecipe(
+    recipe = TokenRecipe(
         model=network,
         train_data=corpus.Rows(training, kept, pack_to),
         validation_data=corpus.Rows(validation, held_out, pack_to) if len(held_out) else None,
@@ -76,6 +82,8 @@ def build(
         loss=loss,
         on_end=lambda context: _export(context, tokenizer),
     )
+    recipe.dtype = torch.float32 if is_cast_later else None
+    return recipe
 
 
 def _cache() -> Path:
@@ -147,7 +155,12 @@ def _export(context: StepContext, tokenizer: Any) -> None:
     if context.rank:
         return
     model: Any = context.model
-    options = {"save_embedding_layers": False} if isinstance(model, peft.PeftModel) else {}
+    options: dict[str, Any] = {}
+    if isinstance(model, peft.PeftModel):
+        options["save_embedding_layers"] = False
+    if any(map(is_dtensor, model.parameters())):
+        weights = read_weights(Folder(context.run_dir).url(MODEL), "the trained weights")
+        options |= {"state_dict": dict(weights), "max_shard_size": "1GB"}
     with tempfile.TemporaryDirectory() as draft, torch.no_grad():
         model.save_pretrained(draft, **options)
         tokenizer.save_pretrained(draft)

@@ -14,7 +14,7 @@ from lockstep.protocol.messages import AnyMessage, Notice
 from lockstep.state.frozen import Frozen
 from lockstep.state.registry import Registry
 from lockstep.state.resharding import ReadPart
-from lockstep.storage import catalog, checkpoints
+from lockstep.storage import catalog, resume
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
 from lockstep.storage.parts import PartWriter
@@ -26,10 +26,8 @@ _RETRY_SECONDS = 2
 _RESERVE_AFTER_SECONDS = 1
 # Most of a pod's grace period. The rest is for saying what could not be saved.
 GRACE_SECONDS = 100
-_NO_SHARED_FOLDER = (
-    "warning: without spec.storage the workers cannot save a sharded head or BMUF,"
-    " so training starts over after any fault or resize"
-)
+# After a fault, what is being written to storage gets this long. The next process does the rest.
+_WRITE_SECONDS = 0.5
 
 
 class Checkpointer:
@@ -56,7 +54,7 @@ class Checkpointer:
         self._closed_parts: PartWriter | None = None
         self._inherited: tuple[float, int, int] | None = None
         self._exit_lock = threading.Lock()
-        self._began, self._has_offer = 0.0, True
+        self._began = 0.0
 
     def enter(self, group: Group) -> None:
         """A writer carries on only if no other has been appointed in between."""
@@ -82,6 +80,10 @@ class Checkpointer:
     def _folder_is_shared(self) -> bool:
         return self._job.durable or self._group.size <= self._job.processes
 
+    @property
+    def can_save(self) -> bool:
+        return self._registry.is_replicated or self._folder_is_shared
+
     def newest(self, why_ended: WhyEnded, damaged: dict[str, str]) -> dict[str, Any]:
         """On the writer, what is common in the checkpoint to go on from. Otherwise empty."""
         with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
@@ -91,15 +93,21 @@ class Checkpointer:
             if not self.writer:
                 return {}
             sleep, ranks = self._group.signals.sleep, self._group.size
-            found = self.writer.resume(ranks, why_ended, sleep=sleep, damaged=damaged) or {}
+            found = (
+                self.writer.resume(
+                    ranks, why_ended, sleep=sleep, damaged=damaged, rows=self._registry.rows
+                )
+                or {}
+            )
         return found if self._folder_is_shared or "parts" not in found else {}
 
-    def part_reader(self, checkpoint: str) -> ReadPart:
+    def part_reader(self, common: dict[str, Any]) -> ReadPart:
+        reader = resume.part_reader(folder := Folder(self._location), common)
+
         def read(rank: int, only: Callable[[str], bool] = lambda _: True) -> dict[str, Any]:
-            folder = Folder(self._location)
             while True:
                 try:
-                    return checkpoints.read(folder, catalog.part_path(checkpoint, rank), only)
+                    return reader(rank, only)
                 except Exception as error:
                     if not catalog.may_pass(error):
                         raise
@@ -108,20 +116,15 @@ class Checkpointer:
 
         return read
 
-    def begin(self, step: int, *, has_offer: bool) -> None:
-        """`has_offer`: whether the next round could take its state from this rank's memory."""
+    def begin(self, step: int) -> None:
         round = self._group.signals.round
-        self._began, self._has_offer = time.monotonic(), has_offer
-        self._saved_step = step if round.resume else -1
+        self._began, self._saved_step = time.monotonic(), step if round.resume else -1
         if self.writer:
             self.writer.begin(step, ranks=None if round.transfer_only else round.size)
-            if not (has_offer or self._folder_is_shared):
-                self._notice(_NO_SHARED_FOLDER)
 
     def is_overdue(self) -> bool:
         """Only the writer's clock counts. Its wish travels with the step's collective."""
-        can_save = self._has_offer or self._folder_is_shared
-        return self.writer is not None and can_save and self.writer.is_overdue()
+        return self.writer is not None and self.can_save and self.writer.is_overdue()
 
     def is_due(self, step: int) -> bool:
         return bool(self._every_steps and step and step % self._every_steps == 0)
@@ -137,20 +140,19 @@ class Checkpointer:
 
     def save(self, step: int) -> None:
         """On all ranks at the same step. Returns once this rank's share is copied."""
-        if step <= self._saved_step:
+        if step <= self._saved_step or not self.can_save:
             return
         self._saved_step, group = step, self._group
-        common, own = self._registry.split(
-            Place(group.rank, group.size), is_writer=bool(self.writer)
-        )
+        place = Place(group.rank, group.size)
+        common, own = self._registry.split(place, is_writer=bool(self.writer))
         with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
             if own is not None:
-                if not self._folder_is_shared:
-                    return
+                shards = self._registry.shard_of(place).ranks
                 self._parts = self._parts or PartWriter(
-                    Folder(self._location), self._author, group.signals, self._notice
+                    Folder(self._location), self._author, group.signals, shards, self._notice
                 )
-                self._parts.save(step, own)
+                if group.rank < shards:  # the others hold replicas
+                    self._parts.save(step, own)
             if self.writer and common:
                 self.writer.save(step, common, self._parts.await_all if self._parts else None)
 
@@ -158,11 +160,10 @@ class Checkpointer:
         if self._job.durable:
             self.save(step)
 
-    def before_pause(self, step: int) -> None:
-        """If the next round must start from a checkpoint, nobody leaves before that is written."""
-        if self._has_offer:
+    def wait_for_parts(self) -> None:
+        """A checkpoint in parts needs every rank's process until it is written."""
+        if not self._parts:
             return
-        self.save(step)
         with self._heartbeat.during(Activity.WAITING_FOR_STORAGE):
             if self.writer:
                 self.writer.wait_until_written(self._sleep)
@@ -177,7 +178,15 @@ class Checkpointer:
             self._parts.close()
             self._parts, self._closed_parts = None, self._parts
 
-    def is_writing(self) -> bool:
+    def await_writes(self, beat: Callable[[], None], *, is_planned: bool) -> None:
+        """Before this process is killed."""
+        until = time.monotonic() + (GRACE_SECONDS if is_planned else _WRITE_SECONDS)
+        beat()
+        while self._is_writing() and time.monotonic() < until:
+            time.sleep(0.002)
+            beat()
+
+    def _is_writing(self) -> bool:
         writers = (*self._retired, self.writer, self._parts, self._closed_parts)
         return any(writer.busy for writer in writers if writer)
 

@@ -9,6 +9,9 @@ from lockstep.protocol.messages import AnyMessage
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.state.frozen import Frozen
 from lockstep.state.registry import Registry
+from lockstep.state.replay import Replay
+from lockstep.state.second_copy import SecondCopy
+from lockstep.state.sections import Version
 from lockstep.storage.writer import Writer
 
 
@@ -34,6 +37,8 @@ class ActiveRound:
     writer: Writer | None
     """On the one rank that writes the run's folder."""
     tell: Callable[[AnyMessage], None]
+    second_copy: SecondCopy | None = None
+    """If the state is sharded."""
 
 
 class Client(Protocol):
@@ -46,10 +51,16 @@ class Client(Protocol):
     @property
     def position(self) -> Position: ...
 
+    @property
+    def replay(self) -> Replay | None:
+        """Of the optimizer that trains the shards, if no collective is part of a commit."""
+
+    def version_of(self, saved: dict[str, Any]) -> Version: ...
+
     def why_ended(self, saved: dict[str, Any]) -> str | None:
         """If a checkpoint's state leaves nothing to train: what the user can do about that."""
 
-    def load_initial_weights(self) -> None:
+    def load_initial_weights(self, group: Group) -> None:
         """Called when a run starts from its beginning."""
 
     def notices(self) -> list[str]:

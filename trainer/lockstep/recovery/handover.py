@@ -10,13 +10,10 @@ from torch import Tensor
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Heartbeat
 from lockstep.protocol.messages import StateVersion
-from lockstep.recovery.checkpointer import GRACE_SECONDS, Checkpointer
+from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.state import snapshot
 from lockstep.state.frozen import Frozen
 from lockstep.state.registry import Registry
-
-# After a fault, what is being written to storage gets this long. The next process does the rest.
-_WRITE_SECONDS = 0.5
 
 
 class Handover:
@@ -36,10 +33,9 @@ class Handover:
 
     def save(self, is_planned: bool) -> StateVersion | None:
         """On a thread of its own, whatever the training thread is doing. It commits no more."""
-        until = time.monotonic() + (GRACE_SECONDS if is_planned else _WRITE_SECONDS)
 
         def write(state: dict[str, Any]) -> None:
-            self._await_storage(until)
+            self._checkpointer.await_writes(self._beat, is_planned=is_planned)
             if version := self._version():
                 extra = {"version": tuple(version), "writer": self._checkpointer.for_successor()}
                 same = self._frozen.unchanged(state, self._frozen.rebuildable, self._on_host)
@@ -49,14 +45,9 @@ class Handover:
 
         if self._registry.read_committed(write, freeze=True):
             return self._version()
-        self._await_storage(until)  # then that checkpoint is all there is
+        # Then that checkpoint is all there is.
+        self._checkpointer.await_writes(self._beat, is_planned=is_planned)
         return None
-
-    def _await_storage(self, until: float) -> None:
-        self._beat()
-        while self._checkpointer.is_writing() and time.monotonic() < until:
-            time.sleep(0.002)
-            self._beat()
 
     def _beat(self) -> None:
         self._heartbeat.copied_at = time.monotonic()

@@ -21,7 +21,6 @@ from lockstep.protocol.messages import (
     Put,
     Raised,
     Start,
-    StateVersion,
     Verb,
 )
 
@@ -38,7 +37,7 @@ class AgentLink:
         self._rounds: queue.SimpleQueue[RoundSignals | None] = queue.SimpleQueue()
         self._current: RoundSignals | None = None
         self.save_at_exit = False
-        self.on_handover: Callable[[bool], StateVersion | None] = lambda _: None
+        self.on_handover: Callable[[bool], HandedOver] = lambda _: HandedOver()
         self.on_last_save: Callable[[], None] = lambda: None
         threading.Thread(target=self._listen, name="agent-link", daemon=True).start()
 
@@ -90,7 +89,7 @@ class AgentLink:
 
     def _hand_over(self, is_planned: bool) -> None:
         try:
-            self.send(HandedOver(version=self.on_handover(is_planned)))
+            self.send(self.on_handover(is_planned))
         except Exception:
             self.send(Raised(reason="Exception", message=traceback.format_exc()))
             self.send(HandedOver())

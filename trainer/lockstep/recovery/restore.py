@@ -98,7 +98,7 @@ class Restorer:
         while common := self._share(group, self._checkpointer.newest(why_ended, damaged)):
             try:
                 with group.heartbeat.during(Activity.WAITING_FOR_STORAGE):
-                    read = self._checkpointer.part_reader(common["path"])
+                    read = self._checkpointer.part_reader(common)
                     saved, damage = self._registry.join(common, place, read), None
             except Damaged as error:
                 saved, damage = {}, f"rank {group.rank}'s part: {error}"
@@ -119,7 +119,7 @@ class Restorer:
         self._registry.initialise(
             Place(group.rank, group.size),
             group.rank == group.signals.round.source,
-            self._client.load_initial_weights,
+            lambda: self._client.load_initial_weights(group),
             lambda state: self._share(group, state),
         )
 

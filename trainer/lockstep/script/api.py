@@ -45,14 +45,22 @@ class Run:
         report(**{"epoch": self.epoch, **self._state.learning_rate(), **metrics, "step": self.step})
 
 
-def resume(*objects: Stateful, checkpoint_every_seconds: float = 300) -> Run:
+def resume(
+    *objects: Stateful, checkpoint_every_seconds: float = 300, second_copy: bool = True
+) -> Run:
     """Restores the model, optimizers, schedulers and anything else that has a `state_dict`.
 
     Call it on every rank, once the process group exists. In a job with `restartStrategy: InPlace`
     the state comes from a surviving rank or a checkpoint. Elsewhere training starts afresh.
+    `second_copy` keeps each shard of a `fully_shard` model on a second rank too.
     """
     from lockstep.script import items, state
 
-    tracked = state.ScriptState(items.named(objects), state.fetch(checkpoint_every_seconds))
+    named, seconds = items.named(objects), checkpoint_every_seconds
+    if state.is_sharded(named):
+        reply = state.ask_agent(seconds, is_sharded=True)
+        tracked = state.ScriptState(named, state.Sharding(reply, second_copy))
+    else:
+        tracked = state.ScriptState(named, state.fetch(seconds))
     tracked.watch_optimizers()
     return Run(tracked)

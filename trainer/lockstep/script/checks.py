@@ -28,7 +28,8 @@ def can_be_restored(items: Mapping[str, Item]) -> None:
         if isinstance(item, Model) and not item.has_extra_state:
             continue
         try:
-            skeleton = packing.pack({name: item.state_dict()})[0]
+            state = packing.map_tensors(item.state_dict(), lambda _, t: packing.local(t))
+            skeleton = packing.pack({name: state})[0]
             torch.load(io.BytesIO(skeleton), weights_only=True)
         except (pickle.PickleError, AttributeError, TypeError):
             raise BadInput(
@@ -64,7 +65,8 @@ def has_scheduler(items: Mapping[str, Item], optimizers: Sequence[Optimizer]) ->
 
 def replicas_agree(models: Sequence[Model], step: int) -> bool:
     """A recovery gives one rank's weights to the others, which would hide a difference."""
-    named = [pair for model in models for pair in model.target.named_parameters()]
+    pairs = (pair for model in models for pair in model.target.named_parameters())
+    named = [pair for pair in pairs if not packing.is_dtensor(pair[1])]
     sums = fingerprint.of_tensors(parameter for _, parameter in named)
     first, *others = map(peers.decode, peers.gather(sums))
     for rank, theirs in enumerate(others, 1):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from lockstep.errors import BadInput
 from lockstep.recipe import Stateful
 from lockstep.state import packing
+from lockstep.state.dtensors import ShardedModule
 
 Tree = dict[str, Any]
 Copies = dict[int, Tensor]
@@ -53,12 +54,14 @@ class Model(Item):
             target = next(target.children())
         super().__init__(target)
         self.parameters = list(target.parameters())
-        kinds = {type(one).__name__ for one in (*self.parameters, *target.modules())}
-        if kinds & {"DTensor", "FullyShardedDataParallel", "DeepSpeedEngine"}:
+        kinds = {type(one).__name__ for one in target.modules()}
+        if other := kinds & {"FullyShardedDataParallel", "DeepSpeedEngine"}:
             raise BadInput(
-                "lockstep.resume needs the whole model on every rank, and this one is sharded:"
-                " remove the call, and save and load checkpoints in the script"
+                f"lockstep.resume cannot keep a model that {min(other)} has sharded: use"
+                " fully_shard, or remove the call and save and load checkpoints in the script"
             )
+        is_sharded = any(map(packing.is_dtensor, self.parameters))
+        self.sharded = ShardedModule(target) if is_sharded else None
         modules = [
             (f"{n}." if n else "", m) for n, m in target.named_modules(remove_duplicate=False)
         ]
@@ -79,12 +82,16 @@ class Model(Item):
             if buffer is not None and name not in module._non_persistent_buffers_set
         }
 
+    def committed_buffers(self) -> dict[str, Tensor]:
+        return {name: self._remembered.get(name, live) for name, live in self.buffers().items()}
+
     def remember(self) -> None:
         extra = {name: one.get_extra_state() for name, one in self._with_extra_state}
         self._remembered = copied(self.buffers() | extra)
 
     def state_dict(self) -> Tree:
-        state: Tree = self.target.state_dict(keep_vars=True)
+        sharded = self.sharded
+        state: Tree = sharded.state_dict() if sharded else self.target.state_dict(keep_vars=True)
         for name, live in state.items():
             state[name] = self._remembered.get(name, self.backups.get(id(live), live))
         detached: Tree = packing.map_tensors(state, lambda _, tensor: tensor)
@@ -92,6 +99,21 @@ class Model(Item):
 
     def load_state_dict(self, saved: Any) -> None:
         self.target.load_state_dict(copied(saved) if self.has_extra_state else saved)
+
+
+class OwnBuffers(Item):
+    """FSDP leaves each rank its own buffers, such as batch-norm statistics."""
+
+    def remember(self) -> None:
+        """The model does."""
+
+    def state_dict(self) -> Tree:
+        return {name: model.committed_buffers() for name, model in self.target.items()}
+
+    def load_state_dict(self, saved: Any) -> None:
+        for name, model in self.target.items():
+            for key, buffer in model.buffers().items():
+                buffer.copy_(saved[name][key])
 
 
 class Optimizer(Item):

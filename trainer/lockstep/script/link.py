@@ -18,7 +18,12 @@ from lockstep.script.imports import watcher
 
 VARIABLE = "LOCKSTEP_AGENT"
 _SEND_SECONDS = 0.25
-_COLLECTIVES = "torch/distributed/", "torch/nn/parallel/", "torch/autograd/"
+_COLLECTIVES = (
+    "torch/distributed/",
+    "torch/nn/parallel/",
+    "torch/autograd/",
+    "lockstep/collectives/",
+)
 
 Message = dict[str, Any]
 
@@ -46,6 +51,7 @@ class Link:
         self._gpu: int | None = None
         self._told_imports = self.has_resumed = False
         self._committed_step: int | None = None
+        self._holds: Message = {}
         self._committing, self._is_frozen = threading.Condition(), False
         self.replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -78,7 +84,7 @@ class Link:
         """Until its first commit, the agent still has what this process restored."""
         with self._committing:
             if self._committed_step is None:
-                self._is_frozen |= command["kind"] == "freeze"
+                self._is_frozen |= command["kind"] in ("freeze", "handOver")
                 self.send("answer")
             else:
                 self.commands.put(command)
@@ -88,6 +94,14 @@ class Link:
         with self._committing:
             self._committing.wait_for(lambda: not self._is_frozen)
             self._committed_step = step
+
+    def hold(self, shards: list[int], of: int) -> None:
+        """Every rank has restored a sharded state, and this one could supply these shards."""
+        self._holds = {"holds": shards, "shards": of}
+        self.send_status()
+
+    def notice(self, text: str) -> None:
+        self.send("notice", text=text)
 
     def begin_at(self, step: int) -> None:
         """The step from which the script goes on, if that is known before it reports one."""
@@ -142,6 +156,7 @@ class Link:
             beats=self._beats,
             isWaiting=self._is_waiting(),
             groupSize=Link.group_size if "torch" in sys.modules else None,
+            **self._holds,
         )
 
     def _is_waiting(self) -> bool:
@@ -194,7 +209,7 @@ def connect() -> Link | None:
 def warn(text: str) -> None:
     """In a job it is said once, however many ranks say it, and on a cluster it is an Event."""
     if link := connect():
-        link.send("notice", text=f"warning: {text}")
+        link.notice(f"warning: {text}")
     else:
         print(f"lockstep: warning: {text}", file=sys.stderr)
 

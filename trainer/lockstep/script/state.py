@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -15,30 +15,51 @@ from lockstep.reporting import client
 from lockstep.script import checks, hooks, link, loaders, peers, seeds
 from lockstep.script.buffers import BufferSync
 from lockstep.script.handover import Handover
-from lockstep.script.items import Item, Model, Optimizer, Tree
+from lockstep.script.items import Item, Model, Optimizer, OwnBuffers, Tree
 from lockstep.script.position import Position
+from lockstep.script.shards import Shards
 from lockstep.script.updates import Updates
-from lockstep.state.layouts import Replicated
+from lockstep.state.dtensors import DTensorRows
+from lockstep.state.layouts import PerRank, Replicated, Sharded
 from lockstep.state.registry import Registry
+from lockstep.state.sections import COPIES_STATE
 
 CHECK_REPLICAS_EVERY_STEPS = 500
+_BUFFERS = "ownBuffers"
 
 
 def fetch(checkpoint_every_seconds: float) -> Tree | None:
     """The state to go on from: a survivor's, or a checkpoint's. None at the start of a run."""
+    path = ask_agent(checkpoint_every_seconds, is_sharded=False).get("path")
+    saved: Tree | None = path and torch.load(path, "cpu", weights_only=True, mmap=True)
+    return saved
+
+
+def ask_agent(checkpoint_every_seconds: float, *, is_sharded: bool) -> link.Message:
+    """Where the state is. Empty outside an InPlace job."""
     if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
         raise BadInput("lockstep.resume: checkpoint_every_seconds must be a number above 0")
     hooks.install()
     if (agent := link.connect()) is None:
         if client.VARIABLE in os.environ:
             link.warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
-        return None
+        return {}
     if agent.has_resumed:
         raise BadInput("lockstep.resume was called twice: call it once, with all that is trained")
     agent.has_resumed = True
-    path = agent.ask("resume", checkpointEverySeconds=checkpoint_every_seconds)["path"]
-    saved: Tree | None = path and torch.load(path, "cpu", weights_only=True, mmap=True)
-    return saved
+    wishes = {"checkpointEverySeconds": checkpoint_every_seconds, "isSharded": is_sharded}
+    return wishes | agent.ask("resume", **wishes)
+
+
+def is_sharded(items: Mapping[str, Item]) -> bool:
+    return any(isinstance(item, Model) and item.sharded for item in items.values())
+
+
+class Sharding(NamedTuple):
+    """In place of a saved state, which a rank can read only once it knows its own shards."""
+
+    reply: link.Message
+    second_copy: bool
 
 
 class _Remembering:
@@ -61,9 +82,16 @@ class _Remembering:
 class ScriptState:
     """One rank's registry, and its way through the data. Outside a job it only counts and seeds."""
 
-    def __init__(self, items: Mapping[str, Item], saved: Tree | None, step: int = 0) -> None:
+    def __init__(
+        self, items: Mapping[str, Item], saved: Tree | Sharding | None, step: int = 0
+    ) -> None:
         """`step` is where a framework stands by itself, which counts if nothing was saved."""
         checks.one_group()
+        if is_sharded(items) and not isinstance(saved, Sharding):
+            raise BadInput(
+                "the one-line resume needs the whole model on every rank, and this one is sharded:"
+                " remove it and use the framework's checkpoints, or write a loop with fully_shard"
+            )
         self._agent, self.position = link.connect(), Position(step)
         self._items, self._committed = dict(items), Item(self.position)
         self._models = [item for item in items.values() if isinstance(item, Model)]
@@ -78,29 +106,53 @@ class ScriptState:
         self._uses_batches = self._may_have_ended = False
         self._replicas_agree = True
         self._own_seeds = seeds.Seeds()
-        if saved:
-            self._restore(saved)
+        self._shards: Shards | None = None
+        sharding = saved if isinstance(saved, Sharding) else None
+        tree = self._read_shards(saved) if isinstance(saved, Sharding) else saved
+        copies_state = bool(tree and tree.pop(COPIES_STATE, False))
+        if tree:
+            self._restore(tree)
         self._first_step = self.position.step
         self._share_seeds()
         self._find_wrappers()
         if self._agent:
             checks.has_scheduler(items, self.optimizers)
-            Handover(self._agent, self._registry, self._updates)
+            Handover(self._agent, self._registry, self._updates, self._shards)
             self._agent.begin_at(self.position.step)
+        if self._agent and self._shards and sharding:
+            # The agents drop the state that was restored, so this one counts as committed.
+            self._updates.lock()
+            self._updates.commit()
+            self._agent.commit(self.position.step)
+            self._shards.begin(second_copy=sharding.second_copy, copies_state=copies_state)
+
+    def _read_shards(self, sharding: Sharding) -> Tree | None:
+        if not self._agent:
+            return None
+        optimizers = {n: item for n, item in self._items.items() if isinstance(item, Optimizer)}
+        self._shards = Shards(self._agent, self._registry, optimizers, self._device)
+        return self._shards.read(sharding.reply)
+
+    @property
+    def _device(self) -> torch.device:
+        devices = (parameter.device for model in self._models for parameter in model.parameters)
+        return next(devices, torch.device("cpu"))
 
     def _new_registry(self, items: Mapping[str, Item]) -> Registry:
-        modules = {name: item.target for name, item in items.items() if isinstance(item, Model)}
-        devices = (parameter.device for model in self._models for parameter in model.parameters)
-        registry = Registry(
-            next(devices, torch.device("cpu")), modules, _Remembering(items.values())
-        )
+        models = {name: item for name, item in items.items() if isinstance(item, Model)}
+        modules = {name: model.target for name, model in models.items()}
+        registry = Registry(self._device, modules, _Remembering(items.values()))
+        sharded = {name: model.sharded for name, model in models.items() if model.sharded}
+        layout = Sharded(DTensorRows(sharded)) if sharded and self._agent else Replicated()
         for name, item in items.items():
-            registry.add(name, item, Replicated())
+            registry.add(name, item, layout)
+        if sharded:
+            registry.add(_BUFFERS, OwnBuffers({name: models[name] for name in sharded}), PerRank())
         return registry
 
     def _restore(self, saved: Tree) -> None:
         cure = "restore the script, or use a new folder"
-        if (had := sorted(saved.keys() - {"position", "onGpu"})) != sorted(self._items):
+        if (had := sorted(saved.keys() - {"position", "onGpu", _BUFFERS})) != sorted(self._items):
             raise BadInput(
                 f"the saved state has {', '.join(had)}, but lockstep.resume was given"
                 f" {', '.join(sorted(self._items))}: {cure}"
@@ -183,6 +235,10 @@ class ScriptState:
             self._first_step_hook = register_optimizer_step_pre_hook(check)
             for item in self.optimizers:
                 item.target.register_step_pre_hook(functools.partial(self._on_step, item))
+                if shards := self._shards:
+                    item.target.register_step_post_hook(
+                        lambda *_: shards.second_copy.after_update()
+                    )
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._uses_batches:
@@ -194,7 +250,12 @@ class ScriptState:
             is_second_step = self.position.step == self._first_step + 1 and self._updates.is_idle
             if is_second_step:
                 self._updates.warn_if_changed()
+            copy = self._shards.second_copy if self._shards and self._updates.is_idle else None
+            if copy:
+                copy.before_update()
             self._updates.before_step(optimizer)
+            if copy:
+                copy.update_copies()
 
     def back_up_weights(self) -> None:
         if self._agent:
@@ -213,7 +274,12 @@ class ScriptState:
         is_first = position.step == self._first_step
         if self._agent:
             updates.note_collectives()
+            copy = self._shards.second_copy if self._shards and updates.is_idle else None
+            if copy:  # a gradient scaler has skipped the optimizer's step
+                copy.before_update(is_skipped=True)
             updates.lock()
+            if copy:
+                copy.update_copies()
             if is_first:
                 self._share()  # the first of several optimizers has taken the lock early
             position.loaders = self._loader_states if self._loader is not None else []
@@ -222,7 +288,11 @@ class ScriptState:
             updates.commit()
             if is_first:
                 self._check_first_step()
+            if self._shards:
+                self._shards.second_copy.after_commit(can_replay=not updates.needs_backups)
             self._agent.commit(position.step)
+            if self._shards:
+                self._shards.save_if_due(position.step)
             if is_first or position.step % CHECK_REPLICAS_EVERY_STEPS == 0:
                 self._check_replicas()
         self.seeds.apply(seeds.STEP, position.step)

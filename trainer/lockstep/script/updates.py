@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from lockstep.errors import BadInput
 from lockstep.script import link, peers
 from lockstep.script.items import Copies, Model, Optimizer, copied
-from lockstep.state.packing import raw_bytes
+from lockstep.state.packing import local, raw_bytes
 from lockstep.state.registry import Registry
 
 _NO_COMMIT = (
@@ -136,6 +136,10 @@ class Updates:
             lock.__exit__(RuntimeError, RuntimeError("the script has ended"), None)
 
     @property
+    def needs_backups(self) -> bool:
+        return bool(self._need_backup)
+
+    @property
     def is_idle(self) -> bool:
         return self._lock is None and not self._stepped
 
@@ -154,4 +158,5 @@ class Updates:
 def _sample(parameter: torch.Tensor) -> torch.Tensor:
     if is_lazy(parameter) or parameter.layout != torch.strided:
         return torch.zeros(1)
-    return parameter.detach().as_strided([min(parameter.numel(), 8)], [1])
+    rows = local(parameter).detach()
+    return rows.as_strided([min(rows.numel(), 8)], [1])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.state.packing import raw_bytes
+from lockstep.state.packing import local, raw_bytes
 
 # A prime, so that rows which swap places land in other columns.
 _COLUMNS = 127
@@ -48,7 +48,7 @@ def values_of(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         return tensor.int_repr()
     if tensor.layout == torch.strided:
-        return tensor.detach()
+        return local(tensor).detach()
     return (tensor.coalesce() if tensor.is_sparse else tensor).values().detach()
 
 

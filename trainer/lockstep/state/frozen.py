@@ -35,7 +35,8 @@ class Frozen:
         self._first_name: dict[str, str] = {}
         for path, module in modules.items():
             for name, one in module.named_parameters(remove_duplicate=False):
-                if not one.requires_grad and packing.is_dense(one) and one.nbytes >= _MIN_BYTES:
+                is_whole = packing.is_dense(one) and not packing.is_dtensor(one)
+                if not one.requires_grad and is_whole and one.nbytes >= _MIN_BYTES:
                     full = f"{path}/{name}"
                     self._first_name[full] = first_names.setdefault(one, full)
         self._parameters = {name: parameter for parameter, name in first_names.items()}

@@ -6,8 +6,8 @@ import io
 import pickle
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from torch import Tensor
 from lockstep.errors import BadInput
 
 Visit = Callable[[str, Tensor], Tensor]
+Thing = TypeVar("Thing")
+
+_BATCH_BYTES = 32 * 1024 * 1024
 
 
 def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
@@ -34,6 +37,17 @@ def map_tensors(tree: Any, visit: Visit, name: str = "") -> Any:
     return tree
 
 
+def is_dtensor(tensor: object) -> bool:
+    """Without importing DTensor, which takes a second."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor as it is."""
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
 def once_if_tied(visit: Visit) -> Visit:
     """Names that share a tensor, as tied weights do, then share the result."""
     done: dict[object, tuple[Tensor, Tensor]] = {}
@@ -50,6 +64,7 @@ def once_if_tied(visit: Visit) -> Visit:
 
 def identity(tensor: Tensor) -> object:
     """The same for all aliases of a dense tensor, on the meta device too."""
+    tensor = local(tensor)
     view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
     return tensor.untyped_storage()._cdata, *view
 
@@ -78,6 +93,24 @@ def raw_bytes(tensor: Tensor) -> bytes:
     """Without numpy, which a script's image may lack."""
     on_host = tensor.cpu().contiguous()
     return ctypes.string_at(on_host.data_ptr(), on_host.nbytes)
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous tensor on the host, for as long as the caller keeps the tensor."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def in_batches(things: Iterable[Thing], size: Callable[[Thing], int]) -> list[list[Thing]]:
+    """Bounds the memory that reading or sending many tensors takes."""
+    batches: list[list[Thing]] = []
+    room = 0
+    for thing in things:
+        if not batches or size(thing) > room:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(thing)
+        room -= size(thing)
+    return batches
 
 
 def to_bytes(tree: Any) -> bytes:

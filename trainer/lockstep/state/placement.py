@@ -54,6 +54,7 @@ class Placement:
         def allocate(name: str, like: Tensor) -> Tensor:
             tensor = own.get(name, like)
             fits = (tensor.shape, tensor.dtype) == (like.shape, like.dtype)
+            fits = fits and not packing.is_dtensor(tensor)
             if fits and tensor.is_cuda and tensor.is_contiguous() and self._is_copied_into(name):
                 before_overwriting()
                 return tensor

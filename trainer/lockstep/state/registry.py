@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lockstep.collectives.place import Place
 from lockstep.recipe import Stateful
 from lockstep.state import fingerprint, packing, resharding
-from lockstep.state.layouts import Layout, PerRank, Replicated, Sharded
+from lockstep.state.layouts import Layout, PerRank, Replicated, Rows, Sharded
 from lockstep.state.placement import Placement
 from lockstep.state.streams import CommitStream
 
@@ -128,24 +128,36 @@ class Registry:
 
     def can_restore_others(self) -> bool:
         """Whether this rank alone holds all that another needs."""
-        return self.is_consistent and self._is_replicated()
+        return self.is_consistent and self.is_replicated
 
-    def _is_replicated(self) -> bool:
+    @property
+    def is_replicated(self) -> bool:
         return all(isinstance(layout, Replicated) for layout in self._layouts.values())
+
+    @property
+    def rows(self) -> Rows | None:
+        return resharding.rows_of(self._layouts)
+
+    def shard_of(self, place: Place) -> Place:
+        """Which of the state's parts a rank holds, and how many there are."""
+        return self.rows.among(place) if self.rows else place
 
     def export(self) -> Tree:
         """Shares its tensors with the live state."""
         tree = {name: item.state_dict() for name, item in self._items.items()}
         return tree | self._placement.describe(tree)
 
-    def read_committed(self, copy: Callable[[Tree], None], *, freeze: bool) -> bool:
+    def read_committed(
+        self, copy: Callable[[Tree], None], *, freeze: bool, waits: bool = True
+    ) -> bool:
         """From any thread, once the round is aborted: copies the last committed state.
 
         False if there is none from which a rank could go on. With `freeze`, nothing can be
-        committed afterwards.
+        committed afterwards. Unless it `waits`, it is also False while a commit is under way.
         """
-        while self._is_replicated():
-            with self._lock:
+        while self._lock.acquire(waits):
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._lock.release)
                 if not self.is_consistent:
                     break
                 if self._stream.is_quiet():
@@ -177,10 +189,14 @@ class Registry:
                     layout.rows.assign(place)
 
     def split(self, place: Place, *, is_writer: bool) -> Shares:
-        if self._is_replicated():
+        if self.is_replicated:
             return Shares(self.export() if is_writer else None, None)
         common, own = resharding.split(self.export(), self._layouts, place)
         return Shares(common if is_writer else None, own)
+
+    def split_in_memory(self, tree: Tree, place: Place) -> tuple[Tree, Tree]:
+        """An exported state, as what all ranks hold alike and what this one holds alone."""
+        return resharding.split(tree, self._layouts, place, for_storage=False)
 
     def join(self, common: Tree, place: Place, read: resharding.ReadPart) -> Tree:
         """This rank's state, from the shares of any number of ranks."""

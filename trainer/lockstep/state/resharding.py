@@ -1,7 +1,8 @@
 """Splits a state into what is saved once and one rank's part, and joins it at any world size."""
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,48 +24,83 @@ class ReadPart(Protocol):
     def __call__(self, rank: int, only: Callable[[str], bool] = ...) -> Tree: ...
 
 
-def _rows_of(layouts: Mapping[str, Layout]) -> Rows | None:
+class _Block(NamedTuple):
+    """Some rows of the tensor `name`, which a part holds under `key`."""
+
+    key: str
+    name: str
+    rows: range
+
+
+def rows_of(layouts: Mapping[str, Layout]) -> Rows | None:
     return next((one.rows for one in layouts.values() if isinstance(one, Sharded)), None)
 
 
-def split(tree: Tree, layouts: Mapping[str, Layout], place: Place) -> tuple[Tree, Tree]:
-    """The common state keeps the writer's per-rank items, and an empty tensor for each shard."""
+def split(
+    tree: Tree, layouts: Mapping[str, Layout], place: Place, *, for_storage: bool = True
+) -> tuple[Tree, Tree]:
+    """The common state has an empty tensor for each shard.
+
+    For storage it keeps the writer's per-rank items too, and the part has its rows in blocks.
+    """
     own = {name: tree[name] for name, layout in layouts.items() if isinstance(layout, PerRank)}
-    if (rows := _rows_of(layouts)) is None:
+    tree = {name: item for name, item in tree.items() if for_storage or name not in own}
+    if (rows := rows_of(layouts)) is None:
         return tree | {"parts": {"ranks": place.ranks}}, own
     rows.check(None)
-    parts: Tree = {"ranks": place.ranks, "rows": {}} | ({"perRank": list(own)} if own else {})
+    place = rows.among(place)
+    options = {"perRank": list(own), "chunked": rows.is_chunked, "unblocked": not for_storage}
+    parts: Tree = {"ranks": place.ranks, "rows": {}} | {k: v for k, v in options.items() if v}
 
     def take_rows(name: str, tensor: Tensor) -> Tensor:
         if not (total := rows.total(tensor)):
             return tensor
-        parts["rows"][name], mine = total, place.rows_of(total)
-        for block in _blocks(mine):
-            own[_key(name, block)] = tensor[block.start - mine.start : block.stop - mine.start]
-        return tensor[:0]
+        parts["rows"][name], shard = total, packing.local(tensor).detach()
+        blocks = _blocks(parts, place.rank, name)
+        for block in blocks:
+            own[block.key] = shard[block.rows.start - blocks[0].rows.start :][: len(block.rows)]
+        return shard[:0]
 
     sharded = {name: tree[name] for name, one in layouts.items() if isinstance(one, Sharded)}
     return tree | packing.map_tensors(sharded, take_rows) | {"parts": parts}, own
 
 
+def as_one_part(tree: Tree, whole: Mapping[str, Tensor]) -> Tree:
+    """An unsharded state as a common one, whose only part holds the tensors named in `whole`."""
+
+    def empty(name: str, tensor: Tensor) -> Tensor:
+        like = whole.get(name)
+        return tensor if like is None else torch.empty(0, *like.shape[1:], dtype=like.dtype)
+
+    totals = {name: len(like) for name, like in whole.items()}
+    parts = {"ranks": 1, "rows": totals, "unblocked": True}
+    return dict(packing.map_tensors(tree, empty)) | {"parts": parts}
+
+
 def join(common: Tree, layouts: Mapping[str, Layout], place: Place, read: ReadPart) -> Tree:
     if (parts := common.get("parts")) is None:
         return common
+    rows = rows_of(layouts)
+    place = rows.among(place) if rows else place
     earlier_rank = place.rank % parts["ranks"]
     if "rows" not in parts:
         # Where every rank must now hold the same, all take the writer's.
         is_per_rank = any(isinstance(layout, PerRank) for layout in layouts.values())
         return common | read(earlier_rank) if is_per_rank else common
-    if (rows := _rows_of(layouts)) is None:
+    if rows:
+        rows.check(set(parts["rows"].values()))
+    elif not parts.get("chunked"):
         raise BadInput(
             "the checkpoint has sharded weights, and the model has none:"
             " restore the recipe's code, or use a new folder"
         )
-    rows.check(set(parts["rows"].values()))
+    share = (place.chunk_of if rows.is_chunked else place.rows_of) if rows else range
+    found = _read_rows(common, {name: share(n) for name, n in parts["rows"].items()}, read)
 
     def put_rows(name: str, like: Tensor) -> Tensor:
+        mine = found.pop(name, like)
         total = parts["rows"].get(name)
-        return like if total is None else _read_rows(name, like, total, parts["ranks"], place, read)
+        return rows.for_loading(mine, total) if rows and total else mine
 
     tree = dict(packing.map_tensors(common, put_rows))
     if names := parts.get("perRank"):
@@ -73,24 +109,41 @@ def join(common: Tree, layouts: Mapping[str, Layout], place: Place, read: ReadPa
     return tree
 
 
-def _read_rows(
-    name: str, like: Tensor, total: int, saved_by: int, place: Place, read: ReadPart
-) -> Tensor:
-    mine = place.rows_of(total)
-    result = torch.empty(len(mine), *like.shape[1:], dtype=like.dtype)
-    for rank in range(saved_by):
-        theirs = _blocks(Place(rank, saved_by).rows_of(total))
-        wanted = {_key(name, b): b for b in theirs if b.start < mine.stop and mine.start < b.stop}
-        found = read(rank, wanted.__contains__) if wanted else {}
-        for key, block in wanted.items():
-            rows = found[key][max(mine.start - block.start, 0) : mine.stop - block.start]
-            result[max(block.start - mine.start, 0) :][: len(rows)] = rows
+def _read_rows(common: Tree, wanted: Mapping[str, range], read: ReadPart) -> dict[str, Tensor]:
+    parts, likes, result = common["parts"], packing.tensors_of(common), dict[str, Tensor]()
+
+    def nbytes(block: _Block) -> int:
+        like = likes[block.name]
+        return len(block.rows) * math.prod(like.shape[1:]) * like.element_size()
+
+    def keep(block: _Block, tensor: Tensor) -> None:
+        name, mine, start = block.name, wanted[block.name], block.rows.start
+        if block.rows == mine:
+            result[name] = tensor
+            return
+        if name not in result:
+            result[name] = torch.empty(len(mine), *tensor.shape[1:], dtype=tensor.dtype)
+        rows = tensor[max(mine.start - start, 0) : mine.stop - start]
+        result[name][max(start - mine.start, 0) :][: len(rows)] = rows
+
+    for rank in range(parts["ranks"]):
+        overlapping = (
+            block
+            for name, mine in wanted.items()
+            for block in _blocks(parts, rank, name)
+            if max(block.rows.start, mine.start) < min(block.rows.stop, mine.stop)
+        )
+        for batch in packing.in_batches(overlapping, nbytes):
+            found = read(rank, {block.key for block in batch}.__contains__)
+            for block in batch:
+                keep(block, found[block.key])
     return result
 
 
-def _blocks(rows: range) -> list[range]:
-    return [rows[start : start + _BLOCK_ROWS] for start in range(0, len(rows), _BLOCK_ROWS)]
-
-
-def _key(name: str, block: range) -> str:
-    return f"{name}[{block.start}:{block.stop}]"
+def _blocks(parts: Tree, rank: int, name: str) -> list[_Block]:
+    place, total = Place(rank, parts["ranks"]), parts["rows"][name]
+    rows = place.chunk_of(total) if parts.get("chunked") else place.rows_of(total)
+    if parts.get("unblocked"):
+        return [_Block(name, name, rows)] if rows else []
+    blocks = (rows[start : start + _BLOCK_ROWS] for start in range(0, len(rows), _BLOCK_ROWS))
+    return [_Block(f"{name}[{block.start}:{block.stop}]", name, block) for block in blocks]

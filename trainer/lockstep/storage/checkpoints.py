@@ -65,6 +65,11 @@ def write(folder: Folder, path: str, step: int, state: dict[str, Any]) -> None:
         raise
 
 
+def outline(folder: Folder, path: str) -> dict[str, Any]:
+    """The state with meta tensors."""
+    return packing.unpack(_read_manifest(folder, path)[1], lambda _, like: like)
+
+
 def read(folder: Folder, path: str, only: Callable[[str], bool] = lambda _: True) -> dict[str, Any]:
     """Raises Damaged for a bad checkpoint, and the store's own error if it cannot be asked."""
     checksums, skeleton = _read_manifest(folder, path)

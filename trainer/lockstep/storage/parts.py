@@ -26,8 +26,14 @@ class PartWriter:
     """Writes this rank's part of each checkpoint in the background, for one round."""
 
     def __init__(
-        self, folder: Folder, author: Author, signals: RoundSignals, notice: Callable[[str], None]
+        self,
+        folder: Folder,
+        author: Author,
+        signals: RoundSignals,
+        parts: int,
+        notice: Callable[[str], None],
     ) -> None:
+        self._parts = parts
         self._folder, self._author, self._signals, self._notice = folder, author, signals, notice
         self._snapshots: list[tuple[int, dict[str, Any]]] = []
         self._staging, self._told = Staging(), ""
@@ -72,7 +78,7 @@ class PartWriter:
         if error := self._queue.error:
             raise error
         deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.002
-        for rank in range(self._signals.round.size):
+        for rank in range(self._parts):
             while not catalog.has_part(self._folder, checkpoint, rank):
                 if self._signals.aborted:
                     deadline = min(deadline, time.monotonic() + _PATIENCE_AFTER_ROUND_SECONDS)

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from lockstep.errors import BadInput
 from lockstep.protocol.messages import AnyMessage, Notice, StorageStatus
 from lockstep.state import packing
 from lockstep.state.frozen import Frozen
+from lockstep.state.layouts import Rows
 from lockstep.state.staging import Staging
 from lockstep.storage import catalog, checkpoints, fences, frozen, record, resume
 from lockstep.storage.background import STALL_SECONDS, BackgroundQueue
@@ -26,6 +27,8 @@ from lockstep_api.job import Assignment
 
 Sleep = Callable[[float], None]
 WhyEnded = Callable[[dict[str, Any]], str | None]
+Weights = dict[str, Any] | BinaryIO
+"""A state dict, or a file that holds one."""
 AwaitParts = Callable[[str, BackgroundQueue], None]
 
 _DEFAULT_SAVE_SECONDS = 300
@@ -95,6 +98,7 @@ class Writer:
         *,
         sleep: Sleep,
         damaged: Mapping[str, str] | None = None,
+        rows: Rows | None = None,
     ) -> dict[str, Any] | None:
         """Waits for a store that is down: starting afresh could bury a run that is there."""
         while True:
@@ -102,7 +106,7 @@ class Writer:
                 self._check_access(sleep)
                 wanted = record.describe(self._job, ranks)
                 state = resume.newest_state(
-                    self._folder, wanted, self._weights, self._notice, damaged or {}
+                    self._folder, wanted, self._weights, self._notice, damaged or {}, rows
                 )
                 counters = state["books"] if state else None
                 is_new_job = counters and counters["job_uid"] != self._job.uid
@@ -166,7 +170,11 @@ class Writer:
             )
         self._journal.add_images(step, images)
 
-    def queue_weights(self, name: str, weights: dict[str, Any]) -> None:
+    def queue_weights(self, name: str, weights: Weights) -> None:
+        if not isinstance(weights, dict):
+            self._files.add(name, weights)
+            return
+
         def on_host(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return tensor.cpu().contiguous() if packing.is_dense(tensor) else tensor.cpu()
 
@@ -208,7 +216,7 @@ class Writer:
         self._save_queue.wake()
         self._report()
 
-    def finish(self, weights: dict[str, Any], result: dict[str, Any], *, sleep: Sleep) -> None:
+    def finish(self, weights: Weights, result: dict[str, Any], *, sleep: Sleep) -> None:
         """Waits for as long as it takes: the trained weights exist nowhere else."""
         try:
             self.wait_until_written(sleep)

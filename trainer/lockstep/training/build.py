@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lockstep.collectives import world
+from lockstep.collectives.group import Group
 from lockstep.errors import BadInput
 from lockstep.nn.margin_head import deferred_weights
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
@@ -17,11 +18,13 @@ from lockstep.recipe import Recipe
 from lockstep.training import seeds
 from lockstep.training.learner import Source
 from lockstep.training.loading import BUILT_IN, load_recipe
+from lockstep.training.materialize import Materializer, modules_of
 from lockstep.training.plan import Plan
 from lockstep.training.sources.orders import Sampled, Shuffled
 from lockstep.training.sources.shards import is_stream
 from lockstep.training.sources.stream import Stream
 from lockstep.training.state import TrainingState
+from lockstep.training.strategies import sharding
 from lockstep.training.tokens import TokenRecipe
 from lockstep.training.tracking.captured import can_be_saved, captured_state
 from lockstep.training.tracking.reach import own_code
@@ -34,10 +37,41 @@ _NO_GROUP_YET = (
 )
 
 
+@dataclasses.dataclass
+class Unsharded:
+    """A recipe for FSDP, whose state can be built only once there is a process group."""
+
+    recipe: Recipe
+    plan: Plan
+    source: Source
+
+    def in_group(self, group: Group) -> TrainingState:
+        recipe, train = self.recipe, self.plan.train
+        captured = captured_state(recipe, None, own_code(train.recipe))
+        root = sharding.shard(recipe, captured.values(), train, group)
+        return _complete(recipe, self.plan, self.source, group.device, root)
+
+
+def build(train: Train, device: torch.device) -> TrainingState | Unsharded:
+    if train.strategy.name == "fsdp":
+        return Unsharded(*_load(train))
+    return build_state(train, device)
+
+
 def build_state(train: Train, device: torch.device) -> TrainingState:
+    recipe, plan, source = _load(train)
+    for module in modules_of(recipe):
+        Materializer(module, train.seed, device).fill_all()
+        module.to(device)
+    if _suits_channels_last(recipe, train, device):
+        use_channels_last(recipe.model)
+    return _complete(recipe, plan, source, device)
+
+
+def _load(train: Train) -> tuple[Recipe, Plan, Source]:
     torch.manual_seed(train.seed)
     seeds.seed_host(train.seed)
-    with deferred_weights(), world.explaining_absence(_NO_GROUP_YET):
+    with deferred_weights(), sharding.announced(train), world.explaining_absence(_NO_GROUP_YET):
         recipe = load_recipe(train.recipe, train.params)
     _check_model(recipe)
     _check_functions(recipe)
@@ -49,17 +83,23 @@ def build_state(train: Train, device: torch.device) -> TrainingState:
     _check_schedule(plan)
     if train.sync_batch_norm:
         synchronise_batch_norms(recipe.model)
-    for module in (recipe.model, recipe.evaluation_model, *recipe.state.values()):
-        if isinstance(module, nn.Module):
-            module.to(device)
-    if _suits_channels_last(recipe, train, device):
-        use_channels_last(recipe.model)
     if not recipe.model.training:
         recipe.model.train()
+    return recipe, plan, source
+
+
+def _complete(
+    recipe: Recipe,
+    plan: Plan,
+    source: Source,
+    device: torch.device,
+    root: sharding.Root | None = None,
+) -> TrainingState:
+    train = plan.train
     optimizer = _optimizer(recipe, train)
     captured = captured_state(recipe, optimizer, own_code(train.recipe))
     recipe = dataclasses.replace(recipe, state={**recipe.state, **captured})
-    return TrainingState(recipe, plan, source, optimizer, device)
+    return TrainingState(recipe, plan, source, optimizer, device, root)
 
 
 def _suits_channels_last(recipe: Recipe, train: Train, device: torch.device) -> bool:
@@ -213,5 +253,8 @@ def _optimizer(recipe: Recipe, train: Train) -> torch.optim.Optimizer:
         )
     known = set(recipe.model.parameters())
     if any(p not in known for group in optimizer.param_groups for p in group["params"]):
-        raise BadInput("Recipe.optimizer holds parameters that are not in Recipe.model: add them")
+        raise BadInput(
+            "Recipe.optimizer holds parameters that are not in Recipe.model: add them, and make"
+            " the optimizer within that function, from the model that it is given"
+        )
     return optimizer

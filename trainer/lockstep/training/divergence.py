@@ -40,7 +40,8 @@ def _message(finding: str) -> str:
 
 def first_broken_tensor(model: nn.Module) -> str | None:
     """Infinities count in a variance only: masks and quantization observers hold them by design."""
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+    for name, whole in (*model.named_parameters(), *model.named_buffers()):
+        tensor = packing.local(whole)
         if tensor.dtype in _FLOATS and packing.is_dense(tensor) and tensor.numel():
             largest = tensor.detach().max().item()
             if math.isnan(largest) or (math.isinf(largest) and name.endswith("running_var")):

@@ -19,6 +19,7 @@ from lockstep.training.objective import accuracies, classification, split_batch
 from lockstep.training.state import TrainingState
 from lockstep.training.sums import MetricSums
 from lockstep.training.weights import load_weights
+from lockstep_api.train import Strategy
 
 Averaging = Literal["logits", "probabilities"]
 
@@ -34,7 +35,7 @@ def ensemble_metrics(logits: Tensor, targets: Tensor, averaging: Averaging) -> d
 def _open_run(location: str, weights: str, params: dict[str, Any]) -> TrainingState:
     folder = Folder(location)
     train = record.read_train(folder)
-    update = {"params": train.params | params, "compile": False}
+    update = {"params": train.params | params, "compile": False, "strategy": Strategy()}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     state = build_state(train.model_copy(update=update), device)
     with state.registry.commit():

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,20 +95,23 @@ def score_shard(
         while others_have_more:
             add(batches.filler())
             others_have_more = bool(after_batch(next(numbers), True))
-        if state.recipe.score and rank == 0:
+        if (score := state.recipe.score) and (rank == 0 or state.strategy.every_rank_scores):
             if _readers(state, ranks) > 1 and (state.collectors.are_certain or has_collected()):
                 _collect_from_other_shards(state, ranks, keep_alive)
             with state.strategy.on_one_rank("Recipe.score"), world.hidden("Recipe.score"):
-                metrics = checked_metrics(state.recipe.score(model), state.device, "Recipe.score")
+                scores = state.strategy.with_weights(lambda: score(model))
+            metrics = checked_metrics(scores, state.device, "Recipe.score")
             if taken := metrics.keys() & totals.sums.keys():
                 raise BadInput(f"Recipe.score and the loss both give {min(taken)!r}: rename one")
-            totals.add(metrics, 1)
+            if rank == 0:
+                totals.add(metrics, 1)
     return Shard(totals.to_host(), samples)
 
 
 def _metrics_of(state: TrainingState, batch: Batch) -> dict[str, torch.Tensor]:
     with batch.named_in_errors():
-        return state.objective(state.exported_model, batch.data, training=False)
+        forward = partial(state.objective, state.exported_model, batch.data, training=False)
+        return state.strategy.with_weights(forward)
 
 
 def _collect_from_other_shards(

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from lockstep.errors import BadInput
+from lockstep.recipe import Stateful
+from lockstep.state.dtensors import ShardedModule
 from lockstep.state.registry import Named
 from lockstep.training import counters as counting
 from lockstep.training.learner import Learner
@@ -65,11 +67,11 @@ def _settings_of(group: dict[str, Any]) -> dict[str, str]:
 class Model:
     """The model's weights and buffers."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: torch.nn.Module, view: ShardedModule | None) -> None:
+        self._model, self._view = model, view
 
     def state_dict(self) -> dict[str, Any]:
-        return self._model.state_dict()
+        return (self._view or self._model).state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         fit_buffers(self._model, saved)
@@ -124,6 +126,15 @@ class Optimizer:
 
 class RecipeState(Named):
     """The objects in `Recipe.state`."""
+
+    def __init__(self, items: Mapping[str, Stateful], views: Mapping[str, ShardedModule]) -> None:
+        super().__init__(items)
+        self._views = views
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            n: self._views.get(f"state/{n}", item).state_dict() for n, item in self._items.items()
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if missing := [n for n in self._items if n not in saved and not n.startswith(CAPTURED)]:

@@ -38,7 +38,10 @@ class Learner:
         source: Source,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
+        root: nn.Module | None = None,
     ) -> None:
+        self.root = root
+        """Under FSDP, the module that holds all others."""
         self.recipe, self.plan, self.optimizer, self.device = recipe, plan, optimizer, device
         self.source = source
         self.train: Train = plan.train

@@ -2,17 +2,21 @@
 
 import contextlib
 import time
+from functools import partial
 from typing import Any
 
 import torch
 
 from lockstep.collectives import world
+from lockstep.collectives.group import Group
 from lockstep.errors import BadInput
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
 from lockstep.recovery.client import ActiveRound
 from lockstep.recovery.replicas import ReplicaCheck
 from lockstep.state import packing
+from lockstep.state.replay import Replay
+from lockstep.state.sections import Version
 from lockstep.storage.files import BEST
 from lockstep.storage.writer import Writer
 from lockstep.training import divergence, evaluation, hooks, kernels, seeds
@@ -22,7 +26,6 @@ from lockstep.training.monitor import Monitor
 from lockstep.training.profiling import Profiler
 from lockstep.training.state import TrainingState
 from lockstep.training.step import Stepper, Stopped
-from lockstep.training.weights import without_compile_prefix
 
 # In an evaluation, the ranks ask each other about this often whether to pause.
 _VOTE_SECONDS = 0.5
@@ -38,12 +41,16 @@ class BuiltInLoop:
     def __init__(self, state: TrainingState) -> None:
         self._state, self.registry, self.position = state, state.registry, state.counters
         self.frozen = state.frozen
+        self.replay = Replay("optimizer", state.optimizer) if state.registry.rows else None
+
+    def version_of(self, saved: dict[str, Any]) -> Version:
+        return saved["books"]["step"], saved["books"]["evaluated"]
 
     def why_ended(self, saved: dict[str, Any]) -> str | None:
         return self._state.why_ended(saved)
 
-    def load_initial_weights(self) -> None:
-        self._state.load_initial_weights()
+    def load_initial_weights(self, group: Group) -> None:
+        self._state.load_initial_weights(group)
 
     def notices(self) -> list[str]:
         return self._state.notices()
@@ -62,7 +69,8 @@ class Loop:
         self._strategy, self._checkpointer = state.strategy, round.checkpointer
         number = round.group.signals.round.number
         self._monitor = round.writer and Monitor(state, round.writer, number, round.tell)
-        self._stepper = Stepper(state, round.group)
+        self._second_copy = round.second_copy
+        self._stepper = Stepper(state, round.group, round.second_copy)
         every = state.train.check_replicas_every_steps
         self._replicas = ReplicaCheck(state.registry, state.counters, round.group, every)
         self._next_vote, self._evaluation_began = 0, 0.0
@@ -79,7 +87,6 @@ class Loop:
                 self._profiler.write()
                 self._agree_on_stop()
                 self._replicas.run()
-                self._checkpointer.before_pause(self._counters.step)
                 self._group.barrier()
                 return
         self._profiler.write()
@@ -139,7 +146,8 @@ class Loop:
         if evaluates := is_due and not counters.evaluated:
             self._evaluate()
             self._agree_on_stop()
-        if samples := writer and plan.samples_after(counters, is_last=self._is_over()):
+        is_sampler = writer or self._strategy.every_rank_scores
+        if samples := is_sampler and plan.samples_after(counters, is_last=self._is_over()):
             self._sample(writer)
         self._state.draw_order()
         if save:
@@ -169,6 +177,8 @@ class Loop:
             self._counters.commit_evaluation(scores.metrics, best)
             state.unwritten_best.weights = unwritten
             hooks.on_evaluate(state, group.rank)
+        if self._second_copy:
+            self._second_copy.after_evaluation()
         if self._monitor:
             self._monitor.report()
 
@@ -181,7 +191,7 @@ class Loop:
     ) -> dict[str, Any] | None:
         """Returns the best weights if storage has not taken them yet."""
         group, writer = self._group, self._writer
-        weights = without_compile_prefix(self._strategy.exported_weights()) if is_best else {}
+        weights = self._strategy.exported_weights() if is_best else {}
         if writer and self._monitor:
             self._monitor.log_evaluation(scores)
             if is_best:
@@ -190,6 +200,8 @@ class Loop:
                 writer.flush_files()
         # No rank may count this evaluation as done while its results are only in one's memory.
         if not any(group.gather(bool(writer and writer.has_unwritten_best))):
+            return None
+        if not isinstance(weights, dict):  # a file, too large for every rank to keep
             return None
         kept = packing.map_tensors(weights, packing.once_if_tied(packing.cpu_copy))
         return kept if is_best else self._state.unwritten_best.weights
@@ -208,7 +220,7 @@ class Loop:
         self._next_vote += max(1, int(_VOTE_SECONDS / max(*paces, 1e-6)))
         return not all(ends)
 
-    def _sample(self, writer: Writer) -> None:
+    def _sample(self, writer: Writer | None) -> None:
         state = self._state
         if state.recipe.sample:
             seeds.seed_all(state.train.seed, seeds.SAMPLE)
@@ -218,15 +230,18 @@ class Loop:
                 self._strategy.on_one_rank("Recipe.sample"),
                 world.hidden("Recipe.sample"),
             ):
-                images = state.recipe.sample(state.exported_model)
-            writer.log_images(self._counters.step, _as_batch(images))
+                images = self._strategy.with_weights(
+                    partial(state.recipe.sample, state.exported_model)
+                )
+            if writer:
+                writer.log_images(self._counters.step, _as_batch(images))
 
     def _finish(self) -> None:
         signals, heartbeat = self._group.signals, self._group.heartbeat
         self._replicas.run()
         self._checkpointer.save(self._counters.step)
         with self._strategy.one_model():
-            weights = without_compile_prefix(self._strategy.exported_weights())
+            weights = self._strategy.exported_weights()
             diverged = divergence.at_the_end(self._state, self._broken_tensor())
             if self._writer and (monitor := self._monitor):
                 monitor.report()

@@ -95,4 +95,5 @@ def _scalar(name: object, value: object, device: torch.device, source: str) -> T
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise BadInput(f"{source} must give one number, such as a mean, for {name!r}, not {found}")
-    return value.reshape(()).to(device)
+    # FSDP warns of a view among its outputs.
+    return (value.reshape(()).clone() if value.dim() else value).to(device)

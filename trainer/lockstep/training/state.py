@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lockstep.collectives.group import Group
 from lockstep.recipe import Recipe
 from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Replicated
@@ -31,8 +32,9 @@ class TrainingState(Learner):
         source: Source,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
+        root: torch.nn.Module | None = None,
     ) -> None:
-        super().__init__(recipe, plan, source, optimizer, device)
+        super().__init__(recipe, plan, source, optimizer, device, root)
         data = recipe.validation_data
         self.validation_shards = shards_of(data, "validation_data") if is_stream(data) else None
         name = self.train.strategy.name
@@ -49,9 +51,9 @@ class TrainingState(Learner):
         registry.add("settings", settings, layout, Agreement.NONE)
         registry.add("attributes", self.attributes, layout, Agreement.EXPECTED)
         registry.add("trainable", items.Trained(self, settings), layout)
-        registry.add("model", items.Model(self.model), layout)
+        registry.add("model", items.Model(self.model, strategy.views.get("model")), layout)
         registry.add("optimizer", items.Optimizer(optimizer, settings), layout)
-        registry.add("state", items.RecipeState(recipe.state), layout)
+        registry.add("state", items.RecipeState(recipe.state, strategy.views), layout)
         registry.add("frozen", self.frozen, Replicated(), Agreement.NONE)
         registry.add("closures", self.closures, layout, Agreement.NONE)
         registry.add("sideEffects", self.side_effects, layout, Agreement.NONE)
@@ -61,7 +63,11 @@ class TrainingState(Learner):
         registry.add("best", self.unwritten_best, Replicated(), Agreement.NONE)
         registry.add("strategy", _ByName({name: strategy}), Replicated())
 
-    def load_initial_weights(self) -> None:
+    def in_group(self, group: Group) -> "TrainingState":
+        return self
+
+    def load_initial_weights(self, group: Group) -> None:
+        self.strategy.align_replicas(group)
         if source := self.train.init_from:
             with self.registry.commit():
                 load_weights(self.model, source.path, source.exclude, "spec.train.initFrom.path")

@@ -1,9 +1,11 @@
 """One training step. Nothing lasting changes before its commit."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from lockstep.collectives.group import Group
+from lockstep.state.second_copy import SecondCopy
 from lockstep.training import hooks, seeds
 from lockstep.training.batches.base import Batches, StepData
 from lockstep.training.clock import PhaseClock
@@ -32,9 +34,13 @@ class StepResult(NamedTuple):
 class Stepper:
     """Takes the steps of one round."""
 
-    def __init__(self, state: TrainingState, group: Group) -> None:
+    def __init__(
+        self, state: TrainingState, group: Group, second_copy: SecondCopy | None = None
+    ) -> None:
         self._state, self._train, self._group = state, state.train, group
         self._strategy = state.strategy
+        self._second_copy = second_copy if second_copy and second_copy.is_active else None
+        self._strategy.steps_together = self._second_copy is not None
         self._strategy.begin_round(group)
         self._update = update_for(state)
         self.clock = PhaseClock(state.device)
@@ -51,6 +57,11 @@ class Stepper:
             if reduced.share and any(self._group.gather(self._wants_stop)):
                 raise Stopped
             shared = state.side_effects.share(self._group) if reduced.share else None
+            norm, skipped = self._scale_or_skip(reduced)
+            if copy := self._second_copy:
+                state.set_learning_rate(step)
+                copy.before_update(is_skipped=skipped)
+                self.clock.lap("reduction")
         except BaseException:
             self._roll_back()
             raise
@@ -59,7 +70,7 @@ class Stepper:
             rate = state.set_learning_rate(step)
             state.side_effects.adopt(reduced.buffers, shared)
             state.generators.align(self._train.seed, step)
-            norm, skipped = self._update_or_skip(reduced, data)
+            self._apply(reduced, data, norm, is_skipped=skipped)
             counters.commit_step(data.size, rate, skipped=skipped, ends_epoch=data.ends_epoch)
             batches.commit()
             self.clock.lap("update")
@@ -70,7 +81,12 @@ class Stepper:
                 hooks.on_step(state, self._group.rank)
             self.clock.lap("update")
             counters.kept_seconds += self.clock.end_step(is_saving=is_saving)
+            if not copy:
+                self._group.heartbeat.commit(step, self.clock.work_seconds)
+        if copy:
+            copy.after_commit()
             self._group.heartbeat.commit(step, self.clock.work_seconds)
+            self.clock.lap("reduction")
         return StepResult(norm, agreed)
 
     @property
@@ -97,7 +113,8 @@ class Stepper:
             model = self._strategy.model_for(is_stand_in=batch.size == 0)
             with batch.named_in_errors():
                 with state.autocast():
-                    metrics = state.objective(model, batch.data, training=True)
+                    forward = partial(state.objective, model, batch.data, training=True)
+                    metrics = self._strategy.with_weights(forward)
                 totals.add(metrics, batch.targets)
                 if self._is_probed(step) and not batch.warning:
                     check_divisor(state.recipe, metrics["loss"])
@@ -151,22 +168,31 @@ class Stepper:
         self.clock.lap("reduction")
         return reduced
 
-    def _update_or_skip(self, reduced: Reduced, data: StepData) -> tuple[float, bool]:
-        """The gradient norm, and whether the step was skipped."""
-        state, counters = self._state, self._state.counters
+    def _scale_or_skip(self, reduced: Reduced) -> tuple[float, bool]:
+        """The gradient norm, and whether the step is skipped."""
         if not (divisor := self._update.divisor(reduced)):  # the batch has no target
-            state.side_effects.roll_back()
             return 0, True
-        if skipped := self._update.skips(norm := reduced.gradient_norm / divisor):
+        if not (skipped := self._update.skips(norm := reduced.gradient_norm / divisor)):
+            self._update.scale(reduced, norm)
+        return norm, skipped
+
+    def _apply(self, reduced: Reduced, data: StepData, norm: float, *, is_skipped: bool) -> None:
+        state, counters, copy = self._state, self._state.counters, self._second_copy
+        if copy:
+            copy.update_copies()
+        if is_skipped:
             state.side_effects.roll_back()
         else:
-            self._update.apply(reduced, norm)
+            self._update.apply(reduced)
+            if copy:
+                copy.after_update()
+        if not self._update.divisor(reduced):
+            return
         if self._train.precision == "fp16":
             counters.adjust_loss_scale(overflowed=not math.isfinite(norm))
-        counters.skipped_in_a_row = counters.skipped_in_a_row + 1 if skipped else 0
+        counters.skipped_in_a_row = counters.skipped_in_a_row + 1 if is_skipped else 0
         counters.targets_per_sample = reduced.targets / (self._samples_in(data) or 1)
         counters.targets += counters.targets_per_sample * data.size
-        return norm, skipped
 
     def _roll_back(self) -> None:
         state = self._state

@@ -2,11 +2,16 @@
 
 import math
 
+import torch
+
 from lockstep.recipe import Recipe
 
 
 class TokenRecipe(Recipe):
     """Its loss is a cross entropy per token, and its `count` counts those tokens."""
+
+    dtype: torch.dtype | None = None
+    """Under FSDP, the type to which each block's weights are cast as it is sharded."""
 
 
 def with_perplexity(recipe: Recipe, metrics: dict[str, float]) -> dict[str, float]:

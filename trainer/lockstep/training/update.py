@@ -36,11 +36,15 @@ class Update:
     def queue(self, norm: Tensor, targets: Tensor, gate: Gate | None) -> None:
         """Called on a GPU before the host waits for the step's collectives."""
 
-    def apply(self, reduced: Reduced, norm: float) -> None:
-        state, limit = self._state, self._state.train.clip_grad_norm
+    def scale(self, reduced: Reduced, norm: float) -> None:
+        """Makes the gradients final. That changes no state, so it may come before the commit."""
+        limit = self._state.train.clip_grad_norm
         factor = (min(1, limit / (norm + _CLIP_EPSILON)) if limit else 1) / self.divisor(reduced)
         if factor != 1 and reduced.gradients:
             torch._foreach_mul_(reduced.gradients, factor)
+
+    def apply(self, reduced: Reduced) -> None:
+        state = self._state
         if state.recipe.optimizer:
             # The same on every rank, for an optimizer that draws noise.
             seeds.seed_all(state.train.seed, seeds.UPDATE, state.counters.step + 1)
@@ -73,7 +77,10 @@ class FusedUpdate(Update):
                 state.set_learning_rate(state.counters.step + 1)
                 self._step(skip=wanted.logical_not().float())
 
-    def apply(self, reduced: Reduced, norm: float) -> None:
+    def scale(self, reduced: Reduced, norm: float) -> None:
+        """The fused kernel does that."""
+
+    def apply(self, reduced: Reduced) -> None:
         if reduced.vetoed or not self._queued:
             self._step(skip=None)
 

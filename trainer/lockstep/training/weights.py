@@ -1,9 +1,11 @@
 """Loads a plain state dict, such as a run's `model.pt`, into a model."""
 
-import io
 import os
 import re
+import tempfile
+import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 
 from lockstep.errors import BadInput
 from lockstep.nn.margin_head import ShardedMarginHead
+from lockstep.state import dtensors, packing
 from lockstep.storage.folder import Folder
 from lockstep.training.tracking.buffers import fit_buffers
 
@@ -24,20 +27,21 @@ def without_compile_prefix(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {_COMPILED.sub("", name): value for name, value in weights.items()}
 
 
-def _read(location: str, field: str) -> Mapping[str, torch.Tensor]:
+def read_weights(location: str, field: str) -> Mapping[str, torch.Tensor]:
+    """The file is mapped, so a rank that takes some rows of it reads no others."""
     parent, slash, name = location.rpartition("/")
+    folder = Folder(parent + slash or ".")
     try:
-        data = Folder(parent + slash or ".").read(name)
-    except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
-        raise BadInput(f"{field}: cannot read {location}: {error.strerror or error}") from None
-    if data is None:
+        with tempfile.NamedTemporaryFile() as download:
+            if folder.is_remote:
+                folder.download(name, Path(download.name))
+            weights = _load(download.name if folder.is_remote else folder.url(name))
+    except FileNotFoundError:
         relative = "://" not in location and not os.path.isabs(location)
         cure = f" in {os.getcwd()}; give an absolute path" if relative else ""
-        raise BadInput(f"{field}: {location} does not exist{cure}")
-    try:
-        weights = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except Exception:
-        weights = None
+        raise BadInput(f"{field}: {location} does not exist{cure}") from None
+    except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise BadInput(f"{field}: cannot read {location}: {error.strerror or error}") from None
     if not isinstance(weights, Mapping):
         raise BadInput(
             f"{field}: {location} is not a file from torch.save(model.state_dict(), ...)"
@@ -45,11 +49,27 @@ def _read(location: str, field: str) -> Mapping[str, torch.Tensor]:
     return weights
 
 
+def _load(path: str) -> object:
+    with open(path, "rb") as file:
+        can_be_mapped = zipfile.is_zipfile(file)  # as files of torch 1.6 and newer are
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=can_be_mapped)
+    except Exception:
+        return None
+
+
+def _own_rows(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if not packing.is_dtensor(like):
+        return whole
+    rows = dtensors.place_of(like).chunk_of(len(whole))
+    return dtensors.with_rows(like, whole[rows.start : rows.stop], len(whole))
+
+
 def load_weights(model: nn.Module, location: str, exclude: list[str], field: str) -> None:
     def wanted(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {k: v for k, v in tensors.items() if not str(k).startswith(tuple(exclude))}
 
-    weights = wanted(without_compile_prefix(_read(location, field)))
+    weights = wanted(without_compile_prefix(read_weights(location, field)))
     real_names = {_COMPILED.sub("", name): name for name in model.state_dict()}
     fit_buffers(model, {real_names.get(k, k): v for k, v in weights.items()}, unsized_only=True)
     own = wanted(without_compile_prefix(model.state_dict()))
@@ -69,4 +89,5 @@ def load_weights(model: nn.Module, location: str, exclude: list[str], field: str
             f"{field}: {location} does not fit the model: {'; '.join(misfits[:5])}{more}."
             " To start some tensors afresh, list their prefixes in initFrom.exclude"
         )
-    model.load_state_dict({real_names.get(k, k): v for k, v in weights.items()}, strict=False)
+    mine = {real_names.get(k, k): _own_rows(v, own[k]) for k, v in weights.items()}
+    model.load_state_dict(mine, strict=False)

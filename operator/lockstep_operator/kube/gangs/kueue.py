@@ -13,7 +13,7 @@ def pod_fields(job: Job, queue: str | None) -> Object:
     return {
         "metadata": {
             "labels": {f"{API_GROUP}/queue-name": queue, f"{API_GROUP}/pod-group-name": group},
-            "annotations": {f"{API_GROUP}/pod-group-total-count": str(job.spec.workers)},
+            "annotations": {f"{API_GROUP}/pod-group-total-count": str(job.spec.pods)},
         }
     }
 

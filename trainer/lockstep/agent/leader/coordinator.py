@@ -5,7 +5,7 @@ LISTENING (until every member has been called once) -> LEADING -> FINISHED
 
 import enum
 
-from lockstep.agent.leader import summary
+from lockstep.agent.leader import shards, summary
 from lockstep.agent.leader.recoveries import Recoveries
 from lockstep.agent.leader.rounds import Phase, Rounds
 from lockstep.agent.leader.view import View
@@ -51,7 +51,7 @@ class Coordinator:
 
     def __init__(self, last: Summary, job: Assignment, clock: Clock) -> None:
         self.state, self.summary, self._clock = State.LISTENING, last, clock
-        self._is_script = job.is_script
+        self._is_script, self._has_spares = job.is_script, bool(job.spec.get("spares"))
         self._ranks_per_member = job.processes if job.is_script else 1
         self._first_step: int | None = None
         self._rounds = Rounds(clock, durable=job.durable)
@@ -148,6 +148,8 @@ class Coordinator:
                 self._paused_at = self._clock()
         if after.round and after.running != before.running:
             recoveries.round_started(view, after)
+            if after.round.resume and (loss := shards.what_is_lost(view)):
+                self._notices[loss] = None
             if self._last_order:
                 self._check_explained(view, self._last_order)
             self._last_order = after
@@ -231,6 +233,8 @@ class Coordinator:
                 "last_recovery": self._recoveries.last,
                 "saved_step": saved_step,
                 "unreachable": view.unreachable,
+                "spares": len(self._rounds.spares(view)) if self._has_spares else None,
+                "survives_node_loss": shards.survives_node_loss(view),
                 "notices": list(self._notices)[-MAX_NOTICES:],
             }
         )

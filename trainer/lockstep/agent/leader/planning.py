@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lockstep.agent.leader import shards
 from lockstep.agent.leader.view import View
 from lockstep.protocol.messages import Order, RankId, Round, StateVersion
 from lockstep_api.roster import WorkerId
@@ -14,6 +15,9 @@ class Lineup(NamedTuple):
     members: list[RankId]
     sources: list[RankId]
     transfer_only: bool = False
+    found: shards.Found | None = None
+    """A sharded state, in place of sources."""
+    saves: bool = False
 
 
 def for_training(view: View) -> Lineup:
@@ -61,19 +65,32 @@ def for_leavers(view: View, best: StateVersion, *, durable: bool) -> Lineup | No
 def can_spare_leavers(view: View, best: StateVersion, *, durable: bool) -> bool:
     if view.at_step(view.ranks_of(view.stayers), best.step):
         return True
+    return (durable and is_saved(view, best.step)) or not (view.stayers or view.expects_successor)
+
+
+def is_saved(view: View, step: int) -> bool:
     saved = (rank.storage.saved_step for rank in view.ranks.values() if rank.storage)
-    if durable and max(saved, default=0) >= best.step:
-        return True
-    return not (view.stayers or view.expects_successor)
+    return max(saved, default=0) >= step
 
 
-def obstacle(view: View, best: StateVersion | None, *, is_patient: bool) -> str:
+def has_state(view: View, best: StateVersion | None) -> bool:
+    """Whether a member of the next round has the furthest replicated state."""
+    return best is not None and bool(view.at_step(for_training(view).members, best.step))
+
+
+def obstacle(view: View, *, has_state: bool, is_patient: bool) -> str:
     """What training must wait for, if anything."""
     building = view.stayers - view.ready
     missing = max(view.roster.quorum, 1) - len(view.ready)
-    has_state = best is not None and bool(view.at_step(for_training(view).members, best.step))
-    would_shrink = is_patient and building - view.cold and len(view.ready) < view.wanted_workers
-    if building and (would_shrink or missing > 0 or not has_state):
+    is_short = len(view.ready) < view.wanted_workers
+    would_shrink = is_patient and building - view.cold and is_short
+    # A spare takes the place of a worker that is gone, not of one whose processes are restarting.
+    would_displace = (
+        is_patient
+        and building & view.veterans
+        and (len(view.ready & view.veterans) < view.wanted_workers)
+    )
+    if building and (would_shrink or would_displace or missing > 0 or (is_short and not has_state)):
         return f"{names(building)} to start training processes"
     # Before falling back to a checkpoint, hear from everyone who might hold more.
     if view.absent and (missing > 0 or not has_state):
@@ -86,7 +103,7 @@ def obstacle(view: View, best: StateVersion | None, *, is_patient: bool) -> str:
 
 
 def order_for(view: View, lineup: Lineup, number: int, follows: int | None) -> Order:
-    generation, (members, sources, transfer_only) = view.roster.generation, lineup
+    generation, (members, sources, transfer_only, found, saves) = view.roster.generation, lineup
     order = Order(running=number, generation=generation, members=members, sources=sources)
     ranks, best = order.ranks, view.furthest(sources)
     writer = ranks.index(view.last_writer(members))
@@ -100,10 +117,13 @@ def order_for(view: View, lineup: Lineup, number: int, follows: int | None) -> O
         receivers=[rank for rank in lacking if rank != source],
         writer=writer,
         follows=follows,
-        resume=not sources,
+        resume=not (sources or found),
         transfer_only=transfer_only,
         host=view.host_of(ranks[0].worker),
         source_host=view.host_of(ranks[source].worker),
+        hosts=[] if sources or found else [view.host_of(id.worker) for id in ranks],
+        supply=found and shards.supply(view, found, members),
+        saves=saves,
     )
     return order
 

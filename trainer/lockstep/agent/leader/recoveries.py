@@ -39,7 +39,9 @@ class Recoveries:
             self._phase, self._phase_began = phase, now
 
     def round_started(self, view: View, order: Order) -> None:
-        if not order.sources:
+        if order.round and order.round.supply:
+            self._way = "checkpoint" if self._way == "checkpoint" else "handover"
+        elif not order.sources:
             self._way, self._has_resumed = "checkpoint", True
         elif self._way == "inPlace" and any(view.ranks[id].handed_over for id in order.ranks):
             self._way = "handover"

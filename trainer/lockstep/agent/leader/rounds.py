@@ -7,7 +7,7 @@ WAITING -> RUNNING -> PAUSING (for a planned change) -> ENDING -> WAITING
 
 import enum
 
-from lockstep.agent.leader import planning
+from lockstep.agent.leader import planning, shards
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import Order, RankState
@@ -37,7 +37,7 @@ class Rounds:
         self._round = Order()
         self._last_started, self._saved_for_leavers = Order(), -1
         self._released: set[WorkerId] = set()
-        self._is_last_copy = False
+        self._is_last_copy = self._owes_checkpoint = False
         self.order = Order()
         self.waiting_for = ""
 
@@ -66,9 +66,16 @@ class Rounds:
                 "unblock": view.all_are_safe(self._round, ledger.round),
                 "all_present": not view.absent,
                 "released": sorted(self._released),
+                "idle": sorted(self.spares(view)) if view.has_restored(self._round) else [],
                 "is_last_copy": self._is_last_copy and bool(self._released),
             }
         )
+
+    def spares(self, view: View) -> set[WorkerId]:
+        """The warm workers that a round of the wanted size leaves out."""
+        members = {id.worker for id in self._round.members}
+        is_full = self.phase is Phase.RUNNING and len(members) >= view.wanted_workers
+        return view.ready - members if is_full else set()
 
     def end(self) -> None:
         self.phase, self._round = Phase.ENDING, Order()
@@ -102,20 +109,59 @@ class Rounds:
         if self._round.round is None or self._round.round.transfer_only:
             return
         members = {id.worker for id in self._round.members}
-        # Newcomers can wait for a store that is down, if a pause would need it.
-        ranks = view.ranks.values()
-        is_stuck = any(r.needs_checkpoint and r.storage and r.storage.trouble for r in ranks)
-        can_grow = view.ready - members and len(members) < view.wanted_workers and not is_stuck
-        if members & view.leavers or can_grow:
+        can_grow = view.ready - members and len(members) < view.wanted_workers
+        if members & view.leavers or can_grow or len(members) > view.wanted_workers:
             self.phase = Phase.PAUSING
-        self._released |= view.leavers - members
+        if not self._round.round.supply or view.has_restored(self._round):
+            self._released |= view.leavers - members
 
     def _plan(self, view: View, ledger: Ledger) -> None:
+        building = (rank for rank in view.ranks.values() if rank.state == RankState.BUILDING)
+        if any(rank.version or rank.sections for rank in building):
+            self._waiting_since = self._clock()  # a hand-over must not make an elastic job shrink
+        (self._plan_sharded if view.holds_sections else self._plan_replicated)(view, ledger)
+
+    def _obstacle(self, view: View, *, has_state: bool) -> str:
+        is_patient = self._clock() - self._waiting_since < PATIENCE_SECONDS
+        return planning.obstacle(view, has_state=has_state, is_patient=is_patient)
+
+    def _plan_sharded(self, view: View, ledger: Ledger) -> None:
+        """The agents serve the pieces, so a leaver can supply a round that it is not in."""
+        leavers = view.leavers - self._released
+        found, kept = (shards.furthest(view, view.stayers | more) for more in (leavers, set()))
+        step = found.version.step if found else 0
+        is_saved = self._durable and planning.is_saved(view, step)
+        if not found or (kept and kept.version.step == step):
+            self._owes_checkpoint |= bool(leavers)
+            self._released |= leavers
+            found = kept
+        self.waiting_for = self._obstacle(view, has_state=found is not None)
+        if not self.waiting_for:
+            saves = self._durable and not is_saved and (self._owes_checkpoint or bool(leavers))
+            self._owes_checkpoint = False
+            self._start(
+                view, planning.for_training(view)._replace(found=found, saves=saves), ledger
+            )
+        elif found and found is not kept and len(view.stayers) < max(view.roster.quorum, 1):
+            if self._durable and not is_saved and self._saved_for_leavers != step:
+                self._save_sharded(view, found, view.stayers | leavers, ledger)
+            elif is_saved or not (view.stayers or view.expects_successor or _is_saving(view)):
+                self._released |= leavers
+
+    def _save_sharded(
+        self, view: View, found: shards.Found, workers: set[WorkerId], ledger: Ledger
+    ) -> None:
+        ids = view.ranks_of(workers & {id.worker for id, r in view.ranks.items() if r.sections})
+        if building := {id.worker for id in ids if view.ranks[id].state != RankState.READY}:
+            self.waiting_for = f"{planning.names(building)} to start processes that save the state"
+            return
+        self._saved_for_leavers = found.version.step
+        self._start(view, planning.Lineup(ids, [], transfer_only=True, found=found), ledger)
+
+    def _plan_replicated(self, view: View, ledger: Ledger) -> None:
         leavers = view.leavers - self._released
         holders = view.ranks_of(view.stayers | leavers)
         best = view.furthest(holders)
-        if any(rank.version and rank.state == RankState.BUILDING for rank in view.ranks.values()):
-            self._waiting_since = self._clock()  # a hand-over must not make an elastic job shrink
         if best and not view.ready_among(furthest := view.at_step(holders, best.step)):
             workers = planning.names({id.worker for id in furthest})
             self.waiting_for = f"{workers} to load the state that was handed over"
@@ -133,8 +179,7 @@ class Rounds:
         if leavers and (not best or planning.can_spare_leavers(view, best, durable=self._durable)):
             self._released |= leavers
             self._is_last_copy = bool(best) and not view.furthest(view.ranks_of(view.stayers))
-        is_patient = self._clock() - self._waiting_since < PATIENCE_SECONDS
-        self.waiting_for = planning.obstacle(view, best, is_patient=is_patient)
+        self.waiting_for = self._obstacle(view, has_state=planning.has_state(view, best))
         if not self.waiting_for:
             self._start(view, planning.for_training(view), ledger)
 
@@ -143,3 +188,7 @@ class Rounds:
         follows = self._last_started.running or None
         self._round = self._last_started = planning.order_for(view, lineup, ledger.round, follows)
         self.phase, self.waiting_for = Phase.RUNNING, ""
+
+
+def _is_saving(view: View) -> bool:
+    return any(rank.storage and rank.storage.busy for rank in view.ranks.values())

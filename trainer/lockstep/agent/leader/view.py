@@ -102,6 +102,21 @@ class View:
         return [member.id for member in self.roster.members if member.id not in self.present]
 
     @property
+    def holds_sections(self) -> bool:
+        return any(rank.sections for rank in self.ranks.values())
+
+    def has_restored(self, order: Order) -> bool:
+        """Whether every member of that round has its state."""
+        versions = (id in self.ranks and self.ranks[id].version for id in order.members)
+        return all(one and one[2:] == (order.running, order.generation) for one in versions)
+
+    @cached_property
+    def veterans(self) -> set[WorkerId]:
+        """The stayers that were in the last round."""
+        last = max((rank.round for rank in self.ranks.values()), default=0)
+        return self.stayers & {id.worker for id, r in self.ranks.items() if r.round == last > 0}
+
+    @property
     def wanted_workers(self) -> int:
         return self.roster.workers or len(self.roster.members)
 

@@ -2,6 +2,7 @@
 
 from lockstep.training.strategies.bmuf import Bmuf
 from lockstep.training.strategies.ddp import Ddp
+from lockstep.training.strategies.fsdp import Fsdp
 from lockstep.training.strategies.strategy import Strategy
 
-STRATEGIES: dict[str, type[Strategy]] = {"ddp": Ddp, "bmuf": Bmuf}
+STRATEGIES: dict[str, type[Strategy]] = {"ddp": Ddp, "fsdp": Fsdp, "bmuf": Bmuf}

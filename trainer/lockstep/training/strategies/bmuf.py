@@ -89,7 +89,8 @@ class Bmuf(Strategy):
             or any(step % n == 0 for n in intervals)
             or self._learner.plan.evaluates_after(self._learner.counters, is_last=False)
         )
-        if not (due or step == self._catch_up_to or (paused and step > self._catch_up_to)):
+        due = due or step == self._catch_up_to or (paused and step > self._catch_up_to)
+        if not (due or self.steps_together):
             return Agreed(reduced.metrics, in_step=False)
         mine = {"step": step, "pause": paused, "save": wants_save, "sums": totals.to_host()}
         mine |= {"stop": self._learner.counters.stop, "moments": self._moment_names()}
@@ -98,7 +99,7 @@ class Bmuf(Strategy):
         if merges:
             self._merge(step, sorted({name for report in reports for name in report["moments"]}))
         return Agreed(
-            means(report["sums"] for report in reports),
+            means(report["sums"] for report in reports) if due else reduced.metrics,
             pause=any(report["pause"] for report in reports),
             save=any(report["save"] for report in reports),
             stop=any(report["stop"] for report in reports),

@@ -1,16 +1,15 @@
 """Data parallelism: all ranks apply the same summed gradients at every step."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
 from lockstep.collectives.place import guard_collectives
-from lockstep.nn.sync_batch_norm import SyncBatchNorm
 from lockstep.state.layouts import Sharded
+from lockstep.storage.writer import Weights
 from lockstep.training.learner import Learner
 from lockstep.training.strategies.reducer import Reducer
 from lockstep.training.strategies.sharded_head import ShardedHeads
 from lockstep.training.strategies.strategy import Strategy
+from lockstep.training.weights import without_compile_prefix
 
 
 class Ddp(Strategy):
@@ -18,7 +17,6 @@ class Ddp(Strategy):
 
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
-        self._norms = [m for m in learner.model.modules() if isinstance(m, SyncBatchNorm)]
         self._heads = ShardedHeads(learner.recipe, learner.optimizer)
         self.every_rank_evaluates = bool(self._heads)
         self.every_rank_trains = bool(self._norms or self._heads)
@@ -40,15 +38,12 @@ class Ddp(Strategy):
             shards=[p for p in learner.parameters if p in sharded],
         )
 
-    def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:
-        for norm in self._norms:
-            norm.stand_in = is_stand_in
-        return super().model_for(is_stand_in=is_stand_in)
-
     def on_one_rank(self, function: str) -> contextlib.AbstractContextManager[object]:
         return self._heads.off_limits(function)
 
-    def exported_weights(self) -> dict[str, Any]:
+    def exported_weights(self) -> Weights:
         if not self._heads:
             return super().exported_weights()
-        return self._heads.gather_weights(self._learner.exported_model, self._group)
+        return without_compile_prefix(
+            self._heads.gather_weights(self._learner.exported_model, self._group)
+        )

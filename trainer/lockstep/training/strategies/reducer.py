@@ -8,13 +8,14 @@ no collective beyond its buckets, and waits for the device once.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.hooks import RemovableHandle
 
 from lockstep.collectives import waits
@@ -22,6 +23,7 @@ from lockstep.collectives.exchange import Exchange
 from lockstep.collectives.group import Group
 from lockstep.errors import BadInput, Interrupted
 from lockstep.protocol.heartbeat import Activity
+from lockstep.state import packing
 from lockstep.training.objective import MAX_METRICS
 from lockstep.training.strategies.overlap import reached_parameters
 from lockstep.training.sums import MetricSums, means
@@ -31,6 +33,7 @@ BUCKET_BYTES = 25 * 1024 * 1024
 # Places in the tail. The last two flags ask for another collective.
 _TARGETS = MAX_METRICS + 1
 _MORE_COLLECTIVES = slice(_TARGETS + 3, _TARGETS + 5)
+_REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 class Gate(NamedTuple):
@@ -124,18 +127,21 @@ class Reducer:
         overlap: bool,
         names: Sequence[str],
         shards: Sequence[nn.Parameter] = (),
+        used_shards: Container[nn.Parameter] | None = None,
+        replicas: int = 1,
     ) -> None:
-        """The gradients of `shards` stay on their rank, and only count towards the norm.
+        """The gradients of `shards` stay on their rank, and only count towards the norm. Each is
+        held by `replicas` ranks. With `used_shards`, those that no rank has used are dropped.
 
         `names` are the metrics of the last step, which a recovery must go on summing the same way.
         """
-        self._shards = shards
+        self._shards, self._used_shards, self._replicas = list(shards), used_shards, replicas
         self.group, self._parameters, self._buffers = group, list(parameters), buffers
         self._alone = group.size == 1
         shared = [] if self._alone else parameters
         sizes = [
             MAX_METRICS + 1,
-            5 + MAX_METRICS + len(shared),
+            5 + MAX_METRICS + len(shared) + len(self._shard_use()),
             0 if self._alone else buffers.length,
         ]
         *early, last = _sort_into_buckets(shared)
@@ -215,10 +221,10 @@ class Reducer:
         """Returns only if every collective has ended before the round was aborted."""
         self._armed = False
         self._all_were_used = all(p.grad is not None for p in self._parameters)
-        own = [p.grad for p in self._shards if p.grad is not None]
+        own = [packing.local(p.grad) for p in self._shards if p.grad is not None]
         self._write_tail(totals, save, share)
         if self._shards:
-            self._sums[MAX_METRICS:] = self._norm(own).square()
+            self._sums[MAX_METRICS:] = self._norm(own).square() / self._replicas
         with self.group.waiting():
             while len(self._works) < len(self._buckets) - bool(self._exchange or self._alone):
                 self._launch_next()
@@ -287,6 +293,7 @@ class Reducer:
             *weights,
             *[0] * (MAX_METRICS - len(weights)),
             *(p.grad is not None for bucket in self._buckets for p in bucket.parameters),
+            *self._shard_use(),
         ]
         self._readable.copy_(torch.from_numpy(np.array(on_host, float)).float(), non_blocking=True)
         if any(isinstance(total, Tensor) for total in sums):
@@ -297,6 +304,10 @@ class Reducer:
                 self._buffers.encode(self._shared_buffers)
             else:
                 self._shared_buffers.zero_()
+
+    def _shard_use(self) -> list[bool]:
+        used = self._used_shards
+        return [] if used is None else [shard in used for shard in self._shards]
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
@@ -311,6 +322,14 @@ class Reducer:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 if next(counts) and parameter.grad is None:
                     parameter.grad = view
+        for shard, count in zip(self._shards, counts, strict=False):
+            if not count:
+                shard.grad = None
+            elif count < self.group.size and not _REDUCES_UNUSED:
+                raise BadInput(
+                    "only some ranks used one of the model's weights, which fsdp cannot reduce in"
+                    " this torch: use every weight on every rank, or torch 2.13 or newer"
+                )
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -14,6 +14,7 @@ from lockstep.errors import BadInput
 from lockstep.nn.margin_head import heads_in
 from lockstep.recipe import Recipe
 from lockstep.state import packing
+from lockstep.state.layouts import Rows
 
 
 def _identity(tensor: Tensor) -> int:
@@ -21,8 +22,8 @@ def _identity(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class ShardedHeads:
-    """The `Rows` of a sharded state: each head's weight, and the optimizer's moments for it."""
+class ShardedHeads(Rows):
+    """Splits each head's weight, and the optimizer's moments for it."""
 
     def __init__(self, recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
         self._recipe, self._optimizer = recipe, optimizer

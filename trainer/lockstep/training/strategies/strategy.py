@@ -1,18 +1,24 @@
 """What the loop asks of a strategy."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from lockstep.collectives.group import Group
+from lockstep.nn.sync_batch_norm import SyncBatchNorm
+from lockstep.state.dtensors import ShardedModule
 from lockstep.state.layouts import Layout, Replicated
+from lockstep.storage.writer import Weights
 from lockstep.training.learner import Learner
 from lockstep.training.strategies.overlap import compile_in_buckets
 from lockstep.training.strategies.reducer import Reduced, Reducer
 from lockstep.training.sums import MetricSums
+from lockstep.training.weights import without_compile_prefix
+
+Result = TypeVar("Result")
 
 
 class Agreed(NamedTuple):
@@ -37,12 +43,19 @@ class Strategy:
     """Whether the model calls collectives, so a rank with no samples needs a stand-in batch."""
     every_rank_evaluates = False
     """The same in an evaluation."""
+    every_rank_scores = False
+    """The same for `Recipe.score` and `Recipe.sample`."""
+    steps_together = False
+    """Set while something else makes the ranks wait for each other after every step."""
+    views: Mapping[str, ShardedModule] = {}
+    """By their paths: what gives the state dicts of modules that FSDP has sharded."""
     reducer: Reducer
     _group: Group
     _loss_weight = 1.0
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
+        self._norms = [m for m in learner.model.modules() if isinstance(m, SyncBatchNorm)]
         self._compiled: dict[int | None, Callable[..., Any]] = {}
 
     def begin_round(self, group: Group) -> None:
@@ -66,12 +79,24 @@ class Strategy:
 
     def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:
         """What to call for the next forward pass."""
+        self._mark_stand_in(is_stand_in)
         model, size = self._learner.model, self.reducer.overlapped_bucket_bytes
         if not self._learner.train.compile:
             return model
         if size not in self._compiled:
             self._compiled[size] = compile_in_buckets(model, size) if size else torch.compile(model)
         return self._compiled[size]
+
+    def _mark_stand_in(self, is_stand_in: bool) -> None:
+        for norm in self._norms:
+            norm.stand_in = is_stand_in
+
+    def with_weights(self, function: Callable[[], Result]) -> Result:
+        """Calls a function that uses the model."""
+        return function()
+
+    def align_replicas(self, group: Group) -> None:
+        """At the start of a run: ranks that hold the same shard take the same values."""
 
     def backward(self, loss: Tensor, share: float, *, is_last: bool) -> None:
         """`share` is this pass's part of the targets that the global batch is expected to have."""
@@ -94,9 +119,9 @@ class Strategy:
         """Around a function of the recipe that only one rank runs."""
         return contextlib.nullcontext()
 
-    def exported_weights(self) -> dict[str, Any]:
+    def exported_weights(self) -> Weights:
         """All ranks call this. If the weights are sharded, only the writer gets them."""
-        return self._learner.exported_model.state_dict()
+        return without_compile_prefix(self._learner.exported_model.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -22,13 +22,17 @@ _MAX_BYTES_FOR_LOSS = 16 * 1024 * 1024
 
 
 def can_be_saved(item: Stateful) -> bool:
-    if heads_in(item):
+    if heads_in(item) or _is_sharded(item):
         return True  # asking for its state dict would make the whole weight
     try:
         packing.unpack(packing.pack(dict(item.state_dict()))[0], lambda _, tensor: tensor)
     except (BadInput, pickle.PickleError, TypeError, AttributeError):
         return False
     return True
+
+
+def _is_sharded(item: Stateful) -> bool:
+    return isinstance(item, nn.Module) and any(map(packing.is_dtensor, item.parameters()))
 
 
 def ids_in(*things: Any) -> set[int]:
@@ -39,7 +43,7 @@ def ids_in(*things: Any) -> set[int]:
 
 
 def captured_state(
-    recipe: Recipe, optimizer: torch.optim.Optimizer, is_own: reach.Predicate
+    recipe: Recipe, optimizer: torch.optim.Optimizer | None, is_own: reach.Predicate
 ) -> dict[str, Stateful]:
     """Such as schedulers and averages."""
     known, found = ids_in(recipe.model, optimizer, *recipe.state.values()), {}

@@ -62,6 +62,7 @@ def stamp(value: Any, effort: Effort = THOROUGH, depth: int = 3) -> object:
 
 
 def _of_tensor(tensor: Tensor) -> object:
+    tensor = packing.local(tensor)
     if tensor.numel() <= _TENSOR_ELEMENTS:
         return tensor.shape, fingerprint.of_tensors([tensor.cpu()])
     is_flat = packing.is_dense(tensor) and tensor.is_contiguous()
@@ -101,4 +102,4 @@ def version_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def address_of(tensor: Tensor) -> int:
-    return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+    return packing.local(tensor).data_ptr() if tensor.layout == torch.strided else id(tensor)

@@ -1,0 +1,109 @@
+"""Finds a whole sharded state among the pieces that the workers hold. Pure functions."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from lockstep.agent.leader.view import View
+from lockstep.protocol.messages import RankId, Section, StateVersion, Supply
+from lockstep_api.roster import WorkerId
+from lockstep_api.text import listed
+
+Held = tuple[RankId, Section]
+
+
+class Found(NamedTuple):
+    """The pieces that there are of one version of the state."""
+
+    version: StateVersion
+    common: list[Held]
+    parts: dict[int, Held]
+
+    @property
+    def missing(self) -> list[int]:
+        return [shard for shard in range(self.common[0][1].shards) if shard not in self.parts]
+
+    @property
+    def workers(self) -> set[WorkerId]:
+        return {id.worker for id, _ in (*self.common, *self.parts.values())}
+
+
+def _held(view: View, ids: Iterable[RankId]) -> list[Held]:
+    return [(id, section) for id in ids for section in view.ranks[id].sections]
+
+
+def _version(section: Section) -> StateVersion:
+    return StateVersion(section.step, bool(section.evaluated), section.round, section.generation)
+
+
+def _versions(view: View, workers: set[WorkerId]) -> list[Found]:
+    """The furthest first."""
+    held, everything, found = _held(view, view.ranks_of(workers)), _held(view, view.ranks), []
+    common = [(id, one) for id, one in held if one.shard is None]
+    for version in sorted({_version(one) for _, one in common}, reverse=True):
+        of_round = (one for _, one in everything if _version(one)[2:] == version[2:])
+        trusts_replay = all(one.trusts_replay for one in of_round)
+        usable = [pair for pair in held if _serves(pair[1], version, trusts_replay=trusts_replay)]
+        # The last one stays: at best the owner's, with no step left to take.
+        usable.sort(key=lambda pair: (pair[1].step, not pair[1].is_replayed))
+        parts = {one.shard: (id, one) for id, one in usable if one.shard is not None}
+        found.append(Found(version, [p for p in common if _version(p[1]) == version], parts))
+    return found
+
+
+def _serves(section: Section, version: StateVersion, *, trusts_replay: bool) -> bool:
+    if _version(section)[2:] != version[2:]:
+        return False
+    if trusts_replay:
+        return version.step in (section.step, section.step + section.has_next_step)
+    is_alike = section.step == version.step and section.evaluated in (None, version.evaluated)
+    return is_alike and not section.is_replayed
+
+
+def furthest(view: View, workers: set[WorkerId]) -> Found | None:
+    return next((one for one in _versions(view, workers) if not one.missing), None)
+
+
+def supply(view: View, found: Found, members: Collection[RankId]) -> Supply:
+    def located(id: RankId, section: Section) -> Section:
+        return section.model_copy(update={"host": view.host_of(id.worker)})
+
+    own = {id.worker: (id, section) for id, section in found.common}
+    common = [
+        located(*own.get(member.worker, found.common[rank % len(found.common)]))
+        for rank, member in enumerate(members)
+    ]
+    parts = [located(*found.parts[shard]) for shard in sorted(found.parts)]
+    return Supply(version=found.version, common=common, parts=parts)
+
+
+def what_is_lost(view: View) -> str | None:
+    """For a round that starts from storage, although some pieces are left."""
+    if not (versions := _versions(view, set(view.present))):
+        return None
+    best = min(versions, key=lambda one: len(one.missing))
+    if not (missing := best.missing):
+        return None
+    which = f"shard{'s' * (len(missing) > 1)} {listed(list(map(str, missing)))}"
+    return (
+        f"warning: every copy of {which} of {best.common[0][1].shards} was lost at step"
+        f" {best.version.step}, so training goes back to the last checkpoint, or to its start"
+    )
+
+
+def survives_node_loss(view: View) -> bool | None:
+    """None while no worker holds a state."""
+    nodes = {worker: status.node for worker, status in view.present.items()}
+    survivors = [{w for w in nodes if nodes[w] != lost} for lost in set(nodes.values())]
+    if training := [(id, rank) for id, rank in view.ranks.items() if rank.holds]:
+        where: dict[int, set[str]] = {shard: set() for shard in range(training[0][1].shards)}
+        for id, rank in training:
+            for shard in rank.holds:
+                where.setdefault(shard, set()).add(nodes[id.worker])
+        return all(len(on) > 1 for on in where.values())
+    if found := furthest(view, set(nodes)):
+        left = (furthest(view, workers) for workers in survivors)
+        return all(one and one.version.step == found.version.step for one in left)
+    versions = [(id, rank.version) for id, rank in view.ranks.items() if rank.version]
+    latest = max((version.round for _, version in versions), default=None)
+    holding = {nodes[id.worker] for id, version in versions if version.round == latest}
+    return len(holding) > 1 if holding else None

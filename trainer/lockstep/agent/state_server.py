@@ -1,0 +1,71 @@
+"""Serves the files in which an agent holds a training state. It never reads what is in them."""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from typing import BinaryIO
+
+from lockstep import web
+from lockstep.agent.timing import SILENCE_SECONDS
+
+_PIECE_BYTES = 1024 * 1024
+# A reader may spend this long on other shards between two requests.
+_IDLE_SECONDS = 600
+_MAX_REQUEST_BYTES = 128
+
+
+class StateServer:
+    """Answers lines of "TOKEN OFFSET LENGTH". Only the job's own workers are told the tokens."""
+
+    def __init__(self, agent_socket: socket.socket) -> None:
+        host = agent_socket.getsockname()[0]
+        self._host = "" if host in ("::", "0.0.0.0") else host
+        self._files: dict[str, BinaryIO] = {}
+
+    @cached_property
+    def port(self) -> int:
+        listener = web.listen(self._host, 0)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        return int(listener.getsockname()[1])
+
+    def offer(self, file: BinaryIO) -> str:
+        token = secrets.token_hex()
+        self._files[token] = file
+        return token
+
+    def withdraw(self, token: str) -> None:
+        self._files.pop(token, None)
+
+    def close(self, token: str) -> None:
+        self._files.pop(token).close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                caller = listener.accept()[0]
+                threading.Thread(target=self._answer, args=[caller], daemon=True).start()
+
+    def _answer(self, caller: socket.socket) -> None:
+        with caller, contextlib.suppress(OSError, ValueError, OverflowError):
+            caller.settimeout(SILENCE_SECONDS)
+            caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            with caller.makefile("rb") as requests:
+                while True:
+                    token, offset, count = requests.readline(_MAX_REQUEST_BYTES).split()
+                    for piece in self._read(token, int(offset), int(count)):
+                        caller.sendall(piece)
+                    caller.settimeout(_IDLE_SECONDS)
+
+    def _read(self, token: bytes, offset: int, count: int) -> Iterator[bytes]:
+        offers = list(self._files.items())
+        (file,) = (file for known, file in offers if hmac.compare_digest(token, known.encode()))
+        while count > 0:
+            if not (piece := os.pread(file.fileno(), min(count, _PIECE_BYTES), offset)):
+                raise OSError("the file has been dropped")
+            yield piece
+            offset, count = offset + len(piece), count - len(piece)
