@@ -24,8 +24,8 @@ def test_every_kind_of_fault_leaves_the_weights_of_an_uninterrupted_run(start, f
     chaos.check(*runs, faults, recovery)
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "head", "bmuf"])
-def test_a_sharded_state_loses_no_step(start, faults, kind):
-    plan = chaos.for_shards(chaos.FEW)
+@pytest.mark.parametrize("kind", ["fsdp", "head"])
+def test_a_state_that_is_copied_by_its_gradients_loses_no_step(start, faults, kind):
+    plan = chaos.for_shards(chaos.FEW[:2])
     runs = with_and_without(start, faults, *plan, **chaos.SHARDED[kind])
-    chaos.check(*runs, faults, "handover", copies_state=kind == "bmuf")
+    chaos.check(*runs, faults, "handover")

@@ -150,11 +150,11 @@ def test_sigterm_saves_the_last_step(start, faults, recovery):
     ],
     ids=["sharded head", "bmuf"],
 )
-def test_a_sharded_state_resumes_from_its_checkpoint(with_faults, uninterrupted, fields):
+def test_a_state_that_is_copied_whole_loses_no_step(with_faults, uninterrupted, fields):
     planned = [fault(8, "forward", "raise", 1), fault(12, "backward", "kill", 0)]
     run = with_faults(planned, **fields)
     assert same_bits(run.weights(), uninterrupted(**fields).weights())
-    assert "resuming from the checkpoint" in run.log and run.status["failures"] == 2
+    assert "resuming" not in run.log and (run.status["failures"], run.status["stepsLost"]) == (2, 0)
 
 
 def test_a_rank_that_cannot_abort_still_saves_when_the_job_fails(start, faults):

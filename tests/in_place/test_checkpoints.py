@@ -88,15 +88,16 @@ def test_a_sharded_script_is_saved_in_parts_and_goes_on_at_any_size(start, tmp_p
     def saved():
         return sorted(path.parent for path in first.output.glob("checkpoints/*/manifest.json"))
 
-    first = run(2, **SLOWLY, SAVE_SECONDS="0.5", **chaos.arm(tmp_path / "log"))
-    first.wait_for(saved, "a checkpoint")
+    first = run(2, **SLOWLY, **chaos.arm(tmp_path / "log"))
+    first.wait_for_step(3)
     first.process.send_signal(signal.SIGTERM)
     assert first.finish(130).status["stepsLost"] == 0
-    run(2, first.output, **chaos.arm(tmp_path / "log")).finish()
+    run(2, first.output, PAUSE="0.03", SAVE_SECONDS="0.2", **chaos.arm(tmp_path / "log")).finish()
     assert chaos.redone(tmp_path / "log") == []
     assert same_bits(first.weights(), run(2).finish().weights())
 
     *_, older, newest = saved()
+    assert int(older.name[5:14]) > 20  # from an interval
     assert "step-000000045" in newest.name and len(list(newest.glob("part-*"))) == 2
     (newest / "part-00001/state.bin").write_bytes(b"?")
     log = run(3, first.output).finish().log

@@ -55,7 +55,7 @@ def test_the_workers_of_a_dead_node_are_one_event_and_are_replaced_together():
         world.change(id, node="dead")
     world.know(cut_off=frozenset({(0, 0), (3, 0)}))
     (event,) = (one for one in world.decide().events if one.reason == "WorkerDisrupted")
-    assert event.message.startswith("workers 0 and 3 were lost") and "node dead" in event.message
+    assert event.message.startswith("workers 0, 3 were lost") and "node dead" in event.message
     world.settle()
     assert (members(world), world.status.disruptions) == ([(1, 0), (2, 0), (4, 0)], 2)
     assert [(one.index, one.avoid_node) for one in world.created[5:]] == [(0, "dead"), (3, "dead")]

@@ -12,16 +12,12 @@ from tests.harness.local import same_bits
 from tests.harness.s3 import S3Server
 
 
-@pytest.mark.parametrize("kind", chaos.SHARDED)
+@pytest.mark.parametrize("kind", ["fsdp", "head", "bmuf", "fsdp with an average"])
 def test_faults_lose_no_step_and_change_no_bit(start, tmp_path, kind):
     """`benchmarks/shard_soak.py` gives every kind of state every kind of fault."""
-    planned, steps = chaos.for_shards(*[chaos.FEW] * (kind not in ("fsdp", "bmuf")))
-    spec, folder = chaos.spec(steps, **chaos.SHARDED[kind]), tmp_path / "faults"
-    spec |= (
-        {"hangTimeoutSeconds": 4}
-        if kind in ("fsdp", "bmuf")
-        else {"hangTimeoutSeconds": 60, "workers": 1, "processesPerWorker": 4}
-    )
+    planned, steps = chaos.for_shards(chaos.OF_SHARDS if kind == "fsdp" else chaos.FEW)
+    spec = chaos.spec(steps, workers=2 if kind == "fsdp" else 1, **chaos.SHARDED[kind])
+    spec["hangTimeoutSeconds"], folder = 4 if kind == "fsdp" else 60, tmp_path / "faults"
     uninterrupted = start(spec).finish()
     disturbed = start(spec, env=chaos.arm(folder, planned)).finish()
     copies_state = kind == "bmuf" or "average" in kind

@@ -3,6 +3,7 @@
 The scripts beside it are users' scripts: they run on any Python that has torch.
 """
 
+import functools
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 FOLDER = Path(os.environ["FAULTS"]) if "FAULTS" in os.environ else None
 PLAN = json.loads((FOLDER / "faults.json").read_text()) if FOLDER else []
 RANK = int(os.environ.get("RANK", 0))
+ONE_AT_A_TIME = False
 
 
 def _log(name, step):
@@ -46,11 +48,20 @@ def _strike(number, how, step):
     os.kill(os.getpid(), signal.SIGSTOP if how == "stop" else signal.SIGKILL)
 
 
+@functools.cache
+def _fired_at_start():
+    return len(list(FOLDER.glob("fired-*")))
+
+
 def at(when, step):
     """`step` is the one that is under way, or that has just been committed."""
+    if PLAN:
+        _fired_at_start()
     for number, fault in enumerate(PLAN):
         is_due = fault["rank"] == RANK and step >= fault["step"]
         if not is_due or (FOLDER / f"fired-{number}").exists():
+            continue
+        if ONE_AT_A_TIME and number > _fired_at_start():
             continue
         if fault["when"] == when:
             _strike(number, fault["how"], step)

@@ -1,23 +1,18 @@
 """The `language_model` recipe on distilgpt2."""
 
 import math
-import os
 import shutil
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from lockstep import BadInput
-from lockstep.storage.folder import Folder
-from lockstep.training import hooks
 from lockstep.training.loading import load_recipe
 from tests.harness import language
 from tests.harness.jobs import load_job, train
 from tests.harness.local import same_bits
-from tests.harness.ranks import on_ranks, state_of, take_steps
 from tests.harness.tools import ROOT
 
 pytestmark = pytest.mark.xdist_group("distilgpt2")
@@ -138,41 +133,3 @@ def test_packing_changes_no_loss(tmp_path):
 def test_what_cannot_work_is_refused(params, message):
     with pytest.raises(BadInput, match=message):
         load_recipe("language_model", {"model": language.download(), "data": __file__} | params)
-
-
-def sharded_and_whole(group, params):
-    os.environ["LOCKSTEP_RUN_DIR"] = str(folder := Path(params["model"]).parent / "run")
-    results = []
-    for strategy in ("ddp", "fsdp"):
-        fields = {"batchSize": 3, "strategy": {"name": strategy}}
-        state = state_of(lambda: load_recipe("language_model", params), group=group, **fields)
-        results.append([one.agreed.metrics["loss"] for one in take_steps(state, 3, group)])
-    if weights := state.strategy.exported_weights():
-        weights.seek(0)
-        Folder(str(folder)).upload("model.pt", weights)
-    hooks.on_end(state, group.rank)
-    return results
-
-
-@pytest.mark.parametrize("lora_rank", [0, 2])
-def test_fsdp_trains_and_exports_a_model_that_is_stored_in_bfloat16(tmp_path, lora_rank):
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(language.download())
-    sizes = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer), num_attention_heads=2, tie_word_embeddings=True, **sizes
-    )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(base := tmp_path / "base")
-    tokenizer.save_pretrained(base)
-    params = {"model": str(base), "data": texts_in(tmp_path, 30)[1], "max_length": 24}
-    (whole, sharded), _ = on_ranks(2, sharded_and_whole, params | {"lora_rank": lora_rank})
-    assert sharded == pytest.approx(whole, abs=1e-5) and len(set(sharded)) == 3
-
-    trained = torch.load(tmp_path / "run/model.pt", weights_only=True)
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/pretrained")
-    name = "model.layers.1.mlp.up_proj." + ("lora_B.default.weight" if lora_rank else "weight")
-    ours = trained["base_model.model." * bool(lora_rank) + name]
-    assert ours.dtype == torch.float32 and ours.any()
-    assert exported.state_dict()[name].equal(ours.to(exported.state_dict()[name].dtype))
-    assert lora_rank or exported.dtype == torch.float32

@@ -1,6 +1,9 @@
 """FSDP computes what DDP does."""
 
 import functools
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,10 +11,13 @@ from torch import nn
 
 from lockstep.errors import BadInput
 from lockstep.state import packing
-from lockstep.training import evaluation
+from lockstep.storage.folder import Folder
+from lockstep.training import evaluation, hooks
+from lockstep.training.loading import load_recipe
 from lockstep.training.materialize import Materializer
 from lockstep.training.strategies import blocks
 from lockstep.training.strategies.sharding import shards_among
+from tests.harness import language
 from tests.harness.ranks import CPU, group_of, on_ranks, state_of, take_steps
 from tests.recipes import transformer
 
@@ -136,3 +142,42 @@ def test_blocks_are_the_items_of_lists_unless_tied_or_overwritten():
 )
 def test_a_shard_group_divides_the_ranks_and_is_never_smaller_than_wanted(ranks, wanted, shards):
     assert shards_among(ranks, wanted) == shards
+
+
+def sharded_and_whole(group, params):
+    os.environ["LOCKSTEP_RUN_DIR"] = str(folder := Path(params["model"]).parent / "run")
+    tempfile.tempdir, results = str(folder.parent), []  # for its tokens
+    for strategy in ("ddp", "fsdp"):
+        fields = {"batchSize": 3, "strategy": {"name": strategy}}
+        state = state_of(lambda: load_recipe("language_model", params), group=group, **fields)
+        results.append([one.agreed.metrics["loss"] for one in take_steps(state, 3, group)])
+    if weights := state.strategy.exported_weights():
+        weights.seek(0)
+        Folder(str(folder)).upload("model.pt", weights)
+    hooks.on_end(state, group.rank)
+    return results
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_fsdp_trains_and_exports_a_model_that_is_stored_in_bfloat16(tmp_path, lora_rank):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(language.download())
+    sizes = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), num_attention_heads=2, tie_word_embeddings=True, **sizes
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(base := tmp_path / "base")
+    tokenizer.save_pretrained(base)
+    data = language.write_lines(tmp_path / "a.jsonl", [{"text": t} for t in language.documents(30)])
+    params = {"model": str(base), "data": data, "max_length": 24}
+    (whole, sharded), _ = on_ranks(2, sharded_and_whole, params | {"lora_rank": lora_rank})
+    assert sharded == pytest.approx(whole, abs=1e-5) and len(set(sharded)) == 3
+
+    trained = torch.load(tmp_path / "run/model.pt", weights_only=True)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/pretrained")
+    name = "model.layers.1.mlp.up_proj." + ("lora_B.default.weight" if lora_rank else "weight")
+    ours = trained["base_model.model." * bool(lora_rank) + name]
+    assert ours.dtype == torch.float32 and ours.any()
+    assert exported.state_dict()[name].equal(ours.to(exported.state_dict()[name].dtype))
+    assert lora_rank or exported.dtype == torch.float32

@@ -70,6 +70,13 @@ class Nccl(dist.ProcessGroup):
     def getBackendName(self):
         return "nccl"
 
+    def _set_group_name(self, name):
+        self._name = name
+
+    @property
+    def group_name(self):
+        return self._name
+
     def _connect(self):
         if self.rank() == 0:
             self._store.set("id", tempfile.mkdtemp(dir=os.environ["STAND_IN_FOLDER"]))

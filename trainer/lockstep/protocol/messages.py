@@ -68,6 +68,8 @@ class Supply(Record):
     """One for each member of the round."""
     parts: list[Section]
     """One for each shard."""
+    is_saved: bool = False
+    """Whether it has a checkpoint."""
 
 
 class Round(Record):

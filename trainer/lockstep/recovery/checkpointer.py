@@ -118,7 +118,8 @@ class Checkpointer:
 
     def begin(self, step: int) -> None:
         round = self._group.signals.round
-        self._began, self._saved_step = time.monotonic(), step if round.resume else -1
+        is_saved = round.resume or (round.supply and round.supply.is_saved)
+        self._began, self._saved_step = time.monotonic(), step if is_saved else -1
         if self.writer:
             self.writer.begin(step, ranks=None if round.transfer_only else round.size)
 

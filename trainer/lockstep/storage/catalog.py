@@ -75,8 +75,9 @@ def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> 
     """Call only after a save, and only as the newest writer."""
     kept, listed = usable(folder, fences)[:keep], _listed(folder)
     for checkpoint in listed:
-        # A rank that is ahead may be writing its part of the next one.
-        under_way = checkpoint.term == saved.term and checkpoint.step > saved.step
+        # A rank that is ahead may be writing its part of the next one, and one that is behind
+        # its part of this one, if an earlier round has saved that already.
+        under_way = checkpoint.term == saved.term and checkpoint.step >= saved.step
         if checkpoint not in kept and not under_way:
             remove(folder, checkpoint.path)
     # A fence matters while an earlier writer may still be alive, or its checkpoints exist.

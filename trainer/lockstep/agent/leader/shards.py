@@ -73,7 +73,10 @@ def supply(view: View, found: Found, members: Collection[RankId]) -> Supply:
         for rank, member in enumerate(members)
     ]
     parts = [located(*found.parts[shard]) for shard in sorted(found.parts)]
-    return Supply(version=found.version, common=common, parts=parts)
+    saved = {rank.storage.saved_step for rank in view.ranks.values() if rank.storage}
+    return Supply(
+        version=found.version, common=common, parts=parts, is_saved=found.version.step in saved
+    )
 
 
 def what_is_lost(view: View) -> str | None:
