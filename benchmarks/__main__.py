@@ -31,6 +31,7 @@ NAMES = [
     "bmuf",
     "fsdp",
     "shard_soak",
+    "memory_limit",
     "spares",
 ]
 

@@ -10,7 +10,12 @@ from tests.harness.jobs import train
 from tests.harness.local import Run
 
 TARGET, SEEDS = 0.86, 3
-STRATEGIES = {"ddp": {"name": "ddp"}, "bmuf": {"name": "bmuf", "syncEverySteps": 25}}
+BMUF = {"name": "bmuf", "syncEverySteps": 25}
+STRATEGIES = {
+    "ddp": {"strategy": {"name": "ddp"}},
+    "bmuf with no second copy": {"strategy": BMUF, "secondCopy": False},
+    "bmuf": {"strategy": BMUF},
+}
 
 
 def time_to_target(folder, strategy, milliseconds, seed):
@@ -20,8 +25,8 @@ def time_to_target(folder, strategy, milliseconds, seed):
         batchSize=256,
         seed=seed,
         optimizer={"name": "sgd", "lr": 0.05, "momentum": 0.9},
-        strategy=strategy,
         evaluate={"everySteps": 100},
+        **strategy,
     )
     delay = ["unshare", "--net", sys.executable, "-m", "benchmarks.delay", str(milliseconds)]
     spec = {"processesPerWorker": 2, "train": settings}

@@ -47,6 +47,7 @@ CONTENDERS = {
     "Lockstep's fsdp, no second copy": lambda f, env: lockstep(f, "fsdp", env, secondCopy=False),
     "Lockstep's ddp": lambda folder, env: lockstep(folder, "ddp", env),
     "stock DDP": lambda folder, env: stock(folder, "ddp", env),
+    "stock DDP with gradient_as_bucket_view": lambda folder, env: stock(folder, "views", env),
 }
 
 

@@ -72,8 +72,8 @@ def build(megabytes):
 def _stock_model(strategy, megabytes):
     with torch.device("meta") if strategy == "fsdp" else contextlib.nullcontext():
         model = Transformer(megabytes)
-    if strategy == "ddp":
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if strategy != "fsdp":
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=strategy != "ddp")
     for module in (*model.blocks, model):
         fully_shard(module)
     for parameter in model.to_empty(device="cpu").parameters():

@@ -6,16 +6,12 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
 from functools import cached_property
 from typing import BinaryIO
 
 from lockstep import web
 from lockstep.agent.timing import SILENCE_SECONDS
 
-_PIECE_BYTES = 1024 * 1024
-# A reader may spend this long on other shards between two requests.
-_IDLE_SECONDS = 600
 _MAX_REQUEST_BYTES = 128
 
 
@@ -54,18 +50,19 @@ class StateServer:
         with caller, contextlib.suppress(OSError, ValueError, OverflowError):
             caller.settimeout(SILENCE_SECONDS)
             caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
             with caller.makefile("rb") as requests:
                 while True:
                     token, offset, count = requests.readline(_MAX_REQUEST_BYTES).split()
-                    for piece in self._read(token, int(offset), int(count)):
-                        caller.sendall(piece)
-                    caller.settimeout(_IDLE_SECONDS)
+                    self._send(caller, token, int(offset), int(count))
 
-    def _read(self, token: bytes, offset: int, count: int) -> Iterator[bytes]:
+    def _send(self, caller: socket.socket, token: bytes, offset: int, count: int) -> None:
         offers = list(self._files.items())
         (file,) = (file for known, file in offers if hmac.compare_digest(token, known.encode()))
+        # A reader may spend any time on other shards. `socket.sendfile` would move the file's
+        # position, which the rank that appends to it shares.
+        caller.settimeout(None)
         while count > 0:
-            if not (piece := os.pread(file.fileno(), min(count, _PIECE_BYTES), offset)):
+            if not (sent := os.sendfile(caller.fileno(), file.fileno(), offset, count)):
                 raise OSError("the file has been dropped")
-            yield piece
-            offset, count = offset + len(piece), count - len(piece)
+            offset, count = offset + sent, count - sent

@@ -15,6 +15,8 @@ from lockstep.state import packing
 Tree = dict[str, Any]
 
 _PIECE_BYTES = 16 * 1024 * 1024
+# Copying such pieces into one message is faster than sending each.
+_SMALL_BYTES = 128 * 1024
 
 
 class Peers(Protocol):
@@ -33,6 +35,16 @@ def _batches(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return packing.in_batches((piece for t in flat for piece in t.split(_PIECE_BYTES)), len)
 
 
+def _messages(batch: list[Tensor]) -> list[list[Tensor]]:
+    small = [piece for piece in batch if len(piece) < _SMALL_BYTES]
+    return [[piece] for piece in batch if len(piece) >= _SMALL_BYTES] + [small] * bool(small)
+
+
+def _joined(pieces: list[Tensor], device: torch.device) -> Tensor:
+    moved = [piece if piece.device == device else piece.to(device) for piece in pieces]
+    return torch.cat(moved) if moved[1:] else moved[0]
+
+
 class Pairs:
     """Sends to this rank's holder while it receives from the ranks whose copies it holds."""
 
@@ -45,23 +57,28 @@ class Pairs:
         device = self._peers.device
         sent = [] if self._holder is None else _batches(tensor.contiguous() for tensor in mine)
         for out, *into in itertools.zip_longest(sent, *map(_batches, theirs), fillvalue=[]):
-            staged = [
-                (owner, piece, piece if piece.device == device else piece.to(device))
-                for owner, pieces in zip(self.owners, into, strict=True)
-                for piece in pieces
+            expected = [
+                (owner, pieces, _joined(pieces, device))
+                for owner, batch in zip(self.owners, into, strict=True)
+                for pieces in _messages(batch)
             ]
-            calls = [dist.P2POp(dist.irecv, buffer, owner) for owner, _, buffer in staged]
-            calls += [dist.P2POp(dist.isend, piece.to(device), self._holder) for piece in out]
+            calls = [dist.P2POp(dist.irecv, buffer, owner) for owner, _, buffer in expected]
+            calls += [
+                dist.P2POp(dist.isend, _joined(p, device), self._holder) for p in _messages(out)
+            ]
             with self._peers.waiting():
                 waits.wait(*dist.batch_isend_irecv(calls))
                 waits.synchronize(calls[0].tensor)
-            for _, piece, buffer in staged:
-                if buffer is not piece:
-                    piece.copy_(buffer)
+            for _, pieces, buffer in expected:
+                if buffer is not pieces[0]:
+                    for piece, data in zip(
+                        pieces, buffer.split(list(map(len, pieces))), strict=True
+                    ):
+                        piece.copy_(data)
 
     def swap_trees(self, mine: Tree, device: torch.device) -> list[Tree]:
         """Each owner's tree, with its tensors on that device."""
-        skeleton, tensors = packing.pack(mine)
+        skeleton, tensors = packing.pack_compactly(mine)
         lengths = [torch.zeros(1, dtype=torch.int64) for _ in self.owners]
         self.swap([torch.tensor([len(skeleton)])], [[length] for length in lengths])
         skeletons = [torch.empty(int(length), dtype=torch.uint8) for length in lengths]
@@ -76,8 +93,8 @@ class Pairs:
         trees = []
         for one in skeletons:
             targets.append([])
-            trees.append(packing.unpack(packing.raw_bytes(one), allocate))
-        self.swap(tensors.values(), targets)
+            trees.append(packing.unpack_compact(packing.raw_bytes(one), allocate))
+        self.swap(tensors, targets)
         return trees
 
     def vote(self, flag: bool = False) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from lockstep.state import packing
+from lockstep.state.dtensors import with_rows
 
 Tree = dict[str, Any]
 
@@ -25,6 +26,48 @@ def _is_moment(value: object) -> bool:
 
 def _is_ours(hook: object) -> bool:
     return getattr(hook, "__module__", "").startswith("lockstep.optim")
+
+
+def _without_parameters(optimizer: Any) -> Any:
+    shadow = object.__new__(type(optimizer))
+    vars(shadow).update(vars(optimizer), state=defaultdict(dict), param_groups=[])
+    return shadow
+
+
+def _step(shadow: Any) -> None:
+    """Without the user's hooks, which must see each step once."""
+    for hook in filter(_is_ours, shadow._optimizer_step_pre_hooks.values()):
+        hook(shadow)
+    type(shadow).step.__wrapped__(shadow)
+
+
+def step_on_shards(optimizer: Any) -> None:
+    """The step of an optimizer with no hooks of the user's, past DTensor where that is exact.
+
+    DTensor plans a fused step on its first use, in a time that grows with the square of the
+    number of weights.
+    """
+    if type(optimizer) not in _ELEMENT_WISE:
+        optimizer.step()
+        return
+    shadow, owners = _without_parameters(optimizer), {}
+    for group in optimizer.param_groups:
+        weights = []
+        for parameter in (one for one in group["params"] if one.grad is not None):
+            weights.append(weight := packing.local(parameter).detach())
+            weight.grad, owners[weight] = packing.local(parameter.grad), parameter
+            shadow.state[weight] = {
+                k: packing.local(v) for k, v in optimizer.state[parameter].items()
+            }
+        shadow.param_groups.append(group | {"params": weights})
+    _step(shadow)
+    for weight, parameter in owners.items():
+        state = optimizer.state[parameter]
+        for key, value in shadow.state[weight].items():
+            if key not in state:
+                state[key] = (
+                    with_rows(parameter, value, len(parameter)) if _is_moment(value) else value
+                )
 
 
 class Replay:
@@ -72,8 +115,7 @@ class Replay:
 
     def apply(self, step: Tree, part: Tree, device: torch.device) -> None:
         """In place. The step has the gradients of that part, whose tensors are on `device`."""
-        shadow = object.__new__(type(self._optimizer))
-        vars(shadow).update(vars(self._optimizer), state=defaultdict(dict), param_groups=[])
+        shadow = _without_parameters(self._optimizer)
         for key, value in step["scaling"].items():
             setattr(shadow, key, None if value is None else packing.local(value).to(device))
         paths = {}
@@ -92,10 +134,7 @@ class Replay:
                         value = value.to(device if is_on_device else "cpu", copy=True)
                     state[key] = value
             shadow.param_groups.append(group | {"params": weights})
-        # Without the user's hooks, which must see each step once.
-        for hook in filter(_is_ours, shadow._optimizer_step_pre_hooks.values()):
-            hook(shadow)
-        type(shadow).step.__wrapped__(shadow)
+        _step(shadow)
         for weight, path in paths.items():
             state = shadow.state[weight]
             part.update({f"{path}/{key}": v for key, v in state.items() if _is_moment(v)})

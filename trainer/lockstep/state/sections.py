@@ -86,13 +86,12 @@ def _open(section: Mapping[str, Any], connections: contextlib.ExitStack) -> snap
     address = section["host"], section["port"]
     connection = connections.enter_context(socket.create_connection(address, _TIMEOUT_SECONDS))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    answers = connections.enter_context(connection.makefile("rb"))
 
-    def fill(offset: int, memory: memoryview) -> None:
-        request = f"{section['token']} {section['offset'] + offset} {len(memory)}\n"
-        connection.sendall(request.encode())
-        while memory:
-            if not (count := connection.recv_into(memory)):
-                raise ConnectionError("Connection closed by peer")
-            memory = memory[count:]
+    def fill(offset: int, memories: list[memoryview]) -> None:
+        start, length = section["offset"] + offset, sum(map(len, memories))
+        connection.sendall(f"{section['token']} {start} {length}\n".encode())
+        if any(answers.readinto(memory) != len(memory) for memory in memories):
+            raise ConnectionError("Connection closed by peer")
 
     return snapshot.Reader(fill)

@@ -5,25 +5,24 @@ import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-import torch
 from torch import Tensor
 
 from lockstep.state import packing
 from lockstep.state.placement import on_host
 
 Tree = dict[str, Any]
-Fill = Callable[[int, memoryview], None]
-"""Fills the memory with a snapshot's bytes from that offset on."""
+Fill = Callable[[int, list[memoryview]], None]
+"""Fills the memories, one after another, with a snapshot's bytes from that offset on."""
 
 _LENGTH_BYTES = 8
 
 
 def append(file: BinaryIO, state: Tree, after_tensor: Callable[[], None]) -> tuple[int, int]:
     """Returns its offset and size. With plain copies: a GPU that is stuck may run no kernel."""
-    skeleton, tensors = packing.pack(state)
+    skeleton, tensors = packing.pack_compactly(state)
     offset = file.seek(0, os.SEEK_END)
     file.write(len(skeleton).to_bytes(_LENGTH_BYTES, "big") + skeleton)
-    for tensor in tensors.values():
+    for tensor in tensors:
         copy = tensor.cpu().contiguous()
         file.write(packing.memory_of(copy))
         after_tensor()
@@ -37,9 +36,9 @@ def write(file: BinaryIO, state: Tree, after_tensor: Callable[[], None]) -> None
 
 
 def read(file: io.BufferedRandom, allocate: packing.Visit) -> Tree:
-    def fill(offset: int, memory: memoryview) -> None:
+    def fill(offset: int, memories: list[memoryview]) -> None:
         file.seek(offset)
-        if file.readinto(memory) != len(memory):
+        if any(file.readinto(memory) != len(memory) for memory in memories):
             raise EOFError("the state that was handed over is incomplete")
 
     return Reader(fill).read(allocate=allocate)
@@ -52,11 +51,11 @@ class Reader:
         self._fill, self._offsets = fill, dict[object, int]()
         length = int.from_bytes(self._bytes(0, _LENGTH_BYTES), "big")
         self._end = _LENGTH_BYTES + length
-        self.outline = packing.unpack(self._bytes(_LENGTH_BYTES, length), self._note_offset)
+        self.outline = packing.unpack_compact(self._bytes(_LENGTH_BYTES, length), self._note_offset)
         """With meta tensors."""
 
     def _bytes(self, offset: int, count: int) -> bytes:
-        self._fill(offset, memory := memoryview(bytearray(count)))
+        self._fill(offset, [memory := memoryview(bytearray(count))])
         return bytes(memory)
 
     def _note_offset(self, _: str, like: Tensor) -> Tensor:
@@ -67,14 +66,23 @@ class Reader:
     def read(
         self, only: Callable[[str], bool] = lambda _: True, allocate: packing.Visit = on_host
     ) -> Tree:
+        # Tensors that follow one another are asked for together. Each run is keyed by its end.
+        runs: dict[int, tuple[int, list[Tensor]]] = {}
+
         @packing.once_if_tied
         def fetch(name: str, like: Tensor) -> Tensor:
-            target = allocate(name, like)
-            copy = target if target.is_cpu else torch.empty(like.shape, dtype=like.dtype)
-            self._fill(self._offsets[packing.identity(like)], packing.memory_of(copy))
-            return target if target is copy else target.copy_(copy)
+            target, offset = allocate(name, like), self._offsets[packing.identity(like)]
+            if not target.is_cpu:
+                self._fill(offset, [packing.memory_of(copy := on_host(name, like))])
+                return target.copy_(copy)
+            run = runs[offset + like.nbytes] = runs.pop(offset, (offset, []))
+            run[1].append(target)
+            return target
 
         def visit(name: str, like: Tensor) -> Tensor:
             return fetch(name, like) if like.is_meta and only(name) else like
 
-        return dict(packing.map_tensors(self.outline, visit))
+        state = dict(packing.map_tensors(self.outline, visit))
+        for offset, targets in runs.values():
+            self._fill(offset, list(map(packing.memory_of, targets)))
+        return state

@@ -6,6 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
+from lockstep.state.replay import step_on_shards
 from lockstep.training import seeds
 from lockstep.training.state import TrainingState
 from lockstep.training.strategies.reducer import Gate, Reduced
@@ -48,7 +49,10 @@ class Update:
         if state.recipe.optimizer:
             # The same on every rank, for an optimizer that draws noise.
             seeds.seed_all(state.train.seed, seeds.UPDATE, state.counters.step + 1)
-        state.optimizer.step()
+        if state.root and not state.recipe.optimizer:
+            step_on_shards(state.optimizer)
+        else:
+            state.optimizer.step()
 
 
 class FusedUpdate(Update):
