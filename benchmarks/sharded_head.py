@@ -71,7 +71,7 @@ def usual_loop():
 
 def sharded(folder, ranks, sample_rate=1.0):
     recipe, params = "benchmarks.sharded_head:build", {"sample_rate": sample_rate}
-    settings = train(recipe=recipe, params=params, batchSize=BATCH, steps=STEPS)
+    settings = train(recipe=recipe, params=params, batchSize=BATCH, steps=STEPS, secondCopy=False)
     Run(
         folder, {"processesPerWorker": ranks, "train": settings}, env={"SHARED": str(folder)}
     ).finish()

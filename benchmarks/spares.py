@@ -45,7 +45,9 @@ def submit(cluster, namespace, folder, spares, doomed):
     (other,) = set(NODES) - {doomed}
 
     def place_pods():
-        for pod in job.live_pods():
+        pods = job.live_pods()
+        may_place_all = job.status().get("workers") or job.status().get("disruptions")
+        for pod in pods if may_place_all else [p for p in pods if index_of(p) == 0]:
             if pod["spec"].get("schedulingGates"):
                 node = doomed if (index_of(pod), attempt_of(pod)) == (0, 0) else other
                 patch = {"schedulingGates": [], "nodeSelector": {"kubernetes.io/hostname": node}}
@@ -68,6 +70,7 @@ def measure(cluster, folder, fault, spares, doomed):
             lambda: is_training(0) and job.status().get("spares", 0) == spares, "training", 300
         )
         (victim,) = (pod for pod in job.live_pods() if index_of(pod) == 0)
+        assert job.status()["bookkeeping"]["members"][0]["worker"] == 0
         seen = len(commits(folder))
         if fault == "pod":
             namespace.delete_pod(victim, grace=0)
@@ -102,7 +105,7 @@ def main(folder):
     folder.chmod(0o755)
     with Cluster() as cluster:
         cluster.kube.namespace("lockstep")
-        install_chart(cluster.kube, cluster.images, "--set=operator.replicas=2")
+        install_chart(cluster.kube, cluster.images)
         for fault, spares in itertools.product(("pod", "node", "node and operator"), (1, 0)):
             stalls = []
             for number in range(TRIES):

@@ -18,7 +18,7 @@ from lockstep_operator.policy.environment import rendezvous_variables
 
 
 def as_one_process(spec: Spec) -> Spec:
-    one = {"workers": 1, "min_workers": None, "processes_per_worker": 1}
+    one = {"workers": 1, "spares": 0, "min_workers": None, "processes_per_worker": 1}
     return spec.model_copy(update=one | {"gpus_per_worker": min(spec.gpus_per_worker, 1)})
 
 

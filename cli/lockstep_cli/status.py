@@ -77,6 +77,11 @@ def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[Rende
         yield Text(status.progress.line())
     if step_time := status.progress and status.progress.step_time():
         yield Text(step_time)
+    if status.survives_node_loss is not None:
+        verb = "would" if status.survives_node_loss else "would not"
+        yield Text(f"the training state {verb} survive the loss of any one node")
+    if status.spares is not None:
+        yield Text(f"{plural(status.spares, 'spare')} warm")
     if status.run_folder:
         yield Text(printable(f"results in {status.run_folder}"))
     if len(curve := status.bookkeeping.loss_curve or []) > 1 and console.encoding.startswith("utf"):

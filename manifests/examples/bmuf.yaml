@@ -11,5 +11,6 @@ spec:
     epochs: 30
     batchSize: 64
     strategy: {name: bmuf, syncEverySteps: 10}
+    secondCopy: false  # it would make the ranks wait for each other at every step
     optimizer: {name: sgd, lr: 0.02, momentum: 0.9}
     schedule: {name: cosine, warmupSteps: 20}

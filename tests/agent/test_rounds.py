@@ -256,3 +256,9 @@ def test_a_leaver_stays_only_for_a_shard_that_no_other_holds():
     assert len(needed.members) == 2
     everyone = order_for(*(holding(n, 5, leaving=0) for n in range(3)), durable=True)
     assert (everyone.round.transfer_only, len(everyone.members), everyone.released) == (True, 3, [])
+
+
+def test_the_writer_of_the_last_checkpoint_holds_its_step():
+    behind = holding(0, 5, has_next_step=True, leaving=0, last_wrote=1)
+    order = order_for(behind, holding(1, 6, leaving=0), holding(2, 6, leaving=0), durable=True)
+    assert (order.round.supply.version.step, order.round.writer) == (6, 1)

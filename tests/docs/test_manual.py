@@ -16,7 +16,7 @@ from lockstep_cli.grammar import build_parser
 from tests.docs.pages import PAGES, blocks
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
-from tests.harness.ranks import state_of, take_steps
+from tests.harness.ranks import on_ranks, state_of, take_steps
 from tests.harness.tools import ROOT
 
 
@@ -26,7 +26,9 @@ def commands(page):
 
 def test_no_snippet_goes_untested():
     found = {page: len(code) for page in PAGES if (code := blocks(page, "python"))}
-    one_each = dict.fromkeys(["getting-started.md", "recipes.md", "scripts.md", "techniques.md"], 1)
+    one_each = dict.fromkeys(
+        ["getting-started.md", "recipes.md", "scripts.md", "techniques.md", "fsdp.md"], 1
+    )
     assert found == one_each | {"data.md": 2, "hooks.md": 5}
 
 
@@ -56,6 +58,17 @@ def test_the_sharded_head_trains():
     state.registry.assign(Place())
     take_steps(state, 100)
     assert state.counters.metrics["accuracy"] > 0.5
+
+
+def with_fsdp(group):
+    exec(blocks("fsdp.md", "python")[0], names := {})
+    fields = {"steps": 40, "optimizer": {"name": "adam", "lr": 0.01}, "strategy": {"name": "fsdp"}}
+    state = state_of(names["build"], group=group, **fields)
+    return take_steps(state, 40, group)[-1].agreed.metrics["accuracy"]
+
+
+def test_the_model_on_the_meta_device_trains():
+    assert min(on_ranks(2, with_fsdp)) > 0.9
 
 
 def test_the_moving_average_follows_the_model():

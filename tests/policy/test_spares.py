@@ -66,3 +66,10 @@ def test_a_job_whose_workers_have_all_gone_silent_is_not_said_to_train():
     world.know(is_silent=True)
     world.settle()
     assert (world.status.state, world.status.reason) == ("Recovering", "Unreachable")
+
+
+def test_under_kueue_a_lost_node_restarts_no_other_worker_if_spares_cover_it():
+    world = running(workers=2, spares=1, scheduling={"provider": "kueue", "queue": "q"}, **TRAIN)
+    world.know(cut_off=frozenset({(0, 0)}))
+    world.settle()
+    assert world.live() == members(world) == [(1, 0), (2, 0)]

@@ -22,7 +22,7 @@ def test_faults_lose_no_step_and_change_no_bit(start, tmp_path, kind):
     disturbed = start(spec, env=chaos.arm(folder, planned)).finish()
     copies_state = kind == "bmuf" or "average" in kind
     chaos.check(disturbed, uninterrupted, folder, "handover", copies_state=copies_state)
-    assert ("takes all of it at every step" in disturbed.log) == ("average" in kind)
+    assert ("is copied at every step" in disturbed.log) == copies_state
 
 
 def fsdp(ranks, steps, params=(), **fields):

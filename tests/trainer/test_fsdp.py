@@ -95,7 +95,12 @@ def refusals(group):
     def reach_in(recipe):
         recipe.loss = lambda model, _: (model.blocks[0].gate.weight @ torch.ones(22)).sum()
 
+    def initialise_blocks(recipe):
+        add(nn.Parameter(torch.ones(3, device="meta")))(recipe)
+        recipe.model.reset_parameters = lambda: list(map(nn.init.ones_, recipe.model.parameters()))
+
     return [
+        with_model(initialise_blocks),
         with_model(lambda _: None, wrap=["Layer"]),
         with_model(add(nn.Parameter(torch.ones(())))),
         with_model(add(nn.Parameter(torch.ones(3, device="meta")))),
@@ -104,7 +109,8 @@ def refusals(group):
 
 
 def test_what_cannot_be_sharded_is_named():
-    ((unknown, scalar, unset, reached),) = on_ranks(1, refusals)
+    ((parent, unknown, scalar, unset, reached),) = on_ranks(1, refusals)
+    assert "initialises the weights of its blocks" in parent
     assert "has no Layer" in unknown and "Block" in unknown
     assert "cannot shard scale, which is a scalar" in scalar
     assert "scale is on the meta device" in unset and "reset_parameters" in unset

@@ -8,7 +8,13 @@ from torch import nn, optim
 
 from lockstep.state import holders, packing
 from lockstep.state.replay import Replay
+from lockstep.state.second_copy import SecondCopy
+from lockstep.training.batches import open_batches
+from lockstep.training.loop import BuiltInLoop
+from lockstep.training.step import Stepper
 from tests.harness.local import same_bits
+from tests.harness.ranks import on_ranks, state_of
+from tests.recipes import transformer
 
 
 @pytest.mark.parametrize(
@@ -58,3 +64,32 @@ def test_a_replayed_step_gives_the_same_bits(make):
         optimizer.step()
         replay.apply(sent, copy, torch.device("cpu"))
         assert replay.is_exact and same_bits(copy, part())
+
+
+def hand_over_after(group, misdeed):
+    """The shards that a rank offers after a step at which no copies are compared."""
+    state = state_of(transformer.build, group=group, strategy={"name": "fsdp"})
+    loop = BuiltInLoop(state)
+    copy = SecondCopy(state.registry, group, loop.version_of, loop.replay, lambda _: None)
+    copy.begin(is_wanted=True, copies_state=False)
+    stepper, batches = Stepper(state, group, copy), open_batches(state, group)
+    for step in range(1, 6):
+        if step == 5 and misdeed == "optimizer hook":
+            state.optimizer.register_step_pre_hook(lambda *_: None)
+        elif step == 5 and misdeed == "one rank's weights" and group.rank:
+            packing.local(state.model.norm.bias).data.add_(1)
+        elif step == 5 and misdeed == "moments":
+            state.optimizer.state.clear()
+        stepper.step(batches)
+    pieces = copy.hand_over(lambda piece: piece, lambda: None, is_planned=False)
+    return sorted({(piece.shard, piece.is_replayed) for piece in pieces if piece.shard is not None})
+
+
+def every_misdeed(group):
+    misdeeds = None, "optimizer hook", "one rank's weights", "moments"
+    return [hand_over_after(group, misdeed) for misdeed in misdeeds]
+
+
+def test_whatever_gradients_cannot_repeat_makes_the_ranks_copy_their_state():
+    (replayed, *copied), _ = on_ranks(2, every_misdeed)
+    assert replayed == [(0, False), (1, True)] and copied == [[(0, False), (1, False)]] * 3

@@ -21,7 +21,7 @@ def review(plan: Plan) -> None:
     for worker in plan.current_workers():
         slots[worker.index].seen = True
     _replace_disrupted(plan)
-    if any(map(plan.is_lost, _holding_a_kueue_place(plan))):
+    if sum(map(plan.is_lost, _holding_a_kueue_place(plan))) > plan.spec.spares:
         plan.renew_all_slots()
     _replace_crashed(plan)
 

@@ -129,8 +129,9 @@ class Saver:
             try:
                 await self._write(waiting)
             except BaseException as error:
-                # A part that another worker took with it never comes.
-                is_futile = isinstance(error.__cause__, PartMissing)
+                # Once training has gone on, a missing part has probably gone with its worker.
+                is_old = isinstance(waiting, InParts) and waiting.author != self.author
+                is_futile = is_old and isinstance(error.__cause__, PartMissing)
                 is_wanted = self.author or isinstance(waiting, InParts)
                 if self._waiting is None and is_wanted and not is_futile:
                     self._waiting, waiting = waiting, None

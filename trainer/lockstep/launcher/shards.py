@@ -62,6 +62,12 @@ class HeldShards:
             path.unlink()
         self._files, self.sections = {}, []
 
+    def _drop_fetched(self) -> None:
+        """What an earlier try has fetched of a checkpoint."""
+        for token in self._files.keys() - {section.token for section in self.sections}:
+            self._server.close(token)
+            self._files.pop(token).unlink()
+
     # Finding the state of a new round.
 
     @property
@@ -81,6 +87,7 @@ class HeldShards:
             return
         damaged: dict[str, str] = {}
         for key in (f"checkpoint {n}" for n in itertools.count()):
+            self._drop_fetched()
             if rank == round.writer:
                 exchange.put(key, json.dumps(await self._saver.choose(damaged, notice)))
             if not (chosen := json.loads(await exchange.get(key))):
@@ -134,6 +141,6 @@ class HeldShards:
 
     def save_last(self, round: Round) -> None:
         """After the script's end, when every rank has handed over the same step."""
-        own = [one for one in self.sections if one.round == round.number and not one.is_replayed]
+        own = [one for one in self.sections if one.round == round.number and one.is_primary]
         step = max((one.step for one in own), default=0)
         self._save(round, step, [(s, self._files[s.token]) for s in own[::-1] if s.step == step])

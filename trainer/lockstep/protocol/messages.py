@@ -49,6 +49,8 @@ class Section(Record):
     shards: int
     is_replayed: bool = False
     """It is a second copy that was kept up to date from gradients."""
+    is_primary: bool = False
+    """Of all that hold this shard, its rank is the one that saves it."""
     has_next_step: bool = False
     """It has the gradients with which a reader can take it one step further."""
     trusts_replay: bool = False

@@ -96,7 +96,7 @@ class ShardedRecovery(Recovery):
 
         if not (self._second_copy and self._checkpointer):
             return HandedOver()
-        written = self._second_copy.hand_over(write, is_planned=is_planned)
+        written = self._second_copy.hand_over(write, beat, is_planned=is_planned)
         self._checkpointer.await_writes(beat, is_planned=is_planned)
         found = list(map(Section.model_validate, written))
         return HandedOver(sections=found, writer=self._checkpointer.for_successor())

@@ -82,7 +82,7 @@ class Shards:
             written.append(_write(piece, f"{path}-{len(written)}"))
             return written[-1]
 
-        return self.second_copy.hand_over(write, is_planned=is_planned)
+        return self.second_copy.hand_over(write, lambda: None, is_planned=is_planned)
 
     def save_if_due(self, step: int) -> None:
         """Every rank writes its part to shared memory at the same step, for its agent to upload."""
@@ -97,10 +97,8 @@ class Shards:
             return
         self._save_at, rank = now + self._every_seconds, self._peers.rank
         common, own = self.second_copy.own_pieces()
-        # Of the ranks that hold one shard, the first saves it.
-        saves_part = self._peers.gather(own.shard).index(own.shard) == rank
         is_first_here = os.environ.get("LOCAL_RANK", "0") == "0"
-        pieces = [common] * is_first_here + [own] * saves_part
+        pieces = [common] * is_first_here + [own] * self.second_copy.is_primary
         name = f"{self._folder}/lockstep-part-{step}-{rank}"
         self._agent.send("parts", written=[_write(p, f"{name}-{n}") for n, p in enumerate(pieces)])
 

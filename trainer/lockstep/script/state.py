@@ -253,6 +253,8 @@ class ScriptState:
             copy = self._shards.second_copy if self._shards and self._updates.is_idle else None
             if copy:
                 copy.before_update()
+            elif self._shards:
+                self._shards.second_copy.doubt()  # a second step before the commit
             self._updates.before_step(optimizer)
             if copy:
                 copy.update_copies()

@@ -147,6 +147,10 @@ class Registry:
         tree = {name: item.state_dict() for name, item in self._items.items()}
         return tree | self._placement.describe(tree)
 
+    def export_per_rank(self) -> Tree:
+        own = (name for name, layout in self._layouts.items() if isinstance(layout, PerRank))
+        return {name: self._items[name].state_dict() for name in own}
+
     def read_committed(
         self, copy: Callable[[Tree], None], *, freeze: bool, waits: bool = True
     ) -> bool:

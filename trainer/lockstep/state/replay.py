@@ -25,7 +25,11 @@ def _is_moment(value: object) -> bool:
 
 
 def _is_ours(hook: object) -> bool:
-    return getattr(hook, "__module__", "").startswith("lockstep.optim")
+    return _module_of(hook).startswith("lockstep.optim")
+
+
+def _module_of(hook: object) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 
 def _without_parameters(optimizer: Any) -> Any:
@@ -81,6 +85,13 @@ class Replay:
     @property
     def is_exact(self) -> bool:
         return type(self._optimizer) in _ELEMENT_WISE
+
+    @property
+    def has_hooks(self) -> bool:
+        """Of the user's. They could change the gradients or the weights unseen."""
+        optimizer = self._optimizer
+        hooks = optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
+        return not all(_module_of(hook).startswith("lockstep.") for hook in hooks.values())
 
     def find_weights(self, shards: Mapping[str, Tensor]) -> None:
         self._weights = {packing.identity(t): name for name, t in reversed(list(shards.items()))}

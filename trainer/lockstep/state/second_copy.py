@@ -27,6 +27,10 @@ Tree = dict[str, Any]
 
 _HOST = torch.device("cpu")
 _COMPARE_EVERY_STEPS = 512
+_COPIES_STATE = (
+    "gradients are not enough to keep a second copy of this state, so it is copied at every step:"
+    " if that is too slow, turn the second copy off"
+)
 
 
 class _Commit(NamedTuple):
@@ -60,6 +64,7 @@ class SecondCopy:
         # A hand-over keeps this, so that no rank passes a barrier for something that it left out.
         self._publishing = threading.RLock()
         self._has_begun = self._is_wanted = self.is_active = self._must_copy_state = False
+        self.is_primary = self._is_doubted = False
         self._commits: list[_Commit] = []
         self._copies: dict[int, Tree] = {}
         self._next_steps: dict[int, Tree] = {}
@@ -85,8 +90,10 @@ class SecondCopy:
         self._held = [ranks[owner].shard for owner in self._pairs.owners]
         # Replicas need it too, to get from one step to the next together.
         self.is_active = is_wanted and len(ranks) > 1
+        self.is_primary = [one.shard for one in ranks].index(self.shard.rank) == self._place.rank
         self._replay = None if copies_state else self._replay
         if self.is_active and not self._replay:
+            self._notice(_COPIES_STATE)
             self._copy_state()
             return
         if self.is_active:
@@ -117,7 +124,14 @@ class SecondCopy:
     def _stamp(self, weights: dict[str, Tensor]) -> object:
         """Weights by their content, since a write through `.data` leaves no other mark."""
         moments = self._replay.moments() if self._replay else []
+        # Each commit may replace the per-rank tensors.
+        per_rank = packing.tensors_of(self._registry.export_per_rank())
+        weights = weights | {name: tensor.cpu() for name, tensor in per_rank.items()}
         return fingerprint.of_tensors(weights.values()), [(id(t), t._version) for t in moments]
+
+    def doubt(self) -> None:
+        """The shards have changed in a way that their holders do not repeat."""
+        self._is_doubted = True
 
     def before_update(self, *, is_skipped: bool = False) -> None:
         """Call it once the gradients and the learning rate are final."""
@@ -133,10 +147,11 @@ class SecondCopy:
         ]
         self._pairs.swap(map(_dense, mine.values()), [one.values() for one in theirs])
         has_changed = self._stamp(self._weights) != self._stamps
+        self._is_doubted |= has_changed or replay.has_hooks
         steps = {n: step | {"gradients": one} for n, one in zip(self._held, theirs, strict=True)}
         with self._publishing, self._registry.backing_up():
             self._next_steps = steps | {self.shard.rank: step}
-        self._must_copy_state |= self._pairs.vote(has_changed)
+        self._must_copy_state |= self._pairs.vote(self._is_doubted)
 
     def update_copies(self) -> None:
         """Before the optimizer's own step, which advances the step counts."""
@@ -155,10 +170,7 @@ class SecondCopy:
             is_due = self._steps & (self._steps - 1) == 0 or self._steps % _COMPARE_EVERY_STEPS == 0
             if can_replay and not (self._must_copy_state or (is_due and self._copies_differ())):
                 return
-            self._notice(
-                "the sharded state changes outside the optimizer's step, so the second copy takes"
-                " all of it at every step, which is slower than taking the gradients"
-            )
+            self._notice(_COPIES_STATE)
         if self.is_active:
             self._copy_state()
 
@@ -197,7 +209,9 @@ class SecondCopy:
 
     # From another thread.
 
-    def hand_over(self, write: Callable[[Piece], Tree], *, is_planned: bool) -> list[Tree]:
+    def hand_over(
+        self, write: Callable[[Piece], Tree], beat: Callable[[], None], *, is_planned: bool
+    ) -> list[Tree]:
         """Writes all that this rank can supply, and returns what `write` said of each piece."""
         self._publishing.acquire()
         is_unprotected = not self._is_wanted and self._peers.size > 1
@@ -205,25 +219,34 @@ class SecondCopy:
             return []
         commits, live = list(self._commits), list[Tree]()
 
+        def mark_and_write(piece: Piece) -> Tree:
+            is_own = piece.shard == self.shard.rank and self.is_primary
+            return write(piece._replace(is_primary=is_own or piece.shard is None))
+
         def write_live(tree: Tree) -> None:
             is_copied = any(one.version[0] == self._version_of(tree)[0] for one in commits)
-            live[:] = map(write, self._pieces_of(tree)[: 1 if is_copied else None])
+            live[:] = map(mark_and_write, self._pieces_of(tree, beat)[: 1 if is_copied else None])
 
         # A commit that holds a collective may never end.
         if not self._registry.read_committed(write_live, freeze=True, waits=not commits):
             live.clear()
         for version, common, parts in commits:
             kept = [(None, common | {COPIES_STATE: True}), *parts.items()]
-            live += [write(Piece(version, n, self.shard.ranks, one)) for n, one in kept]
+            live += [mark_and_write(Piece(version, n, self.shard.ranks, one)) for n, one in kept]
         return live
 
-    def _pieces_of(self, tree: Tree) -> list[Piece]:
+    def _pieces_of(self, tree: Tree, beat: Callable[[], None]) -> list[Piece]:
+        beat()
         common, own = self._registry.split_in_memory(tree, self._place)
         version, shards = self._version_of(tree), self.shard.ranks
         replays = False
         if self._replaying:
-            on_host = {name: t.cpu() for name, t in self._weights_in(own).items()}
-            replays = not self._must_copy_state and self._stamp(on_host) == self._stamps
+            on_host = {}  # a GPU that is stuck may run no further kernel
+            for name, tensor in self._weights_in(own).items():
+                on_host[name] = tensor.cpu()
+                beat()
+            is_doubted = self._must_copy_state or self._is_doubted
+            replays = not is_doubted and self._stamp(on_host) == self._stamps
         common[COPIES_STATE] = self.is_active and not replays
         pieces = [Piece(version, None, shards, common, replays)]
         for shard, part in ({self.shard.rank: own} | self._copies).items():

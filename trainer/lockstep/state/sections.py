@@ -33,12 +33,19 @@ class Piece(NamedTuple):
     tree: Tree
     trusts_replay: bool = False
     is_replayed: bool = False
+    is_primary: bool = False
 
     def append_to(self, file: Any, after_tensor: Callable[[], None]) -> Tree:
         """Returns the fields of a `protocol.messages.Section` that a rank knows."""
         step, evaluated = self.version
         offset, nbytes = snapshot.append(file, self.tree | {_STEP: step}, after_tensor)
-        about = {"step": step, "evaluated": evaluated, "shard": self.shard, "shards": self.shards}
+        about = {
+            "step": step,
+            "evaluated": evaluated,
+            "shard": self.shard,
+            "shards": self.shards,
+            "isPrimary": self.is_primary,
+        }
         replay = {"trustsReplay": self.trusts_replay, "isReplayed": self.is_replayed}
         return (
             about

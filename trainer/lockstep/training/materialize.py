@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lockstep.errors import BadInput
 from lockstep.recipe import Recipe
+from lockstep.state import fingerprint, packing
 
 
 def modules_of(recipe: Recipe) -> list[nn.Module]:
@@ -76,11 +77,19 @@ class Materializer:
     ) -> None:
         torch.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+        shards = [weight for weight in module.parameters() if packing.is_dtensor(weight)]
+        before = fingerprint.of_tensors(shards)
         with torch.no_grad():
             if reset and fresh:
                 reset()
             if initialise:
                 initialise(module)
+        if fingerprint.of_tensors(shards) != before:
+            raise BadInput(
+                f"{type(module).__name__} initialises the weights of its blocks, which are sharded"
+                " by then: let each module set only its own, or name that class in"
+                " spec.train.strategy.wrap in place of the blocks"
+            )
         for key in fresh:
             if not (reset or initialise) or getattr(module, key).isnan().any():
                 raise BadInput(

@@ -106,7 +106,11 @@ def order_for(view: View, lineup: Lineup, number: int, follows: int | None) -> O
     generation, (members, sources, transfer_only, found, saves) = view.roster.generation, lineup
     order = Order(running=number, generation=generation, members=members, sources=sources)
     ranks, best = order.ranks, view.furthest(sources)
-    writer = ranks.index(view.last_writer(members))
+    # A script's agent can save only the pieces that it holds itself.
+    have_common = {id.worker for id, _ in found.common} if found and transfer_only else ()
+    writer = ranks.index(
+        view.last_writer([id for id in members if id.worker in have_common] or members)
+    )
     source = ranks.index(sources[0]) if sources else writer
     lacking = (r for r, id in enumerate(members) if not best or view.ranks[id].version != best)
     order.round = Round(

@@ -16,6 +16,7 @@ from lockstep_api.roster import WorkerId
 
 # An elastic job waits this long for a rank that is being re-forked, and then trains on without it.
 PATIENCE_SECONDS = 5
+_SAVE_TRIES = 3
 
 
 class Phase(enum.Enum):
@@ -36,6 +37,7 @@ class Rounds:
         self.phase, self._waiting_since = Phase.NEW, 0.0
         self._round = Order()
         self._last_started, self._saved_for_leavers = Order(), -1
+        self._saves_tried: list[int] = []
         self._released: set[WorkerId] = set()
         self._is_last_copy = self._owes_checkpoint = False
         self.order = Order()
@@ -143,7 +145,8 @@ class Rounds:
                 view, planning.for_training(view)._replace(found=found, saves=saves), ledger
             )
         elif found and found is not kept and len(view.stayers) < max(view.roster.quorum, 1):
-            if self._durable and not is_saved and self._saved_for_leavers != step:
+            may_try = self._saves_tried.count(step) < _SAVE_TRIES and not _is_saving(view)
+            if self._durable and not is_saved and may_try:
                 self._save_sharded(view, found, view.stayers | leavers, ledger)
             elif is_saved or not (view.stayers or view.expects_successor or _is_saving(view)):
                 self._released |= leavers
@@ -155,7 +158,7 @@ class Rounds:
         if building := {id.worker for id in ids if view.ranks[id].state != RankState.READY}:
             self.waiting_for = f"{planning.names(building)} to start processes that save the state"
             return
-        self._saved_for_leavers = found.version.step
+        self._saves_tried = [*self._saves_tried[-_SAVE_TRIES:], found.version.step]
         self._start(view, planning.Lineup(ids, [], transfer_only=True, found=found), ledger)
 
     def _plan_replicated(self, view: View, ledger: Ledger) -> None:

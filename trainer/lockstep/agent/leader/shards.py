@@ -22,10 +22,6 @@ class Found(NamedTuple):
     def missing(self) -> list[int]:
         return [shard for shard in range(self.common[0][1].shards) if shard not in self.parts]
 
-    @property
-    def workers(self) -> set[WorkerId]:
-        return {id.worker for id, _ in (*self.common, *self.parts.values())}
-
 
 def _held(view: View, ids: Iterable[RankId]) -> list[Held]:
     return [(id, section) for id in ids for section in view.ranks[id].sections]
