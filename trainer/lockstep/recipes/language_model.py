@@ -125,10 +125,10 @@ def _with_adapters(network: Any, rank: int) -> Any:
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects that itself
-        adapted = peft.get_peft_model(network, config)
+        adapted: Any = peft.get_peft_model(network, config)
     # peft rounds them to the type of the frozen weights, which depends on the strategy.
     for layer in adapted.modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
+        if hasattr(layer, "reset_lora_parameters"):
             layer.reset_lora_parameters(adapted.active_adapter, config.init_lora_weights)
     return adapted
 
