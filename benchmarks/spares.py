@@ -30,9 +30,8 @@ def operators_node(kube):
     """Once there is a replica on each node."""
     kube.kubectl("rollout", "restart", "deployment", "--namespace=lockstep")
     kube.kubectl("rollout", "status", "deployment", "--namespace=lockstep")
-    return wait_for(lambda: time.sleep(1) or leading_operator(kube), "the operator", 120)["spec"][
-        "nodeName"
-    ]
+    leader = wait_for(lambda: time.sleep(1) or leading_operator(kube), "the operator", 120)
+    return leader["spec"]["nodeName"]
 
 
 def submit(cluster, namespace, folder, spares, doomed):
@@ -76,16 +75,13 @@ def measure(cluster, folder, fault, spares, doomed):
             namespace.delete_pod(victim, grace=0)
         else:
             cluster.control("node-stop", doomed)
-        wait_for(
-            lambda: (
-                time.sleep(0.1)
-                or place_pods()
-                or "lastRecovery" in job.status()
-                or (fault == "pod" and job.status()["disruptions"])
-            ),
-            "the loss",
-            180,
-        )
+
+        def has_noticed():
+            time.sleep(0.1)
+            place_pods()
+            return job.status()["disruptions"]
+
+        wait_for(has_noticed, "the loss", 180)
         time.sleep(4)
         since = len(commits(folder))
         wait_for(lambda: is_training(since), "the recovery", 180)

@@ -23,7 +23,7 @@ class Poll(NamedTuple):
     report: Report | None = None
     cut_off: frozenset[WorkerId] = frozenset()
     is_silent: bool = False
-    """No worker answered, and the leader was asked more than once."""
+    """No worker answered, and several calls to the leader timed out."""
 
 
 async def get(address: Address, path: str) -> bytes | None:
@@ -109,7 +109,7 @@ async def _investigate(calls: _Calls, members: list[Worker], *, has_agent: bool)
     suspects = set[WorkerId]()
     if (report := await answer) is None:
         if (report := await _ask_witnesses(calls, leader, others, waits=is_slow)) is None:
-            return Poll(is_silent=has_agent and leader.warm and await calls.is_silent(leader.id))
+            return Poll(is_silent=is_slow and leader.warm and await calls.is_silent(leader.id))
         suspects = {leader.id} if report.unreachable else set()
     # One worker's word is not enough: it may be the one that is cut off.
     suspects |= report.suspects() - {leader.id}

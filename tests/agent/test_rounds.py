@@ -4,6 +4,7 @@ import pytest
 
 from lockstep.agent import hangs
 from lockstep.agent.leader.rounds import PATIENCE_SECONDS, Rounds
+from lockstep.agent.leader.shards import survives_node_loss
 from lockstep.agent.leader.view import View
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.messages import (
@@ -262,3 +263,21 @@ def test_the_writer_of_the_last_checkpoint_holds_its_step():
     behind = holding(0, 5, has_next_step=True, leaving=0, last_wrote=1)
     order = order_for(behind, holding(1, 6, leaving=0), holding(2, 6, leaving=0), durable=True)
     assert (order.round.supply.version.step, order.round.writer) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    ("workers", "nodes", "survives"),
+    [
+        ([worker(), worker()], "ab", None),
+        ([worker(5), worker(5)], "ab", True),
+        ([worker(5), worker(5), worker()], "aab", False),
+        ([worker(5, round=2), worker(3, round=1)], "ab", False),
+        ([worker(5, holds=[0, 1], shards=2), worker(5, holds=[1, 0], shards=2)], "ab", True),
+        ([worker(5, holds=[0, 1], shards=2), worker(5, holds=[1], shards=2)], "ab", False),
+        ([holding(0, 5, copy=2), holding(1, 5, copy=0), holding(2, 5, copy=1)], "abc", True),
+        ([holding(0, 5, copy=2), holding(1, 5, copy=0), holding(2, 5, copy=1)], "aab", False),
+    ],
+)
+def test_the_state_survives_a_node_if_all_of_it_is_on_two(workers, nodes, survives):
+    present = {(n, 0): one.model_copy(update={"node": nodes[n]}) for n, one in enumerate(workers)}
+    assert survives_node_loss(View(None, present, False, [], False)) is survives

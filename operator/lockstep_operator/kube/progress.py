@@ -56,8 +56,9 @@ class ProgressPoller:
         job = record.job
         poll = await polling.poll(job, [pod.worker for pod in self._cache.pods_of(job)])
         # An operator that has never reached them may be kept out by a network policy.
-        has_reached = record.poll.report is not None or record.poll.is_silent
-        poll, now = poll._replace(is_silent=poll.is_silent and has_reached), time.monotonic()
+        fell_silent = poll.is_silent and record.poll.report is not None
+        stays_silent = record.poll.is_silent and poll.report is None
+        poll, now = poll._replace(is_silent=fell_silent or stays_silent), time.monotonic()
         # A leaver stays only while it is polled, so its job goes to the front of the line.
         urgent = any(member.leaving for member in job.status.bookkeeping.members)
         self._next_poll[job.uid] = 0 if urgent else now + _FASTEST_SECONDS

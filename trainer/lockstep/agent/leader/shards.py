@@ -1,5 +1,6 @@
 """Finds a whole sharded state among the pieces that the workers hold. Pure functions."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -16,11 +17,20 @@ class Found(NamedTuple):
 
     version: StateVersion
     common: list[Held]
-    parts: dict[int, Held]
+    usable: list[Held]
+    """For each shard the best comes last: its owner's, with no step left to take."""
+
+    @property
+    def shards(self) -> int:
+        return self.common[0][1].shards
+
+    @property
+    def parts(self) -> dict[int, Held]:
+        return {one.shard: (id, one) for id, one in self.usable if one.shard is not None}
 
     @property
     def missing(self) -> list[int]:
-        return [shard for shard in range(self.common[0][1].shards) if shard not in self.parts]
+        return sorted(set(range(self.shards)) - self.parts.keys())
 
 
 def _held(view: View, ids: Iterable[RankId]) -> list[Held]:
@@ -39,10 +49,8 @@ def _versions(view: View, workers: set[WorkerId]) -> list[Found]:
         of_round = (one for _, one in everything if _version(one)[2:] == version[2:])
         trusts_replay = all(one.trusts_replay for one in of_round)
         usable = [pair for pair in held if _serves(pair[1], version, trusts_replay=trusts_replay)]
-        # The last one stays: at best the owner's, with no step left to take.
         usable.sort(key=lambda pair: (pair[1].step, not pair[1].is_replayed))
-        parts = {one.shard: (id, one) for id, one in usable if one.shard is not None}
-        found.append(Found(version, [p for p in common if _version(p[1]) == version], parts))
+        found.append(Found(version, [p for p in common if _version(p[1]) == version], usable))
     return found
 
 
@@ -68,7 +76,7 @@ def supply(view: View, found: Found, members: Collection[RankId]) -> Supply:
         located(*own.get(member.worker, found.common[rank % len(found.common)]))
         for rank, member in enumerate(members)
     ]
-    parts = [located(*found.parts[shard]) for shard in sorted(found.parts)]
+    parts = [located(*held) for _, held in sorted(found.parts.items())]
     saved = {rank.storage.saved_step for rank in view.ranks.values() if rank.storage}
     return Supply(
         version=found.version, common=common, parts=parts, is_saved=found.version.step in saved
@@ -84,25 +92,27 @@ def what_is_lost(view: View) -> str | None:
         return None
     which = f"shard{'s' * (len(missing) > 1)} {listed(list(map(str, missing)))}"
     return (
-        f"warning: every copy of {which} of {best.common[0][1].shards} was lost at step"
+        f"warning: every copy of {which} of {best.shards} was lost at step"
         f" {best.version.step}, so training goes back to the last checkpoint, or to its start"
     )
 
 
 def survives_node_loss(view: View) -> bool | None:
     """None while no worker holds a state."""
-    nodes = {worker: status.node for worker, status in view.present.items()}
-    survivors = [{w for w in nodes if nodes[w] != lost} for lost in set(nodes.values())]
-    if training := [(id, rank) for id, rank in view.ranks.items() if rank.holds]:
-        where: dict[int, set[str]] = {shard: set() for shard in range(training[0][1].shards)}
-        for id, rank in training:
-            for shard in rank.holds:
-                where.setdefault(shard, set()).add(nodes[id.worker])
-        return all(len(on) > 1 for on in where.values())
-    if found := furthest(view, set(nodes)):
-        left = (furthest(view, workers) for workers in survivors)
-        return all(one and one.version.step == found.version.step for one in left)
-    versions = [(id, rank.version) for id, rank in view.ranks.items() if rank.version]
-    latest = max((version.round for _, version in versions), default=None)
-    holding = {nodes[id.worker] for id, version in versions if version.round == latest}
-    return len(holding) > 1 if holding else None
+    shards, holdings = _who_holds_what(view)
+    nodes: dict[int, set[str]] = defaultdict(set)
+    for id, shard in holdings:
+        nodes[shard].add(view.present[id.worker].node)
+    return all(len(nodes[shard]) > 1 for shard in range(shards)) if holdings else None
+
+
+def _who_holds_what(view: View) -> tuple[int, list[tuple[RankId, int]]]:
+    """The number of shards, and their holders. A replicated state counts as one shard."""
+    ranks = view.ranks
+    if training := [(id, shard) for id, rank in ranks.items() for shard in rank.holds]:
+        return ranks[training[0][0]].shards, training
+    if found := furthest(view, set(view.present)):
+        return found.shards, [(id, one.shard) for id, one in found.usable if one.shard is not None]
+    rounds = {id: rank.version.round for id, rank in ranks.items() if rank.version}
+    latest = max(rounds.values(), default=0)
+    return 1, [(id, 0) for id, round in rounds.items() if round == latest]
