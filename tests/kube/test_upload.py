@@ -32,7 +32,7 @@ def test_the_project_reaches_the_pod_through_s3(namespace, project, s3, tmp_path
     (config_map,) = (one for one in namespace.list("configmaps") if "setup.json" in one["data"])
     write_tree(tmp_path, {"setup.json": config_map["data"]["setup.json"]})
     (work := tmp_path / "work").mkdir()
-    given = {one["name"]: one["value"] for one in pod["spec"]["initContainers"][-1]["env"]}
+    given = {one["name"]: one.get("value", "") for one in pod["spec"]["initContainers"][-1]["env"]}
 
     def set_up():
         files = "--setup=setup.json", "--project=work", "--packages=packages", "--report=report"
