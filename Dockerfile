@@ -2,7 +2,9 @@
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
-RUN python3 -m venv /opt/lockstep && useradd --uid 65532 --create-home lockstep
+# OpenShift runs an image as a user of its own choice, in group 0.
+RUN python3 -m venv /opt/lockstep && useradd --uid 65532 --create-home lockstep && \
+    chgrp -R 0 /home/lockstep && chmod -R g=u /home/lockstep
 ENV PATH=/opt/lockstep/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 # The dependency lists by themselves, so that no other edit invalidates their layers.
@@ -33,8 +35,12 @@ ARG PIP_CERT
 ARG PIP_FIND_LINKS
 COPY --from=requirements /src/agent.txt /src/constraints.txt /requirements/
 RUN pip install --target /opt/agent/packages -c /requirements/constraints.txt -r /requirements/agent.txt
+COPY --from=requirements /src/cloud.txt /requirements/
+RUN PYTHONPATH=/opt/agent/packages pip install --no-compile --no-warn-script-location --prefix /cloud \
+        -c /requirements/constraints.txt -r /requirements/cloud.txt && \
+    mkdir /opt/agent-cloud && mv /cloud/lib/*/site-packages /opt/agent-cloud/packages
 COPY scripts/bundle_python.py /src/
-RUN python /src/bundle_python.py /opt/agent
+RUN python /src/bundle_python.py /opt/agent /opt/agent-cloud
 COPY --from=package /package /package
 RUN cp -R /package/lib/*/site-packages/lockstep /package/lib/*/site-packages/lockstep_api /opt/agent/packages
 
@@ -44,6 +50,7 @@ ARG PIP_FIND_LINKS
 COPY --from=requirements /src/operator.txt /src/constraints.txt /requirements/
 RUN pip install -c /requirements/constraints.txt -r /requirements/operator.txt
 COPY --from=agent /opt/agent /opt/agent
+COPY --from=agent /opt/agent-cloud /opt/agent-cloud
 COPY --from=package /package /opt/lockstep
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "lockstep_operator.kube"]
@@ -60,14 +67,15 @@ RUN headers=$(python -c "import sysconfig; print(sysconfig.get_path('include'))"
     apt-get install -y -qq --no-install-recommends g++ git libibverbs1 ibverbs-providers librdmacm1 \
         $(test -f "$headers/Python.h" || echo python3-dev) && \
     rm -rf /var/lib/apt/lists/*
-COPY --from=requirements /src/trainer.txt /src/constraints.txt /requirements/
+COPY --from=requirements /src/trainer.txt /src/cloud.txt /src/constraints.txt /requirements/
 RUN if [ -n "$TORCH_INDEX_URL" ]; then \
         pip install --index-url "$TORCH_INDEX_URL" "$(grep '^torch==' /requirements/constraints.txt)"; \
-    fi && pip install -c /requirements/constraints.txt -r /requirements/trainer.txt
+    fi && pip install -c /requirements/constraints.txt -r /requirements/trainer.txt -r /requirements/cloud.txt
 COPY --from=package /package /opt/lockstep
 # GKE mounts the driver at /usr/local/nvidia. Under another user id, the home folder is read-only.
 ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
-    PATH=$PATH:/usr/local/nvidia/bin NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_HOME=/tmp
+    PATH=$PATH:/usr/local/nvidia/bin NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_HOME=/tmp \
+    HOME=/home/lockstep
 USER 65532:65532
 WORKDIR /home/lockstep
 CMD ["lockstep", "--help"]

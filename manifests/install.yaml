@@ -233,8 +233,8 @@ spec:
                   url:
                     type: string
                     maxLength: 1024
-                    pattern: ^s3://[^/\s]+(/\S*)?$
-                    description: s3://bucket/prefix. Credentials and AWS_ENDPOINT_URL come from env.
+                    pattern: ^(s3|gs|az|abfs|abfss)://[^/\s]+(/\S*)?$
+                    description: s3://bucket/prefix, gs://bucket/prefix or az://container/prefix.
                   path:
                     type: string
                     maxLength: 253
@@ -260,6 +260,7 @@ spec:
                     - volcano
                     - coscheduling
                     - kai
+                    - kubernetes
                     type: string
                     description: The gang scheduler, which must be installed.
                   queue:
@@ -280,6 +281,8 @@ spec:
                   message: kueue and kai need a queue
                 - rule: '!has(self.queue) || self.provider != ''coscheduling'''
                   message: 'coscheduling has no queues: remove queue'
+                - rule: '!has(self.queue) || self.provider != ''kubernetes'''
+                  message: 'kubernetes has no queues: remove queue'
                 description: Start all workers or none, through a gang scheduler.
               suspend:
                 type: boolean
@@ -692,8 +695,8 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'A state dict saved by torch.save, such as a run''s model.pt: a path
-                          or an s3:// URL.'
+                        description: 'A state dict saved by torch.save, such as a run''s model.pt: a path,
+                          or a URL in a store.'
                       exclude:
                         type: array
                         items:
@@ -1148,12 +1151,18 @@ rules:
   - apiGroups: [""]
     resources: [resourcequotas]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [limitranges]
+    verbs: [list] # where there is one, it sets the default requests
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, create]
-  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai, scheduling.k8s.io]
     resources: [podgroups]
-    verbs: [get, create, patch]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [get, delete] # delete: one whose pods are on a dead node
 ---
 # Source: lockstep/templates/user-roles.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1278,6 +1287,7 @@ spec:
             - "--image-pull-secrets="
             - "--namespaces="
             - "--worker-defaults={}"
+            - "--default-requests={\"cpu\":\"100m\",\"memory\":\"512Mi\"}"
             - --lease-namespace=lockstep
             - --lease-name=lockstep-operator
           env:

@@ -49,6 +49,8 @@ class Assignment(Record):
     """Without the fields that may hold secrets or bulk."""
     gpus_by_resources: bool = False
     """The pod gets GPUs through `resources` or `template`, and not through `gpusPerWorker`."""
+    has_device_claims: bool = False
+    """Only the pod can tell whether its ResourceClaims hold GPUs or, say, network cards."""
 
     @classmethod
     def of(cls, job: Job, *, durable: bool) -> "Assignment":
@@ -66,6 +68,7 @@ class Assignment(Record):
             durable=durable,
             spec=spec,
             gpus_by_resources=job.spec.has_gpu_resources,
+            has_device_claims=bool(job.spec.device_claims),
         )
 
     @property

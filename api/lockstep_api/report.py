@@ -1,8 +1,12 @@
 """The report: what a worker tells the operator, over HTTP and in its termination message."""
 
+import contextlib
+import json
+from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import Field, ValidationError
+from pydantic_core import from_json
 
 from lockstep_api import METRICS_PORT
 from lockstep_api.base import Record
@@ -17,9 +21,16 @@ REPORT_PATH = "/report"
 READY_PATH = "/ready"
 MAX_NOTICES = 8
 MAX_REPORT_BYTES = 64 * 1024
-TERMINATION_MESSAGE_BYTES = 4096  # the kubelet's limit
+# The kubelet's limits. It divides the second evenly among a pod's containers.
+TERMINATION_MESSAGE_BYTES, POD_TERMINATION_BYTES = 4096, 12 * 1024
+TERMINATION_BYTES_VARIABLE = "LOCKSTEP_TERMINATION_BYTES"
 
 Phase = Literal["Starting", "Training", "Recovering", "Succeeded", "Failed", "Left"]
+
+
+def termination_bytes(environment: Mapping[str, str]) -> int:
+    """How much of this container's termination message reaches the operator."""
+    return int(environment.get(TERMINATION_BYTES_VARIABLE, TERMINATION_MESSAGE_BYTES))
 
 
 class ReporterSettings(Record):
@@ -73,14 +84,26 @@ class Report(Record):
             return None
         return report if report.job_uid == job_uid else None
 
+    @classmethod
+    def parse_termination(cls, text: str, job_uid: str) -> Self | None:
+        """Also one that the kubelet has cut, as for a released agent or many injected sidecars."""
+        if (report := cls.parse(text, job_uid)) or not text.startswith('{"version":'):
+            return report
+        with contextlib.suppress(ValueError):
+            # Without the last value, which may be half a number.
+            fields = from_json(text.rpartition(",")[0], allow_partial=True)
+            while "phase" in fields and not (report := cls.parse(json.dumps(fields), job_uid)):
+                fields.popitem()
+        return report
+
     def suspects(self) -> set[WorkerId]:
         return set(self.unreachable)
 
-    def termination_message(self) -> str:
-        """As much as fits. Cut by the kubelet instead, it would no longer be JSON."""
+    def termination_message(self, room: int = TERMINATION_MESSAGE_BYTES) -> str:
+        """As much as fits. The kubelet would cut off the end, whatever stands there."""
         report = self.model_copy(deep=True, update={"unreachable": []})
-        limit = TERMINATION_MESSAGE_BYTES
-        while len((text := report.to_json()).encode()) > TERMINATION_MESSAGE_BYTES:
+        limit = room
+        while len((text := report.to_json()).encode()) > room:
             limit = limit * 3 // 4
             report.message = tail(report.message, max(limit, 64))
             if report.last_failure:
@@ -89,4 +112,6 @@ class Report(Record):
                 report.notices = []
                 if report.progress and report.progress.metrics:
                     report.progress.metrics.popitem()
+                elif not limit:
+                    break
         return text

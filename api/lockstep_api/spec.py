@@ -9,6 +9,7 @@ from pydantic import Field
 
 from lockstep_api import CONTAINER
 from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
+from lockstep_api.stores import URL_PATTERN
 from lockstep_api.train import Count, Text, Train, Whole
 
 MAX_WORKERS = 1024
@@ -29,6 +30,8 @@ ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]
 WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Quantity = int | float | str
 _GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/(gpu|mig-.+)")
+
+_BAD_TEMPLATE = LookupError, TypeError, ValueError  # which the API server's dry run explains
 
 
 class TooDeep(Exception):
@@ -77,8 +80,8 @@ class Mount(Input):
 class Storage(Input):
     claim_name: ObjectName | None = None
     """A ReadWriteMany PersistentVolumeClaim."""
-    url: str | None = Field(default=None, max_length=1024, pattern=r"^s3://[^/\s]+(/\S*)?$")
-    """s3://bucket/prefix. Credentials and AWS_ENDPOINT_URL come from env."""
+    url: str | None = Field(default=None, max_length=1024, pattern=URL_PATTERN)
+    """s3://bucket/prefix, gs://bucket/prefix or az://container/prefix."""
     path: RelativePath | None = None
     """The run's folder inside it. Default: a new one. An existing one is resumed."""
 
@@ -93,7 +96,7 @@ class Code(Input):
 
 
 class Scheduling(Input):
-    provider: Literal["kueue", "volcano", "coscheduling", "kai"]
+    provider: Literal["kueue", "volcano", "coscheduling", "kai", "kubernetes"]
     """The gang scheduler, which must be installed."""
     queue: ObjectName | None = None
     """The queue to wait in. Required by kueue and kai."""
@@ -110,6 +113,11 @@ class Scheduling(Input):
             "coscheduling has no queues: remove queue",
             "!has(self.queue) || self.provider != 'coscheduling'",
             lambda self: not self.queue or self.provider != "coscheduling",
+        ),
+        Rule(
+            "kubernetes has no queues: remove queue",
+            "!has(self.queue) || self.provider != 'kubernetes'",
+            lambda self: not self.queue or self.provider != "kubernetes",
         ),
     )
 
@@ -276,15 +284,25 @@ class Spec(Input):
     def has_gpu_resources(self) -> bool:
         """Whether `resources` or the template gives the trainer container a GPU."""
         limits = dict((self.resources and self.resources.limits) or {})
-        # The API server's dry run explains a template of the wrong shape.
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            for container in (self.template or {})["spec"]["containers"]:
-                if container["name"] == CONTAINER:
-                    limits |= container["resources"]["limits"]
-        return any(
+        with contextlib.suppress(*_BAD_TEMPLATE):
+            limits |= self._template_resources()["limits"]
+        return any("gpu" in name.lower() for name in self.device_claims) or any(
             (name == self.gpu_resource or _GPU_RESOURCE.match(name)) and count not in (0, "0", None)
             for name, count in limits.items()
         )
+
+    @property
+    def device_claims(self) -> list[str]:
+        """The names that the trainer's ResourceClaims go by, in the pod and in the namespace."""
+        with contextlib.suppress(*_BAD_TEMPLATE):
+            used = {claim["name"] for claim in self._template_resources()["claims"]}
+            claims = (self.template or {})["spec"]["resourceClaims"]
+            return [str(name) for one in claims if one["name"] in used for name in one.values()]
+        return []
+
+    def _template_resources(self) -> Any:
+        containers = (self.template or {})["spec"]["containers"]
+        return {one["name"]: one for one in containers}[CONTAINER]["resources"]
 
     @property
     def file_clash(self) -> str | None:

@@ -160,6 +160,7 @@ class Bookkeeping(Record):
     crashed_at: datetime | None = None
     crashed_below: int = 0
     """The pods that existed at that crash have lower incarnations."""
+    preempted_at: datetime | None = None
     members: list[Member] = Field(default=[])
     quorum: int = 0
     roster_generation: int = 0

@@ -145,7 +145,7 @@ class Strategy(Input):
 
 class InitFrom(Input):
     path: Text
-    """A state dict saved by torch.save, such as a run's model.pt: a path or an s3:// URL."""
+    """A state dict saved by torch.save, such as a run's model.pt: a path, or a URL in a store."""
     exclude: list[Text] = Field(default=[], max_length=64)
     """Tensors whose names start with one of these keep their fresh values."""
 

@@ -18,6 +18,9 @@ trainer:
   # For every worker. A job's own template overrides them.
   tolerations: []
   nodeSelector: {}
+  # For a job that names neither CPUs nor memory, which would be the first to be evicted. Not under
+  # Kueue, nor in a namespace with a LimitRange. null: none.
+  defaultRequests: {cpu: 100m, memory: 512Mi}
   # The group that owns mounted volumes. null: 65532, for the default image with a storage claim.
   fsGroup: null
 

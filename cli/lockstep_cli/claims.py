@@ -16,6 +16,7 @@ from lockstep_api import API_VERSION, CONTAINER, KIND
 from lockstep_api.text import printable
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.errors import CommandError
+from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.pods import IDENTITY
 from lockstep_operator.kube.views import why_waiting
 from lockstep_operator.kube.volumes import RUN_DIR
@@ -75,6 +76,17 @@ def writer_pod(
     return _pod(cluster, spec | {"nodeSelector": like.get("nodeSelector", {})}, job, "upload")
 
 
+def _create(cluster: Cluster, pod: Object) -> Object:
+    """OpenShift refuses ids outside the namespace's range, and assigns its own."""
+    try:
+        return cluster.call("POST", cluster.path("pods"), pod)
+    except ApiError as error:
+        if not (refused := {key: None for key in ("fsGroup", "runAsUser") if key in str(error)}):
+            raise
+    without = merge(pod, {"spec": {"securityContext": refused}})
+    return cluster.call("POST", cluster.path("pods"), without)
+
+
 @contextlib.contextmanager
 def _pod(cluster: Cluster, spec: Object, job: Object | None, purpose: str) -> Iterator[str]:
     metadata = Object(generateName=f"lockstep-{purpose}-")
@@ -83,7 +95,7 @@ def _pod(cluster: Cluster, spec: Object, job: Object | None, purpose: str) -> It
     if job:
         owner = {key: job["metadata"][key] for key in ("name", "uid")}
         metadata["ownerReferences"] = [{"apiVersion": API_VERSION, "kind": KIND, **owner}]
-    pod = cluster.call("POST", cluster.path("pods"), {"metadata": metadata, "spec": spec})
+    pod = _create(cluster, {"metadata": metadata, "spec": spec})
     name, began, said = pod["metadata"]["name"], time.monotonic(), ""
     try:
         while (phase := pod["status"]["phase"]) != "Running":

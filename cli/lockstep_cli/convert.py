@@ -1,31 +1,41 @@
-"""`lockstep convert`: a Kubeflow job as a TrainingJob, and a list of what did not come along."""
+"""`lockstep convert`: another operator's job as a TrainingJob, and what did not come along."""
 
 import argparse
 import sys
+from typing import Any
 
 from pydantic import ValidationError
 
 from lockstep_api import API_VERSION, KIND, problems
 from lockstep_api.spec import Spec
 from lockstep_api.text import printable
-from lockstep_cli import errors, kubeflow
+from lockstep_cli import errors
+from lockstep_cli.conversion import CONVERTERS
+from lockstep_cli.conversion.common import Conversion, Unfit
 from lockstep_cli.errors import UsageError
 from lockstep_cli.manifest import find_object, read_objects
 from lockstep_cli.output import print_object
 
 
+def _kinds(objects: list[dict[str, Any]]) -> list[str]:
+    """A plain Job beside a training job is its helper, such as one that downloads the data."""
+    others = [kind for kind in CONVERTERS if kind != "Job"]
+    return others if any(one.get("kind") in others for one in objects) else list(CONVERTERS)
+
+
 def convert(options: argparse.Namespace) -> int:
     path = options.manifest
     objects = read_objects(path)
-    source = find_object(objects, path, *kubeflow.CONVERTERS)
-    conversion = kubeflow.Conversion()
+    source = find_object(objects, path, *_kinds(objects))
     try:
-        metadata = conversion.run(source)
+        conversion = Conversion(source)
+        CONVERTERS[source["kind"]](conversion)
+        metadata = conversion.finish()
         Spec.model_validate(conversion.spec)
     except ValidationError as error:
         details = problems.describe(error, Spec, "spec")
         raise UsageError(f"{path} does not fit a TrainingJob: {details}") from None
-    except kubeflow.Unfit as error:
+    except Unfit as error:
         raise UsageError(f"{path}: {error}") from None
     except (LookupError, TypeError, AttributeError, ValueError):
         raise UsageError(

@@ -2,13 +2,13 @@
 
 import argparse
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
 from lockstep_api.spec import RELATIVE_PATH
+from lockstep_api.stores import scheme_of
 from lockstep_api.text import plural, printable
-from lockstep_cli import claims, errors
+from lockstep_cli import buckets, claims, errors
 from lockstep_cli.cluster import Cluster, Object
 from lockstep_cli.errors import CommandError, UsageError
 from lockstep_cli.follow import status_of
@@ -46,8 +46,8 @@ def download(options: argparse.Namespace) -> int:
 
 
 def _fetch(options: argparse.Namespace, target: Path) -> None:
-    if options.job.startswith("s3://"):
-        _from_s3(options.job, options.only, target)
+    if scheme_of(options.job):
+        buckets.copy_out(options.job, options.only, target)
         return
     cluster = Cluster(options)
     if not options.job.startswith("pvc://"):
@@ -61,8 +61,8 @@ def _fetch(options: argparse.Namespace, target: Path) -> None:
 
 def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target: Path) -> None:
     status = status_of(job)
-    if status.run_folder and status.run_folder.startswith("s3://"):
-        _from_s3(status.run_folder, options.only, target)
+    if status.run_folder and scheme_of(status.run_folder):
+        buckets.copy_out(status.run_folder, options.only, target)
         return
     pods = cluster.pods(job)
     workers = {
@@ -81,25 +81,3 @@ def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target
             worker = {"spec": job["spec"].get("template", {}).get("spec", {})}
         with claims.reader_pod(cluster, status.run_folder, image, job, worker) as pod:
             claims.copy_out(cluster, pod, options.only, target)
-
-
-def _from_s3(location: str, names: list[str], target: Path) -> None:
-    """With the caller's own credentials."""
-    import fsspec
-
-    store, root = fsspec.filesystem("s3"), location.removeprefix("s3://").rstrip("/")
-    try:
-        found = {name: store.find(f"{root}/{name}".rstrip("/")) for name in names or [""]}
-        for key in (key for keys in found.values() for key in keys if not key.endswith("/")):
-            path = target / key.removeprefix(root).lstrip("/")
-            if path.resolve().is_relative_to(target.resolve()):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with store.open(key) as source, path.open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
-    except Exception as error:
-        raise CommandError(
-            f"cannot copy {location}: {error}; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY"
-            " and AWS_ENDPOINT_URL here"
-        ) from None
-    if missing := [name for name, keys in found.items() if not keys]:
-        raise CommandError(f"there is nothing at {location}/{missing[0]}")

@@ -54,7 +54,7 @@ def _add_run(command: ArgumentParser) -> None:
     command.add_argument(
         "--output",
         metavar="DIR",
-        help="the run's folder or s3:// URL; a run in it is resumed (default: new, under runs/)",
+        help="the run's folder or its URL; a run in it is resumed (default: new, under runs/)",
     )
     command.add_argument(
         "--metrics-port", type=int, metavar="PORT", help="serve /metrics there, on 127.0.0.1"
@@ -109,9 +109,21 @@ def _add_download(command: ArgumentParser) -> None:
 
 def _add_convert(command: ArgumentParser) -> None:
     command.add_argument(
-        "manifest", metavar="JOB.yaml", help="a PyTorchJob or a TrainJob; - for standard input"
+        "manifest",
+        metavar="JOB.yaml",
+        help="a PyTorchJob, TrainJob, JobSet or Indexed Job; - for standard input",
     )
     _add_format(command, "json", "yaml")
+
+
+def _add_doctor(command: ArgumentParser) -> None:
+    command.add_argument(
+        "manifest",
+        nargs="?",
+        metavar="JOB.yaml",
+        help="check for this job's needs (default: check what the namespace has)",
+    )
+    _add_cluster(command)
 
 
 def _add_completion(command: ArgumentParser) -> None:
@@ -119,7 +131,7 @@ def _add_completion(command: ArgumentParser) -> None:
 
 
 def _add_evaluate(command: ArgumentParser) -> None:
-    command.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder or s3:// URL")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder or its URL")
     command.add_argument(
         "--weights", default="model.pt", metavar="FILE", help="model.pt (the default) or best.pt"
     )
@@ -147,9 +159,10 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
     "status": (_add_status, "say how a job is going, or why it is not"),
     "logs": (_add_logs, "print the logs of all workers, merged"),
-    "download": (_add_download, "copy a run's folder from its claim or from S3"),
+    "download": (_add_download, "copy a run's folder from its claim or its bucket"),
     "evaluate": (_add_evaluate, "score one run, or several as an ensemble"),
-    "convert": (_add_convert, "turn a Kubeflow job into a TrainingJob"),
+    "convert": (_add_convert, "turn a Kubeflow job, a JobSet or a Job into a TrainingJob"),
+    "doctor": (_add_doctor, "check that a cluster and a namespace can run jobs"),
     "completion": (_add_completion, "print shell code: source <(lockstep completion bash)"),
 }
 

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import queue
+import re
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import urllib3
@@ -19,6 +21,15 @@ from lockstep_cli.follow import status_of
 from lockstep_operator.kube.views import worker_of
 
 _LOOK_SECONDS = 1
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)")
+
+
+def in_utc(stamp: str) -> str | None:
+    """The kubelet stamps lines in its node's time zone. In this form they sort as text."""
+    if not (parts := _STAMP.fullmatch(stamp)):
+        return None
+    second = datetime.fromisoformat(parts[1] + parts[3]).astimezone(UTC)
+    return f"{second:%Y-%m-%dT%H:%M:%S}.{parts[2] or '':0<9}Z"
 
 
 class Line(NamedTuple):
@@ -47,9 +58,9 @@ class PodLog:
             query["follow"] = "true"
         response = self._cluster.open("GET", path, None, **query)
         for raw in response if follow else response.data.split(b"\n"):
-            at, _, text = raw.decode(errors="replace").rstrip("\r\n").partition(" ")
-            if at[:4].isdecimal() and at > seen:
-                self._read_to = at
+            stamp, _, text = raw.decode(errors="replace").rstrip("\r\n").partition(" ")
+            if (at := in_utc(stamp)) and at > seen:
+                self._read_to = max(at, self._read_to)
                 # A progress bar redraws its line; only its last state is of use.
                 yield Line(at, self._label, text.rpartition("\r")[2])
 

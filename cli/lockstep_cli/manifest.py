@@ -13,8 +13,8 @@ from lockstep_api.job import MAX_NAME_LENGTH, Job
 from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_api.text import head
 from lockstep_cli import kubeyaml
+from lockstep_cli.conversion import CONVERTERS
 from lockstep_cli.errors import UsageError
-from lockstep_cli.kubeflow import CONVERTERS
 from lockstep_cli.yaml_limits import MAX_BYTES
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

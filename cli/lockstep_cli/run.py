@@ -18,6 +18,7 @@ from lockstep_api import API_VERSION, KIND
 from lockstep_api.job import Job
 from lockstep_api.ledger import BAD_INPUT
 from lockstep_api.status import Status
+from lockstep_api.stores import A_URL, scheme_of
 from lockstep_api.text import printable
 from lockstep_cli import debug, errors, workspace
 from lockstep_cli.display import Display
@@ -97,8 +98,8 @@ def _metrics_socket(port: int | None) -> socket.socket | None:
 
 def _run_folder(output: str | None, name: str) -> str:
     if output and "://" in output:
-        if not output.startswith("s3://"):
-            raise UsageError(f"--output {output}: name a folder or an s3:// URL")
+        if not scheme_of(output):
+            raise UsageError(f"--output {output}: name a folder or {A_URL}")
         return output
     try:
         path = Path(os.path.expanduser(output)) if output else _new_folder(name)

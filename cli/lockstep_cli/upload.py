@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lockstep_api.project import archive_name
 from lockstep_api.spec import Code
-from lockstep_cli import claims
+from lockstep_api.stores import scheme_of
+from lockstep_cli import buckets, claims
 from lockstep_cli.cluster import Cluster, Object
 from lockstep_cli.errors import CommandError
 from lockstep_cli.follow import status_of
@@ -16,8 +17,8 @@ _OPERATOR_SECONDS = 60
 def upload(cluster: Cluster, job: Object, archive: Path) -> None:
     location, like = _destination(cluster, job)
     name = archive_name(Code.model_validate(job["spec"]["code"]))
-    if location.startswith("s3://"):
-        _to_s3(archive, f"{location}/{name}")
+    if scheme_of(location):
+        buckets.copy_in(location, archive, name)
         return
     with claims.writer_pod(cluster, location, like, job) as pod:
         claims.copy_in(cluster, pod, archive, name)
@@ -37,16 +38,3 @@ def _destination(cluster: Cluster, job: Object) -> tuple[str, Object]:
         time.sleep(0.2)
         job = cluster.job(job["metadata"]["name"])
     return status.run_folder, status.bookkeeping.upload_pod
-
-
-def _to_s3(archive: Path, url: str) -> None:
-    """With the caller's own credentials."""
-    import fsspec
-
-    try:
-        fsspec.filesystem("s3").put_file(str(archive), url)
-    except Exception as error:
-        raise CommandError(
-            f"cannot upload the project to {url}: {error}; check AWS_ACCESS_KEY_ID,"
-            " AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL here"
-        ) from None

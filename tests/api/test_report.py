@@ -7,6 +7,7 @@ import json
 import pytest
 
 from lockstep_api.ledger import Failure
+from lockstep_api.project import decode_pins, encode_pins
 from lockstep_api.report import Report
 from lockstep_api.status import Progress
 from lockstep_operator import polling
@@ -103,3 +104,27 @@ def test_a_leader_is_given_up_only_once_warm_and_after_several_misses(misses, wa
     leader, witness = world.live()
     world.change(leader, warm=warm)
     assert asyncio.run(poll()).cut_off == ({leader} if is_cut_off else set())
+
+
+def long_report():
+    failure = Failure(worker=0, reason="Exception", message="x" * 1900)
+    progress = Progress(step=12345, loss=0.125, metrics={f"metric {n}": n for n in range(40)})
+    return Report(
+        job_uid="uid", phase="Failed", message="y" * 500, progress=progress, last_failure=failure
+    )
+
+
+@pytest.mark.parametrize("room", [4096, 1200, 700])
+def test_a_report_fits_its_containers_share(room):
+    text = long_report().termination_message(room)
+    assert len(text) <= room and Report.parse(text, "uid").last_failure.reason == "Exception"
+
+
+def test_a_report_that_is_cut_anywhere_keeps_its_verdict_and_has_no_wrong_number():
+    text = long_report().termination_message()
+    for length in range(text.index('"reason"'), len(text)):
+        report = Report.parse_termination(text[:length], "uid")
+        assert report.phase == "Failed"
+        assert report.progress is None or report.progress.step in (0, 12345)
+    assert Report.parse_termination(text[:200], "other") is None
+    assert decode_pins(encode_pins([f"package-{n}=={n}" for n in range(99)])[:205]) is None

@@ -37,6 +37,23 @@ def test_a_bare_torchrun_gets_ranks_0_to_3_and_the_pods_threads(namespace):
     assert lines(job) == [f"rank {rank} of 4: sum 10, threads 1" for rank in range(4)]
 
 
+def test_torchrun_with_c10d_and_a_second_port_on_worker_0(namespace):
+    greet = """
+import os, socket, time
+port = 7777
+if os.environ["NODE_RANK"] == "0":
+    socket.create_server(("", port)).accept()
+else:
+    while socket.socket().connect_ex((os.environ["MASTER_ADDR"], port)):
+        time.sleep(0.2)
+"""
+    line = "python greet.py && torchrun --rdzv-backend=c10d --rdzv-endpoint=$MASTER_ADDR:29400"
+    spec = {"workers": 2, "files": FILES | {"greet.py": greet}}
+    job = namespace.submit(manifest(command=["sh", "-c", f"{line} all_reduce.py"], **spec))
+    job.wait_status(state="Succeeded", failures=0)
+    assert lines(job) == [f"rank {rank} of 2: sum 3, threads 1" for rank in range(2)]
+
+
 def test_a_sleeper_is_stopped_and_the_culprits_logs_stay(namespace):
     script = 'test $RANK = 0 && exec sleep 9999; touch new; echo "cannot go on in $PWD"; exit 3'
     spec = {

@@ -1,10 +1,13 @@
 """Jobs that mostly wait. All start together, so that their waits overlap."""
 
+import contextlib
 import json
+import time
 from datetime import datetime
 
 import pytest
 
+from tests.harness import admission
 from tests.harness.jobs import manifest, paced, source, train
 
 SECRET = {"secretKeyRef": {"name": "absent", "key": "key"}}
@@ -43,6 +46,23 @@ def namespace(module_namespace, images):
     return module_namespace
 
 
+@pytest.fixture(scope="module")
+def refused(cluster, namespace, tmp_path_factory):
+    """An elastic job whose replacement pod a webhook refuses, and the way to end that."""
+    job = namespace.submit(
+        manifest("refused", **paced(params={"seconds": 0.5}, workers=2, minWorkers=1))
+    )
+    job.wait_status(state="Running", workers=2)
+    with contextlib.ExitStack() as webhook:
+        webhook.enter_context(
+            admission.refusing_pods(namespace, job.name, tmp_path_factory.mktemp("webhook"))
+        )
+        namespace.delete_pod(job.pods()[1])
+        job.wait_status(saying=admission.REFUSAL)
+        yield job, time.monotonic(), webhook.close
+
+
+@pytest.mark.usefixtures("refused")
 def test_a_45_second_save_completes_after_sigterm(cluster, kube, namespace, tmp_path):
     tmp_path.chmod(0o777)
     namespace.claim("runs", tmp_path)
@@ -82,3 +102,12 @@ def test_a_late_worker_0_causes_no_restart(namespace, name):
         datetime.fromisoformat(next(iter(state.values()))["startedAt"]) for state in (late, prompt)
     ]
     assert (began[0] - began[1]).total_seconds() > 20
+
+
+def test_a_webhook_that_refuses_a_replacement_for_a_minute_does_not_fail_the_job(refused):
+    job, since, end_refusal = refused
+    time.sleep(max(0, since + 60 - time.monotonic()))
+    step = job.wait_status(state="Running", workers=1, saying=admission.REFUSAL)["progress"]["step"]
+    job.wait_for(lambda: job.step() > step, "a further step")
+    end_refusal()
+    job.wait_status(state="Running", workers=2, failures=0, disruptions=1, stepsLost=0)

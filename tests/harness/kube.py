@@ -103,13 +103,20 @@ class Namespace:
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
-    def claim(self, name, folder):
-        """A ReadWriteMany claim on a folder of this machine."""
+    def claim(self, name, folder, *, local=False):
+        """A ReadWriteMany claim on a folder of this machine. fsGroup applies to a `local` one."""
         folder.mkdir(exist_ok=True)
         folder.chmod(0o777)
         access = {"accessModes": ["ReadWriteMany"], "storageClassName": self.name}
-        volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}, **access}
-        body = {"metadata": {"name": self.name}, "spec": volume}
+        volume = {"capacity": {"storage": "1Gi"}, **access}
+        volume["claimRef"] = {"namespace": self.name, "name": name}
+        volume["local" if local else "hostPath"] = {"path": str(folder)}
+        if local:
+            anywhere = {
+                "matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]
+            }
+            volume["nodeAffinity"] = {"required": {"nodeSelectorTerms": [anywhere]}}
+        body = {"metadata": {"name": f"{self.name}-{name}"}, "spec": volume}
         self.kube.call("POST", "/api/v1/persistentvolumes", body)
         claim = {"resources": {"requests": {"storage": "1Gi"}}, **access}
         self.create("persistentvolumeclaims", {"metadata": {"name": name}, "spec": claim})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import pod_status
+from tests.harness import admission, pod_status
 from tests.harness.jobs import manifest, train
 from tests.harness.kube import env_of
 from tests.harness.operators import IMAGE
@@ -31,6 +31,7 @@ def test_a_command_job_gets_its_rendezvous_through_a_service(namespace):
         "PET_NPROC_PER_NODE": "4",
     }
     assert expected.items() <= env_of(pods[1]).items()
+    assert env_of(pods[0])["MASTER_ADDR"] == "$(LOCKSTEP_POD_IP)"
     assert "RANK" not in env_of(pods[1])
     selected = [
         service["spec"]["selector"].items() <= p["metadata"]["labels"].items() for p in pods
@@ -172,3 +173,12 @@ def test_an_in_place_pod_copies_its_agent_and_keeps_its_size(namespace):
     template = {"spec": {"containers": [{"name": "trainer", "command": ["sh"]}]}}
     other = namespace.submit(manifest("other", template=template, **spec))
     other.wait_status(state="Failed", saying="put it in spec.command")
+
+
+def test_defaults_give_way_to_the_namespaces_own_rules(namespace):
+    limits = [{"type": "Container", "defaultRequest": {"cpu": "2"}, "min": {"cpu": "1"}}]
+    namespace.create("limitranges", {"metadata": {"name": "a"}, "spec": {"limits": limits}})
+    rule = "!has(object.spec.securityContext.fsGroup)", "fsGroup: 65532 is not an allowed group"
+    with admission.policy(namespace, *rule, securityContext={"fsGroup": 1}):
+        (pod,) = namespace.submit(manifest(train=train(), storage={"claimName": "a"})).wait_pods(1)
+    assert trainer(pod)["resources"]["requests"] == {"cpu": "2"}

@@ -8,7 +8,7 @@ from lockstep_api.report import Report
 from lockstep_api.status import Progress
 from lockstep_operator.policy import curve
 from lockstep_operator.policy.gang import HOLD_SECONDS
-from lockstep_operator.policy.model import Why
+from lockstep_operator.policy.model import Refusal, Why
 from tests.policy.world import COMMAND, TRAIN, World, running
 
 
@@ -250,3 +250,41 @@ def test_a_pod_that_installed_other_versions_than_the_first_is_replaced(kind, li
     assert (world.live(), world.status.bookkeeping.pins) == (live, ["a==1"])
     assert "installed other versions (a==1, a==2)" in world.status.message
     assert (world.status.failures, world.status.disruptions) == (0, 0)
+
+
+@pytest.mark.parametrize("kind", [TRAIN, COMMAND], ids=["agent", "Recreate"])
+def test_only_a_refusal_of_the_first_pods_fails_the_job(kind):
+    refusal = Refusal(Why("Rejected", "a webhook says no"), is_invalid=True)
+    new, world = World(**kind), running(workers=2, **kind)
+    del world.workers[0, 0]
+    for one in (new, world):
+        one.know(refusal=refusal)
+        one.settle(60)
+    assert (new.status.state, world.status.state) == ("Failed", "Recovering")
+    assert "a webhook says no" in world.status.message
+
+
+def test_a_preemption_counts_once_however_its_pods_are_seen_and_the_next_counts_again():
+    world = running(workers=3, **TRAIN)
+    for index, seconds, disruptions in [(0, 0, 1), (1, 2, 1), (2, 600, 2)]:
+        world.change(
+            (index, 0), disruption=Why("WorkloadEvicted", "for a better one"), preempted=True
+        )
+        world.settle(seconds)
+        assert world.status.disruptions == disruptions
+    assert "the job was preempted (WorkloadEvicted): for a better one" in world.status.message
+
+
+def test_a_queued_job_has_the_schedulers_words_until_its_deadline():
+    world = World(
+        scheduling={"provider": "kueue", "queue": "nope"}, startDeadlineSeconds=9, **TRAIN
+    )
+    world.settle()
+    world.know(queue_message="LocalQueue nope doesn't exist")
+    world.settle()
+    assert (world.status.reason, world.status.message) == (
+        "Queued",
+        "LocalQueue nope doesn't exist",
+    )
+    world.settle(9)
+    assert world.status.message.endswith("(9): LocalQueue nope doesn't exist")

@@ -1,11 +1,13 @@
 """Workers come and go."""
 
 import contextlib
+import json
 import signal
 
 import psutil
 import pytest
 
+from lockstep_operator.policy import replacement
 from tests.harness import scripts
 from tests.harness.jobs import paced
 
@@ -122,3 +124,25 @@ def is_training(worker):
     """Only a rank that is in a process group has TCP connections."""
     family = psutil.Process(worker.process.pid).children(recursive=True)
     return any(one.net_connections("tcp") for one in family)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "script"])
+def test_survivors_that_are_evicted_while_they_wait_save_first(live, kind, monkeypatch, tmp_path):
+    """As KAI does to a gang that has been short of a pod for 60 s."""
+    if kind == "script":
+        slowly = [{"name": "PAUSE", "value": "0.05"}, {"name": "EPOCHS", "value": "9999"}]
+        spec = scripts.spec("plain.py", workers=2, env=slowly)
+    else:
+        spec = paced(workers=2)
+        spec["train"]["strategy"] = {"name": kind}
+    job = live(spec)
+    job.trains_on(2)
+    writer, survivor = job.worker(0), job.worker(1)
+    monkeypatch.setattr(replacement, "may_create", lambda _: set())  # no successor finds a node
+    writer.process.kill()
+    job.wait_for(lambda: job.status.state == "Recovering" and job.status.workers == 1, "the loss")
+    step = job.steps[-1]
+    survivor.process.terminate(120)
+    job.wait_for(lambda: survivor.process.exit, "the survivor's exit")
+    (saved,) = tmp_path.glob("checkpoints/*/manifest.json")
+    assert json.loads(saved.read_text())["step"] >= step

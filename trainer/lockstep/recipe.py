@@ -37,7 +37,7 @@ class StepContext:
     `on_end`, the last evaluation's metrics too, under names such as `validationLoss`."""
     rank: int = 0
     run_dir: str = ""
-    """The run's folder: a path, or an s3:// URL."""
+    """The run's folder: a path, or a URL in an object store."""
     _stop: Callable[[], None] = field(default=lambda: None, repr=False)
 
     def stop(self) -> None:

@@ -214,8 +214,8 @@ spec:
                   url:
                     type: string
                     maxLength: 1024
-                    pattern: ^s3://[^/\s]+(/\S*)?$
-                    description: s3://bucket/prefix. Credentials and AWS_ENDPOINT_URL come from env.
+                    pattern: ^(s3|gs|az|abfs|abfss)://[^/\s]+(/\S*)?$
+                    description: s3://bucket/prefix, gs://bucket/prefix or az://container/prefix.
                   path:
                     type: string
                     maxLength: 253
@@ -241,6 +241,7 @@ spec:
                     - volcano
                     - coscheduling
                     - kai
+                    - kubernetes
                     type: string
                     description: The gang scheduler, which must be installed.
                   queue:
@@ -261,6 +262,8 @@ spec:
                   message: kueue and kai need a queue
                 - rule: '!has(self.queue) || self.provider != ''coscheduling'''
                   message: 'coscheduling has no queues: remove queue'
+                - rule: '!has(self.queue) || self.provider != ''kubernetes'''
+                  message: 'kubernetes has no queues: remove queue'
                 description: Start all workers or none, through a gang scheduler.
               suspend:
                 type: boolean
@@ -673,8 +676,8 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'A state dict saved by torch.save, such as a run''s model.pt: a path
-                          or an s3:// URL.'
+                        description: 'A state dict saved by torch.save, such as a run''s model.pt: a path,
+                          or a URL in a store.'
                       exclude:
                         type: array
                         items:

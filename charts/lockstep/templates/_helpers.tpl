@@ -30,14 +30,20 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 - apiGroups: [""]
   resources: [resourcequotas]
   verbs: [get]
+- apiGroups: [""]
+  resources: [limitranges]
+  verbs: [list] # where there is one, it sets the default requests
 {{- if .Values.trainer.networkPolicy }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, create]
 {{- end }}
-- apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai]
+- apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai, scheduling.k8s.io]
   resources: [podgroups]
-  verbs: [get, create, patch]
+  verbs: [get, create, patch, delete]
+- apiGroups: [kueue.x-k8s.io]
+  resources: [workloads]
+  verbs: [get, delete] # delete: one whose pods are on a dead node
 {{- end }}
 
 {{- define "lockstep.subjects" -}}

@@ -48,6 +48,7 @@ spec:
             - {{ printf "--image-pull-secrets=%s" (join "," .Values.imagePullSecrets) | quote }}
             - {{ printf "--namespaces=%s" (join "," (uniq .Values.namespaces)) | quote }}
             - {{ printf "--worker-defaults=%s" (include "lockstep.workerDefaults" .) | quote }}
+            - {{ printf "--default-requests=%s" (toJson (.Values.trainer.defaultRequests | default dict)) | quote }}
             - --lease-namespace={{ .Release.Namespace }}
             - --lease-name={{ $name }}
           env:

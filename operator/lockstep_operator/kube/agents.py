@@ -1,10 +1,11 @@
 """How a pod gets its agent: a `train` image has one, and a script's pod copies one in."""
 
 from lockstep_api.spec import Spec
+from lockstep_api.stores import scheme_of
 from lockstep_operator.kube import volumes
 from lockstep_operator.kube.client import Object
 
-_BUNDLE = "/opt/agent"  # as in the Dockerfile
+_BUNDLE, _CLOUD_BUNDLE = "/opt/agent", "/opt/agent-cloud"  # as in the Dockerfile
 # With its own loader and libraries, so that it needs nothing of the user's image.
 PYTHON = (
     f"{volumes.AGENT_DIR}/lib/ld.so",
@@ -35,11 +36,14 @@ def init_resources(trainer: Object) -> Object:
     }
 
 
-def init_container(image: str, trainer: Object) -> Object:
+def init_container(spec: Spec, image: str, trainer: Object) -> Object:
+    # The libraries for Google's and Azure's stores are as large as all the rest.
+    scheme = scheme_of((spec.storage and spec.storage.url) or "")
+    bundles = [_BUNDLE] if scheme in (None, "s3") else [_BUNDLE, _CLOUD_BUNDLE]
     return {
         "name": "lockstep-agent",
         "image": image,
-        "command": ["cp", "-R", f"{_BUNDLE}/.", volumes.AGENT_DIR],
+        "command": ["cp", "-R", *(f"{bundle}/." for bundle in bundles), volumes.AGENT_DIR],
         "resources": init_resources(trainer),
         "volumeMounts": [{"name": "lockstep-agent", "mountPath": volumes.AGENT_DIR}],
         "securityContext": {

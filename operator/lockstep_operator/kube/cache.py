@@ -13,7 +13,7 @@ from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_api.status import Status
 from lockstep_operator.kube import names, views
 from lockstep_operator.kube.client import Object
-from lockstep_operator.kube.gangs.kueue import RETRIABLE
+from lockstep_operator.kube.gangs import kueue
 from lockstep_operator.policy.model import Refusal, Why, Worker
 from lockstep_operator.polling import Poll
 
@@ -25,12 +25,14 @@ _UNREADABLE = Spec.model_construct()
 
 
 class PodRecord(NamedTuple):
+    namespace: str
     name: str
     uid: str
     version: int
     job_name: str
+    job_uid: str
     worker: Worker
-    retriable: bool
+    kueue: kueue.Membership | None
     scrape: str | None
 
 
@@ -40,6 +42,15 @@ class Stuck(NamedTuple):
     uid: str
     asked_at: float
     why: Why | None
+
+
+@dataclass(slots=True)
+class Queued:
+    """What the gang scheduler last said of a job with pods that have no node."""
+
+    since: float | None = None
+    ask_at: float = 0
+    message: str | None = None
 
 
 @dataclass(slots=True)
@@ -58,6 +69,8 @@ class JobRecord:
     stuck: Stuck | None = None
     unsaved_since: float | None = None
     gang_outdated: bool = False
+    group_removed: bool = False
+    queued: Queued = field(default_factory=Queued)
 
     @property
     def key(self) -> Key:
@@ -80,10 +93,15 @@ class Cache:
         self.jobs: dict[Key, JobRecord] = {}
         self.pods: dict[tuple[str, str], dict[str, PodRecord]] = {}
         """By namespace and the owner's UID, and then by name."""
+        self._owners: dict[Key, set[str]] = {}
         self._deleted: dict[str, float] = {}
 
     def pods_of(self, job: Job) -> list[PodRecord]:
         return list(self.pods.get((job.namespace, job.uid), {}).values())
+
+    def pods_under(self, key: Key) -> list[PodRecord]:
+        """With those that deleted jobs of that name have left."""
+        return [pod for uid in self._owners.get(key, ()) for pod in self.pods[key[0], uid].values()]
 
     def put_job(self, item: Object) -> None:
         metadata, key, version = item["metadata"], key_of(item), version_of(item)
@@ -101,6 +119,7 @@ class Cache:
         self._deleted[uid] = time.monotonic()
         if key in self.jobs and self.jobs[key].job.uid == uid:
             del self.jobs[key]
+            self._changed(key)
 
     def put_pod(self, pod: Object) -> None:
         metadata, (namespace, name), version = pod["metadata"], key_of(pod), version_of(pod)
@@ -109,9 +128,12 @@ class Cache:
         known = self.pods.get((namespace, owner[1]), {}).get(name)
         if (known and known.version >= version) or not (worker := views.worker_of(pod, owner[1])):
             return
-        annotations = metadata.get("annotations", {})
-        marks = RETRIABLE not in annotations, annotations.get(names.SCRAPE_SWITCH)
-        record = PodRecord(name, metadata["uid"], version, owner[0], worker, *marks)
+        scrape = metadata.get("annotations", {}).get(names.SCRAPE_SWITCH)
+        member = kueue.membership_of(metadata)
+        record = PodRecord(
+            namespace, name, metadata["uid"], version, *owner, worker, member, scrape
+        )
+        self._owners.setdefault((namespace, owner[0]), set()).add(owner[1])
         self.pods.setdefault((namespace, owner[1]), {})[name] = record
         if known is None or known.worker != worker:
             self._changed((namespace, owner[0]))
@@ -120,9 +142,11 @@ class Cache:
         self._deleted[uid] = time.monotonic()
         pods = self.pods.get((namespace, job_uid), {})
         if name in pods and pods[name].uid == uid:
-            self._changed((namespace, pods.pop(name).job_name))
+            self._changed(key := (namespace, pods.pop(name).job_name))
             if not pods:
                 del self.pods[namespace, job_uid]
+                if owners := self._owners.pop(key, set()) - {job_uid}:
+                    self._owners[key] = owners
 
     def forget_old_deletions(self) -> None:
         since = time.monotonic() - _TOMBSTONE_SECONDS

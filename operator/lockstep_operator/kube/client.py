@@ -17,6 +17,7 @@ from lockstep_operator.kube import metrics
 from lockstep_operator.kube.names import Object as Object
 
 TIMEOUT_SECONDS = 15
+MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
 _CONNECTIONS = 48
 _PAGE = 500
 _RELOAD_SECONDS = 60
@@ -89,12 +90,13 @@ class Client:
         query: Mapping[str, object] | None = None,
         *,
         accept: str = "application/json",
+        patch_type: str = MERGE,
         timeout: float = TIMEOUT_SECONDS,
     ) -> Object:
         api = await self._connect()
         if method != "GET" and not self._may_write():
             raise ApiError(0, "the Lease has not been renewed in time")
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        kind = patch_type if method == "PATCH" else "application/json"
         headers = {"Accept": accept, "Content-Type": kind, "User-Agent": "lockstep-operator"}
         if self._authorization:
             headers["Authorization"] = self._authorization

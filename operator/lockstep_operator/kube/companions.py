@@ -1,12 +1,25 @@
 """The objects that a job's pods need beside them."""
 
+import re
 from typing import NamedTuple
 
 from lockstep_api import JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Assignment, Job
 from lockstep_api.project import Setup
 from lockstep_operator.kube import names, volumes
-from lockstep_operator.kube.client import Object, path_of
+from lockstep_operator.kube.client import ApiError, Client, Object, path_of
+from lockstep_operator.policy.environment import texts_of
+from lockstep_operator.policy.model import Refusal, Why
+
+# Those of torchrun's c10d backend, Kubeflow, torch's tutorials and Ray, and the next after ours.
+_USUAL_PORTS = (29400, 23456, 12355, 6379, MASTER_PORT + 1, MASTER_PORT + 2)
+_PORT = re.compile(r"(?i)(?:port[\W_]{0,4}|(?:addr|host)\w*[^\w\s]{0,4}[:,][ \"']{0,2})(\d{2,5})\b")
+_MAX_PORTS = 64
+
+
+class Refused(Exception):
+    def __init__(self, reason: str, message: str, *, is_invalid: bool = False) -> None:
+        self.refusal = Refusal(Why(reason, message), is_invalid)
 
 
 class Companion(NamedTuple):
@@ -31,6 +44,24 @@ def companion(
     )
 
 
+async def ensure(client: Client, job: Job, wanted: Companion) -> Object:
+    try:
+        return await client.call("POST", wanted.collection, wanted.body)
+    except ApiError as error:
+        # Admission has its say before the API server notices that the object exists.
+        if error.code not in (400, 403, 409, 422) or not (live := await client.get(wanted.path)):
+            raise
+    if not names.is_owned(live, job):
+        what = f"{wanted.body['kind']} {wanted.body['metadata']['name']}"
+        raise Refused("NameTaken", f"{what} exists and is not this job's: delete it")
+    return live
+
+
+async def remove(client: Client, job: Job, path: str) -> None:
+    if (live := await client.get(path)) and names.is_owned(live, job):
+        await client.delete(path, live["metadata"]["uid"])
+
+
 def config_map(job: Job) -> Companion:
     data = {key: job.spec.files[path] for path, key in volumes.file_keys(job).items()}
     if job.spec.has_agent:
@@ -51,16 +82,32 @@ def network_policy(job: Job) -> Companion:
     return companion(job, "networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", spec=spec)
 
 
-def service(job: Job, incarnation: int) -> Companion:
+def further_ports(job: Job, trainer: Object) -> list[int]:
+    """A Service forwards only the ports that it lists, and one too many does no harm."""
+    settings = (f"{one.get('name')}={one.get('value')}" for one in trainer.get("env") or ())
+    words = [*texts_of(job.spec), *map(str, trainer.get("args") or ())]
+    text = "\n".join([" ".join(words), *settings, *job.spec.files.values()])
+    declared = [one.get("containerPort") for one in trainer.get("ports") or ()]
+    found = dict.fromkeys([*declared, *_USUAL_PORTS, *map(int, _PORT.findall(text))])
+    valid = [port for port in found if isinstance(port, int) and 0 < port < 2**16]
+    return [port for port in valid if port not in (MASTER_PORT, METRICS_PORT)][:_MAX_PORTS]
+
+
+def service_path(job: Job, incarnation: int) -> str:
+    return path_of("v1", "services", job.namespace, names.service_name(job, incarnation))
+
+
+def service(job: Job, incarnation: int, trainer: Object) -> Companion:
     """An address instead of a name, which DNS would cache; and a new one for each attempt."""
     selector = {
         JOB_UID_LABEL: job.uid,
         WORKER_LABEL: "0",
         names.INCARNATION_LABEL: str(incarnation),
     }
+    further = ({"name": f"tcp-{port}", "port": port} for port in further_ports(job, trainer))
     spec = {
         "selector": selector,
-        "ports": [{"name": "rendezvous", "port": MASTER_PORT}],
+        "ports": [{"name": "rendezvous", "port": MASTER_PORT}, *further],
         "publishNotReadyAddresses": True,
     }
     return companion(

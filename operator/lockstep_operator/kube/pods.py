@@ -6,21 +6,27 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from lockstep_api import CONTAINER, JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api import CONTAINER, MASTER_PORT, METRICS_PORT, WORKER_LABEL
 from lockstep_api.job import Job
-from lockstep_api.report import READY_PATH, ReporterSettings
+from lockstep_api.report import (
+    POD_TERMINATION_BYTES,
+    READY_PATH,
+    TERMINATION_BYTES_VARIABLE,
+    TERMINATION_MESSAGE_BYTES,
+    ReporterSettings,
+)
 from lockstep_operator.kube import agents, names, setup, volumes
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.merge import merge
+from lockstep_operator.kube.placement import STAY_ANNOTATIONS, placement
 from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy.environment import grace_seconds, rendezvous_variables
 from lockstep_operator.policy.model import Create
 
 IDENTITY = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccountName")
-_USER = 65532  # as in the Dockerfile
-# Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
-_LOST_NODE_SECONDS = 30
-_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_POD_IP = "LOCKSTEP_POD_IP"
+_ISTIO_INJECT = "sidecar.istio.io/inject"
+_INJECTED_CONTAINERS = 2  # that a webhook may add, unknown to us
 
 
 class BadTemplate(Exception):
@@ -31,7 +37,7 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
     metadata = names.metadata(job, names.name_for(job, create.index, create.incarnation))
     metadata["labels"][WORKER_LABEL] = str(create.index)
     metadata["labels"][names.INCARNATION_LABEL] = str(create.incarnation)
-    annotations = {"kubectl.kubernetes.io/default-container": CONTAINER}
+    annotations = {"kubectl.kubernetes.io/default-container": CONTAINER} | STAY_ANNOTATIONS
     ours = {
         "metadata": {"annotations": annotations | (names.SCRAPE if job.spec.has_agent else {})},
         "spec": merge(_pod_spec(job, create, settings, master), settings.worker_defaults),
@@ -42,11 +48,15 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
         merge(ours, job.spec.template or {}), fixed | {"spec": {"restartPolicy": "Never"}}
     )
     try:
+        _leave_the_mesh(pod["metadata"])
+        _set_requests(pod, job, settings)
         _set_threads(trainer_of(pod), job.spec.processes)
+        _set_termination_bytes(pod, job)
         _yield_to_privileges(trainer_of(pod))
         is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
         if job.spec.needs_setup:
             setup.add_to(pod, trainer_of(pod), job)
+        volumes.protect_read_only_claims(pod["spec"], job)
     except (LookupError, TypeError, AttributeError, StopIteration):
         raise BadTemplate(
             "spec.template must be a pod template, such as"
@@ -101,6 +111,33 @@ def requests_of(container: Object) -> dict[str, Decimal]:
     return amounts
 
 
+def _leave_the_mesh(metadata: Object) -> None:
+    """Istio's proxy would carry the traffic between ranks. Its label beats its older annotation."""
+    if _ISTIO_INJECT not in (metadata.get("annotations") or {}):
+        opt_out = {_ISTIO_INJECT: "false", "istio.io/dataplane-mode": "none"}
+        metadata["labels"] = opt_out | metadata["labels"]
+
+
+def _set_requests(pod: Object, job: Job, settings: Settings) -> None:
+    """Without any, a pod is the first to be evicted. Kueue refuses what no quota covers."""
+    trainer = trainer_of(pod)
+    resources = trainer.get("resources") or {}
+    named = {*(resources.get("requests") or ()), *(resources.get("limits") or ())}
+    if not (named & {"cpu", "memory"} or pod["spec"].get("resources") or job.spec.uses_kueue):
+        trainer["resources"] = merge({"requests": settings.default_requests}, resources)
+
+
+def _set_termination_bytes(pod: Object, job: Job) -> None:
+    own = len(pod["spec"]["containers"]) + len(pod["spec"].get("initContainers") or ())
+    share = POD_TERMINATION_BYTES // (own + job.spec.needs_setup + _INJECTED_CONTAINERS)
+    if share < TERMINATION_MESSAGE_BYTES:
+        trainer = trainer_of(pod)
+        trainer["env"] = [
+            {"name": TERMINATION_BYTES_VARIABLE, "value": str(share)},
+            *trainer["env"],
+        ]
+
+
 def _yield_to_privileges(container: Object) -> None:
     """As RDMA setups ask for. The API server refuses them together with our default."""
     context = container.get("securityContext") or {}
@@ -133,50 +170,21 @@ def _pod_spec(job: Job, create: Create, settings: Settings, master: str) -> Obje
         "terminationGracePeriodSeconds": grace_seconds(spec),
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
-        **_placement(job, create, settings),
+        **placement(job, create, settings),
     }
     # Most images of other people run as root, and would not start under these.
     if spec.image is None:
         pod["securityContext"]["runAsNonRoot"] = True
         container["securityContext"]["capabilities"] = {"drop": ["ALL"]}
-        if spec.storage and spec.storage.claim_name:
-            pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
+        if spec.storage and spec.storage.claim_name and (group := settings.fs_group):
+            pod["securityContext"] |= {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
     if spec.copies_agent:
         image = job.status.bookkeeping.agent_image or settings.agent_image
-        pod["initContainers"] = [agents.init_container(image, container)]
+        pod["initContainers"] = [agents.init_container(spec, image, container)]
     if not spec.has_agent:
         # As process 1, a script without a handler would ignore SIGTERM.
         pod["shareProcessNamespace"] = True
     return pod
-
-
-def _placement(job: Job, create: Create, settings: Settings) -> Object:
-    briefly = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
-    taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
-    placement: Object = {"tolerations": [{"key": key, **briefly} for key in taints]}
-    if job.spec.gpus_per_worker:
-        gpu = job.spec.gpu_resource or settings.gpu_resource
-        placement["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
-    elif job.spec.has_agent and not create.avoid_node:
-        # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
-        placement["topologySpreadConstraints"] = [
-            {
-                "maxSkew": 1,
-                "topologyKey": "kubernetes.io/hostname",
-                "whenUnsatisfiable": "ScheduleAnyway",
-                "labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}},
-            }
-        ]
-    if create.index >= job.spec.workers:
-        # On a worker's node, a spare would be lost with the worker that it is to replace.
-        ours = {"labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}}}
-        apart = {"weight": 50, "podAffinityTerm": ours | {"topologyKey": "kubernetes.io/hostname"}}
-        placement["affinity"] = {"podAntiAffinity": {_PREFERRED: [apart]}}
-    if create.avoid_node:
-        other = {"key": "metadata.name", "operator": "NotIn", "values": [create.avoid_node]}
-        wishes = [{"weight": 100, "preference": {"matchFields": [other]}}]
-        placement.setdefault("affinity", {})["nodeAffinity"] = {_PREFERRED: wishes}
-    return placement
 
 
 def _container(job: Job, settings: Settings) -> Object:
@@ -211,6 +219,8 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
     spec, run_dir = job.spec, volumes.RUN_DIR
     if spec.storage and spec.storage.url:
         run_dir = str(job.status.run_folder).replace("$", "$$")
+    if not spec.has_agent and create.index == 0:
+        master = f"$({_POD_IP})"  # c10d's host is whoever finds its own address there
     variables = rendezvous_variables(
         spec,
         index=create.index,
@@ -226,13 +236,20 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
         variables |= ReporterSettings(
             name=job.name, namespace=job.namespace, uid=job.uid, worker=worker, socket=socket
         ).as_variables()
+    if spec.command:
+        # Under c10d, torchrun would give the other pods a host name that they cannot resolve.
+        variables["PET_LOCAL_ADDR"] = f"$({_POD_IP})"
     if spec.command and spec.files and not spec.needs_setup:
         variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}
     ours: list[Object] = [{"name": n, "value": v} for n, v in variables.items()]
+    if spec.command:
+        ours.insert(0, _from_field(_POD_IP, "status.podIP"))
     if spec.has_agent:
-        ours.append(
-            {"name": "LOCKSTEP_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
-        )
+        ours.append(_from_field("LOCKSTEP_NODE", "spec.nodeName"))
     return [variable for variable in ours if variable["name"] not in taken] + theirs
+
+
+def _from_field(name: str, path: str) -> Object:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}

@@ -1,35 +1,29 @@
 """Creates pods and what they need, and puts the cluster's refusals into words."""
 
 import asyncio
-import logging
+import dataclasses
 import re
+import time
 
 from kubernetes.utils.quantity import parse_quantity
 
 from lockstep_api.job import Job
-from lockstep_operator.kube import companions, names, pods
+from lockstep_operator.kube import companions, pods
 from lockstep_operator.kube.cache import Cache
-from lockstep_operator.kube.client import ApiError, Client, Object, path_of, pods_path
-from lockstep_operator.kube.companions import Companion
-from lockstep_operator.kube.gangs import PROVIDERS
-from lockstep_operator.kube.merge import merge
+from lockstep_operator.kube.client import ApiError, Client, Object, path_of
+from lockstep_operator.kube.companions import Companion, Refused
+from lockstep_operator.kube.groups import Groups, with_gang_fields
 from lockstep_operator.kube.settings import Settings
-from lockstep_operator.policy.model import Create, Refusal, Why
-
-log = logging.getLogger(__name__)
+from lockstep_operator.policy.model import Create, Refusal
 
 _PODS_AT_ONCE = 8
+_LIMIT_RANGE_SECONDS = 30
 _QUOTA = re.compile(r"exceeded quota: (\S+), requested: (\S+),")
-
-
-class Refused(Exception):
-    def __init__(self, reason: str, message: str, *, permanent: bool = False) -> None:
-        self.refusal = Refusal(Why(reason, message), permanent)
 
 
 def _as_refusal(error: ApiError) -> Exception:
     if error.code in (400, 413, 422):
-        return Refused("Rejected", error.message, permanent=True)
+        return Refused("Rejected", error.message, is_invalid=True)
     if (
         error.code in (403, 404)
         or "webhook" in error.message
@@ -42,98 +36,84 @@ def _as_refusal(error: ApiError) -> Exception:
 
 
 class Provisioner:
-    def __init__(self, client: Client, cache: Cache, settings: Settings) -> None:
-        self._client, self._cache, self._settings = client, cache, settings
+    """Creates workers, with those of Lockstep's defaults that their namespace allows."""
+
+    def __init__(self, client: Client, cache: Cache, groups: Groups, settings: Settings) -> None:
+        self._client, self._cache, self._groups, self._settings = client, cache, groups, settings
+        self._limit_ranges: dict[str, tuple[float, bool]] = {}
 
     async def create_workers(self, job: Job, creates: list[Create]) -> None:
         """Raises Refused if the cluster says no, and ApiError if it did not say."""
         try:
-            await self._check(job, creates[0])
-            master = await self._create_companions(job, creates[0])
-            for start in range(0, len(creates), _PODS_AT_ONCE):
-                batch = [self._pod(job, c, master) for c in creates[start : start + _PODS_AT_ONCE]]
-                calls = [self._create_pod(job, pod) for pod in batch]
-                for result in await asyncio.gather(*calls, return_exceptions=True):
-                    if isinstance(result, BaseException):
-                        raise result
+            settings = await self._settings_for(job.namespace)
+            try:
+                await self._create(job, creates, settings)
+            except ApiError as error:
+                if "fsGroup" not in error.message:
+                    raise
+                # OpenShift refuses a group outside the namespace's range, and assigns its own.
+                await self._create(job, creates, dataclasses.replace(settings, fs_group=None))
         except pods.BadTemplate as error:
-            raise Refused("Rejected", str(error), permanent=True) from None
+            raise Refused("Rejected", str(error), is_invalid=True) from None
         except ApiError as error:
             raise _as_refusal(error) from None
 
-    def _pod(self, job: Job, create: Create, master: str = "localhost") -> Object:
-        pod = pods.build_pod(job, create, self._settings, master)
-        if scheduling := job.spec.scheduling:
-            pod = merge(pod, PROVIDERS[scheduling.provider].pod_fields(job, scheduling.queue))
-            if scheduling.scheduler_name:
-                pod["spec"]["schedulerName"] = scheduling.scheduler_name
-        return pod
+    async def update_gang(self, job: Job) -> None:
+        if job.spec.scheduling:
+            settings = await self._settings_for(job.namespace)
+            await self._groups.ensure(job, pods.build_pod(job, Create(0, 0), settings))
 
-    async def _check(self, job: Job, create: Create) -> None:
-        if scheduling := job.spec.scheduling:
-            group = PROVIDERS[scheduling.provider].API_GROUP
-            if await self._client.get(f"/apis/{group}") is None:
-                raise Refused(
-                    "ProviderNotInstalled",
-                    f"{scheduling.provider} is not installed (the cluster does not serve {group}):"
-                    " install it, or create the job without spec.scheduling",
-                )
+    async def _settings_for(self, namespace: str) -> Settings:
+        """A LimitRange has defaults of its own, and bounds that ours might break."""
+        now = time.monotonic()
+        read_at, exists = self._limit_ranges.get(namespace, (None, False))
+        if read_at is None or now - read_at > _LIMIT_RANGE_SECONDS:
+            found = await self._client.call("GET", path_of("v1", "limitranges", namespace))
+            exists = bool(found["items"])
+            self._limit_ranges[namespace] = now, exists
+        return (
+            dataclasses.replace(self._settings, default_requests={}) if exists else self._settings
+        )
+
+    async def _create(self, job: Job, creates: list[Create], settings: Settings) -> None:
+        def build(create: Create, master: str = "localhost") -> Companion:
+            pod = pods.build_pod(job, create, settings, master)
+            return Companion("pods", with_gang_fields(job, pod))
+
+        first = build(creates[0])
+        # Before the dry run: Volcano up to 1.11 refuses a pod whose group does not exist.
+        await self._groups.ensure(job, first.body)
         if job.spec.template or any(variable.value_from for variable in job.spec.env):
-            query = {"dryRun": "All", "fieldValidation": "Strict"}
-            try:
-                await self._client.call(
-                    "POST", pods_path(job.namespace), self._pod(job, create), query
-                )
-            except ApiError as error:
-                if error.code != 409:
-                    raise
+            await self._dry_run(first)
+        master = await self._create_companions(job, creates[0], first.body)
+        for start in range(0, len(creates), _PODS_AT_ONCE):
+            batch = creates[start : start + _PODS_AT_ONCE]
+            calls = [self._create_pod(job, build(create, master)) for create in batch]
+            for result in await asyncio.gather(*calls, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
 
-    async def _create_companions(self, job: Job, create: Create) -> str:
+    async def _dry_run(self, pod: Companion) -> None:
+        query = {"dryRun": "All", "fieldValidation": "Strict"}
+        try:
+            await self._client.call("POST", pod.collection, pod.body, query)
+        except ApiError:
+            if await self._client.get(pod.path) is None:
+                raise
+
+    async def _create_companions(self, job: Job, create: Create, pod: Object) -> str:
         """Returns MASTER_ADDR."""
         if job.spec.has_agent or job.spec.files or job.spec.needs_setup:
-            await self._ensure(job, companions.config_map(job))
+            await companions.ensure(self._client, job, companions.config_map(job))
         if self._settings.network_policy:
-            await self._ensure(job, companions.network_policy(job))
-        await self.update_gang(job)
+            await companions.ensure(self._client, job, companions.network_policy(job))
         if job.spec.has_agent:
             return "localhost"
-        service = await self._ensure(job, companions.service(job, create.incarnation))
-        return str(service["spec"]["clusterIP"])
+        service = companions.service(job, create.incarnation, pods.trainer_of(pod))
+        return str((await companions.ensure(self._client, job, service))["spec"]["clusterIP"])
 
-    async def update_gang(self, job: Job) -> None:
-        if (scheduling := job.spec.scheduling) is None:
-            return
-        pod = self._pod(job, Create(0, 0))
-        if group := PROVIDERS[scheduling.provider].pod_group(job, scheduling.queue, pod):
-            live, wanted = await self._ensure(job, group), group.body["spec"]
-            if any(live["spec"].get(key, {}) != value for key, value in wanted.items()):
-                resources = dict.fromkeys(live["spec"].get("minResources") or {})
-                resources |= wanted.get("minResources", {})
-                spec = wanted | ({"minResources": resources} if resources else {})
-                patch = {"metadata": {"uid": live["metadata"]["uid"]}, "spec": spec}
-                await self._client.call("PATCH", group.path, patch)
-
-    async def _create_pod(self, job: Job, pod: Object) -> None:
-        self._cache.put_pod(await self._ensure(job, Companion("pods", pod)))
-
-    async def _ensure(self, job: Job, wanted: Companion) -> Object:
-        try:
-            return await self._client.call("POST", wanted.collection, wanted.body)
-        except ApiError as error:
-            if error.code != 409 or (live := await self._client.get(wanted.path)) is None:
-                raise
-        if not names.is_owned(live, job):
-            what = f"{wanted.body['kind']} {wanted.body['metadata']['name']}"
-            raise Refused("NameTaken", f"{what} exists and is not this job's: delete it")
-        return live
-
-    async def remove(self, job: Job, unwanted: Companion) -> None:
-        """One try: whatever stays behind goes with the job."""
-        try:
-            if (live := await self._client.get(unwanted.path)) and names.is_owned(live, job):
-                await self._client.delete(unwanted.path, live["metadata"]["uid"])
-        except ApiError as error:
-            log.warning("cannot delete %s: %s", unwanted.path, error)
+    async def _create_pod(self, job: Job, pod: Companion) -> None:
+        self._cache.put_pod(await companions.ensure(self._client, job, pod))
 
     async def may_have_passed(self, job: Job, refusal: Refusal, missing_pods: int) -> bool:
         """Asks a quota instead of trying, which would start and stop part of the gang each time."""

@@ -1,6 +1,7 @@
 """One pass over one job: look, ask the policy, store the status, and only then act."""
 
 import dataclasses
+import logging
 import time
 from datetime import UTC, datetime
 
@@ -8,13 +9,15 @@ from lockstep_api import API_VERSION, JOB_UID_LABEL, KIND
 from lockstep_api.job import Job
 from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
-from lockstep_operator.kube import companions, names, stuck, volumes
-from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord, version_of
-from lockstep_operator.kube.client import ApiError, Client, Object, jobs_path, pods_path
+from lockstep_operator.kube import companions, kueue_quota, names, stuck, volumes
+from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord
+from lockstep_operator.kube.client import ApiError, Client, jobs_path, pods_path
+from lockstep_operator.kube.companions import Refused
 from lockstep_operator.kube.events import EventSender
-from lockstep_operator.kube.gangs import kueue
+from lockstep_operator.kube.groups import Groups
+from lockstep_operator.kube.pod_writes import delete_pod, patch_pod
 from lockstep_operator.kube.pods import upload_pod_spec
-from lockstep_operator.kube.provision import Provisioner, Refused
+from lockstep_operator.kube.provision import Provisioner
 from lockstep_operator.kube.queue import WorkQueue
 from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy import gang
@@ -32,6 +35,8 @@ from lockstep_operator.policy.model import (
 )
 from lockstep_operator.polling import Poll
 
+log = logging.getLogger(__name__)
+
 _REFUSAL_SECONDS = 5
 _RUSH_JOBS, _RUSH_SECONDS = 4, 5
 
@@ -47,18 +52,20 @@ class Reconciler:
     ) -> None:
         self._client, self._cache, self._queue, self._events = client, cache, queue, events
         self._settings = settings
-        self._provisioner = Provisioner(client, cache, settings)
+        self._groups = Groups(client)
+        self._provisioner = Provisioner(client, cache, self._groups, settings)
 
     async def reconcile(self, key: Key) -> None:
         record = self._cache.jobs.get(key)
         if record is None or record.deleting:
+            await self._release_quota(key, None)
             return
         if not record.job.status.finished and not record.problem:
             await self._confirm_pods(record)
             await self._review_refusal(record)
-            again = await stuck.ask_why(self._client, record, self._cache.pods_of(record.job))
-            if again is not None:
-                self._queue.add_after(key, again)
+            pods = self._cache.pods_of(record.job)
+            self._look_again(key, await stuck.ask_why(self._client, record, pods))
+            self._look_again(key, await self._groups.ask_why(record, pods))
 
         job, version, now = record.job, record.version, datetime.now(UTC)
         pods = self._cache.pods_of(job)
@@ -84,6 +91,15 @@ class Reconciler:
             await self._act(record, after, pods, decision.actions)
             await self._tidy(record, job, after)
 
+    def _look_again(self, key: Key, seconds: float | None) -> None:
+        if seconds is not None:
+            self._queue.add_after(key, seconds)
+
+    async def _release_quota(self, key: Key, job: Job | None) -> None:
+        cut_off = self._cache.jobs[key].poll.cut_off if key in self._cache.jobs else frozenset()
+        again = await kueue_quota.release(self._client, self._cache, key, job, cut_off)
+        self._look_again(key, again)
+
     def _can_wait(self, record: JobRecord, decision: Decision) -> bool:
         """In a rush, other jobs' pods come before the note that this job's have been seen."""
         if decision.actions or self._queue.load < _RUSH_JOBS:
@@ -107,6 +123,7 @@ class Reconciler:
             cut_off=record.poll.cut_off,
             is_silent=record.poll.is_silent,
             refusal=record.refusal,
+            queue_message=record.queued.message,
         )
 
     def _workers(self, record: JobRecord, pods: list[PodRecord]) -> list[Worker]:
@@ -131,7 +148,7 @@ class Reconciler:
 
     async def _review_refusal(self, record: JobRecord) -> None:
         job, refusal = record.job, record.refusal
-        if refusal is None or refusal.permanent:
+        if refusal is None:
             return
         if time.monotonic() - record.refused_at >= _REFUSAL_SECONDS:
             record.refused_at = time.monotonic()
@@ -180,10 +197,7 @@ class Reconciler:
         self, record: JobRecord, job: Job, pods: list[PodRecord], actions: list[Action]
     ) -> None:
         by_id = {pod.worker.id: pod for pod in pods}
-        for pod in pods if job.spec.uses_kueue else ():
-            outdated = pod.worker.incarnation < job.status.bookkeeping.gang
-            if pod.retriable and (outdated or job.status.finished or job.spec.suspend):
-                await self._annotate(job, pod, {kueue.RETRIABLE: "false"})
+        await self._release_quota(record.key, job)
         await self._choose_scrape_target(job, by_id)
         # The roster first: the survivors are waiting for it.
         for action in sorted(actions, key=lambda action: not isinstance(action, Publish)):
@@ -193,12 +207,9 @@ class Reconciler:
                     names.ROSTER: roster.to_json(),
                     names.ROSTER_GENERATION: str(roster.generation),
                 }
-                await self._annotate(job, by_id[action.leader], values)
+                await self._annotate(by_id[action.leader], values)
             elif isinstance(action, Delete):
-                pod = by_id[action.worker]
-                self._note(
-                    job, pod, await self._client.delete(pods_path(job.namespace, pod.name), pod.uid)
-                )
+                await delete_pod(self._client, self._cache, by_id[action.worker])
             elif isinstance(action, DeleteJob):
                 await self._client.delete(jobs_path(job.namespace, job.name), job.uid)
                 self._cache.drop_job(record.key, job.uid)
@@ -211,8 +222,8 @@ class Reconciler:
         if speaker and speaker in pods and pods[speaker].scrape is None:
             for pod in pods.values():
                 if pod.scrape == "true":
-                    await self._annotate(job, pod, {names.SCRAPE_SWITCH: "false"})
-            await self._annotate(job, pods[speaker], names.SCRAPE)
+                    await self._annotate(pod, {names.SCRAPE_SWITCH: "false"})
+            await self._annotate(pods[speaker], names.SCRAPE)
 
     async def _create(self, record: JobRecord, job: Job, actions: list[Action]) -> None:
         record.refusal, record.unsure_of_pods = None, True
@@ -224,34 +235,25 @@ class Reconciler:
             self._queue.add(record.key)
         record.unsure_of_pods = False
 
-    async def _annotate(self, job: Job, pod: PodRecord, values: dict[str, str]) -> None:
-        patch = {"metadata": {"uid": pod.uid, "annotations": values}}
-        try:
-            self._note(
-                job,
-                pod,
-                await self._client.call("PATCH", pods_path(job.namespace, pod.name), patch),
-            )
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            self._note(job, pod, None)
-
-    def _note(self, job: Job, pod: PodRecord, answer: Object | None) -> None:
-        if answer is None:
-            self._cache.drop_pod(job.namespace, job.uid, pod.name, pod.uid)
-        elif answer.get("kind") == "Pod" and version_of(answer) > pod.version:
-            self._cache.put_pod(answer)
+    async def _annotate(self, pod: PodRecord, values: dict[str, str]) -> None:
+        await patch_pod(self._client, self._cache, pod, {"annotations": values})
 
     async def _tidy(self, record: JobRecord, before: Job, after: Job) -> None:
         attempt = _attempt(before)
         if attempt is not None and attempt != _attempt(after):
-            await self._provisioner.remove(after, companions.service(after, attempt))
+            try:
+                await companions.remove(
+                    self._client, after, companions.service_path(after, attempt)
+                )
+            except ApiError as error:  # one try: whatever stays behind goes with the job
+                log.warning("%s/%s: cannot delete a Service: %s", *record.key, error)
         if before.status.observed_generation not in (None, after.generation):
             record.gang_outdated = True
-        if record.gang_outdated and self._cache.pods_of(after) and not after.status.finished:
+        pods, is_idle = self._cache.pods_of(after), after.status.finished or after.spec.suspend
+        if record.gang_outdated and pods and not is_idle:
             await self._provisioner.update_gang(after)
             record.gang_outdated = False
+        await self._groups.remove_if_idle(record, after, pods)
 
 
 def _attempt(job: Job) -> int | None:

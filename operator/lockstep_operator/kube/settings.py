@@ -9,6 +9,8 @@ from typing import Any
 
 from lockstep_api import METRICS_PORT
 
+_DEFAULT_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,6 +21,9 @@ class Settings:
     image_pull_secrets: tuple[str, ...] = ()
     worker_defaults: dict[str, Any] = field(default_factory=dict)
     """Part of a pod's spec, which a job's own template overrides."""
+    default_requests: dict[str, str] = field(default_factory=_DEFAULT_REQUESTS.copy)
+    fs_group: int | None = 65532
+    """For the default image with a storage claim: the Dockerfile's user."""
     network_policy: bool = True
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
@@ -42,6 +47,7 @@ def parse() -> Settings:
     add("--gpu-resource", default=Settings.gpu_resource)
     add("--image-pull-secrets", type=_names, default=(), help="for workers, separated by commas")
     add("--worker-defaults", type=json.loads, default={}, help="part of a pod spec, as JSON")
+    add("--default-requests", type=json.loads, default=_DEFAULT_REQUESTS, help="as JSON")
     add("--network-policy", action=argparse.BooleanOptionalAction, default=True)
     add("--namespaces", type=_names, default=(), help="separated by commas (default: all)")
     add("--lease-namespace", default=Settings.lease_namespace)

@@ -10,6 +10,13 @@ from lockstep_operator.policy.model import Why, Worker
 _ASK_SECONDS = 10
 
 
+async def events_of(client: Client, namespace: str, uid: str) -> list[Object]:
+    """The oldest first."""
+    query = {"fieldSelector": f"involvedObject.uid={uid}"}
+    found = await client.call("GET", path_of("v1", "events", namespace), query=query)
+    return sorted(found["items"], key=version_of)
+
+
 async def ask_why(client: Client, record: JobRecord, pods: list[PodRecord]) -> float | None:
     """Keeps `record.stuck` up to date. Returns the seconds until it should be called again."""
     waiting = (pod for pod in pods if _is_silently_waiting(pod.worker))
@@ -22,9 +29,7 @@ async def ask_why(client: Client, record: JobRecord, pods: list[PodRecord]) -> f
     if not pod.worker.node:
         return None
     if time.monotonic() - record.stuck.asked_at >= _ASK_SECONDS:
-        query = {"fieldSelector": f"involvedObject.uid={pod.uid}"}
-        path = path_of("v1", "events", record.job.namespace)
-        events = (await client.call("GET", path, query=query))["items"]
+        events = await events_of(client, pod.namespace, pod.uid)
         record.stuck = Stuck(pod.uid, time.monotonic(), _latest_word(events))
     return record.stuck.asked_at + _ASK_SECONDS - time.monotonic()
 
@@ -35,5 +40,5 @@ def _is_silently_waiting(worker: Worker) -> bool:
 
 def _latest_word(events: list[Object]) -> Why | None:
     telling = [event for event in events if event.get("reason") != "Scheduled"]
-    latest = max(telling, key=version_of, default=None)
+    latest = telling[-1] if telling else None
     return Why(latest.get("reason", "Waiting"), tail(latest.get("message", ""))) if latest else None

@@ -12,6 +12,8 @@ from lockstep_operator.policy.model import Exit, Why, Worker
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC", "NodeLost")
+# The reasons of kube-scheduler, Kueue and Volcano.
+_PREEMPTED = ("PreemptionByScheduler", "WorkloadEvicted", "VolcanoEviction")
 _NEVER = datetime.min.replace(tzinfo=UTC)
 
 
@@ -42,6 +44,7 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
         delete_by=_time(metadata.get("deletionTimestamp")),
         disruption=disruption,
         node_lost=bool(disruption and disruption.reason in _NODE_LOST),
+        preempted=bool(disruption and disruption.reason.startswith(_PREEMPTED)),
         roster_generation=int(generation) if generation.isdecimal() else 0,
         pins=decode_pins(_setup_state(status).get("terminated", {}).get("message", "")),
     )
@@ -93,7 +96,7 @@ def _exit(status: Object, state: Object, job_uid: str) -> Exit | None:
             break
     ended = ended or {"exitCode": int(status["phase"] == "Failed")}
     message = status.get("message") or ended.get("message", "")
-    report = Report.parse(ended.get("message", ""), job_uid)
+    report = Report.parse_termination(ended.get("message", ""), job_uid)
     return Exit(
         code=ended["exitCode"],
         at=_time(ended.get("finishedAt")) or _NEVER,
@@ -109,6 +112,8 @@ def _disruption(status: Object, state: Object) -> Why | None:
         is_target = condition["type"] in ("DisruptionTarget", "TerminationTarget")
         if is_target and condition["status"] == "True":
             return _why(condition, "Disrupted")
+        if condition["type"] == "Ready" and condition.get("reason") == "Evict":
+            return Why("VolcanoEviction", tail(condition.get("message", "")))
     # A pod that outgrew its own disk limit is "Evicted" too, and would do so again.
     own_fault = status.get("reason") == "DeadlineExceeded" or (
         status.get("reason") == "Evicted" and "limit" in status.get("message", "")

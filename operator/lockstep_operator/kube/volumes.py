@@ -2,6 +2,7 @@
 
 from lockstep_api.job import Job
 from lockstep_operator.kube import names
+from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.names import Object
 
 RUN_DIR = "/lockstep/run"
@@ -28,6 +29,24 @@ def run_folder(job: Job) -> str | None:
 def file_keys(job: Job) -> dict[str, str]:
     """A ConfigMap's keys cannot hold slashes."""
     return {path: f"file-{number}" for number, path in enumerate(sorted(job.spec.files))}
+
+
+def protect_read_only_claims(pod_spec: Object, job: Job) -> None:
+    """The kubelet gives every file of a volume to `fsGroup`, unless the volume is read-only."""
+    containers = [*pod_spec["containers"], *(pod_spec.get("initContainers") or ())]
+    mounts = [mount for container in containers for mount in container.get("volumeMounts") or ()]
+    volumes = []
+    for volume in pod_spec["volumes"]:
+        modes = {bool(one.get("readOnly")) for one in mounts if one["name"] == volume["name"]}
+        if "persistentVolumeClaim" in volume and modes == {True}:
+            volume = merge(volume, {"persistentVolumeClaim": {"readOnly": True}})
+        elif "persistentVolumeClaim" in volume and True in modes:
+            # It holds a data set too. Only the job itself may ask for a change of its owner.
+            own = ((job.spec.template or {}).get("spec") or {}).get("securityContext") or {}
+            group = {"fsGroup": own.get("fsGroup")}
+            pod_spec["securityContext"] = merge(pod_spec.get("securityContext", {}), group)
+        volumes.append(volume)
+    pod_spec["volumes"] = volumes
 
 
 class Volumes:

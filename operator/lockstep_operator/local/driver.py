@@ -130,7 +130,7 @@ class LocalDriver:
                 why = Why(
                     "BadInput", f"spec.command: cannot start {error.filename}: {error.strerror}"
                 )
-                self._refusal = Refusal(why, permanent=True)
+                self._refusal = Refusal(why, is_invalid=True)
         elif isinstance(action, Delete):
             # One that does not answer cannot be asked to leave.
             cut_off = action.worker in self._poll.cut_off

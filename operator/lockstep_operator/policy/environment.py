@@ -8,6 +8,11 @@ def grace_seconds(spec: Spec) -> int:
     return 120 if spec.has_agent else 30
 
 
+def texts_of(spec: Spec) -> list[str]:
+    """Where a program of the user's is told how to rendezvous."""
+    return [*spec.command, *(one.value or "" for one in spec.env)] if spec.command else []
+
+
 def rendezvous_variables(
     spec: Spec, *, index: int, incarnation: int, master: tuple[str, int], run_dir: str
 ) -> dict[str, str]:
@@ -25,6 +30,9 @@ def rendezvous_variables(
         "LOCKSTEP_ATTEMPT": incarnation,
         "PYTHONUNBUFFERED": 1,
     }
+    if any("c10d" in text for text in texts_of(spec)):
+        # That backend ignores the master's address. The default one would obey this over a flag.
+        variables["PET_RDZV_ENDPOINT"] = f"{f'[{host}]' if ':' in host else host}:{port}"
     if spec.processes == 1:
         variables |= {"RANK": index, "LOCAL_RANK": 0, "WORLD_SIZE": spec.workers}
     return {name: str(value) for name, value in variables.items()}

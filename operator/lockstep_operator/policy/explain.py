@@ -45,7 +45,8 @@ def is_running(plan: Plan) -> bool:
 
 
 def obstacle(plan: Plan) -> Why:
-    unhindered = sum(not worker.waiting for worker in plan.current_workers())
+    is_queued = bool(plan.facts.queue_message)
+    unhindered = sum(not (w.waiting or (is_queued and not w.node)) for w in plan.current_workers())
     is_only_for_spares = plan.spec.spares and unhindered >= plan.spec.workers
     return (None if is_only_for_spares else _hindrance(plan)) or _waiting_for(plan)
 
@@ -53,6 +54,14 @@ def obstacle(plan: Plan) -> Why:
 def _hindrance(plan: Plan) -> Why | None:
     if plan.facts.refusal:
         return plan.facts.refusal.why
+    why = _first_hindered(plan)
+    if not (words := plan.facts.queue_message) or all(w.node for w in plan.current_workers()):
+        return why
+    detail = f"; {why.message}" if why and not why.message.endswith(words) else ""
+    return Why("Queued", f"{words}{detail}")
+
+
+def _first_hindered(plan: Plan) -> Why | None:
     for worker in plan.current_workers():
         if worker.waiting and not (
             plan.spec.uses_kueue and worker.waiting.reason == "SchedulingGated"
@@ -73,8 +82,9 @@ def _waiting_for(plan: Plan) -> Why:
     old = [worker for worker in plan.retired() if worker.exit is None]
     if old and (not workers or (plan.spec.uses_kueue and len(workers) < plan.spec.workers)):
         return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")
-    if plan.spec.scheduling and workers and not any(worker.node for worker in workers):
-        return Why("Queued", f"waiting for {plan.spec.scheduling.provider} to place the workers")
+    if (scheduling := plan.spec.scheduling) and workers and not any(w.node for w in workers):
+        queue = f" from queue {scheduling.queue}" if scheduling.queue else ""
+        return Why("Queued", f"waiting for {scheduling.provider} to place the workers{queue}")
     if plan.facts.is_silent:
         return Why("Unreachable", "no worker answers: check their nodes and the network")
     running = sum(worker.running for worker in workers)

@@ -21,7 +21,9 @@ def needed(spec: Spec, bookkeeping: Bookkeeping) -> int:
 
 
 def fail_if_rejected(plan: Plan) -> None:
-    if plan.facts.refusal and plan.facts.refusal.permanent:
+    """Only for its first pods. Once the cluster has taken those, a refusal may well pass."""
+    is_first_try = not plan.bookkeeping.started and plan.bookkeeping.next_incarnation <= 1
+    if plan.facts.refusal and plan.facts.refusal.is_invalid and is_first_try:
         plan.finish("Failed", plan.facts.refusal.why)
 
 

@@ -12,6 +12,8 @@ from lockstep_operator.policy.plan import Plan
 
 MAX_BACKOFF_SECONDS = 300
 REJECTED_SECONDS = 5
+# Pods that crash or are preempted this close together are one incident.
+SAME_INCIDENT_SECONDS = 10
 
 _PEER_ERROR = re.compile(
     "Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|DistStoreError"
@@ -38,12 +40,25 @@ def disruption_of(plan: Plan, index: int) -> Why | None:
 def count_disruption(plan: Plan, indices: list[int], why: Why) -> None:
     index, which = indices[0], listed(list(map(str, indices)))
     who = f"workers {which} were" if indices[1:] else f"worker {which} was"
-    cause = f"{who} lost ({why.reason}): {why.message}"
-    plan.status.disruptions += len(indices)
-    plan.bookkeeping.retry_cause = cause
-    if (worker := plan.current(index)) and worker.exit and not (worker.address or worker.deleting):
+    if (worker := plan.current(index)) and worker.preempted:
+        _count_preemption(plan, why)
+        return
+    _count(plan, len(indices), f"{who} lost ({why.reason}): {why.message}")
+    if worker and worker.exit and not (worker.address or worker.deleting):
         # A node that turned this pod away may well do so again.
         plan.bookkeeping.retry_at = plan.now + timedelta(seconds=REJECTED_SECONDS)
+
+
+def _count_preemption(plan: Plan, why: Why) -> None:
+    """A scheduler takes a job's pods one by one."""
+    last, plan.bookkeeping.preempted_at = plan.bookkeeping.preempted_at, plan.now
+    if last is None or plan.now - last > timedelta(seconds=SAME_INCIDENT_SECONDS):
+        _count(plan, 1, f"the job was preempted ({why.reason}): {why.message}")
+
+
+def _count(plan: Plan, disruptions: int, cause: str) -> None:
+    plan.status.disruptions += disruptions
+    plan.bookkeeping.retry_cause = cause
     plan.events.append(Event("WorkerDisrupted", cause, warning=True))
 
 

@@ -42,6 +42,7 @@ class Worker:
     """Set once it is being deleted: the end of its grace period."""
     disruption: Why | None = None
     node_lost: bool = False
+    preempted: bool = False
     roster_generation: int = 0
     pins: list[str] | None = None
     """The versions that it installed, if it was free to choose them."""
@@ -64,7 +65,8 @@ class Refusal:
     """The cluster would not create something that the job needs."""
 
     why: Why
-    permanent: bool = False
+    is_invalid: bool = False
+    """The answer was that the pod itself is wrong. Webhooks give that for any refusal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,8 @@ class Facts:
     is_silent: bool = False
     """The driver could reach the job's workers before, and now reaches none."""
     refusal: Refusal | None = None
+    queue_message: str | None = None
+    """The gang scheduler's own words for why it holds workers back."""
 
 
 @dataclass(frozen=True, slots=True)

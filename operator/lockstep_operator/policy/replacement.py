@@ -5,9 +5,6 @@ from lockstep_operator.policy import incidents
 from lockstep_operator.policy.model import Exit, Why, Worker
 from lockstep_operator.policy.plan import Plan
 
-# Pods that crash this close together, as when all run out of memory, are one incident.
-SAME_INCIDENT_SECONDS = 10
-
 
 def review(plan: Plan) -> None:
     if not plan.bookkeeping.slots:
@@ -38,7 +35,8 @@ def _replace_disrupted(plan: Plan) -> None:
     for cause, (why, indices) in by_cause.items():
         incidents.count_disruption(plan, indices, why)
         # Until Kubernetes notices, a dead node looks like the emptiest one.
-        avoid_node = cause if isinstance(cause, str) else None
+        # Kueue would take a pod with another affinity for a role that it has not admitted.
+        avoid_node = cause if isinstance(cause, str) and not plan.spec.uses_kueue else None
         for index in indices:
             slots[index] = Slot(incarnation=plan.take_incarnation(), avoid_node=avoid_node)
 
@@ -69,7 +67,8 @@ def _is_counted(plan: Plan, worker: Worker, exit: Exit) -> bool:
     if bookkeeping.crashed_at is None or exit.code in plan.spec.fatal_exit_codes:
         return False
     apart = abs((exit.at - bookkeeping.crashed_at).total_seconds())
-    return worker.incarnation < bookkeeping.crashed_below and apart <= SAME_INCIDENT_SECONDS
+    is_close = apart <= incidents.SAME_INCIDENT_SECONDS
+    return worker.incarnation < bookkeeping.crashed_below and is_close
 
 
 def _holding_a_kueue_place(plan: Plan) -> list[Worker]:

@@ -14,7 +14,9 @@ from lockstep.agent.agent import Agent, Ranks, Settings
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep_api import AGENT_PORT, METRICS_PORT
 from lockstep_api.job import Assignment
-from lockstep_api.report import Report
+from lockstep_api.report import Report, termination_bytes
+
+_GPU_DRIVERS = "nvidiactl", "kfd"  # the device files of CUDA and ROCm
 
 
 def _listener(inherited: int | None, port: int) -> socket.socket:
@@ -22,6 +24,13 @@ def _listener(inherited: int | None, port: int) -> socket.socket:
         os.set_inheritable(inherited, False)
         return socket.socket(fileno=inherited)
     return web.listen("", port)
+
+
+def read_assignment(file: Path, devices: Path = Path("/dev")) -> Assignment:
+    assignment = Assignment.model_validate_json(file.read_bytes())
+    if assignment.has_device_claims:
+        assignment.gpus_by_resources |= any((devices / name).exists() for name in _GPU_DRIVERS)
+    return assignment
 
 
 def new_parser() -> argparse.ArgumentParser:
@@ -44,7 +53,7 @@ def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     fix_hash_seed()
     settings = Settings(
-        assignment=Assignment.model_validate_json(options.job.read_bytes()),
+        assignment=read_assignment(options.job),
         worker=(int(os.environ["NODE_RANK"]), int(os.environ["LOCKSTEP_ATTEMPT"])),
         roster_file=options.roster,
         agent_socket=_listener(options.agent_socket, AGENT_PORT),
@@ -57,5 +66,5 @@ def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
         return await Agent(settings, ranks(settings)).run()
 
     report = asyncio.run(serve())
-    options.report.write_text(report.termination_message())
+    options.report.write_text(report.termination_message(termination_bytes(os.environ)))
     return {"Succeeded": 0, "Left": 143}.get(report.phase, 1)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from lockstep.errors import BadInput
-from lockstep.storage import catalog, fences
+from lockstep.storage import access, catalog, fences
 from lockstep.storage.folder import Folder
 from lockstep.storage.occupancy import Occupancy
 
@@ -82,11 +82,9 @@ class Store:
         self, read: Callable[[str], None], notice: Callable[[str], None]
     ) -> catalog.Checkpoint | None:
         folder = self._folder
-        try:
+        with access.refusals_as_bad_input(folder):
+            access.check(folder)
             self._occupancy.renew()
-        except (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
-            cause = f"cannot use {self.location}: {error.strerror or error}"
-            raise BadInput(f"{cause}: check the path and permissions") from None
         self._occupancy.refuse_if_taken(time.sleep)
         if not (candidates := catalog.usable(folder, fences.read_fences(folder))):
             return None

@@ -69,6 +69,8 @@ class Variables:
             "LOCKSTEP_ATTEMPT": round - 1,
             "LOCKSTEP_AGENT": self._way_to_agent(place, round),
         }
+        if os.environ.get("PET_RDZV_ENDPOINT", "").endswith(f":{os.environ.get('MASTER_PORT')}"):
+            ours["PET_RDZV_ENDPOINT"] = f"{f'[{host}]' if ':' in host else host}:{port}"
         return _as_text(ours)
 
     def _way_to_agent(self, place: Placement, round: int) -> str:

@@ -11,6 +11,7 @@ from lockstep.errors import BadInput
 from lockstep.project.install import Installer
 from lockstep.storage.folder import Folder
 from lockstep_api import project
+from lockstep_api.report import termination_bytes
 from lockstep_api.spec import Code
 from lockstep_api.text import tail
 
@@ -47,7 +48,7 @@ def set_up(options: argparse.Namespace) -> str:
     pins = installer.install(setup, options.pins or ())
     if options.pins is not None:
         return ""
-    if len(message := project.encode_pins(pins)) > project.MAX_PINS_BYTES:
+    if len(message := project.encode_pins(pins)) > termination_bytes(os.environ):
         raise BadInput(
             f"spec.requirements leaves {len(pins)} versions open, too many to record for later"
             " pods: pin them with ==, as pip freeze does, or install them in the image"
@@ -64,7 +65,7 @@ def main() -> int:
     options = parser.parse_args()
     try:
         options.report.write_text(set_up(options))
-    except Exception as error:  # s3fs and botocore have no common base
+    except Exception as error:  # the stores' libraries have no common base
         message = (
             str(error) if isinstance(error, BadInput) else f"cannot set up the project: {error}"
         )

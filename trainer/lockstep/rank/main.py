@@ -59,6 +59,8 @@ def main(
         kernels.configure(train)
         # By the spec, not by what is visible: every rank must arrive at the same backend.
         gpu = Gpu(local_rank) if assignment.uses_gpus else None
+        if assignment.has_device_claims and not gpu:
+            notices.warn("training on CPUs: the pod's ResourceClaims have given it no GPU device")
         heartbeat.beat(Activity.BUILDING)
         built = build(train, gpu.device if gpu else torch.device("cpu"))
         shared = assignment, link, heartbeat, gpu, shared_memory

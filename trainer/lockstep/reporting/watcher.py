@@ -9,7 +9,7 @@ from pathlib import Path
 from lockstep import web
 from lockstep.reporting.board import Board, Update
 from lockstep.reporting.client import VARIABLE, lock_presence
-from lockstep_api.report import Report, ReporterSettings
+from lockstep_api.report import Report, ReporterSettings, termination_bytes
 
 _LINGER_SECONDS = 2
 
@@ -61,7 +61,7 @@ class Watcher:
         while self._polled_at < since and time.monotonic() - since < _LINGER_SECONDS:
             await asyncio.sleep(0.02)
         if self._polled_at < since and not raised:
-            message = self._board.report().termination_message()
+            message = self._board.report().termination_message(termination_bytes(os.environ))
             Path(self._settings.termination_file).write_text(message)
 
 

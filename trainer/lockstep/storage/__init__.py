@@ -1,1 +1,1 @@
-"""A run's folder: checkpoints, history and results, on a disk or in S3."""
+"""A run's folder: checkpoints, history and results, on a disk or in an object store."""

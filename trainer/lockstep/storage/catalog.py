@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from lockstep.storage import object_stores
 from lockstep.storage.fences import Fence, Term, is_followed, term_name
 from lockstep.storage.folder import Folder
 
@@ -65,7 +66,7 @@ def may_pass(error: Exception) -> bool:
     """Whether the store is in trouble, as opposed to what it holds."""
     lasting = (None, errno.ENOENT, errno.EINVAL)
     return (
-        type(error).__module__.startswith(("botocore", "aiohttp"))
+        object_stores.is_from_a_library(error)
         or (isinstance(error, OSError) and error.errno not in lasting)
         or isinstance(error, PermissionError | ConnectionError | TimeoutError)
     )

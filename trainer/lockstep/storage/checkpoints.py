@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from lockstep.errors import BadInput
 from lockstep.state import packing
 from lockstep.storage.catalog import FORMAT_VERSION, MANIFEST, SKELETON, Damaged, may_pass, remove
+from lockstep.storage.dcp_objects import aimed_at
 from lockstep.storage.folder import Folder
 
 _METADATA = ".metadata"
@@ -41,14 +41,10 @@ def write(folder: Folder, path: str, step: int, state: dict[str, Any]) -> None:
     packing.unpack(skeleton, lambda _, tensor: tensor)  # better to hear now that it would not load
     url = folder.url(path)
     # The tensors are on the host already, and copying ahead would synchronise the GPU.
-    options: dict[str, Any] = folder.options | {"per_thread_copy_ahead": 0}
+    storage = dcp.FileSystemWriter(url, sync_files=not folder.is_remote, per_thread_copy_ahead=0)
     try:
-        if folder.is_remote:
-            storage: dcp.FileSystemWriter = FsspecWriter(url, sync_files=False, **options)
-        else:
-            storage = dcp.FileSystemWriter(url, **options)
         with _unwrapped_errors():
-            dcp.save(tensors, storage_writer=storage, no_dist=True)
+            dcp.save(tensors, storage_writer=aimed_at(folder, path, storage), no_dist=True)
         folder.write(f"{path}/{SKELETON}", skeleton)
         metadata = folder.read(f"{path}/{_METADATA}") or b""
         manifest = {
@@ -84,11 +80,8 @@ def read(folder: Folder, path: str, only: Callable[[str], bool] = lambda _: True
             return tensors.setdefault(name, torch.empty_like(like, device="cpu"))
         return like
 
-    state, url = (
-        dict(packing.map_tensors(outline, packing.once_if_tied(allocate))),
-        folder.url(path),
-    )
-    storage = FsspecReader(url, **folder.options) if folder.is_remote else dcp.FileSystemReader(url)
+    state = dict(packing.map_tensors(outline, packing.once_if_tied(allocate)))
+    storage = aimed_at(folder, path, dcp.FileSystemReader(folder.url(path)))
     try:
         with _unwrapped_errors():
             dcp.load(tensors, storage_reader=storage, no_dist=True)

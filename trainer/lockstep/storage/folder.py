@@ -1,6 +1,7 @@
-"""The few file operations that a run needs, the same for a path and an s3:// URL."""
+"""The few file operations that a run needs, the same for a path and for an object store."""
 
 import contextlib
+import functools
 import io
 import os
 import shutil
@@ -10,27 +11,31 @@ from typing import Any, BinaryIO
 
 import fsspec
 
+from lockstep.storage import object_stores
+from lockstep_api.stores import scheme_of
+
 _PIECE_BYTES = 16 * 1024 * 1024
-# A store that does not answer must soon become an error that the status can show.
-_S3_OPTIONS: dict[str, Any] = {
-    "use_listings_cache": False,
-    "config_kwargs": {"connect_timeout": 5, "read_timeout": 60, "retries": {"max_attempts": 1}},
-}
 
 
 class Folder:
     """A run's folder. Names are relative to it."""
 
-    def __init__(self, location: str) -> None:
-        self.is_remote = location.startswith("s3://")
+    def __init__(self, location: str, *, retries: bool = False) -> None:
+        """`retries` leaves a store's library its own, for a caller that does not try again."""
+        self.is_remote, self._retries = scheme_of(location) is not None, retries
         self.location = location.rstrip("/") if self.is_remote else os.path.abspath(location)
-        self.options = _S3_OPTIONS if self.is_remote else {}
-        self._fs = fsspec.filesystem("s3" if self.is_remote else "file", **self.options)
+
+    @functools.cached_property
+    def _fs(self) -> Any:
         if self.is_remote:
-            self._fs.retries = 1
+            return object_stores.connect(self.location, retries=self._retries)
+        return fsspec.filesystem("file")
 
     def url(self, name: str) -> str:
         return f"{self.location}/{name}"
+
+    def open(self, name: str, mode: str) -> Any:
+        return self._fs.open(self.url(name), mode)
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -48,13 +53,13 @@ class Folder:
     def upload(self, name: str, source: BinaryIO) -> None:
         """As `write`, for what is too large to hold twice."""
         if self.is_remote:
-            with self._fs.open(self.url(name), "wb") as stream:
+            with self.open(name, "wb") as stream:
                 shutil.copyfileobj(source, stream, _PIECE_BYTES)
         else:
             self._write_locally(name, source)
 
     def download(self, name: str, target: Path) -> None:
-        with self._fs.open(self.url(name), "rb") as source, target.open("wb") as stream:
+        with self.open(name, "rb") as source, target.open("wb") as stream:
             shutil.copyfileobj(source, stream, _PIECE_BYTES)
 
     def _write_locally(self, name: str, source: BinaryIO) -> None:
@@ -85,6 +90,12 @@ class Folder:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
+    def files(self, name: str = "") -> list[str]:
+        """That file, or all that are in that folder at any depth."""
+        root = self._fs._strip_protocol(self.location).rstrip("/")
+        paths = self._fs.find(self.url(name).rstrip("/"))
+        return [path.removeprefix(f"{root}/") for path in paths if not path.endswith("/")]
+
     def size(self, name: str) -> int | None:
         try:
             return int(self._fs.size(self.url(name)))
@@ -93,6 +104,10 @@ class Folder:
 
     def exists(self, name: str) -> bool:
         return bool(self._fs.exists(self.url(name)))
+
+    def remove_file(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(self.url(name))
 
     def remove(self, name: str) -> None:
         """By listing, since `rm` would take brackets and stars in a user's path for a pattern."""

@@ -1,6 +1,6 @@
 """Keeps a second job out of a folder that a live one is writing.
 
-On a disk the sign of life is a lock, which ends with its process. In S3 it is a timestamp.
+On a disk the sign of life is a lock, which ends with its process. In a store it is a timestamp.
 """
 
 import fcntl

@@ -16,12 +16,12 @@ from lockstep.state import packing
 from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Rows
 from lockstep.state.staging import Staging
-from lockstep.storage import catalog, checkpoints, fences, frozen, record, resume
+from lockstep.storage import access, catalog, checkpoints, fences, frozen, history, record, resume
 from lockstep.storage.background import STALL_SECONDS, BackgroundQueue
 from lockstep.storage.fences import Author, Fence
 from lockstep.storage.files import BEST, MODEL, RESULT, Files
 from lockstep.storage.folder import Folder
-from lockstep.storage.journal import HISTORY, Journal
+from lockstep.storage.journal import Journal
 from lockstep.storage.occupancy import Occupancy
 from lockstep_api.job import Assignment
 
@@ -36,6 +36,7 @@ _RETRY_SECONDS = 2
 _FLUSH_SECONDS = 0.1
 _WATCH_SECONDS = 1
 _POLL_SECONDS = 0.01
+_SEGMENT_SECONDS = 0.02
 
 
 def _in_background(work: Callable[[], None]) -> threading.Thread:
@@ -84,7 +85,7 @@ class Writer:
         self.staging = Staging()
         self._read_error: Exception | None = None
         self._opening_since = math.inf
-        self._retired = self._record_stands = self._must_save = False
+        self._retired = self._record_stands = self._must_save = self._is_ending = False
         # Two threads, so that a long save does not hold up best.pt, for which training waits.
         interval = 5 if self._folder.is_remote else 1
         self._file_queue = BackgroundQueue(self._write_files, interval, self._report)
@@ -138,9 +139,9 @@ class Writer:
     def _check_access(self, sleep: Sleep) -> None:
         self._opening_since = time.monotonic()
         try:
-            self._occupancy.renew()
-        except (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
-            raise BadInput(f"{self._describe(error)}: check the path and permissions") from None
+            with access.refusals_as_bad_input(self._folder):
+                access.check(self._folder)
+                self._occupancy.renew()
         finally:
             self._opening_since = math.inf
         self._occupancy.refuse_if_taken(sleep)
@@ -218,6 +219,7 @@ class Writer:
 
     def finish(self, weights: Weights, result: dict[str, Any], *, sleep: Sleep) -> None:
         """Waits for as long as it takes: the trained weights exist nowhere else."""
+        self._is_ending = True
         try:
             self.wait_until_written(sleep)
         except BadInput:
@@ -245,6 +247,7 @@ class Writer:
 
     def close(self, until: float = 0, *, retries: bool = False) -> None:
         """Lets a save run until then. With `retries`, one that fails is also tried again."""
+        self._is_ending = self._is_ending or retries
         while (errors := self._flush()) and self._snapshot and time.monotonic() < until:
             if isinstance(errors[0], BadInput) or not (retries or self.is_saving):
                 break
@@ -301,13 +304,16 @@ class Writer:
         self._restore_what_was_removed()
         if self._weights:
             self._frozen_files = set(self._folder.names(frozen.DIRECTORY))
+        is_ending = self._is_ending
         self._journal.flush(ours)
+        if is_ending:
+            self._journal.complete(lambda n: self._file_queue.allow(seconds=n * _SEGMENT_SECONDS))
         self._files.write(lambda nbytes: self._file_queue.allow(nbytes=nbytes))
 
     def _restore_what_was_removed(self) -> None:
         has_saved, missing = self._status.saved_step, self._files.restore_damaged()
         if self._journal.restore_history():
-            missing.append(HISTORY)
+            missing.append(history.FILE)
         if has_saved and not self._folder.names(catalog.DIRECTORY):
             self._status.saved_step, self._must_save = 0, True
             missing.append("a checkpoint")
@@ -351,10 +357,6 @@ class Writer:
                 stored.add(file)
         self._frozen_files = stored
 
-    def _describe(self, error: Exception) -> str:
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        return f"cannot use {self._folder.location}: {cause}"
-
     def _trouble(self) -> Exception | None:
         if time.monotonic() - self._opening_since > STALL_SECONDS:
             return TimeoutError(f"no answer in {STALL_SECONDS} s")
@@ -370,7 +372,10 @@ class Writer:
         with self._lock:
             error = self._trouble()
             status = self._status.model_copy(
-                update={"busy": self.busy, "trouble": error and self._describe(error)}
+                update={
+                    "busy": self.busy,
+                    "trouble": error and access.describe(self._folder, error),
+                }
             )
             if self._retired:
                 status.trouble = None

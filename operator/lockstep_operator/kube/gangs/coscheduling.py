@@ -1,19 +1,23 @@
 from lockstep_api.job import Job
-from lockstep_operator.kube import names
 from lockstep_operator.kube.client import Object
-from lockstep_operator.kube.companions import Companion, companion
-from lockstep_operator.kube.gangs import minimum
+from lockstep_operator.kube.gangs import common
+from lockstep_operator.kube.gangs.common import group_name as group_name
 
-API_GROUP = "scheduling.x-k8s.io"
+API_GROUP, PLURAL = "scheduling.x-k8s.io", "podgroups"
+VERSIONS: tuple[str, ...] = ("v1alpha1",)
 
 
 def pod_fields(job: Job, queue: str | None) -> Object:
     return {
-        "metadata": {"labels": {f"{API_GROUP}/pod-group": names.name_for(job)}},
+        "metadata": {"labels": {f"{API_GROUP}/pod-group": group_name(job)}},
         "spec": {"schedulerName": "scheduler-plugins-scheduler"},
     }
 
 
-def pod_group(job: Job, queue: str | None, pod: Object) -> Companion:
-    spec = {"minMember": minimum.members(job), "minResources": minimum.resources(job, pod)}
-    return companion(job, f"{API_GROUP}/v1alpha1", "PodGroup", "podgroups", spec=spec)
+def group_spec(job: Job, queue: str | None, pod: Object) -> Object:
+    """It has no priority of its own: the pods' counts."""
+    return {"minMember": common.members(job), "minResources": common.resources(job, pod)}
+
+
+def why_waiting(status: Object, events: list[Object]) -> None:
+    """It says why on the pods."""

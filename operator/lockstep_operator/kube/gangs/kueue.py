@@ -1,22 +1,62 @@
+from typing import NamedTuple
+
 from lockstep_api.job import Job
 from lockstep_operator.kube import names
 from lockstep_operator.kube.client import Object
+from lockstep_operator.kube.gangs import common
 
-API_GROUP = "kueue.x-k8s.io"
+API_GROUP, PLURAL = "kueue.x-k8s.io", "workloads"
+VERSIONS: tuple[str, ...] = ("v1beta2", "v1beta1")
+QUEUE_LABEL = f"{API_GROUP}/queue-name"
+FINALIZER = f"{API_GROUP}/managed"
 RETRIABLE = f"{API_GROUP}/retriable-in-group"
 """Kueue holds a group's quota for replacements until one of its pods has this set to "false"."""
+_GROUP_LABEL = f"{API_GROUP}/pod-group-name"
+
+
+class Membership(NamedTuple):
+    """What a pod is to Kueue."""
+
+    group: str
+    """Also the name of the group's Workload."""
+    is_retriable: bool
+    has_finalizer: bool
+
+
+def membership_of(metadata: Object) -> Membership | None:
+    if not (group := metadata.get("labels", {}).get(_GROUP_LABEL)):
+        return None
+    is_retriable = RETRIABLE not in metadata.get("annotations", {})
+    return Membership(group, is_retriable, FINALIZER in metadata.get("finalizers", ()))
+
+
+def group_name(job: Job) -> str:
+    # In the old group, a pod that exited with 0 would keep its place for ever.
+    return names.name_for(job, "gang", job.status.bookkeeping.gang)
 
 
 def pod_fields(job: Job, queue: str | None) -> Object:
-    # In the old group, a pod that exited with 0 would keep its place for ever.
-    group = names.name_for(job, "gang", job.status.bookkeeping.gang)
     return {
         "metadata": {
-            "labels": {f"{API_GROUP}/queue-name": queue, f"{API_GROUP}/pod-group-name": group},
+            "labels": {QUEUE_LABEL: queue, _GROUP_LABEL: group_name(job)},
             "annotations": {f"{API_GROUP}/pod-group-total-count": str(job.spec.pods)},
         }
     }
 
 
-def pod_group(job: Job, queue: str | None, pod: Object) -> None:
-    """The pods' labels are all that Kueue needs."""
+def group_spec(job: Job, queue: str | None, pod: Object) -> None:
+    """Kueue makes a Workload from the pods' labels."""
+
+
+def why_waiting(status: Object, events: list[Object]) -> str | None:
+    checks = [
+        f"admission check {check['name']} is {check.get('state')}: {check.get('message', '')}"
+        for check in status.get("admissionChecks") or ()
+        if check.get("state") != "Ready"
+    ]
+    return (
+        common.condition_message(status, "QuotaReserved", "False")
+        or common.condition_message(status, "Evicted", "True")
+        or "; ".join(checks)
+        or common.condition_message(status, "Admitted", "False")
+    )

@@ -1,21 +1,31 @@
 from lockstep_api.job import Job
-from lockstep_operator.kube import names
 from lockstep_operator.kube.client import Object
-from lockstep_operator.kube.companions import Companion, companion
-from lockstep_operator.kube.gangs import minimum
+from lockstep_operator.kube.gangs import common
+from lockstep_operator.kube.gangs.common import group_name as group_name
 
-API_GROUP = "scheduling.volcano.sh"
+API_GROUP, PLURAL = "scheduling.volcano.sh", "podgroups"
+VERSIONS: tuple[str, ...] = ("v1beta1",)
 
 
 def pod_fields(job: Job, queue: str | None) -> Object:
-    annotations = {"scheduling.k8s.io/group-name": names.name_for(job)}
+    annotations = {"scheduling.k8s.io/group-name": group_name(job)}
     return {"metadata": {"annotations": annotations}, "spec": {"schedulerName": "volcano"}}
 
 
-def pod_group(job: Job, queue: str | None, pod: Object) -> Companion:
-    spec = {
-        "minMember": minimum.members(job),
-        "minResources": minimum.resources(job, pod),
+def group_spec(job: Job, queue: str | None, pod: Object) -> Object:
+    return {
+        "minMember": common.members(job),
+        "minResources": common.resources(job, pod),
         "queue": queue or "default",
+        **common.priority(pod),
     }
-    return companion(job, f"{API_GROUP}/v1beta1", "PodGroup", "podgroups", spec=spec)
+
+
+def why_waiting(status: Object, events: list[Object]) -> str | None:
+    """Why the queue does not take a group in is said only in an Event of type Normal."""
+    refusals = [
+        e for e in events if (e.get("type"), e.get("reason")) == ("Normal", "Unschedulable")
+    ]
+    if refusals and status.get("phase") == "Pending":
+        return str(refusals[-1].get("message"))
+    return common.condition_message(status, "Unschedulable", "True")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import fsspec
 
 from lockstep.errors import BadInput
+from lockstep_api.stores import A_URL, scheme_of
 
 MAX_LINE_CHARACTERS = 64 * 1024 * 1024
 # A text file is tokenized in pieces of whole lines, which bounds the tokenizer's memory.
@@ -20,7 +21,7 @@ _FORMS = 'give it "text", "messages", or "prompt" and "completion"'
 
 
 class File(NamedTuple):
-    """A file on a disk or in S3."""
+    """A file on a disk or in an object store."""
 
     url: str
     version: str
@@ -47,15 +48,18 @@ def _plain_name(path: str) -> str:
     return stem if f"{dot}{suffix}" in _COMPRESSED else path.lower()
 
 
+def _store_of(place: str) -> fsspec.AbstractFileSystem:
+    return fsspec.url_to_fs(place)[0] if scheme_of(place) else fsspec.filesystem("file")
+
+
 def find(places: list[str], field: str) -> list[File]:
     """Each place is a file, a folder or a pattern."""
     files: dict[str, File] = {}
     for place in places:
-        if "://" in place and not place.startswith("s3://"):
-            raise BadInput(f"{field}: {place} must be a path or an s3:// URL")
-        store, path = (
-            fsspec.url_to_fs(place) if "://" in place else (fsspec.filesystem("file"), place)
-        )
+        if "://" in place and not scheme_of(place):
+            raise BadInput(f"{field}: {place} must be a path or {A_URL}")
+        store = _store_of(place)
+        path = store._strip_protocol(place) if "://" in place else place
         if store.isdir(path):
             root = len(store._strip_protocol(path))
             visible = (one for one in store.find(path) if "/." not in one[root:])
@@ -68,11 +72,11 @@ def find(places: list[str], field: str) -> list[File]:
                 " and on a cluster that it is in the project or in spec.mounts"
             )
         for one in sorted(found):
-            info, url = (
-                store.info(one),
-                f"s3://{one}" if "://" in place else store._strip_protocol(one),
-            )
-            files[url] = File(url, f"{info['size']} {info.get('ETag') or info.get('mtime')}")
+            info, url = store.info(one), store._strip_protocol(one)
+            if "://" in place:
+                url = "/".join([*place.split("/")[:3], url.partition("/")[2]])
+            version = info.get("ETag") or info.get("etag") or info.get("mtime")
+            files[url] = File(url, f"{info['size']} {version}")
     return list(files.values())
 
 
@@ -84,8 +88,7 @@ def read(file: File) -> Iterator[Text | Chat]:
 
 
 def _lines(url: str) -> Iterator[tuple[int, str]]:
-    store = fsspec.filesystem("s3" if url.startswith("s3://") else "file")
-    with store.open(url, compression="infer") as raw:
+    with _store_of(url).open(url, compression="infer") as raw:
         encoding = json.detect_encoding(raw.read(4))
         raw.seek(0)
         # Bytes that do not decode are kept, so that their line can be named.

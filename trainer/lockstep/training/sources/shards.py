@@ -15,6 +15,7 @@ from lockstep.collectives import world
 from lockstep.errors import BadInput
 from lockstep.notices import notice
 from lockstep.training.tracking import reach
+from lockstep_api.stores import STORES
 
 # An attribute with more items is data and no position, so the copies of a data set share it.
 _MAX_COPIED_ITEMS = 1000
@@ -147,7 +148,8 @@ class WebDatasetShards(Shards):
     def __init__(self, data: Any, name: str) -> None:
         super().__init__(data, name)
         self._library = sys.modules["webdataset"]
-        self._library.gopen_schemes.setdefault("s3", _open_in_s3)
+        for scheme in STORES:
+            self._library.gopen_schemes.setdefault(scheme, _open_in_store)
         source, *stages = data.pipeline
         self._stages = [one for one in stages if _name_of(one) not in _WEBDATASET_SPLITTERS]
         is_sliced = "islice" in map(_name_of, stages)
@@ -174,8 +176,8 @@ def _name_of(stage: Any) -> str:
     return getattr(getattr(stage, "f", stage), "__name__", "")
 
 
-def _open_in_s3(url: str, mode: str, *_: object, **__: object) -> Any:
-    return fsspec.filesystem("s3").open(url, mode, block_size=8 * 1024 * 1024)
+def _open_in_store(url: str, mode: str, *_: object, **__: object) -> Any:
+    return fsspec.url_to_fs(url)[0].open(url, mode, block_size=8 * 1024 * 1024)
 
 
 def _is_a(data: object, module: str, name: str) -> bool:

@@ -1,0 +1,13 @@
+"""Reads other operators' jobs. A field is taken out once carried over; the rest is listed."""
+
+from collections.abc import Callable
+
+from lockstep_cli.conversion import batch, kubeflow
+from lockstep_cli.conversion.common import Conversion
+
+CONVERTERS: dict[str, Callable[[Conversion], None]] = {
+    "PyTorchJob": kubeflow.pytorch_job,
+    "TrainJob": kubeflow.train_job,
+    "JobSet": batch.job_set,
+    "Job": batch.indexed_job,
+}

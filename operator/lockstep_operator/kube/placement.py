@@ -1,0 +1,47 @@
+"""Where a worker's pod may go, and what keeps it there."""
+
+from lockstep_api import JOB_UID_LABEL
+from lockstep_api.job import Job
+from lockstep_operator.kube.client import Object
+from lockstep_operator.kube.settings import Settings
+from lockstep_operator.policy.model import Create
+
+# Against consolidation only. A PodDisruptionBudget would also block `kubectl drain`.
+STAY_ANNOTATIONS = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
+# Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
+_LOST_NODE_SECONDS = 30
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_HOSTNAME = "kubernetes.io/hostname"
+_MAX_LABEL_LENGTH = 63
+
+
+def placement(job: Job, create: Create, settings: Settings) -> Object:
+    briefly = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+    taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+    fields: Object = {"tolerations": [{"key": key, **briefly} for key in taints]}
+    ours = {"labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}}, "topologyKey": _HOSTNAME}
+    if job.spec.gpus_per_worker:
+        gpu = job.spec.gpu_resource or settings.gpu_resource
+        fields["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
+    elif job.spec.has_agent and not create.avoid_node:
+        # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
+        spread = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
+        fields["topologySpreadConstraints"] = [ours | spread]
+    if create.index >= job.spec.workers:
+        # On a worker's node, a spare would be lost with the worker that it is to replace.
+        apart = {"weight": 50, "podAffinityTerm": ours}
+        fields["affinity"] = {"podAntiAffinity": {_PREFERRED: [apart]}}
+    if create.avoid_node:
+        fields.setdefault("affinity", {})["nodeAffinity"] = {_PREFERRED: _avoid(create.avoid_node)}
+    return fields
+
+
+def _avoid(node: str) -> list[Object]:
+    """Karpenter reads only labels, but a node's hostname label need not be its name."""
+    other = {"operator": "NotIn", "values": [node]}
+    by_label = {"weight": 100, "preference": {"matchExpressions": [{"key": _HOSTNAME, **other}]}}
+    by_name = {"weight": 99, "preference": {"matchFields": [{"key": "metadata.name", **other}]}}
+    return [by_label, by_name] if len(node) <= _MAX_LABEL_LENGTH else [by_name]
