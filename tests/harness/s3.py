@@ -9,20 +9,6 @@ from tests.harness.tools import tool
 from tests.harness.waiting import free_port, wait_for
 
 
-def _policy(more):
-    objects = {
-        "Action": ["s3:GetObject", "s3:PutObject", *more],
-        "Resource": "arn:aws:s3:::runs/team/*",
-    }
-    listing = {
-        "Action": "s3:ListBucket",
-        "Resource": "arn:aws:s3:::runs",
-        "Condition": {"StringLike": {"s3:prefix": "team/*"}},
-    }
-    statements = [{"Effect": "Allow", **one} for one in (objects, listing)]
-    return json.dumps({"Version": "2012-10-17", "Statement": statements})
-
-
 class S3Server:
     def __init__(self, folder):
         self._folder, self._process = folder, None
@@ -52,20 +38,18 @@ class S3Server:
             "credentials": credentials,
             "actions": ["Admin", "Read", "Write", "List"],
         }
-        # Also users whose rights end at the prefix team/, one of whom may not delete.
-        users = {"team": ["s3:DeleteObject"], "hoarder": []}
+        # Also two users whose rights end at the prefix team/.
+        users = {"team": ["Read", "Write", "List"], "reader": ["Read", "List"]}
         limited = [
             {
                 "name": name,
                 "credentials": [{"accessKey": name, "secretKey": "secret"}],
-                "policyNames": [name],
+                "actions": [f"{action}:runs/team/*" for action in actions],
             }
-            for name in users
+            for name, actions in users.items()
         ]
-        policies = [{"name": name, "content": _policy(more)} for name, more in users.items()]
         folder.mkdir(parents=True, exist_ok=True)
-        settings = {"identities": [identity, *limited], "policies": policies}
-        (folder / "s3.json").write_text(json.dumps(settings))
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity, *limited]}))
 
     def start(self):
         command = [tool("weed"), "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]

@@ -86,7 +86,7 @@ def logged(folder, round, first, last, *, ends=False):
 
 
 def test_s3_access_and_history(open_as, s3, monkeypatch, tmp_path):
-    for user, url in [("team", "s3://runs/other"), ("hoarder", "s3://runs/team/a")]:
+    for user, url in [("team", "s3://runs/other"), ("reader", "s3://runs/team/a")]:
         folder = open_as(user, url)
         with (
             pytest.raises(BadInput, match="write, read, list and delete"),
