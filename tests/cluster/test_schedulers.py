@@ -29,8 +29,9 @@ def operator_down(kube):
 class Team:
     """A namespace with a queue."""
 
-    def __init__(self, namespace, scheduling, api, plural, full):
+    def __init__(self, namespace, scheduling, api, plural, full, set_quota):
         self.namespace, self.scheduling, self.full = namespace, scheduling, full
+        self.set_quota = set_quota
         self.groups = lambda: namespace.list(plural, group=api)
 
     def submit(self, name, **spec):
@@ -58,22 +59,20 @@ def give_slots(kube, node1, node2):
         kube.call("PATCH", f"/api/v1/nodes/{node}/status", status)
 
 
-def set_quota(kube, slots):
-    flavor = {"name": "any", "resources": [{"name": SLOT, "nominalQuota": slots}]}
-    groups = [{"coveredResources": [SLOT], "flavors": [flavor]}]
-    kube.call("PATCH", f"{KUEUE}/clusterqueues/all", {"spec": {"resourceGroups": groups}})
-
-
 @contextlib.contextmanager
 def under_kueue(namespace, scratch):
     def create(plural, kind, name, **fields):
         body = {"apiVersion": KUEUE[6:], "kind": kind, "metadata": {"name": name}, **fields}
         namespace.kube.call("POST", f"{KUEUE}/{plural}", body)
 
+    def set_quota(slots):
+        flavor = {"name": "any", "resources": [{"name": SLOT, "nominalQuota": slots}]}
+        spec = {"resourceGroups": [{"coveredResources": [SLOT], "flavors": [flavor]}]}
+        namespace.kube.call("PATCH", f"{KUEUE}/clusterqueues/all", {"spec": spec})
+
     with schedulers.kueue(namespace, scratch):
         give_slots(namespace.kube, 9, 9)
         create("resourceflavors", "ResourceFlavor", "any")
-        create("workloadpriorityclasses", "WorkloadPriorityClass", "urgent", value=10)
         preemption = {"withinClusterQueue": "LowerPriority"}
         create(
             "clusterqueues",
@@ -81,7 +80,6 @@ def under_kueue(namespace, scratch):
             "all",
             spec={"namespaceSelector": {}, "preemption": preemption},
         )
-        set_quota(namespace.kube, 2)
         create(
             f"namespaces/{namespace.name}/localqueues",
             "LocalQueue",
@@ -89,28 +87,42 @@ def under_kueue(namespace, scratch):
             spec={"clusterQueue": "all"},
         )
         scheduling = {"provider": "kueue", "queue": "team"}
-        yield Team(namespace, scheduling, KUEUE, "workloads", "insufficient unused quota")
+        yield Team(
+            namespace, scheduling, KUEUE, "workloads", "insufficient unused quota", set_quota
+        )
 
 
 @contextlib.contextmanager
 def under_volcano(namespace, scratch):
+    def set_quota(slots):
+        spec = {"capability": {SLOT: slots, "cpu": 2, "memory": "9Gi"}}
+        namespace.kube.call("PATCH", f"{VOLCANO}/queues/team", {"spec": spec})
+
     with schedulers.volcano(namespace, scratch):
         give_slots(namespace.kube, 9, 9)
         queue = {"apiVersion": VOLCANO[6:], "kind": "Queue", "metadata": {"name": "team"}}
-        limits = {"weight": 1, "capability": {SLOT: 2, "cpu": 2, "memory": "9Gi"}}
-        namespace.kube.call("POST", f"{VOLCANO}/queues", queue | {"spec": limits})
+        namespace.kube.call("POST", f"{VOLCANO}/queues", queue | {"spec": {"weight": 1}})
         namespace.kubectl(
             "wait", "queues.scheduling.volcano.sh/team", "--for=jsonpath={.status.state}=Open"
         )
         scheduling = {"provider": "volcano", "queue": "team"}
-        yield Team(namespace, scheduling, VOLCANO, "podgroups", "queue resource quota insufficient")
+        yield Team(
+            namespace,
+            scheduling,
+            VOLCANO,
+            "podgroups",
+            "queue resource quota insufficient",
+            set_quota,
+        )
 
 
 @contextlib.contextmanager
 def under_coscheduling(namespace, scratch):
     with schedulers.coscheduling(namespace, scratch):
         give_slots(namespace.kube, 2, 1)  # so there is room for half of a second gang
-        yield Team(namespace, {"provider": "coscheduling"}, COSCHEDULING, "podgroups", SLOT)
+        yield Team(
+            namespace, {"provider": "coscheduling"}, COSCHEDULING, "podgroups", SLOT, lambda _: None
+        )
 
 
 @pytest.fixture(
@@ -125,17 +137,13 @@ def installed(request, cluster, module_namespace, tmp_path_factory):
 
 @pytest.fixture
 def team(installed):
+    installed.set_quota(2)
     yield installed
     namespace = installed.namespace
     namespace.kubectl("delete", "tj", "--all")
     namespace.job("any").wait_for(
         lambda: not (namespace.list("pods") or installed.groups()), "an empty queue"
     )
-
-
-@pytest.fixture
-def kueue_team(team):
-    return team if team.scheduling["provider"] == "kueue" else pytest.skip("about Kueue")
 
 
 def test_a_job_that_goes_leaves_nothing_behind_and_the_next_starts(team, kube):
@@ -194,25 +202,32 @@ def test_a_misspelt_queue_is_named(team):
     assert "has queue team" in team.namespace.lockstep("doctor").stdout
 
 
-def test_a_preemption_counts_once_and_loses_no_step(kueue_team, tmp_path):
-    team = kueue_team
-    team.namespace.claim("runs", tmp_path)
-    spec = paced(params={"seconds": 0.1}, storage={"claimName": "runs"})
+def test_a_preemption_counts_once_and_loses_no_step(team, kube, tmp_path):
+    provider = team.scheduling["provider"]
+    if provider == "coscheduling":
+        pytest.skip("it preempts nothing for a gang whose minResources are not free")
+    if provider == "volcano":  # it preempts for room on nodes, and not in the queue
+        team.set_quota(9)
+        give_slots(kube, 2, 9)
+    pod = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
+    kube.kubectl("create", "priorityclass", provider, "--value=10")
+    tmp_path.chmod(0o755)
+    team.namespace.claim(provider, tmp_path)
+    spec = paced(params={"seconds": 0.1}, storage={"claimName": provider}, template={"spec": pod})
     ordeal = Ordeal(team.namespace, job := team.submit("victim", **spec))
     ordeal.trains_with(2)
-    lost, labels = job.pods(), {"kueue.x-k8s.io/priority-class": "urgent"}
-    urgent = team.submit("urgent", template={"metadata": {"labels": labels}}, **SLEEP)
+    lost = job.pods()
+    urgent = team.submit("urgent", template={"spec": pod | {"priorityClassName": provider}}, **SLEEP)
     urgent.wait_status(state="Running")
-    status = job.wait_status(state="Recovering", reason="Queued", saying="the job was preempted")
-    assert "Preempted to accommodate" in status["message"]
+    job.wait_status(state="Recovering", reason="Queued", saying="the job was preempted")
     urgent.delete()
     ordeal.trains_with(2, without=lost)
     job.wait_status(failures=0, disruptions=1, stepsLost=0)
+    give_slots(kube, 9, 9)
 
 
-def test_a_script_with_a_spare_survives_a_pod_and_a_node(kueue_team, cluster, kube):
-    team = kueue_team
-    set_quota(kube, 3)
+def test_a_script_with_a_spare_survives_a_pod_and_under_kueue_a_node(team, cluster, kube):
+    team.set_quota(3)
     files = {name: (SCRIPTS / name).read_text() for name in ("plain.py", "faults.py")}
     env = [{"name": "EPOCHS", "value": "9999"}, {"name": "PAUSE", "value": "0.2"}]
     job = team.submit(
@@ -228,6 +243,8 @@ def test_a_script_with_a_spare_survives_a_pod_and_a_node(kueue_team, cluster, ku
     job.wait_status(disruptions=1)
     job.wait_for(lambda: len(job.pods()) == 3 and attempt_of(job.pods()[0]), "a successor")
     job.wait_status(state="Running", spares=1, failures=0, stepsLost=0)
+    if team.scheduling["provider"] != "kueue":
+        return
 
     # With two of its pods, so all start again, and the old group's quota has to come back.
     nodes = [pod["spec"]["nodeName"] for pod in job.pods()]
@@ -238,5 +255,4 @@ def test_a_script_with_a_spare_survives_a_pod_and_a_node(kueue_team, cluster, ku
         job.wait_status(300, state="Running", spares=1, failures=0)
     finally:
         cluster.control("node-start", node)
-        set_quota(kube, 2)
     job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")

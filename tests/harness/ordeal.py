@@ -1,6 +1,6 @@
 """Follows a job on a cluster through its losses."""
 
-from tests.harness.kube import attempt_of, index_of
+from tests.harness.kube import KubeError, attempt_of, index_of
 from tests.harness.web import Metrics
 
 
@@ -36,7 +36,10 @@ class Ordeal:
     def _round_of(self, count):
         name = max(self.job.live_pods(), key=attempt_of)["metadata"]["name"]
         path = self._namespace.path("pods", f"{name}:9090/proxy/metrics")
-        metrics = Metrics(self._namespace.kube.text("GET", path))
+        try:
+            metrics = Metrics(self._namespace.kube.text("GET", path))
+        except KubeError:  # a newcomer is on the roster before its agent listens
+            return None
         has_all = metrics.value("lockstep_ranks") == count and metrics.value("lockstep_step")
         return has_all and metrics
 

@@ -36,10 +36,13 @@ class Installation(contextlib.ExitStack):
         (self.scratch / name).write_text(json.dumps(content))
         return self.scratch / name
 
-    def start(self, program, *arguments):
-        command = [*self.kube.prefix, self.folder / program, f"--kubeconfig={self.kube.kubeconfig}"]
+    def start(self, program, *arguments, within=()):
+        kubeconfig = self.kube.kubeconfig
+        command = [*self.kube.prefix, *within, self.folder / program, f"--kubeconfig={kubeconfig}"]
+        # Parts of Volcano look for the default kubeconfig, whatever the flag says.
+        env = os.environ | {"HOME": str(self.scratch), "KUBECONFIG": kubeconfig}
         with (self.scratch / f"{program}.log").open("w") as log:
-            process = subprocess.Popen([*command, *arguments], stdout=log, stderr=log)
+            process = subprocess.Popen([*command, *arguments], env=env, stdout=log, stderr=log)
         self.callback(process.wait)
         self.callback(process.kill)
 
@@ -63,7 +66,11 @@ def kueue(namespace, scratch):
         "featureGates": {"VisibilityOnDemand": False},
     }
     with Installation(namespace.kube, "kueue", scratch) as one:
-        one.start("kueue", f"--config={one.write('kueue.json', settings)}")
+        # It wants a certificate at a fixed path, so it gets an /etc of its own.
+        script = "mount -t tmpfs tmpfs /etc && mkdir -p /etc/kueue/metrics"
+        script += ' && ln -s "$0" /etc/kueue/metrics/certs'
+        within = "unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', scratch
+        one.start("kueue", f"--config={one.write('kueue.json', settings)}", within=within)
         queued = {"matchExpressions": [{"key": "kueue.x-k8s.io/queue-name", "operator": "Exists"}]}
         workloads = {"apiGroups": ["kueue.x-k8s.io"], "resources": ["workloads"]}
         for kind, verb in (("mutating", "mutate"), ("validating", "validate")):
@@ -88,7 +95,8 @@ def kueue(namespace, scratch):
 def volcano(namespace, scratch):
     first, second = ["priority", "gang", "conformance"], ["predicates", "proportion", "nodeorder"]
     tiers = [{"plugins": [{"name": name} for name in names]} for names in (first, second)]
-    settings = {"actions": "enqueue, allocate, backfill", "tiers": tiers}
+    tiers[0]["plugins"][1]["enablePreemptable"] = False  # or no whole gang could be preempted
+    settings = {"actions": "enqueue, allocate, preempt, backfill", "tiers": tiers}
     with Installation(namespace.kube, "volcano", scratch) as one:
         one.start(
             "scheduler",
@@ -135,6 +143,9 @@ def coscheduling(namespace, scratch):
     }
     with Installation(namespace.kube, "coscheduling", scratch) as one:
         one.start(
-            "scheduler", f"--config={one.write('scheduler.json', settings)}", "--secure-port=0"
+            "scheduler",
+            f"--config={one.write('scheduler.json', settings)}",
+            "--secure-port=0",
+            "--pod-max-in-unschedulable-pods-duration=1s",
         )
         yield

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lockstep import BadInput, Recipe
 from lockstep.training.loading import load_recipe
-from tests.harness.ranks import state_of, take_steps
+from tests.harness.ranks import group_of, state_of, take_steps
 from tests.recipes import awkward
 
 DATA = awkward.data(8, 0)
@@ -97,7 +97,7 @@ def test_initial_weights_must_fit_but_for_what_is_excluded(tmp_path):
         state = state_of(
             lambda: Recipe(model=awkward.Network(False), train_data=DATA), initFrom=init
         )
-        state.load_initial_weights()
+        state.load_initial_weights(group_of())
         return state.model.state_dict()
 
     with pytest.raises(BadInput, match=r"a\.pt does not exist"):

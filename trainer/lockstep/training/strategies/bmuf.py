@@ -102,7 +102,7 @@ class Bmuf(Strategy):
             means(report["sums"] for report in reports) if due else reduced.metrics,
             pause=any(report["pause"] for report in reports),
             save=any(report["save"] for report in reports),
-            stop=any(report["stop"] for report in reports),
+            stop=due and any(report["stop"] for report in reports),
         )
 
     def _meet(self, mine: dict[str, Any]) -> list[dict[str, Any]] | None:
