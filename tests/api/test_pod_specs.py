@@ -148,7 +148,8 @@ def conditions(kind, holds):
         ("kueue", conditions("QuotaReserved", "True"), None),
         (
             "kueue",
-            {"admissionChecks": [{"name": "a", "state": "Pending", "message": "b"}]},
+            conditions("QuotaReserved", "True")
+            | {"admissionChecks": [{"name": "a", "state": "Pending", "message": "b"}]},
             "admission check a is Pending: b",
         ),
         ("volcano", conditions("Unschedulable", "True"), "words"),

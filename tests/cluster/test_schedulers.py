@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 
@@ -41,9 +42,12 @@ class Team:
 
     def queue(self, name, **spec):
         job = self.submit(name, **SLEEP | spec)
-        job.wait_status(state="Pending", saying=self.full)
+        self.wait_until_held(job)
         assert not any("nodeName" in pod["spec"] for pod in job.pods())
         return job
+
+    def wait_until_held(self, job):
+        job.wait_for(lambda: re.search(self.full, job.status().get("message", "")), "the reason")
 
     def wait_until_gone(self, job):
         job.wait_for(lambda: not job.pods(), "the end of the pods")
@@ -88,7 +92,12 @@ def under_kueue(namespace, scratch):
         )
         scheduling = {"provider": "kueue", "queue": "team"}
         yield Team(
-            namespace, scheduling, KUEUE, "workloads", "insufficient unused quota", set_quota
+            namespace,
+            scheduling,
+            KUEUE,
+            "workloads",
+            "insufficient unused quota|behind others",
+            set_quota,
         )
 
 
@@ -153,7 +162,8 @@ def test_a_job_that_goes_leaves_nothing_behind_and_the_next_starts(team, kube):
     deleted.delete()
     suspended.edit(suspend=True)
     late.edit(startDeadlineSeconds=1)
-    late.wait_status(state="Failed", reason="StartDeadlineExceeded", saying=team.full)
+    late.wait_status(state="Failed", reason="StartDeadlineExceeded")
+    team.wait_until_held(late)
     for job in (deleted, suspended, late):
         team.wait_until_gone(job)
 
@@ -166,7 +176,7 @@ def test_a_job_that_goes_leaves_nothing_behind_and_the_next_starts(team, kube):
         team.wait_until_gone(job)
 
     suspended.edit(suspend=False)
-    suspended.wait_status(state="Pending", saying=team.full)
+    team.wait_until_held(suspended)
     second.delete()
     suspended.wait_status(state="Running")
     last = team.queue("last", command=["true"])
@@ -217,7 +227,9 @@ def test_a_preemption_counts_once_and_loses_no_step(team, kube, tmp_path):
     ordeal = Ordeal(team.namespace, job := team.submit("victim", **spec))
     ordeal.trains_with(2)
     lost = job.pods()
-    urgent = team.submit("urgent", template={"spec": pod | {"priorityClassName": provider}}, **SLEEP)
+    urgent = team.submit(
+        "urgent", template={"spec": pod | {"priorityClassName": provider}}, **SLEEP
+    )
     urgent.wait_status(state="Running")
     job.wait_status(state="Recovering", reason="Queued", saying="the job was preempted")
     urgent.delete()

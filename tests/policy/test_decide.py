@@ -288,3 +288,14 @@ def test_a_queued_job_has_the_schedulers_words_until_its_deadline():
     )
     world.settle(9)
     assert world.status.message.endswith("(9): LocalQueue nope doesn't exist")
+
+
+def test_the_cause_of_a_wait_outlasts_the_steps_that_the_leavers_still_take():
+    world = running(workers=2, **TRAIN)
+    world.know(report=Report(job_uid="uid", phase="Training"))
+    world.delete((0, 0))
+    world.settle()
+    assert world.status.state == "Running"
+    world.end((0, 0), 143)
+    world.settle()
+    assert world.status.message.startswith("worker 0 was lost (Deleted)")

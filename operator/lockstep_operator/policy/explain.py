@@ -18,7 +18,10 @@ def state(plan: Plan) -> None:
         warm = (report.spares if report else plan.status.spares) or 0
         plan.status.spares = min(warm, running - plan.status.workers)
     if is_running(plan):
-        bookkeeping.started, bookkeeping.retry_cause = True, None
+        bookkeeping.started = True
+        # Workers that were told to leave train on for a while, and the wait comes after that.
+        if not any(worker.running and not plan.is_lost(worker) for worker in plan.retired()):
+            bookkeeping.retry_cause = None
         plan.set_state("Running", _activity(plan))
         return
     why = obstacle(plan)

@@ -49,6 +49,9 @@ def group_spec(job: Job, queue: str | None, pod: Object) -> None:
 
 
 def why_waiting(status: Object, events: list[Object]) -> str | None:
+    if not any(one.get("type") == "QuotaReserved" for one in status.get("conditions") or ()):
+        # Kueue writes nothing on a Workload while one that is like it, or ahead of it, has no room.
+        return "Kueue has not yet tried to admit the job: it waits behind others in its queue"
     checks = [
         f"admission check {check['name']} is {check.get('state')}: {check.get('message', '')}"
         for check in status.get("admissionChecks") or ()
