@@ -17,7 +17,8 @@ from lockstep_api.spec import Code, Spec
 SETUP_FAILED = "SetupFailed"
 # A recipe's requirements share an interpreter with Lockstep's trainer, and must not break it.
 TRAINER_BOUNDS = ("torch>=2.11", "pydantic>=2.12", "numpy>=1.26", "fsspec>=2024.6", "psutil>=6")
-_MAX_PINS_BYTES = 96_000
+# Pins travel in a termination message. A pod's containers share 12 KiB for these.
+MAX_PINS_BYTES = 3000
 _PINS_PREFIX = "pins:"
 
 
@@ -61,7 +62,7 @@ def decode_pins(message: str) -> list[str] | None:
     try:
         data = base64.b85decode(message.removeprefix(_PINS_PREFIX))
         stream = zlib.decompressobj()
-        pins = stream.decompress(data, _MAX_PINS_BYTES).decode().splitlines()
+        pins = stream.decompress(data, 32 * MAX_PINS_BYTES).decode().splitlines()
         return pins if stream.eof else None  # the kubelet may have cut the message
     except (ValueError, zlib.error):
         return None

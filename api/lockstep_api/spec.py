@@ -31,6 +31,7 @@ WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Quantity = int | float | str
 _GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/(gpu|mig-.+)")
 
+_GPU_CLAIM = re.compile(r"^(?!.*(rdma|nic|net)).*\bgpus?\b")
 _BAD_TEMPLATE = LookupError, TypeError, ValueError  # which the API server's dry run explains
 
 
@@ -286,7 +287,7 @@ class Spec(Input):
         limits = dict((self.resources and self.resources.limits) or {})
         with contextlib.suppress(*_BAD_TEMPLATE):
             limits |= self._template_resources()["limits"]
-        return any("gpu" in name.lower() for name in self.device_claims) or any(
+        return any(map(_GPU_CLAIM.search, self.device_claims)) or any(
             (name == self.gpu_resource or _GPU_RESOURCE.match(name)) and count not in (0, "0", None)
             for name, count in limits.items()
         )

@@ -92,6 +92,7 @@ def test_autoscalers_leave_a_worker_alone_and_understand_which_node_to_avoid():
         ({"command": ["deepspeed", "--master_port", "4321"]}, 4321),
         ({"command": ["sh", "-c", "ray start --address=${MASTER_ADDR}:6380"]}, 6380),
         ({"command": ["torchrun", "--rdzv-endpoint=$(MASTER_ADDR):30400"]}, 30400),
+        ({"command": ["sh", "-c", "torchrun --rdzv_endpoint=$HEAD:29603"]}, 29603),
         ({"command": ["x"], "env": [{"name": "MASTER_PORT", "value": "1234"}]}, 1234),
         ({"command": ["x"], "files": {"a.py": 'connect((os.environ["MASTER_ADDR"], 8123))'}}, 8123),
         ({"command": ["x"], "template": container(ports=[{"containerPort": 80}])}, 80),
@@ -105,12 +106,14 @@ def test_worker_0_is_reached_on_the_ports_that_the_job_names(spec, port):
 def test_only_c10d_is_given_an_endpoint():
     c10d = pod_of(Create(1, 0), workers=2, command=["torchrun", "--rdzv-backend=c10d", "a.py"])
     assert env_of(c10d)["PET_RDZV_ENDPOINT"] == "10.96.0.9:29500"
-    assert "PET_RDZV_ENDPOINT" not in env_of(pod_of(command=["torchrun", "a.py"]))
+    assert "PET_RDZV_ENDPOINT" not in env_of(
+        pod_of(command=["torchrun", "a.py", "--ddp-backend=c10d"])
+    )
 
 
 @pytest.mark.parametrize(
     ("claim", "devices", "uses_gpus"),
-    [("one-gpu", [], True), ("h100", ["nvidiactl"], True), ("rdma-card", [], False)],
+    [("one-gpu", [], True), ("h100", ["nvidiactl"], True), ("gpudirect-rdma", [], False)],
 )
 def test_a_resource_claim_means_gpus_by_its_name_or_its_devices(
     tmp_path, claim, devices, uses_gpus

@@ -168,7 +168,12 @@ def test_an_indexed_job():
         "fatalExitCodes": [42],
         "image": "a",
         "command": ["sh", "-c", command.replace("gpt-0.peers", "$(MASTER_ADDR)")],
-        "env": [{"name": "JOB_COMPLETION_INDEX", "value": "$(NODE_RANK)"}],
+        "env": [
+            {
+                "name": "JOB_COMPLETION_INDEX",
+                "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['lockstep.dev/worker']"}},
+            }
+        ],
         "gpusPerWorker": 8,
         "gpuResource": "nvidia.com/gpu",
         "processesPerWorker": 1,  # torchrun's default
@@ -205,3 +210,40 @@ def test_a_job_set(replicas, pods, label, is_kept):
         is_kept,
         is_kept,
     )
+
+
+def test_only_labels_are_renamed():
+    secret = {"name": "B", "valueFrom": {"secretKeyRef": {"name": "a", "key": "job-name"}}}
+    item = {"path": "job-name", "fieldRef": {"fieldPath": "metadata.labels['job-name']"}}
+    template = pod(container={"env": [secret]}, volumes=[{"downwardAPI": {"items": [item]}}])
+    spec, _ = convert("Job", indexed(template))
+    assert secret in spec["env"]
+    (item,) = spec["template"]["spec"]["volumes"][0]["downwardAPI"]["items"]
+    assert item == {
+        "path": "job-name",
+        "fieldRef": {"fieldPath": "metadata.labels['lockstep.dev/job']"},
+    }
+
+
+def test_pods_that_trained_alone_still_do():
+    spec, notes = convert("Job", indexed(pod("python -m torch.distributed.run --standalone a.py")))
+    assert env_of(spec)["PET_NNODES"] == "1" and "trains alone" in notes
+
+
+def test_a_command_that_reads_kubeflows_rendezvous_variables_gets_them():
+    command = "torchrun --rdzv_backend=$PET_RDZV_BACKEND --rdzv_endpoint=$PET_RDZV_ENDPOINT a.py"
+    spec, notes = pytorch_job(pod(command), elasticPolicy={"minReplicas": 2, "maxReplicas": 2})
+    assert env_of(spec) == {"PET_RDZV_BACKEND": "c10d"} and "host name" not in notes
+
+
+def test_each_replicated_job_is_counted_and_its_own_settings_are_listed():
+    jobs = [
+        {"name": name, "replicas": replicas, "template": {"spec": indexed(pod(), 2, **fields)}}
+        for name, replicas, fields in [
+            ("leader", 1, {"activeDeadlineSeconds": 9}),
+            ("off", 0, {}),
+            ("rest", 1, {}),
+        ]
+    ]
+    spec, notes = convert("JobSet", {"replicatedJobs": jobs})
+    assert spec["workers"] == 4 and "leader.template.spec.activeDeadlineSeconds" in notes

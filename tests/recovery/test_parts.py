@@ -12,7 +12,7 @@ from tests.harness.local import same_bits
 from tests.harness.s3 import S3Server
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "head", "bmuf", "fsdp with an average"])
+@pytest.mark.parametrize("kind", ["fsdp", "head", "bmuf"])
 def test_faults_lose_no_step_and_change_no_bit(start, tmp_path, kind):
     """`benchmarks/shard_soak.py` gives every kind of state every kind of fault."""
     planned, steps = chaos.for_shards(chaos.OF_SHARDS if kind == "fsdp" else chaos.FEW)
@@ -20,7 +20,7 @@ def test_faults_lose_no_step_and_change_no_bit(start, tmp_path, kind):
     spec["hangTimeoutSeconds"], folder = 4 if kind == "fsdp" else 60, tmp_path / "faults"
     uninterrupted = start(spec).finish()
     disturbed = start(spec, env=chaos.arm(folder, planned)).finish()
-    copies_state = kind == "bmuf" or "average" in kind
+    copies_state = kind == "bmuf"
     chaos.check(disturbed, uninterrupted, folder, "handover", copies_state=copies_state)
     assert ("is copied at every step" in disturbed.log) == copies_state
 

@@ -15,6 +15,7 @@ from lockstep_cli.conversion.common import (
 from lockstep_cli.conversion.queues import take_scheduling
 
 _PROCESSES = re.compile(r"(?i)nproc.per.node[=\s]+[\"']?(\w*)")
+_TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 _JOB_INDEX_LABELS = {"jobset.sigs.k8s.io/job-index", "jobset.sigs.k8s.io/job-global-index"}
 # What the API server fills in, and what Lockstep does anyway.
 _IMPLIED = "selector", "manualSelector", "podReplacementPolicy"
@@ -36,7 +37,7 @@ def indexed_job(job: Conversion) -> None:
 
 
 def job_set(job: Conversion) -> None:
-    everything = job.rest.pop("replicatedJobs")
+    everything = [one for one in job.rest.pop("replicatedJobs") if one.get("replicas") != 0]
     groups = [one for one in everything if LAUNCHER.search(str(one))] or everything
     for one in everything:
         if one not in groups:
@@ -49,7 +50,7 @@ def job_set(job: Conversion) -> None:
     job.spec["workers"] = sum(replicas * pods for replicas, pods in sizes)
     template, last = specs[-1].pop("template"), specs[-1]
     for one, spec in zip(groups[:-1], specs, strict=False):
-        for path in differences(spec["template"], template, "template"):
+        for path in differences(spec.pop("template"), template, "template"):
             job.drop(f"{one['name']}'s own {path}; all get that of {groups[-1]['name']}")
     job.take(job.rest, "ttlSecondsAfterFinished", "suspend")
     job.take(last, "activeDeadlineSeconds")
@@ -62,7 +63,10 @@ def job_set(job: Conversion) -> None:
     job.take_pod(template)
     job.rest.pop("network", None)  # its host names, which are rewritten
     _rewrite_job_set(job, [one["name"] for one in groups], sizes)
-    for one in groups[-1:]:
+    for key in [key for key in part(job.metadata, "annotations") if "jobset.sigs.k8s.io/" in key]:
+        job.drop(f"the annotation {key}")
+        del job.metadata["annotations"][key]
+    for one in groups:
         rest = {key: value for key, value in one.items() if key not in ("name", "replicas")}
         for path in leaves(rest, f"spec.replicatedJobs.{one['name']}"):
             job.drop(path)
@@ -78,7 +82,7 @@ def _rewrite_job_set(job: Conversion, names: list[str], sizes: list[tuple[int, i
         references.keep_completion_index(job)
     elif not others and pods == 1:
         references.rewrite_labels(job, _JOB_INDEX_LABELS)
-        references.keep_completion_index(job, "0")
+        references.keep_completion_index(job, 0)
     else:
         references.rewrite_labels(job, set())
         job.drop("JOB_COMPLETION_INDEX: NODE_RANK counts the pods of all Jobs together")
@@ -117,7 +121,7 @@ def _finish(job: Conversion) -> None:
         job.spec["processesPerWorker"] = int(count[1])
     elif not count and job.spec.get("gpusPerWorker", 0) > 1:
         job.spec["processesPerWorker"] = 1
-    if "torchrun" in text and "nnodes" not in text.lower() and job.spec["workers"] > 1:
+    if _TORCHRUN.search(text) and "nnodes" not in text.lower() and job.spec["workers"] > 1:
         job.set_variable("PET_NNODES", 1)
         job.note(
             "torchrun has no --nnodes, so each pod trains alone: remove PET_NNODES to join them"

@@ -88,7 +88,8 @@ class Conversion:
     def set_variable(self, name: str, value: object) -> None:
         """Ahead of the user's own, which may refer to it, and which win."""
         if value is not None and name not in self.variables:
-            self.spec["env"] = [{"name": name, "value": str(value)}, *self.spec.get("env", ())]
+            source = {"valueFrom": value} if isinstance(value, dict) else {"value": str(value)}
+            self.spec["env"] = [{"name": name, **source}, *self.spec.get("env", ())]
 
     def take_pod(self, template: Object, *usual_names: str) -> None:
         """Leaves in the template what only a template can say."""

@@ -11,7 +11,7 @@ from lockstep_operator.kube.merge import merge
 _OWN_ARITHMETIC = re.compile(r"\$[({]?(RANK|WORLD_SIZE)\b")
 # Words are joined with NUL, so that an option's value may be the next word.
 _RANK_AS_NODE = re.compile(r"(--(?:node[-_]|machine_)rank[=\s\0]+[\"']?\$[({]?)RANK\b")
-_NODE_RANGE = re.compile(r"--nnodes[=\s]+\S*:")
+_NEEDS_C10D = re.compile(r"--nnodes[=\s]+\S*:|PET_RDZV_")
 _NODE = "node"  # the name of a TrainJob's training pods, and of their container
 
 
@@ -55,12 +55,14 @@ def _take_restarts(job: Conversion, policies: set[str | None]) -> None:
 def _take_rendezvous(job: Conversion, elastic: Object) -> None:
     """Kubeflow passes these to torchrun as variables. Lockstep gives c10d its endpoint."""
     backend = elastic.pop("rdzvBackend", None)
-    if not backend and elastic and _NODE_RANGE.search(job.command):
+    if not backend and elastic and _NEEDS_C10D.search(f"{job.command} {job.variables}"):
         backend = "c10d"  # Kubeflow's default. At a fixed size, torchrun's own does as well.
     host, port = elastic.pop("rdzvHost", None), elastic.pop("rdzvPort", None)
     if host and not (job.name and re.match(rf"{re.escape(job.name)}-(master|worker)-", host)):
         backend = backend or "c10d"
         job.set_variable("PET_RDZV_ENDPOINT", f"{host}:{port or 23456}")
+    elif backend not in (None, "c10d"):
+        job.set_variable("PET_RDZV_ENDPOINT", f"$(MASTER_ADDR):{port or 23456}")
     settings = ",".join(
         f"{one['key']}={one['value']}" for one in elastic.pop("rdzvConf", None) or ()
     )

@@ -1,7 +1,7 @@
 """Rewrites what refers to the old operator's pods: their host names, labels and variables."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lockstep_api import JOB_LABEL, WORKER_LABEL
@@ -19,7 +19,7 @@ _FOREIGN_LABEL = re.compile(
 )
 _DOMAIN = r"(\.([-a-z0-9]+|\$[({]?\w+[)}]?))*"
 _ENDPOINT = re.compile(
-    r"(?i)(?:master.addr|rdzv.endpoint|main.process.ip)[=\s]+[\"']?(?![$\"']|localhost|127\.)([^\s\"':]+)"
+    r"(?i)(?<![$({\w])(?:pet_)?(?:master.addr|rdzv.endpoint|main.process.ip)[=\s]+[\"']?(?![$\"']|localhost|127\.)([^\s\"':]+)"
 )
 _OWN_NAME = re.compile(r"\$[({]?HOSTNAME\b|[(`]hostname\b")
 _RENDEZVOUS = re.compile(
@@ -90,25 +90,25 @@ def rewrite_labels(job: Conversion, index_labels: set[str]) -> None:
         return text
 
     pod = job.template["spec"]
-    sources = [one.get("valueFrom") for one in _all_variables(job)]
     placement = [pod.get(key) for key in ("affinity", "topologySpreadConstraints")]
-    volumes = [
-        one.get(key) for one in pod.get("volumes") or () for key in ("downwardAPI", "projected")
-    ]
-    _mapped([sources, placement, volumes], change)
+    _mapped([placement, list(_field_refs([job.spec.get("env"), pod]))], change)
     for label in sorted(unknown):
         job.drop(f"the label {label}, which the job refers to: use {WORKER_LABEL} or {JOB_LABEL}")
 
 
-def _all_variables(job: Conversion) -> list[Mapping[str, Any]]:
-    pod = job.template["spec"]
-    containers = [job.spec, *pod["containers"], *(pod.get("initContainers") or ())]
-    return [one for container in containers for one in container.get("env") or ()]
+def _field_refs(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict) and "fieldRef" in value:
+        yield value["fieldRef"]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _field_refs(item)
 
 
-def keep_completion_index(job: Conversion, value: str = "$(NODE_RANK)") -> None:
+def keep_completion_index(job: Conversion, value: int | None = None) -> None:
     """The Job controller sets it, and a script may read it without the manifest saying so."""
-    job.set_variable(_INDEX_VARIABLE, value)
+    # Not from NODE_RANK, which the job may define by this one.
+    index = {"fieldRef": {"fieldPath": f"metadata.labels['{WORKER_LABEL}']"}}
+    job.set_variable(_INDEX_VARIABLE, index if value is None else value)
 
 
 def check_other_containers(job: Conversion) -> None:

@@ -8,12 +8,17 @@ from lockstep_api.job import Assignment, Job
 from lockstep_api.project import Setup
 from lockstep_operator.kube import names, volumes
 from lockstep_operator.kube.client import ApiError, Client, Object, path_of
-from lockstep_operator.policy.environment import texts_of
+from lockstep_operator.policy.environment import settings_of
 from lockstep_operator.policy.model import Refusal, Why
 
 # Those of torchrun's c10d backend, Kubeflow, torch's tutorials and Ray, and the next after ours.
 _USUAL_PORTS = (29400, 23456, 12355, 6379, MASTER_PORT + 1, MASTER_PORT + 2)
-_PORT = re.compile(r"(?i)(?:port[\W_]{0,4}|(?:addr|host)\w*[^\w\s]{0,4}[:,][ \"']{0,2})(\d{2,5})\b")
+# After the word "port", after a variable and a colon, or beside the master's address in code.
+_PORT = re.compile(
+    r"""(?ix) (?: port [\W_]{0,4} | \$ [({]? \w+ [)}]? "? :
+    | (?:addr|host) \w* [^\w\s]{0,4} [:,] [ "']{0,2} )
+    (\d{2,5}) \b"""
+)
 _MAX_PORTS = 64
 
 
@@ -85,7 +90,7 @@ def network_policy(job: Job) -> Companion:
 def further_ports(job: Job, trainer: Object) -> list[int]:
     """A Service forwards only the ports that it lists, and one too many does no harm."""
     settings = (f"{one.get('name')}={one.get('value')}" for one in trainer.get("env") or ())
-    words = [*texts_of(job.spec), *map(str, trainer.get("args") or ())]
+    words = [settings_of(job.spec), *map(str, trainer.get("args") or ())]
     text = "\n".join([" ".join(words), *settings, *job.spec.files.values()])
     declared = [one.get("containerPort") for one in trainer.get("ports") or ()]
     found = dict.fromkeys([*declared, *_USUAL_PORTS, *map(int, _PORT.findall(text))])

@@ -1,8 +1,10 @@
 """Keeps a job's PodGroup in step with the job, and asks the scheduler why it holds the job back."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 from lockstep_api.job import Job
+from lockstep_api.roster import WorkerId
 from lockstep_api.text import tail
 from lockstep_operator.kube import companions
 from lockstep_operator.kube.cache import JobRecord, PodRecord
@@ -11,6 +13,7 @@ from lockstep_operator.kube.companions import Refused
 from lockstep_operator.kube.gangs import PROVIDERS, Provider, serves
 from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.stuck import events_of
+from lockstep_operator.policy.plan import STUCK_TERMINATING_SECONDS
 
 # Often at first, while someone watches, and seldom for the jobs of a long queue.
 _ASK_SECONDS = 1, 30
@@ -22,6 +25,16 @@ async def served_version(client: Client, provider: Provider) -> str | None:
         if serves(provider, await client.get(f"/apis/{api_version}")):
             return api_version
     return None
+
+
+def seconds_until_stopped(pods: list[PodRecord], cut_off: frozenset[WorkerId]) -> float | None:
+    """0 once none runs, or is given up with its node. None while one has not been told to stop."""
+    active = [pod.worker for pod in pods if pod.worker.node and not pod.worker.exit]
+    if not all(worker.deleting for worker in active):
+        return None
+    ends = [w.delete_by for w in active if w.delete_by and not (w.node_lost or w.id in cut_off)]
+    overdue = datetime.now(UTC) - timedelta(seconds=STUCK_TERMINATING_SECONDS)
+    return (max([overdue, *ends]) - overdue).total_seconds()
 
 
 def with_gang_fields(job: Job, pod: Object) -> Object:
@@ -60,16 +73,21 @@ class Groups:
             patch = {"metadata": {"uid": live["metadata"]["uid"]}, "spec": spec}
             await self._client.call("PATCH", group.path, patch)
 
-    async def remove_if_idle(self, record: JobRecord, job: Job, pods: list[PodRecord]) -> None:
+    async def remove_if_idle(
+        self, record: JobRecord, job: Job, pods: list[PodRecord]
+    ) -> float | None:
         """Volcano charges a group's minimum to its queue for as long as the group exists."""
         is_idle = job.spec.suspend or job.status.finished
         if not (is_idle and job.spec.scheduling) or job.spec.uses_kueue:
             record.group_removed = False
-        elif not record.group_removed and all(p.worker.exit or not p.worker.node for p in pods):
+        elif not record.group_removed:
+            if (wait := seconds_until_stopped(pods, record.poll.cut_off)) != 0:
+                return wait
             provider = PROVIDERS[job.spec.scheduling.provider]
             if path := await self._path(job, provider):
                 await companions.remove(self._client, job, path)
             record.group_removed = True
+        return None
 
     async def ask_why(self, record: JobRecord, pods: list[PodRecord]) -> float | None:
         """Keeps `record.queued` up to date. Returns the seconds until it should be called again."""

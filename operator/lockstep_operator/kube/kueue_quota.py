@@ -5,16 +5,14 @@ pod, and with it a Workload that holds quota or will be admitted later.
 """
 
 from collections import defaultdict
-from datetime import UTC, datetime, timedelta
 
 from lockstep_api.job import Job
 from lockstep_api.roster import WorkerId
 from lockstep_operator.kube.cache import Cache, Key, PodRecord
 from lockstep_operator.kube.client import STRATEGIC, Client, path_of
 from lockstep_operator.kube.gangs import kueue
-from lockstep_operator.kube.groups import served_version
+from lockstep_operator.kube.groups import seconds_until_stopped, served_version
 from lockstep_operator.kube.pod_writes import patch_pod
-from lockstep_operator.policy.plan import STUCK_TERMINATING_SECONDS
 
 
 def _is_needed(pod: PodRecord, job: Job | None) -> bool:
@@ -44,13 +42,9 @@ async def _give_up_on(
     client: Client, group: str, pods: list[PodRecord], cut_off: frozenset[WorkerId]
 ) -> float | None:
     """A pod on a dead node stays, and so would its Workload, which otherwise goes with its pods."""
-    active = [pod.worker for pod in pods if pod.worker.node and not pod.worker.exit]
-    if not active or not all(worker.deleting for worker in active):
-        return None
-    ends = [w.delete_by for w in active if w.delete_by and not (w.node_lost or w.id in cut_off)]
-    overdue = datetime.now(UTC) - timedelta(seconds=STUCK_TERMINATING_SECONDS)
-    if ends and max(ends) > overdue:
-        return (max(ends) - overdue).total_seconds()
+    wait = seconds_until_stopped(pods, cut_off)
+    if wait != 0 or all(pod.worker.exit or not pod.worker.node for pod in pods):
+        return wait
     if api_version := await served_version(client, kueue):
         path = path_of(api_version, kueue.PLURAL, pods[0].namespace, group)
         workload = await client.get(path) or {"metadata": {}}

@@ -68,8 +68,13 @@ class Provisioner:
         now = time.monotonic()
         read_at, exists = self._limit_ranges.get(namespace, (None, False))
         if read_at is None or now - read_at > _LIMIT_RANGE_SECONDS:
-            found = await self._client.call("GET", path_of("v1", "limitranges", namespace))
-            exists = bool(found["items"])
+            try:
+                found = await self._client.call("GET", path_of("v1", "limitranges", namespace))
+                exists = bool(found["items"])
+            except ApiError as error:
+                if error.code != 403:
+                    raise
+                exists = True  # for all that a role from before the chart's upgrade can tell
             self._limit_ranges[namespace] = now, exists
         return (
             dataclasses.replace(self._settings, default_requests={}) if exists else self._settings

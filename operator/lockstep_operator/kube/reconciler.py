@@ -253,7 +253,7 @@ class Reconciler:
         if record.gang_outdated and pods and not is_idle:
             await self._provisioner.update_gang(after)
             record.gang_outdated = False
-        await self._groups.remove_if_idle(record, after, pods)
+        self._look_again(record.key, await self._groups.remove_if_idle(record, after, pods))
 
 
 def _attempt(job: Job) -> int | None:

@@ -43,8 +43,11 @@ def protect_read_only_claims(pod_spec: Object, job: Job) -> None:
         elif "persistentVolumeClaim" in volume and True in modes:
             # It holds a data set too. Only the job itself may ask for a change of its owner.
             own = ((job.spec.template or {}).get("spec") or {}).get("securityContext") or {}
-            group = {"fsGroup": own.get("fsGroup")}
-            pod_spec["securityContext"] = merge(pod_spec.get("securityContext", {}), group)
+            context = pod_spec.get("securityContext", {})
+            if "fsGroup" in context and "fsGroup" not in own:
+                groups = [*context.get("supplementalGroups", ()), context["fsGroup"]]
+                change = {"fsGroup": None, "supplementalGroups": groups}
+                pod_spec["securityContext"] = merge(context, change)
         volumes.append(volume)
     pod_spec["volumes"] = volumes
 

@@ -1,6 +1,10 @@
 """The terms on which a worker runs, the same in a pod and in a local process."""
 
+import re
+
 from lockstep_api.spec import Spec
+
+_C10D = re.compile(r"(?i)rdzv[-_]backend[=\s\"']+c10d")
 
 
 def grace_seconds(spec: Spec) -> int:
@@ -8,9 +12,10 @@ def grace_seconds(spec: Spec) -> int:
     return 120 if spec.has_agent else 30
 
 
-def texts_of(spec: Spec) -> list[str]:
+def settings_of(spec: Spec) -> str:
     """Where a program of the user's is told how to rendezvous."""
-    return [*spec.command, *(one.value or "" for one in spec.env)] if spec.command else []
+    variables = (f"{one.name}={one.value}" for one in spec.env)
+    return " ".join([*spec.command, *variables]) if spec.command else ""
 
 
 def rendezvous_variables(
@@ -30,7 +35,7 @@ def rendezvous_variables(
         "LOCKSTEP_ATTEMPT": incarnation,
         "PYTHONUNBUFFERED": 1,
     }
-    if any("c10d" in text for text in texts_of(spec)):
+    if _C10D.search(settings_of(spec)):
         # That backend ignores the master's address. The default one would obey this over a flag.
         variables["PET_RDZV_ENDPOINT"] = f"{f'[{host}]' if ':' in host else host}:{port}"
     if spec.processes == 1:

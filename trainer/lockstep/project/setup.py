@@ -11,7 +11,6 @@ from lockstep.errors import BadInput
 from lockstep.project.install import Installer
 from lockstep.storage.folder import Folder
 from lockstep_api import project
-from lockstep_api.report import termination_bytes
 from lockstep_api.spec import Code
 from lockstep_api.text import tail
 
@@ -48,7 +47,7 @@ def set_up(options: argparse.Namespace) -> str:
     pins = installer.install(setup, options.pins or ())
     if options.pins is not None:
         return ""
-    if len(message := project.encode_pins(pins)) > termination_bytes(os.environ):
+    if len(message := project.encode_pins(pins)) > project.MAX_PINS_BYTES:
         raise BadInput(
             f"spec.requirements leaves {len(pins)} versions open, too many to record for later"
             " pods: pin them with ==, as pip freeze does, or install them in the image"

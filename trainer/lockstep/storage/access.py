@@ -30,7 +30,7 @@ def refusals_as_bad_input(folder: Folder) -> Iterator[None]:
         is_read_only = getattr(error, "errno", None) == errno.EROFS
         if not (isinstance(error, _REFUSALS) or is_read_only or object_stores.is_refusal(error)):
             raise
-        cure = "the path and permissions"
+        cure = "the path and permissions, and on a cluster the pod's fsGroup"
         if scheme := scheme_of(folder.location):
             cure = (
                 f"that the bucket exists, and {STORES[scheme].credentials}. The job must be allowed"
