@@ -33,6 +33,7 @@ NAMES = [
     "shard_soak",
     "memory_limit",
     "spares",
+    "faults",
 ]
 
 parser = argparse.ArgumentParser("benchmarks")

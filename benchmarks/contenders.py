@@ -1,18 +1,22 @@
-"""Three local ranks of the same workload, under Lockstep and under torchrun."""
+"""Three local ranks of the same workload, under Lockstep, torchrun and torchft."""
 
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 import time
 
 from benchmarks import launch
 from tests.harness.chaos import commits
 from tests.harness.jobs import train
-from tests.harness.local import Run
-from tests.harness.tools import ROOT
+from tests.harness.local import Run, python_path
+from tests.harness.tools import CACHE, ROOT
 from tests.harness.waiting import wait_for
 
 RANKS = 3
+# torchft does not import with the opentelemetry of our constraints, so both are kept apart.
+TORCHFT = "torchft==0.2.0", "opentelemetry-exporter-otlp-proto-http==1.39.1"
 
 
 def settings(megabytes, recipe="benchmarks.workload:build"):
@@ -41,15 +45,38 @@ def handover(folder, megabytes):
 
 
 @contextlib.contextmanager
-def torchrun(folder, megabytes):
+def torchrun(folder, megabytes, *options, save_every=1):
     script = ROOT / "benchmarks/workload.py"
-    with launch.torchrun(folder, RANKS, "--max-restarts=1000", script, megabytes):
+    arguments = "--max-restarts=1000", *options, script, megabytes, save_every
+    with launch.torchrun(folder, RANKS, *arguments):
+        yield None
+
+
+def forking_torchrun(folder, megabytes, save_every=1):
+    return torchrun(folder, megabytes, *launch.FORK, save_every=save_every)
+
+
+@contextlib.contextmanager
+def torchft(folder, megabytes):
+    """In a network namespace of its own, since its servers listen on every interface."""
+    if not (packages := CACHE / "torchft-0.2.0").exists():
+        pip = sys.executable, "-m", "pip", "install", "--quiet", f"--target={packages}"
+        subprocess.run([*pip, TORCHFT[1]], check=True)
+        subprocess.run([*pip, "--no-deps", TORCHFT[0]], check=True)
+    isolated = "unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"
+    command = *isolated, sys.executable, "-m", "benchmarks.torchft_job", RANKS, megabytes
+    with launch.running(folder, command, {"PYTHONPATH": python_path(packages)}):
         yield None
 
 
 def wait_for_steps(folder, count, ranks=RANKS):
     seen = len(commits(folder))
     wait_for(lambda: time.sleep(0.3) or len(commits(folder)) >= seen + count * ranks, "steps", 300)
+
+
+def step_times(folder):
+    """When each step was first finished, by any rank."""
+    return sorted({step: at for _, step, at in reversed(commits(folder))}.values())
 
 
 def kill_a_rank(folder, number, ranks=RANKS):

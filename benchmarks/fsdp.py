@@ -99,8 +99,7 @@ def compare_memory(folder):
 def compare_recovery(folder):
     ours = recovery_seconds(folder / "ours", lockstep(folder / "ours", "fsdp"))
     print(f"  Lockstep recovers in {launch.spread(ours)} s")
-    forking = "--start-method=fork", "--run-path", "--monitor-interval=0.02"
-    for name, options in (("torchrun", ()), ("torchrun with fork", forking)):
+    for name, options in (("torchrun", ()), ("torchrun with fork", launch.FORK)):
         arguments = "--max-restarts=100", *options, SCRIPT, "fsdp", MEGABYTES, "--saves"
         theirs = recovery_seconds(folder / name, launch.torchrun(folder / name, RANKS, *arguments))
         ratio = median(theirs) / median(ours)

@@ -1,24 +1,51 @@
-"""The share of wall time left for training when a rank is killed every 10 s."""
+"""A step, and the time left for training with a kill every 10 s, beside torchft and torchrun."""
 
+import functools
+import itertools
 import time
+from statistics import median
 
 from benchmarks import contenders
+from benchmarks.launch import spread
 
 KILLS, INTERVAL = 9, 10
+CONTENDERS = {
+    "Lockstep": contenders.lockstep,
+    "torchft": contenders.torchft,
+    "forking torchrun": functools.partial(contenders.forking_torchrun, save_every=20),
+    "torchrun": functools.partial(contenders.torchrun, save_every=20),
+}
+
+
+def pauses(times, start, end):
+    """Between two new steps, whichever ranks took them: torchft trains on with the survivors."""
+    return [b - a for a, b in itertools.pairwise(times) if start < b <= end]
+
+
+def measure(name, folder):
+    with CONTENDERS[name](folder, 3) as run:
+        contenders.wait_for_steps(folder, 300)
+        calm, kills, rejoins = time.monotonic(), [], []
+        time.sleep(INTERVAL)
+        for number in range(KILLS):
+            kills.append(time.monotonic())
+            rejoins.append(contenders.kill_a_rank(folder, number))
+            time.sleep(max(kills[0] + (number + 1) * INTERVAL - time.monotonic(), 0.5))
+        ended = time.monotonic()
+        reported = run and run.metrics().value("lockstep_goodput_ratio")
+    times = contenders.step_times(folder)
+    step = median(pauses(times, calm, kills[0]))
+    stalls = [max(pauses(times, *span)) - step for span in itertools.pairwise([*kills, ended])]
+    print(
+        f"  {name}: a step takes {step * 1000:.1f} ms; a kill stalls it for {spread(stalls)} s;"
+        f" the replacement trains after {spread(rejoins)} s\n"
+        f"    {1 - sum(stalls) / (ended - kills[0]):.1%} of the time outside those stalls;"
+        f" {len(pauses(times, kills[0], ended)) / (ended - kills[0]):.1f} steps a second"
+        + (f"; lockstep_goodput_ratio {reported:.1%}" if run else ""),
+        flush=True,
+    )
 
 
 def main(folder):
-    for contender in (contenders.lockstep, contenders.torchrun):
-        place, down = folder / contender.__name__, 0
-        with contender(place, 3) as run:
-            contenders.wait_for_steps(place, 3)
-            began = time.monotonic()
-            for number in range(KILLS):
-                down += contenders.kill_a_rank(place, number)
-                time.sleep(max(began + (number + 1) * INTERVAL - time.monotonic(), 0.5))
-            share = 1 - down / (time.monotonic() - began)
-            print(f"  {contender.__name__}: {share:.1%} outside recoveries")
-            if run:
-                print(
-                    f"  lockstep_goodput_ratio: {run.metrics().value('lockstep_goodput_ratio'):.1%}"
-                )
+    for name in CONTENDERS:
+        measure(name, folder / name)

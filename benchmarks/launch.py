@@ -1,4 +1,4 @@
-"""Starts a peer under torchrun with the settings of Lockstep's own ranks, and words a result."""
+"""Starts a peer with the settings of Lockstep's own ranks, and formats a result."""
 
 import contextlib
 import os
@@ -8,6 +8,9 @@ from statistics import median
 import psutil
 
 from tests.harness.local import python_path
+
+# torchrun's quickest restart: workers are forked from the launcher, which has imported torch.
+FORK = "--start-method=fork", "--run-path", "--monitor-interval=0.02"
 
 
 def environment(folder):
@@ -28,12 +31,10 @@ def family_of(process):
 
 
 @contextlib.contextmanager
-def torchrun(folder, ranks, *arguments, env=()):
-    """Gives the launcher's process, and ends it and its workers afterwards."""
+def running(folder, command, env=()):
+    """Gives the command's process, and ends it and its descendants afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
-    options = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command, env = [*launcher, *options, *map(str, arguments)], environment(folder) | dict(env)
+    command, env = list(map(str, command)), environment(folder) | dict(env)
     with (folder / "log").open("w") as log:
         process = psutil.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
     try:
@@ -48,6 +49,12 @@ def torchrun(folder, ranks, *arguments, env=()):
                 with contextlib.suppress(psutil.Error):
                     one.kill()
         process.wait()
+
+
+def torchrun(folder, ranks, *arguments, env=()):
+    options = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return running(folder, [*launcher, *options, *arguments], env)
 
 
 def spread(values, form=".2f"):

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from lockstep import Recipe
+from lockstep.collectives import gloo
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipes import networks
 from lockstep.recipes.data.classification import open_data
@@ -34,12 +35,14 @@ class Workload(NamedTuple):
     network: str
     width: int | None
     batch: int
+    save_every: int
+    """The steps of about five seconds."""
 
 
 WORKLOADS = {
-    "mlp": Workload("mlp", None, 64),
-    "cnn": Workload("cnn", None, 128),
-    "images": Workload("resnet18", 16, 32),
+    "mlp": Workload("mlp", None, 64, 2000),
+    "cnn": Workload("cnn", None, 128, 100),
+    "images": Workload("resnet18", 16, 32, 30),
 }
 
 
@@ -167,6 +170,8 @@ if __name__ == "__main__":
     name, peer, device = *sys.argv[1:], torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # Lockstep starts gloo's threads under SCHED_BATCH, so the peers get the same.
+    with gloo._starting_batch_threads():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     data = data_of(name)
     PEERS[peer](timed_model(name, data), data, WORKLOADS[name], device)

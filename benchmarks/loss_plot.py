@@ -5,11 +5,11 @@ import time
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks import contenders
+from benchmarks import contenders, goodput
 from tests.harness.tools import ROOT
 
 KILLS, INTERVAL = 5, 10
-LABELS = {contenders.lockstep: "Lockstep", contenders.torchrun: "torchrun, saving every step"}
+CONTENDERS = {name: goodput.CONTENDERS[name] for name in list(goodput.CONTENDERS)[:3]}
 
 
 def record(folder, contender):
@@ -31,12 +31,13 @@ def main(folder):
         {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     )
     figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
-    for contender, label in LABELS.items():
-        times, losses = record(folder / contender.__name__, contender)
+    for label, contender in CONTENDERS.items():
+        times, losses = record(folder / label, contender)
+        steps = len(contenders.step_times(folder / label))
         seconds = np.arange(0, (KILLS + 1) * INTERVAL, 0.25)
         recent = [losses[: np.searchsorted(times, at) + 1][-100:].mean() for at in seconds]
-        axes.plot(seconds, recent, label=f"{label}: {len(losses):,} steps")
-        print(f"  {label}: {len(losses):,} steps")
+        axes.plot(seconds, recent, label=f"{label}: {steps:,} steps")
+        print(f"  {label}: {steps:,} steps")
     for number in range(1, KILLS + 1):
         axes.axvline(
             number * INTERVAL, color="grey", linestyle=":", label="SIGKILL" * (number == 1)

@@ -65,7 +65,7 @@ def indexed_job(namespace, folder, image, elastic, rendezvous=None):
         " --rdzv-conf=last_call_timeout=1,keep_alive_interval=1"
         ",is_host=$((JOB_COMPLETION_INDEX == 0)) --local-addr=$(hostname -i)"
     )
-    command = f"exec torchrun {rendezvous.replace('ADDRESS', address)} /shared/workload.py 3"
+    command = f"exec torchrun {rendezvous.replace('ADDRESS', address)} /shared/workload.py 3 1"
     pod = pod_spec(folder, image=image, command=["sh", "-c", command]) | {
         "restartPolicy": "OnFailure"
     }

@@ -19,7 +19,6 @@ WORKLOADS = {
     "the Trainer on a tiny GPT-2": ["hugging_face.py", "--tiny"],
     "the Trainer on distilgpt2": ["hugging_face.py"],
 }
-FORK = "--start-method=fork", "--run-path", "--monitor-interval=0.02"
 
 
 def lockstep(folder, words):
@@ -32,7 +31,7 @@ def torchrun(folder, words, *options):
 
 
 def forking_torchrun(folder, words):
-    return torchrun(folder, words, *FORK)
+    return torchrun(folder, words, *launch.FORK)
 
 
 def measure(contender, folder, words):

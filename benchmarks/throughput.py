@@ -9,7 +9,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from statistics import quantiles
+from statistics import mean, stdev
 
 import numpy as np
 import psutil
@@ -23,7 +23,7 @@ from tests.harness.local import Run
 from tests.harness.waiting import wait_for
 
 # The images' contenders differ least, and take the fewest steps in a turn.
-ROUNDS = {"mlp": 10, "cnn": 20, "images": 50}
+ROUNDS = {"mlp": 20, "cnn": 30, "images": 50}
 SETTLE_SECONDS, TURN_SECONDS = 0.2, 0.6
 GPUS = min(torch.cuda.device_count(), 2)
 RANKS = GPUS or 2
@@ -70,20 +70,27 @@ def lockstep(folder, name):
         steps=loops.ENDLESS,
         batchSize=loops.WORKLOADS[name].batch,
         optimizer=loops.OPTIMIZER,
-        checkpoint={"everySeconds": 30},
+        checkpoint={"everySteps": loops.WORKLOADS[name].save_every},
     )
     spec = {"workers": RANKS, "gpusPerWorker": int(GPUS > 0), "train": settings}
     with contextlib.closing(Run(folder, spec, env={"SHARED": str(folder)})) as run:
         yield run.process
 
 
-def middle_half(values):
-    low, middle, high = quantiles(values)
-    return f"{middle:.2f} (quartiles {low:.2f} and {high:.2f})"
+def ratio_of(pairs):
+    """Of the means, since a median would leave out the turns that hold a checkpoint."""
+    ours, theirs = map(mean, zip(*pairs, strict=True))
+    error = stdev(a - b * ours / theirs for a, b in pairs) / theirs / len(pairs) ** 0.5
+    return f"{ours / theirs:.2f} ± {error:.2f}"
+
+
+def checkpoints_written(folder, name):
+    last = max(folder.glob("run/checkpoints/*/manifest.json")).parent.name
+    return int(last[5:14]) // loops.WORKLOADS[name].save_every
 
 
 def measure(folder, name, peers, rounds):
-    rates, ratios, contenders = defaultdict(list), defaultdict(list), {}
+    rates, pairs, contenders = defaultdict(list), defaultdict(list), {}
     with contextlib.ExitStack() as stack:
         for who in (*peers, "lockstep"):
             (place := folder / name / who).mkdir(parents=True)
@@ -97,10 +104,11 @@ def measure(folder, name, peers, rounds):
                 for who in (*pair[:1], "lockstep", *pair[1:]):
                     rates[who].append(contenders[who].take_turn())
                 for who in pair:
-                    ratios[who].append(rates["lockstep"][-1] / rates[who][-1])
+                    pairs[who].append((rates["lockstep"][-1], rates[who][-1]))
     for who, found in rates.items():
-        ratio = f"; Lockstep has {middle_half(ratios[who])} of it" if who in peers else ""
+        ratio = f"; Lockstep has {ratio_of(pairs[who])} of it" if who in peers else ""
         print(f"  {name}, {who}: {spread(found, ',.0f')}{ratio}", flush=True)
+    print(f"  {name}: Lockstep saved {checkpoints_written(folder / name / 'lockstep', name)} times")
 
 
 def main(folder):

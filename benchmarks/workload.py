@@ -1,9 +1,13 @@
-"""One model for both sides: a Lockstep recipe, and as a script the usual DDP loop for torchrun.
+"""One model for all sides: a Lockstep recipe, and a DDP script.
+
+    workload.py MEGABYTES STEPS     saves a checkpoint at that interval, for torchrun
+    workload.py MEGABYTES resume    uses lockstep.resume
 
 Each process logs "pid step time" when it has finished a step.
 """
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -32,7 +36,16 @@ def finished(step, loss):
             log.write(f"{time.monotonic()} {loss}\n")
     with Path(os.environ["SHARED"], "commits").open("a") as log:
         log.write(f"{os.getpid()} {step} {time.monotonic()}\n")
-    time.sleep(float(os.environ.get("PAUSE", 0)))
+    if pause := os.environ.get("PAUSE"):
+        time.sleep(float(pause))
+        _die_on_request()
+
+
+def _die_on_request():
+    """On the cluster, where the benchmark does not know the processes by their IDs."""
+    if os.environ["RANK"] == "0" and (request := Path(os.environ["SHARED"], "kill")).exists():
+        request.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def build(megabytes, batches=100):
@@ -56,31 +69,61 @@ def build(megabytes, batches=100):
     return lockstep.Recipe(model=model, train_data=data, on_step=on_step)
 
 
-def usual_loop(megabytes):
-    """It saves after every step, so that a restart has nothing to do again."""
+def optimizer_for(model):
+    return torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
+
+
+def batch_of(data, step, rank, ranks):
+    return data[step % 100 * BATCH + torch.arange(rank, BATCH, ranks)]
+
+
+def _set_up(megabytes):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model, data = model_and_data(megabytes)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
+    return model, optimizer_for(model), data
+
+
+def _take_step(wrapped, optimizer, data, step):
+    inputs, targets = batch_of(data, step, dist.get_rank(), dist.get_world_size())
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(wrapped(inputs), targets)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def usual_loop(megabytes, save_every):
+    """If it saves after every step, a restart has nothing to do again."""
+    model, optimizer, data = _set_up(megabytes)
     path, step = Path(os.environ["SHARED"], "checkpoint.pt"), 0
     if path.exists():
         step, weights, momentum = torch.load(path)
         model.load_state_dict(weights)
         optimizer.load_state_dict(momentum)
-    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     while True:
-        inputs, targets = data[
-            step % 100 * BATCH + torch.arange(dist.get_rank(), BATCH, dist.get_world_size())
-        ]
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(wrapped(inputs), targets)
-        loss.backward()
-        optimizer.step()
-        finished(step := step + 1, loss.item())
-        if dist.get_rank() == 0:
+        loss = _take_step(wrapped, optimizer, data, step)
+        finished(step := step + 1, loss)
+        if dist.get_rank() == 0 and step % save_every == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), path.with_suffix(".tmp"))
             path.with_suffix(".tmp").replace(path)
 
 
+def resuming_loop(megabytes):
+    import lockstep
+
+    model, optimizer, data = _set_up(megabytes)
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    run = lockstep.resume(wrapped, optimizer)
+    while True:
+        loss = _take_step(wrapped, optimizer, data, run.step)
+        run.commit(loss=loss)
+        finished(run.step, loss)
+
+
 if __name__ == "__main__":
-    usual_loop(float(sys.argv[1]))
+    if sys.argv[2] == "resume":
+        resuming_loop(float(sys.argv[1]))
+    else:
+        usual_loop(float(sys.argv[1]), int(sys.argv[2]))
