@@ -114,14 +114,37 @@ def job_file():
             f"({lasting('step')}) / ({lasting('planned_steps')})",
         ),
         stat_panel(
-            "Failures", "Incidents, each counted once.", "none", of_job("job_failures_total")
+            "Failures",
+            "A fault counts once, however many ranks it hit.",
+            "none",
+            of_job("job_failures_total"),
         ),
         stat_panel(
-            "Recovery time", "The mean from a fault's last step to the next.", "s", recovered
+            "Recovery time", "The mean time between the steps around a fault.", "s", recovered
         ),
         stat_panel(
-            "Steps lost", "For any reason, as in status.", "none", of_job("job_steps_lost_total")
+            "Steps lost",
+            "Finished steps that had to be repeated.",
+            "none",
+            of_job("job_steps_lost_total"),
         ),
+        stat_panel(
+            "Survives a node loss",
+            "Whether every part of the training state is on two nodes or more.",
+            "bool_yes_no",
+            of_job("survives_node_loss"),
+        ).span(8),
+        stat_panel(
+            "Warm spares", "Pods that are ready to take a worker's place.", "none", of_job("spares")
+        )
+        .no_value("None requested")
+        .span(8),
+        stat_panel(
+            "Replica mismatches",
+            "Ranks that were replaced because their weights differed from the others'.",
+            "none",
+            of_job("replica_mismatches_total"),
+        ).span(8),
         graph(
             "Loss",
             "Of the last step, and of the last evaluation.",
@@ -146,7 +169,7 @@ def job_file():
         ),
         graph(
             "Time by phase",
-            "Where the writing rank's step goes.",
+            "The time of one step by phase, on the rank that writes the results.",
             "s",
             {"{{phase}}": of_job("phase_seconds", "phase")},
             stacked=True,
@@ -173,9 +196,29 @@ def job_file():
         ),
         graph(
             "Checkpoint age",
-            "What the loss of all workers would cost.",
+            "The training time that would be lost if all workers died now.",
             "s",
             {"age": of_job("checkpoint_age_seconds")},
+        ),
+        graph(
+            "Recoveries by way",
+            "How many recoveries were in place, by hand-over and from a checkpoint.",
+            "none",
+            {"{{way}}": of_job("recoveries_by_way_total", "way")},
+            stacked=True,
+        ),
+        graph(
+            "Last recovery by phase",
+            "Where the time of the most recent recovery went.",
+            "s",
+            {"{{phase}}": of_job("last_recovery_phase_seconds", "phase")},
+            stacked=True,
+        ),
+        graph(
+            "Tokens a second",
+            "Tokens that have a loss, over all ranks. For language models.",
+            "suffix: tokens/s",
+            {"tokens": f'max(lockstep_recipe_metric{{{JOB}, name="tokensPerSecond"}})'},
         ),
         graph(
             "The job's own metrics",

@@ -16,6 +16,7 @@ Counter = Annotated[int, Field(ge=0, le=2**53)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 BAD_INPUT = "BadInput"
+REPLICA_MISMATCH = "ReplicaMismatch"
 
 Way = Literal["inPlace", "handover", "checkpoint"]
 
@@ -66,6 +67,7 @@ class Ledger(Record):
     recoveries_by_checkpoint: Counter = 0
     recovery_seconds: Seconds = 0
     steps_lost: Counter = 0
+    replica_mismatches: Counter = 0
 
     @property
     def failures(self) -> int:

@@ -32,12 +32,15 @@ def queries(namespace):
 def test_every_panel_has_data_and_the_loss_is_the_historys(
     cluster, kube, namespace, tmp_path, promtool
 ):
-    spec = paced(params={"seconds": 0.05}, workers=2)
+    spec = paced(params={"seconds": 0.05, "tokens": True}, workers=2, spares=1)
     spec["train"] |= {"logEverySteps": 1, "checkpoint": {"everySteps": 20}}
     job = namespace.submit(manifest(**spec))
     namespace.submit(manifest("stuck", command=["true"], gpusPerWorker=999))
     namespace.submit(manifest("script", command=["python", "-c", SCRIPT]))
     namespace.submit(manifest("silent", command=["sleep", "infinity"]))
+
+    def scrape(pod, host):
+        return namespace.kubectl("exec", pod, "--", "python", "-c", FETCH % host).stdout
 
     with prometheus(kube, tmp_path) as query:
 
@@ -53,7 +56,13 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
             job.wait_for(lambda: sorted(values(expression)) == wanted, what, 60)
 
         job.wait_for(lambda: job.step() > 150, "steps")
-        first, second = (pod["metadata"]["name"] for pod in job.pods())
+        job.wait_status(spares=1)
+        # Any of the three pods may be the spare, which has no step time.
+        first, second = (
+            name
+            for name in (pod["metadata"]["name"] for pod in job.pods())
+            if "lockstep_rank_step_seconds{" in scrape(name, "127.0.0.1")
+        )
         kill = "import os, psutil; [p.kill() for p in psutil.Process(1).children(True)[2:]]"
         namespace.kubectl("exec", second, "--", "python", "-c", kill)
         job.wait_status(state="Running", failures=1)
@@ -63,11 +72,13 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
             job.wait_for(lambda e=expression: any(map(math.isfinite, values(e))), title, 60)
             by_title.setdefault(title, expression)
         expect(by_title["Steps lost"], [0])
+        expect(by_title["Replica mismatches"], [0])
+        expect(by_title["Warm spares"], [1])
         expect(by_title["Running"], [3])
         assert answer(by_title["Stuck jobs"])[0]["metric"]["training_job"] == "stuck"
         expect('lockstep_train_loss{training_job="script"}', [0.5])
         expect("lockstep_operator_leader", [0, 1])
-        expect("up", [1] * 5)
+        expect("up", [1] * 6)
 
         # One query, so that the steps and the loss are of the same instant.
         steps = f'lockstep_step{{namespace="{namespace.name}",training_job="job"}}'
@@ -80,5 +91,4 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
     history = map(json.loads, (tmp_path / "job/history.jsonl").read_text().splitlines())
     assert loss == max(e["loss"] for e in history if e["step"] in scraped and "loss" in e)
     for host in ("127.0.0.1", operator):
-        metrics = namespace.kubectl("exec", first, "--", "python", "-c", FETCH % host).stdout
-        promtool("check", "metrics", input=metrics)
+        promtool("check", "metrics", input=scrape(first, host))

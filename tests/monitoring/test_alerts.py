@@ -51,6 +51,30 @@ CASES = [
         [("checkpoint_age_seconds", "0+30x60")],
     ),
     ("LockstepCheckpointOld", [("storage_error", "1x60")], [("storage_error", "0x55 1x5")]),
+    (
+        "LockstepStepsLost",
+        [("job_steps_lost_total", "0x50 4x10")],
+        [("job_steps_lost_total", "0x10 4x50")],
+    ),
+    (
+        "LockstepReplicaMismatch",
+        [("replica_mismatches_total", "1x50 2x10")],
+        [
+            ('replica_mismatches_total{pod="old"}', "0x10 1x40 stale"),
+            ('replica_mismatches_total{pod="new"}', "_x50 0 1x10"),
+        ],
+    ),
+    (
+        "LockstepReplicaMismatch",
+        [("replica_mismatches_total", "_x50 0 1x10")],
+        [("replica_mismatches_total", "_x50 0x10")],
+    ),
+    (
+        "LockstepStateOnOneNode",
+        [("survives_node_loss", "1x30 0x30")],
+        [("survives_node_loss", "0x60")],
+    ),
+    ("LockstepNoWarmSpare", [("spares", "1x20 0x40")], [("spares", "1x50 0x10")]),
     ("LockstepOperatorDown", [("operator_leader", "1x40 0x20")], [("operator_leader", "1x57 0x3")]),
     ("LockstepOperatorDown", [], [("operator_leader", "1x60")]),
 ]

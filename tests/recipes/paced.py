@@ -19,7 +19,7 @@ def _hang_like_a_mount(event, arguments):
             time.sleep(0.05)
 
 
-def build(seconds=0.1, save_seconds=0, raise_from=None, sizes=os.devnull):
+def build(seconds=0.1, save_seconds=0, raise_from=None, sizes=os.devnull, tokens=False):
     data, write = digits(), checkpoints.write
     if "HANG" in os.environ:
         sys.addaudithook(_hang_like_a_mount)
@@ -38,6 +38,9 @@ def build(seconds=0.1, save_seconds=0, raise_from=None, sizes=os.devnull):
 
     checkpoints.write = slow_write
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
-    return lockstep.Recipe(
+    kind = lockstep.Recipe
+    if tokens:  # a released image lacks this module
+        from lockstep.training.tokens import TokenRecipe as kind
+    return kind(
         model=model, train_data=data.train, validation_data=data.validation, on_step=on_step
     )

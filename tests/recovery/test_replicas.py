@@ -46,6 +46,15 @@ def test_a_flipped_bit_is_caught_within_the_interval_and_repaired(start, tmp_pat
     assert same_bits(run.weights(), uninterrupted.finish().weights())
 
 
+def test_a_mismatch_has_its_own_metric(start, tmp_path):
+    kill = {"step": 3, "when": "forward", "how": "kill", "rank": 2}
+    job = spec(3, steps=10**6)
+    run = start(job, env=chaos.arm(tmp_path / "faults", [kill, flip(15, 1)]))
+    run.wait_for_step(25)
+    counters = "lockstep_failures_total", "lockstep_replica_mismatches_total"
+    assert list(map(run.metrics().value, counters)) == [2, 1]
+
+
 def test_a_bit_that_flips_between_checks_is_found_at_the_next(start, tmp_path):
     run = start(spec(3), env=chaos.arm(tmp_path / "faults", [flip(12, 1, bit=22)])).finish()
     assert run.status["message"].endswith("may have affected steps 11 to 15")

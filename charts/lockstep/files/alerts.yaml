@@ -52,6 +52,43 @@ groups:
         annotations:
           summary: A training job has no recent checkpoint.
           description: "{{ $labels.namespace }}/{{ $labels.training_job }} has not saved for over an hour, or cannot save."
+      - alert: LockstepStepsLost
+        expr: |
+          max by (namespace, training_job) (lockstep_job_steps_lost_total)
+          - min by (namespace, training_job) (min_over_time(lockstep_job_steps_lost_total[30m])) > 0
+        for: 1m
+        labels: {severity: info}
+        annotations:
+          summary: A training job had to repeat finished steps.
+          description: "{{ $labels.namespace }}/{{ $labels.training_job }} lost {{ $value }} steps in the last 30 minutes."
+      - alert: LockstepReplicaMismatch
+        # Not increase(), since a new pod's counter jumps from 0 to the job's total.
+        expr: |
+          max by (namespace, training_job) (lockstep_replica_mismatches_total) > 0
+          unless max by (namespace, training_job) (lockstep_replica_mismatches_total)
+          == max by (namespace, training_job) (max_over_time(lockstep_replica_mismatches_total[1h] offset 30m))
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: One rank's weights differed from the others', which points to faulty hardware.
+          description: "A rank of {{ $labels.namespace }}/{{ $labels.training_job }} was replaced for a replica mismatch in the last 30 minutes."
+      - alert: LockstepStateOnOneNode
+        # A job that has always run on one node is as its owner made it.
+        expr: |
+          max by (namespace, training_job) (lockstep_survives_node_loss) == 0
+          and max by (namespace, training_job) (max_over_time(lockstep_survives_node_loss[1d])) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A training job would no longer survive the loss of a node.
+          description: "Part of the state of {{ $labels.namespace }}/{{ $labels.training_job }} has been on a single node for 15 minutes."
+      - alert: LockstepNoWarmSpare
+        expr: max by (namespace, training_job) (lockstep_spares) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A training job asks for spares, and has none ready.
+          description: "{{ $labels.namespace }}/{{ $labels.training_job }} has had no warm spare for 30 minutes."
       - alert: LockstepOperatorDown
         expr: absent(lockstep_operator_leader == 1)
         for: 5m

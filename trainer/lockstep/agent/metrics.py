@@ -17,13 +17,18 @@ def _rows(summary: Summary) -> Iterator[Row]:
     ledger, metrics, storage = summary.report.ledger, summary.metrics, summary.storage
     yield "ranks", "Processes in the current round.", summary.ranks
     yield "failures_total", "Incidents, each counted once.", ledger.failures
-    yield "recoveries_total", "Times that training went on after a fault.", ledger.recoveries
+    yield "recoveries_total", "Times that training resumed after a fault.", ledger.recoveries
     yield (
         "recovery_seconds_total",
-        "Time from last step to next, over recoveries.",
+        "Total time between the last step before a fault and the first after it.",
         (ledger.recovery_seconds),
     )
     yield "steps_lost_total", "Finished steps that had to be done again.", ledger.steps_lost
+    yield (
+        "replica_mismatches_total",
+        "Ranks that were replaced because their weights differed from the others'.",
+        ledger.replica_mismatches,
+    )
     yield (
         "storage_error",
         "1 while the run's folder cannot be written.",

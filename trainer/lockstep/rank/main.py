@@ -31,7 +31,7 @@ from lockstep.training.loop import BuiltInLoop
 from lockstep.training.state import TrainingState
 from lockstep_api import problems
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import BAD_INPUT
+from lockstep_api.ledger import BAD_INPUT, REPLICA_MISMATCH
 from lockstep_api.train import Train
 
 
@@ -72,7 +72,7 @@ def main(
     except BadInput as error:
         link.send(Raised(reason=BAD_INPUT, message=shortened(str(error)), exiting=True))
     except FaultyReplica as error:
-        link.send(Raised(reason="ReplicaMismatch", message=str(error), exiting=True))
+        link.send(Raised(reason=REPLICA_MISMATCH, message=str(error), exiting=True))
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         if isinstance(exit.code, str):

@@ -21,7 +21,7 @@ from lockstep.protocol.messages import (
     WorkerStatus,
 )
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import Failure
+from lockstep_api.ledger import REPLICA_MISMATCH, Failure
 from lockstep_api.report import MAX_NOTICES
 
 # Rounds may break this often at one step with nobody to blame before that counts as a failure.
@@ -166,6 +166,7 @@ class Coordinator:
         if is_new:
             ledger.forgive_if_past(max(incident.step, self._recoveries.step or 0))
             ledger.process_failures += 1
+            ledger.replica_mismatches += incident.failure.reason == REPLICA_MISMATCH
             ledger.incident = incident.key
         self._last_failure = incident.failure
         if verdict := ledger.verdict(incident.failure, limits):
