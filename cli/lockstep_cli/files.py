@@ -46,8 +46,8 @@ class Project:
     def notices(self) -> list[str]:
         outside = {name: path.resolve() for name, path in self.files.items()}
         groups = {f"left out, {why}": names for why, names in self._left_out.items()} | {
-            "taken as small text files of --files, though in .gitignore": self._despite_gitignore,
-            "taken from outside the project, through a link": [
+            "included as text files of --files, though in .gitignore": self._despite_gitignore,
+            "included from outside the project, through a link": [
                 f"{name} -> {path}"
                 for name, path in outside.items()
                 if not path.is_relative_to(self.folder)
@@ -76,7 +76,7 @@ class Project:
             if is_ignored and path not in self._tracked:
                 why: str | None = _IGNORED
             elif path.name.startswith(".") and not (is_wanted or path.name in KEEPS_FOLDER):
-                why = "as hidden (!NAME in .gitignore takes one)"
+                why = "as hidden (to include one, add !NAME to .gitignore)"
             else:
                 why = None if os.path.isfile(path) else self._why_not_entered(path, around)
             if why:
@@ -97,7 +97,9 @@ class Project:
             return "as links to a folder above them"
         if not os.access(path, os.R_OK | os.X_OK):
             return "as unreadable"
-        return None if any(path.iterdir()) else "as empty (a .gitkeep file in it takes one)"
+        return (
+            None if any(path.iterdir()) else "as empty (to include one, put a .gitkeep file in it)"
+        )
 
     def _plain_text_files(self) -> Iterator[tuple[str, Path]]:
         for parent, children, names in os.walk(self.folder):

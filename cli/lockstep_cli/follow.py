@@ -25,7 +25,7 @@ def follow(cluster: Cluster, job: Object, format: str | None) -> int:
         try:
             job = _watch(cluster, job, display)
         except KeyboardInterrupt:
-            display.say(f"The job goes on: lockstep status {name} -n {cluster.namespace}")
+            display.say(f"The job continues: lockstep status {name} -n {cluster.namespace}")
             raise
     status = status_of(job)
     if format:

@@ -33,7 +33,7 @@ def _add_manifest(command: ArgumentParser) -> None:
         "--files",
         type=Path,
         metavar="DIR",
-        help="the project to bring, without what .gitignore lists",
+        help="the project's folder; what .gitignore lists is left out",
     )
 
 
@@ -87,7 +87,7 @@ def _add_status(command: ArgumentParser) -> None:
 
 def _add_logs(command: ArgumentParser) -> None:
     command.add_argument("job", metavar="NAME")
-    command.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    command.add_argument("-f", "--follow", action="store_true", help="stream until the job ends")
     command.add_argument("--worker", type=int, metavar="INDEX", help="only this worker's")
     command.add_argument(
         "--tail", type=int, metavar="LINES", help="only the last lines of each pod"
@@ -157,7 +157,7 @@ def _add_evaluate(command: ArgumentParser) -> None:
 _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "run": (_add_run, "run a TrainingJob or a script on this machine"),
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
-    "status": (_add_status, "say how a job is going, or why it is not"),
+    "status": (_add_status, "show a job's progress, or what it is waiting for"),
     "logs": (_add_logs, "print the logs of all workers, merged"),
     "download": (_add_download, "copy a run's folder from its claim or its bucket"),
     "evaluate": (_add_evaluate, "score one run, or several as an ensemble"),

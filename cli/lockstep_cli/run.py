@@ -138,7 +138,7 @@ def _conclude(status: Status, folder: str, display: Display) -> int:
     if status.state == "Suspended":
         saved = status.bookkeeping.saved_step
         start = "" if saved is None else f" from step {saved}"
-        resume = f"; to go on{start}, run again with --output {folder}" if status.progress else ""
+        resume = f"; to resume{start}, run again with --output {folder}" if status.progress else ""
         display.say(f"Interrupted{resume}")
         return errors.INTERRUPTED
     if status.reason == BAD_INPUT:

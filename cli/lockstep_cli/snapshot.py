@@ -75,7 +75,7 @@ def take_text_instead(
     if project.text_files is None:
         raise error
     dropped = listed(project.keep_only_text(), 50)
-    warning = f"warning: only the text files are taken, and not {dropped}: {error}"
+    warning = f"warning: only the text files are sent, and not {dropped}: {error}"
     return Snapshot({**given, **project.text_files}), warning
 
 

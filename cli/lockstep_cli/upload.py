@@ -32,7 +32,7 @@ def _destination(cluster: Cluster, job: Object) -> tuple[str, Object]:
             raise CommandError(f"the job failed: {status.message}")
         if time.monotonic() > deadline:
             raise CommandError(
-                f"no operator took up the job in {_OPERATOR_SECONDS} s: check that Lockstep's"
+                f"no operator saw the job in {_OPERATOR_SECONDS} s: check that Lockstep's"
                 f" operator runs and watches namespace {cluster.namespace}"
             )
         time.sleep(0.2)

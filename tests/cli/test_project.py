@@ -29,8 +29,8 @@ def test_what_is_not_source_is_left_out_and_listed(tmp_path):
         "left out, as broken links or special files: pipe",
         "left out, as caches, virtual environments or runs:"
         " __pycache__/, env/, runs/a/, runs/a-20260102-030405/, venv/",
-        "left out, as empty (a .gitkeep file in it takes one): empty/",
-        "left out, as hidden (!NAME in .gitignore takes one): .env, .git/, .gitignore",
+        "left out, as empty (to include one, put a .gitkeep file in it): empty/",
+        "left out, as hidden (to include one, add !NAME to .gitignore): .env, .git/, .gitignore",
         "left out, in .gitignore: data/",
     ]
 
@@ -90,7 +90,7 @@ def test_no_link_leads_out_of_the_project_unannounced(tmp_path):
     assert sorted(project.notices()) == [
         "left out, as links to a folder above them: alias/up/, lib/up/",
         "left out, as links to folders outside the project: folder/",
-        f"taken from outside the project, through a link: file -> {tmp_path}/outside/secret",
+        f"included from outside the project, through a link: file -> {tmp_path}/outside/secret",
     ]
 
 

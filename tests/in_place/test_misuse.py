@@ -97,7 +97,7 @@ def test_a_restart_that_trains_beyond_a_break_is_told_so(start):
                 break
     raise SystemExit(os.environ["LOCKSTEP_ATTEMPT"] == "0")
     """
-    assert "had left its loop at step 2, and trains on" in start(inline(text)).finish().log
+    assert "had left its loop at step 2, but is training" in start(inline(text)).finish().log
 
 
 def test_persistent_workers_of_a_stream_get_a_warning(capsys):

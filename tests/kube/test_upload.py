@@ -59,7 +59,7 @@ def test_without_storage_a_large_project_is_refused_unless_files_can_take_its_te
     source = json.dumps(manifest(command=["python", "train.py"]))
     done = namespace.lockstep("submit", "-", "--files", project, "-ojson", input=source)
     assert json.loads(done.stdout)["spec"]["files"] == {"train.py": "pass"}
-    assert "only the text files are taken, and not table.bin" in done.stderr
+    assert "only the text files are sent, and not table.bin" in done.stderr
 
 
 def test_the_pod_that_uploads_has_the_workers_user_and_placement():

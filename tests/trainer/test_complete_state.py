@@ -172,7 +172,7 @@ def keeps_what_cannot_be_saved():
 @pytest.mark.parametrize(
     ("build", "warning"),
     [
-        (changed_in_the_loss(0, lambda n: n + 1), "loss.kept.it changes, and a replaced process"),
+        (changed_in_the_loss(0, lambda n: n + 1), "loss.kept.it changes during training, and a"),
         (changed_in_the_loss(None, lambda _: torch.ones(1)), "loss.kept.it changes"),
         (changed_in_the_loss(torch.ones(1), torch.Tensor.exp_), "loss.kept.it changes"),
         (changed_in_the_loss([], lambda items: items.__iadd__([1])), "loss.kept.it changes"),

@@ -161,7 +161,7 @@ def test_mistakes_are_named():
         ShardedMarginHead(4, 6)(torch.ones(1, 5), torch.tensor([0]))
     with pytest.raises(lockstep.BadInput, match=r"must be ArcFace\(\)"):
         ShardedMarginHead(4, 6, ArcFace)
-    with pytest.raises(lockstep.BadInput, match="use the ddp strategy"):
+    with pytest.raises(lockstep.BadInput, match="bmuf strategy: use ddp"):
         state_of(margins.build, strategy={"name": "bmuf"})
     with pytest.warns(UserWarning, match="below 22.59"):
         MagFace(penalty=20)

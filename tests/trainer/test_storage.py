@@ -74,7 +74,7 @@ def test_ctrl_c_on_a_full_disk_keeps_trying_to_save(on_a_full_disk):
     (inside / "ballast").unlink()
     status = run.finish(130).status
     assert status["progress"]["step"] >= step and not status.get("stepsLost")
-    assert f"to go on from step {status['progress']['step']}," in run.log
+    assert f"to resume from step {status['progress']['step']}," in run.log
 
 
 def test_a_stop_that_cannot_save_says_what_was_lost(on_a_full_disk):
@@ -85,7 +85,7 @@ def test_a_stop_that_cannot_save_says_what_was_lost(on_a_full_disk):
     step = run.finish(130).status["progress"]["step"]
     assert run.status["stepsLost"] == step - saved > 0
     assert f"{step - saved} steps lost, from {step} back to {saved}" in run.log
-    assert f"to go on from step {saved}," in run.log
+    assert f"to resume from step {saved}," in run.log
 
 
 def test_a_slow_last_save_is_waited_for(start):

@@ -136,7 +136,7 @@ class OwnShare(IterableDataset):
 
 
 def split_already(group):
-    with pytest.raises(BadInput, match="build the whole stream whatever RANK is"):
+    with pytest.raises(BadInput, match="build the same whole stream on every rank"):
         recording(group, OwnShare(group.rank), steps=1)
 
 
@@ -161,7 +161,7 @@ def test_a_rank_with_no_sample_still_joins_synchronised_batch_norm():
         (Plain(0), {}, {}, "in epoch 1, Recipe.train_data gives no sample"),
         (Plain(9), {}, {"dropLast": True}, "gives no full batch"),
         (Plain(), {"sampler": range(3)}, {}, "needs indices"),
-        (Plain(), {}, {"strategy": {"name": "bmuf"}}, "use the ddp strategy"),
+        (Plain(), {}, {"strategy": {"name": "bmuf"}}, "bmuf strategy: use ddp"),
         (Plain(), {}, {"schedule": {"name": "cosine"}}, "set spec.train.steps"),
         (Plain(), {}, {"schedule": {"warmupEpochs": 1.0}}, "use warmupSteps"),
     ],

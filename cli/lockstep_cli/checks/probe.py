@@ -37,7 +37,7 @@ def check(cluster: Cluster, spec: Spec | None) -> Findings:
     name = name_of(cluster.call("POST", cluster.path(PLURAL), _probe(spec)))
     try:
         if not _wait(cluster, name, _OPERATOR_SECONDS, lambda status: status.state).state:
-            text = f"no operator takes up jobs in namespace {cluster.namespace}"
+            text = f"no operator handles jobs in namespace {cluster.namespace}"
             yield Finding("problem", text, _operator_cure(cluster))
             return
         yield Finding("ok", f"an operator watches namespace {cluster.namespace}")

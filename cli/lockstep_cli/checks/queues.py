@@ -51,7 +51,7 @@ def _queues(cluster: Cluster, provider: str, api_version: str, wanted: str | Non
         if trouble := _trouble(queues[name].get("status", {})):
             text = f"{provider}'s queue {name} admits nothing: {trouble}"
             yield Finding(
-                "problem" if wanted else "warning", text, "have its administrator open it"
+                "problem" if wanted else "warning", text, "ask its administrator to open it"
             )
         else:
             yield Finding("ok", f"{provider} has queue {name}")

@@ -40,7 +40,7 @@ def take_scheduling(job: Conversion, policy: Object) -> None:
     if "kueue" in queues:
         _take_kueue(job, queues.pop("kueue"))
         if provider != "kueue":
-            job.drop(f"the gang of {provider}: a job has one provider, and this one's is kueue")
+            job.drop(f"gang scheduling by {provider}: a job can have one provider, and uses kueue")
     elif provider:
         queue = queues.pop(provider, None)
         if provider != "coscheduling":
@@ -65,4 +65,4 @@ def _take_kueue(job: Conversion, queue: str) -> None:
         for key in [key for key in job.metadata[kind] if f"{_KUEUE}/" in key]:
             part(job.template, "metadata", kind)[key] = job.metadata[kind].pop(key)
     if job.spec.pop("suspend", None):
-        job.drop("suspend, which Kueue would never lift here: it holds back the pods instead")
+        job.drop("suspend: Kueue would never clear it, and gates the job's pods instead")

@@ -13,12 +13,12 @@ from lockstep_api.job import Job
 from lockstep_api.status import PROGRESS_METRICS, State
 
 API_CALLS = Counter(
-    "lockstep_operator_api_calls", "Requests to the API server, watches apart.", ["method", "code"]
+    "lockstep_operator_api_calls", "API server requests, without watches.", ["method", "code"]
 )
 RECONCILE_SECONDS = Histogram("lockstep_operator_reconcile_seconds", "Time to reconcile one job.")
 RECONCILE_ERRORS = Counter("lockstep_operator_reconcile_errors", "Reconciles that will be retried.")
 QUEUE_DEPTH = Gauge("lockstep_operator_queue_depth", "Jobs waiting to be reconciled.")
-LEADER = Gauge("lockstep_operator_leader", "1 while this replica may act.")
+LEADER = Gauge("lockstep_operator_leader", "1 while this replica holds the Lease.")
 
 _LABELS = ["namespace", "training_job"]
 

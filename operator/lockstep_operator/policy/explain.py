@@ -81,7 +81,7 @@ def _waiting_for(plan: Plan) -> Why:
         worker, exit = incidents.first_culprit(failed)
         return Why("WorkerExited", f"worker {worker.index} exited with code {exit.code}")
     if bookkeeping.retry_at:
-        return Why("BackOff", f"next try at {bookkeeping.retry_at:%H:%M:%S} UTC")
+        return Why("BackOff", f"restarting at {bookkeeping.retry_at:%H:%M:%S} UTC")
     old = [worker for worker in plan.retired() if worker.exit is None]
     if old and (not workers or (plan.spec.uses_kueue and len(workers) < plan.spec.workers)):
         return Why("Stopping", f"waiting for {plural(len(old), 'old worker')} to stop")

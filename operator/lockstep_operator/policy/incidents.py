@@ -33,7 +33,7 @@ def disruption_of(plan: Plan, index: int) -> Why | None:
     if worker.exit is None and plan.is_lost(worker):
         return Why("Unreachable", f"the heartbeat from node {worker.node} stopped")
     if worker.exit and worker.exit.report and worker.exit.report.phase == "Left":
-        return Why("Terminated", "it was told to stop")
+        return Why("Terminated", "it was sent SIGTERM")
     return None
 
 

@@ -52,6 +52,7 @@ def count(plan: Plan) -> None:
     if (news := plan.bookkeeping.ledger.steps_lost + steps - status.steps_lost) <= 0:
         return
     status.steps_lost += news
-    cause = "no process held them, and no checkpoint" if plan.facts.durable else NO_STORAGE
+    gone = "no surviving process had them, and they were not in a checkpoint"
+    cause = gone if plan.facts.durable else NO_STORAGE
     message = message or f"{plural(news, 'step')} lost: {cause}"
     plan.events.append(Event("StepsLost", message, warning=True))

@@ -108,7 +108,7 @@ class Worker:
 
     def leave(self) -> None:
         if self.state is State.WORKING:
-            log.info("told to stop: leaving at a step boundary")
+            log.info("asked to stop: leaving after the current step")
             self._leaving_since = self._polled_at = self._clock()
             self._enter(State.LEAVING)
 

@@ -112,7 +112,7 @@ class Store:
                 then, now = ("with", "without") if file == STATE else ("without", "with")
                 raise BadInput(
                     f"{self.location} holds a run {then} fully_shard, and this script is {now} it:"
-                    " restore the script, or use a new folder"
+                    " undo that change, or use a new folder"
                 )
             return manifest | {
                 "checksum": manifest["files"][file],

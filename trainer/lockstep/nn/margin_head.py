@@ -80,7 +80,7 @@ class ShardedMarginHead(nn.Module):
         if self._place is None and weight._version:
             raise BadInput(
                 "a ShardedMarginHead has no rows in model.parameters() while the recipe is built:"
-                " leave it its own initial weights, or set them through head.weight"
+                " keep its default initial weights, or set them through head.weight"
             )
         # Another type in between makes autograd forget the old shape.
         old, weight.data = weight.data, weight.new_empty(0, dtype=torch.complex64)

@@ -49,7 +49,7 @@ def set_up(options: argparse.Namespace) -> str:
         return ""
     if len(message := project.encode_pins(pins)) > project.MAX_PINS_BYTES:
         raise BadInput(
-            f"spec.requirements leaves {len(pins)} versions open, too many to record for later"
+            f"spec.requirements leaves {len(pins)} versions unpinned, too many to record for later"
             " pods: pin them with ==, as pip freeze does, or install them in the image"
         )
     return message

@@ -20,7 +20,7 @@ _ROUNDING = 1e-3
 _CAUSES = (
     "The likely cause is code that changes it from a rank's own batch, rank or random numbers:"
     " initialisation from the first batch, an Embedding with max_norm, or an update in on_step or"
-    " score. Make that change the same on all ranks. Otherwise a machine computes wrongly."
+    " score. Make that change the same on all ranks. If there is none, suspect the hardware."
 )
 
 

@@ -45,7 +45,7 @@ def ask_agent(checkpoint_every_seconds: float, *, is_sharded: bool) -> link.Mess
             link.warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
         return {}
     if agent.has_resumed:
-        raise BadInput("lockstep.resume was called twice: call it once, with all that is trained")
+        raise BadInput("lockstep.resume was called twice: pass all objects to a single call")
     agent.has_resumed = True
     wishes = {"checkpointEverySeconds": checkpoint_every_seconds, "isSharded": is_sharded}
     return wishes | agent.ask("resume", **wishes)
@@ -151,7 +151,7 @@ class ScriptState:
         return registry
 
     def _restore(self, saved: Tree) -> None:
-        cure = "restore the script, or use a new folder"
+        cure = "undo your change to the script, or use a new folder"
         if (had := sorted(saved.keys() - {"position", "onGpu", _BUFFERS})) != sorted(self._items):
             raise BadInput(
                 f"the saved state has {', '.join(had)}, but lockstep.resume was given"
@@ -304,8 +304,8 @@ class ScriptState:
             self._first_step_hook.remove()
         if self._may_have_ended:
             link.warn(
-                f"the script had left its loop at step {self._first_step}, and trains on after the"
-                " restart. If it was to end there, check run.step before each epoch too"
+                f"the script had left its loop at step {self._first_step}, but is training again"
+                " after the restart. To stop at that step, also check run.step before each epoch"
             )
         checks.can_be_restored(self._items)
         if self._loader is not None:

@@ -134,7 +134,7 @@ def _source(recipe: Recipe, train: Train) -> Source:
         if sampler is not None:
             raise BadInput("Recipe.sampler needs indices, and train_data is a stream: remove one")
         if train.strategy.name == "bmuf":
-            raise BadInput("a stream needs all ranks at every step: use the ddp strategy")
+            raise BadInput("a stream does not work with the bmuf strategy: use ddp")
         return Stream(train, data)
     if sampler is None:
         return Shuffled(train, _count(data, "train_data"))

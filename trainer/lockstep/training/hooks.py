@@ -67,7 +67,7 @@ def _call_in_commit(
     if samples and len(state.recipe.train_data) != samples:  # type: ignore[arg-type]
         warn(
             f"{name} changes the length of train_data, but every epoch uses the first"
-            f" {samples} indices: keep the length, and change what an index gives"
+            f" {samples} indices: keep the length, and change the samples behind the indices"
         )
     if any(group["lr"] != rate for group, rate in scheduled):
         warn(

@@ -36,5 +36,5 @@ def check_alike(source: Source, split: Split, group: Group) -> None:
         return
     raise BadInput(
         f"Recipe.{source.shards.name} gives other samples on each rank, but Lockstep splits a"
-        " stream itself: build the whole stream whatever RANK is, and give shuffle a seed"
+        " stream itself: build the same whole stream on every rank, and give shuffle a seed"
     )

@@ -35,9 +35,7 @@ class Bmuf(Strategy):
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
         if heads_in(learner.model):
-            raise BadInput(
-                "a ShardedMarginHead needs all ranks at every step: use the ddp strategy"
-            )
+            raise BadInput("a ShardedMarginHead does not work with the bmuf strategy: use ddp")
         self._spec = learner.train.strategy
         self._block = self._spec.sync_every_steps or DEFAULT_BLOCK_STEPS
         self._warmup = self._spec.warmup_steps or 0

@@ -84,7 +84,7 @@ class Closures:
         # It may say that this process has set something up, such as a tracker's run.
         if type(value) is bool and identity not in self._read_in_training:
             warn(
-                f"{change.name} is a flag that a replaced process starts without. {_IF_NEEDED},"
+                f"{change.name} is a flag whose value is lost in a recovery. {_IF_NEEDED},"
                 " or compute it from context.step"
             )
         else:
@@ -141,7 +141,7 @@ class Closures:
 
 def _lost(change: Change) -> str:
     name = change.namespace.path if change.before is DELETED else change.name
-    return f"{name} changes, and a replaced process starts without that. {_IF_NEEDED}"
+    return f"{name} changes during training, and a recovery loses that change. {_IF_NEEDED}"
 
 
 def _is_tensor_or_number(value: Any) -> bool:
