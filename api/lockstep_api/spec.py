@@ -31,7 +31,7 @@ WorkerCount = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Quantity = int | float | str
 _GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/(gpu|mig-.+)")
 
-_GPU_CLAIM = re.compile(r"^(?!.*(rdma|nic|net)).*\bgpus?\b")
+_GPU_CLAIM = re.compile(r"^(?!.*\b(rdma|nics?|net|network)\b).*\bgpus?\b")
 _BAD_TEMPLATE = LookupError, TypeError, ValueError  # which the API server's dry run explains
 
 
@@ -199,7 +199,7 @@ class Spec(Input):
             lambda self: self.restart_strategy != "InPlace" or self.command,
         ),
         Rule(
-            "spares need an agent to take a worker's place: set restartStrategy to InPlace",
+            "a command job can have spares only with restartStrategy: InPlace",
             "self.spares == 0 || has(self.train) || self.restartStrategy == 'InPlace'",
             lambda self: not self.spares or self.has_agent,
         ),

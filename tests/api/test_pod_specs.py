@@ -113,7 +113,13 @@ def test_only_c10d_is_given_an_endpoint():
 
 @pytest.mark.parametrize(
     ("claim", "devices", "uses_gpus"),
-    [("one-gpu", [], True), ("h100", ["nvidiactl"], True), ("gpudirect-rdma", [], False)],
+    [
+        ("one-gpu", [], True),
+        ("h100", ["nvidiactl"], True),
+        ("gpudirect-rdma", [], False),
+        ("gpu-nic", [], False),
+        ("resnet-gpus", [], True),
+    ],
 )
 def test_a_resource_claim_means_gpus_by_its_name_or_its_devices(
     tmp_path, claim, devices, uses_gpus

@@ -32,7 +32,7 @@ def test_cluster_fields_get_one_notice_and_text_stays_text(start):
         {"command": words, "env": env, "image": "a", "storage": {"claimName": "b"}}
     ).finish()
     assert run.log.splitlines()[:2] == [
-        "ignoring what only a cluster has: image, storage",
+        "ignoring cluster-only fields: image, storage",
         "rank 0 $(RANK) $(ABSENT); `id` [red] ?[2J",
     ]
 

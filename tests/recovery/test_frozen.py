@@ -51,7 +51,7 @@ def test_checkpoints_share_one_copy_that_outlives_a_changed_base(start, tmp_path
     run = start(job).finish()
     assert same_bits(run.weights(), weights)
     assert "by hand-over at step 6" in run.log and "from storage at step 8" in run.log
-    assert "the recipe now builds another model/" in run.log
+    assert "the frozen model/" in run.log
 
     shutil.rmtree(run.output / "frozen")
     refused = start(spec(tmp_path, 13, teacher=True), output=run.output).finish(2)

@@ -48,7 +48,8 @@ def test_a_flipped_bit_is_caught_within_the_interval_and_repaired(start, tmp_pat
 
 def test_a_mismatch_has_its_own_metric(start, tmp_path):
     kill = {"step": 3, "when": "forward", "how": "kill", "rank": 2}
-    job = spec(3, steps=10**6)
+    job = spec(3)
+    job["train"]["steps"] = 10**6
     run = start(job, env=chaos.arm(tmp_path / "faults", [kill, flip(15, 1)]))
     run.wait_for_step(25)
     counters = "lockstep_failures_total", "lockstep_replica_mismatches_total"

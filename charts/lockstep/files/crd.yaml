@@ -803,7 +803,7 @@ spec:
             - rule: self.restartStrategy != 'InPlace' || has(self.command)
               message: 'restartStrategy is for command: remove it, since train always restarts in place'
             - rule: self.spares == 0 || has(self.train) || self.restartStrategy == 'InPlace'
-              message: 'spares need an agent to take a worker''s place: set restartStrategy to InPlace'
+              message: 'a command job can have spares only with restartStrategy: InPlace'
             - rule: '!has(self.minWorkers) || self.minWorkers <= self.workers'
               message: minWorkers must not exceed workers
             - rule: '!has(self.minWorkers) || !(has(self.scheduling) && self.scheduling.provider == ''kueue'')'

@@ -35,7 +35,7 @@ def adapt(spec: Spec) -> tuple[Spec, list[str]]:
     ignored = [str(fields[name].alias) for name in reset]
     ignored += [f"env {variable.name}" for variable in spec.env if variable.value_from]
     if ignored:
-        notices.append(f"ignoring what only a cluster has: {', '.join(ignored)}")
+        notices.append(f"ignoring cluster-only fields: {', '.join(ignored)}")
     if (wanted := spec.pods * spec.gpus_per_worker) and (found := len(visible_gpus())) < wanted:
         notices.append(f"training on CPUs: the job asks for {wanted} GPUs, and there are {found}")
         reset["gpus_per_worker"] = 0

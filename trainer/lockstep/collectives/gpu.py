@@ -44,7 +44,7 @@ class Gpu:
         self._is_announced = ranks > 1  # or there is no transport to name yet
         memory = torch.cuda.get_device_properties(self.device).total_memory / 2**30
         version = ".".join(map(str, torch.cuda.nccl.version()))
-        unknown = "as in NCCL's own log" if ranks > 1 else "none (one rank)"
+        unknown = "unknown (see NCCL's log)" if ranks > 1 else "none (one rank)"
         return (
             f"GPU: {torch.cuda.get_device_name(self.device)} ({memory:.0f} GiB),"
             f" driver {driver_version() or 'unknown'}, {_toolkit()}, NCCL {version},"

@@ -67,7 +67,7 @@ class Handover:
         try:
             saved = self._frozen.put_back(saved, self._frozen.as_built, refuse)
         except KeyError as error:
-            warn(f"the recipe now builds another {error.args[0]}: ignoring the handed-over state")
+            warn(f"the frozen {error.args[0]} now has other values: ignoring the handed-over state")
             return None
         self._registry.load(saved)
         self._checkpointer.inherit(saved["writer"])

@@ -28,8 +28,9 @@ Tree = dict[str, Any]
 _HOST = torch.device("cpu")
 _COMPARE_EVERY_STEPS = 512
 _COPIES_STATE = (
-    "gradients are not enough to keep a second copy of this state, so it is copied at every step:"
-    " if that is too slow, turn the second copy off"
+    "the second copy cannot be updated from the gradients alone, so the whole state is copied at"
+    " every step. If that is too slow, set spec.train.secondCopy to false, or in a script pass"
+    " second_copy=False to lockstep.resume"
 )
 
 

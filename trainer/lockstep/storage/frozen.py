@@ -32,4 +32,4 @@ def read(folder: Folder, name: str, total: int) -> Tensor:
             return tensor
     except Exception:
         pass
-    raise Damaged(f"the recipe now builds another {name}, and {path} is missing or damaged")
+    raise Damaged(f"the frozen {name} now has other values, and {path} is missing or damaged")

@@ -55,7 +55,7 @@ def changes(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> list[st
             raise BadInput(
                 f"{folder.location} holds a run with spec.train.{field}"
                 f" {json.dumps(before[field])}, not {json.dumps(after[field])}: change it back,"
-                " or use a new folder (spec.train.initFrom takes weights along)"
+                " or use a new folder (spec.train.initFrom can start it from these weights)"
             )
     before, after = before | {"ranks": old.get("ranks")}, after | {"ranks": new["ranks"]}
     return _differences(before, after, "")

@@ -300,7 +300,7 @@ class Writer:
         ours, found = self._fences(self._first_step)
         self._occupancy.renew()
         if found[-1].term > ours.term:
-            raise RuntimeError("a later round of this job has another writer")
+            raise RuntimeError("another rank has taken over writing this job's results")
         self._restore_what_was_removed()
         if self._weights:
             self._frozen_files = set(self._folder.names(frozen.DIRECTORY))

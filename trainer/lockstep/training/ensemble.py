@@ -64,7 +64,7 @@ def _logits(state: TrainingState, inputs: Any, targets: Tensor) -> Tensor:
     one_label_each = not targets.is_floating_point() and targets.dim() == 1
     # Cross entropy would also take a regression's numbers, and score them as nonsense.
     if state.recipe.loss and not (one_label_each and outputs.dim() == 2 and outputs.shape[1] > 1):
-        raise ValueError("a recipe with its own loss must have class scores and a label per sample")
+        raise ValueError("the model must output class scores, and each sample have one label")
     return outputs
 
 

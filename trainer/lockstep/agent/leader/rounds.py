@@ -156,7 +156,7 @@ class Rounds:
     ) -> None:
         ids = view.ranks_of(workers & {id.worker for id, r in view.ranks.items() if r.sections})
         if building := {id.worker for id in ids if view.ranks[id].state != RankState.READY}:
-            self.waiting_for = f"{planning.names(building)} to start processes that save the state"
+            self.waiting_for = f"{planning.names(building)} to restart and save a checkpoint"
             return
         self._saves_tried = [*self._saves_tried[-_SAVE_TRIES:], found.version.step]
         self._start(view, planning.Lineup(ids, [], transfer_only=True, found=found), ledger)
