@@ -61,7 +61,7 @@ def torchft(folder, megabytes):
     """In a network namespace of its own, since its servers listen on every interface."""
     if not (packages := CACHE / "torchft-0.2.0").exists():
         pip = sys.executable, "-m", "pip", "install", "--quiet", f"--target={packages}"
-        subprocess.run([*pip, TORCHFT[1]], check=True)
+        subprocess.run([*pip, "--no-warn-conflicts", TORCHFT[1]], check=True)
         subprocess.run([*pip, "--no-deps", TORCHFT[0]], check=True)
     isolated = "unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"
     command = *isolated, sys.executable, "-m", "benchmarks.torchft_job", RANKS, megabytes

@@ -32,6 +32,15 @@ def lighthouse(ranks):
     time.sleep(10**6)
 
 
+def flat_gradients(model):
+    """For one all-reduce a step. torchft's DDP wrapper is slower, and can crash the survivors."""
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    return flat
+
+
 def replica(ranks, megabytes, assignments):
     import torchft
 
@@ -39,6 +48,7 @@ def replica(ranks, megabytes, assignments):
     torch.manual_seed(0)
     model, data = workload.model_and_data(megabytes)
     optimizer = workload.optimizer_for(model)
+    gradients = flat_gradients(model)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def load(state):
@@ -62,14 +72,14 @@ def replica(ranks, megabytes, assignments):
         hostname="127.0.0.1",
         heartbeat_interval=timedelta(milliseconds=50),
     )
-    wrapped = torchft.DistributedDataParallel(manager, model, gradient_as_bucket_view=True)
     guarded = torchft.Optimizer(manager, optimizer)
     while True:
         step = manager.current_step()
         inputs, targets = workload.batch_of(data, step, rank, ranks)
-        guarded.zero_grad()
-        loss = torch.nn.functional.cross_entropy(wrapped(inputs), targets)
+        guarded.zero_grad(set_to_none=False)
+        loss = torch.nn.functional.cross_entropy(model(inputs), targets)
         loss.backward()
+        manager.allreduce(gradients).wait()
         guarded.step()
         if manager.current_step() > step:
             workload.finished(manager.current_step(), loss.item())
