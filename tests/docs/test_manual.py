@@ -27,7 +27,8 @@ def commands(page):
 def test_no_snippet_goes_untested():
     found = {page: len(code) for page in PAGES if (code := blocks(page, "python"))}
     one_each = dict.fromkeys(
-        ["getting-started.md", "recipes.md", "scripts.md", "techniques.md", "fsdp.md"], 1
+        ["README.md", "getting-started.md", "recipes.md", "scripts.md", "techniques.md", "fsdp.md"],
+        1,
     )
     assert found == one_each | {"data.md": 2, "hooks.md": 5}
 
@@ -50,6 +51,13 @@ def test_the_readmes_job_is_the_example_but_for_its_schedule(tmp_path):
     (tmp_path / "job.yaml").write_text(blocks("README.md", "yaml")[0])
     example = load_job(str(ROOT / "manifests/examples/digits.yaml"), ["spec.train.schedule="])
     assert load_job(str(tmp_path / "job.yaml")).spec == example.spec
+
+
+def test_the_readmes_script_is_the_example_and_its_commands_parse():
+    example = load_job(str(ROOT / "manifests/examples/hugging-face.yaml"))
+    assert blocks("README.md", "python") == [example.spec.files["train.py"]]
+    parsed = [build_parser().parse_args(shlex.split(line)) for line in commands("README.md")]
+    assert [one.command for one in parsed] == ["run", "submit"]
 
 
 def test_the_sharded_head_trains():
