@@ -8,37 +8,11 @@ import yaml
 from lockstep_operator.kube.pods import build_pod
 from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy.model import Create
+from tests.harness.crds import MONITORING, MONITORING_KINDS, prometheus_operator
 from tests.harness.jobs import load_job, manifest
 from tests.harness.tools import ROOT
 
 CHART = ROOT / "charts/lockstep"
-GROUP = "monitoring.coreos.com"
-KINDS = {
-    "Prometheus": "prometheuses",
-    "PodMonitor": "podmonitors",
-    "ServiceMonitor": "servicemonitors",
-    "PrometheusRule": "prometheusrules",
-}
-
-
-def install_stand_ins(kube):
-    for kind, plural in KINDS.items():
-        schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-        version = {
-            "name": "v1",
-            "served": True,
-            "storage": True,
-            "schema": {"openAPIV3Schema": schema},
-        }
-        spec = {
-            "group": GROUP,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [version],
-        }
-        body = {"metadata": {"name": f"{plural}.{GROUP}"}, "spec": spec}
-        kube.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
-    kube.kubectl("wait", "--for=condition=Established", "crd", "--all")
 
 
 def test_monitors_appear_with_their_crds_and_take_the_labels_that_prometheus_selects(kube):
@@ -51,7 +25,10 @@ def test_monitors_appear_with_their_crds_and_take_the_labels_that_prometheus_sel
         return helm("upgrade", "--install", "watched", CHART, "--set=installCRD=false", *options)
 
     def monitors():
-        return [namespace.list(p, group=f"/apis/{GROUP}/v1")[0] for p in list(KINDS.values())[1:]]
+        return [
+            namespace.list(p, group=f"/apis/{MONITORING}")[0]
+            for p in list(MONITORING_KINDS.values())[1:]
+        ]
 
     assert "No PodMonitor" in upgrade()
     (boards,) = namespace.list("configmaps", "grafana_dashboard=1")
@@ -60,25 +37,25 @@ def test_monitors_appear_with_their_crds_and_take_the_labels_that_prometheus_sel
         "lockstep-fleet",
     }
 
-    install_stand_ins(kube)
-    selectors = ("podMonitorSelector", "serviceMonitorSelector", "ruleSelector")
-    spec = {name: {"matchLabels": {"release": name}} for name in selectors}
-    body = {
-        "apiVersion": f"{GROUP}/v1",
-        "kind": "Prometheus",
-        "metadata": {"name": "a"},
-        "spec": spec,
-    }
-    namespace.create("prometheuses", body, f"/apis/{GROUP}/v1")
-    upgrade("--set=monitoring.alerts.disabled={LockstepStraggler}")
-    assert tuple(one["metadata"]["labels"]["release"] for one in monitors()) == selectors
-    rules = monitors()[2]["spec"]["groups"][0]["rules"]
-    assert len(rules) == 6 and rules[0]["annotations"]["runbook_url"].endswith(
-        "#lockstepjobstalled"
-    )
-    upgrade("--set=monitoring.labels.team=a")
-    assert all(one["metadata"]["labels"]["team"] == "a" for one in monitors())
-    helm("uninstall", "watched")
+    with prometheus_operator(kube):
+        selectors = ("podMonitorSelector", "serviceMonitorSelector", "ruleSelector")
+        spec = {name: {"matchLabels": {"release": name}} for name in selectors}
+        body = {
+            "apiVersion": MONITORING,
+            "kind": "Prometheus",
+            "metadata": {"name": "a"},
+            "spec": spec,
+        }
+        namespace.create("prometheuses", body, f"/apis/{MONITORING}")
+        upgrade("--set=monitoring.alerts.disabled={LockstepStraggler}")
+        assert tuple(one["metadata"]["labels"]["release"] for one in monitors()) == selectors
+        rules = monitors()[2]["spec"]["groups"][0]["rules"]
+        assert len(rules) == 10 and rules[0]["annotations"]["runbook_url"].endswith(
+            "#lockstepjobstalled"
+        )
+        upgrade("--set=monitoring.labels.team=a")
+        assert all(one["metadata"]["labels"]["team"] == "a" for one in monitors())
+        helm("uninstall", "watched")
 
 
 @pytest.mark.parametrize(

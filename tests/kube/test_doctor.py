@@ -7,9 +7,7 @@ import pytest
 from lockstep_api.spec import Spec
 from lockstep_cli.checks import monitors, probe, queues, resources
 from lockstep_cli.cluster import Cluster
-from tests.harness.crds import install
-
-MONITORING = "monitoring.coreos.com/v1"
+from tests.harness.crds import MONITORING, install, prometheus_operator
 
 
 @pytest.fixture
@@ -82,14 +80,11 @@ def test_queues(found, kube, namespace):
 
 def test_monitors(found, kube, namespace):
     def create(kind, plural, **fields):
-        install(kube, MONITORING, kind, plural)
         namespace.create(
             plural, {"apiVersion": MONITORING, "kind": kind, **fields}, f"/apis/{MONITORING}"
         )
 
     ours = {"name": "a", "labels": {"app.kubernetes.io/name": "lockstep", "release": "a"}}
-    for kind in ("PodMonitor", "ServiceMonitor", "PrometheusRule"):
-        create(kind, f"{kind.lower()}s", metadata=ours)
     spec = {
         "podMonitorSelector": {"matchLabels": {"release": "b"}},
         "serviceMonitorSelector": {
@@ -98,12 +93,11 @@ def test_monitors(found, kube, namespace):
         "ruleSelector": {},
         "ruleNamespaceSelector": {"matchLabels": {"watched": "yes"}},
     }
-    create("Prometheus", "prometheuses", metadata={"name": "main"}, spec=spec)
-    try:
+    with prometheus_operator(kube):
+        for kind in ("PodMonitor", "ServiceMonitor", "PrometheusRule"):
+            create(kind, f"{kind.lower()}s", metadata=ours)
+        create("Prometheus", "prometheuses", metadata={"name": "main"}, spec=spec)
         pods, services, rules = found(monitors.check)
-    finally:
-        for plural in ("podmonitors", "servicemonitors", "prometheusrules", "prometheuses"):
-            kube.kubectl("delete", "crd", f"{plural}.monitoring.coreos.com")
     assert pods.endswith("set the chart's monitoring.labels to match release=b")
     assert services.startswith("ok | Prometheus main selects")
     assert "ruleNamespaceSelector of Prometheus main match" in rules
