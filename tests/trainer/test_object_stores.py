@@ -51,7 +51,10 @@ def stops_resumes_and_downloads(start, url, env, folder):
 def test_s3_with_credentials_for_a_prefix(start, s3, tmp_path):
     env = s3.env | {"AWS_ACCESS_KEY_ID": "team"}
     stops_resumes_and_downloads(start, "s3://runs/team/a", env, tmp_path)
-    assert s3.files.glob("runs/team/a/history*") == ["runs/team/a/history.jsonl"]
+    # Objects only: SeaweedFS lists an emptied folder for a while.
+    assert [n for n in s3.files.find("runs/team/a") if "history" in n] == [
+        "runs/team/a/history.jsonl"
+    ]
 
 
 @pytest.mark.parametrize(("url", "emulator"), [("gs", emulators.google), ("az", emulators.azure)])
