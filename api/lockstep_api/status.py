@@ -120,7 +120,10 @@ class Recovery(Record):
         return {phase: seconds.get(phase, 0) for phase in get_args(RecoveryPhase)}
 
     def line(self) -> str:
-        phases = ", ".join(f"{phase} {value:.2f}" for phase, value in self.phase_seconds.items())
+        phases = ", ".join(
+            f"{phase.replace('firstStep', 'first step')} {value:.2f} s"
+            for phase, value in self.phase_seconds.items()
+        )
         return (
             f"recovered {_WAYS[self.way]} at step {self.step} in {self.seconds:.2f} s ({phases}),"
             f" {plural(self.steps_lost, 'step')} lost"

@@ -131,7 +131,16 @@ class Cluster:
         return answer
 
     def job(self, name: str) -> Object:
-        return self.call("GET", self.path(PLURAL, _checked(_PREFIXES.sub("", name), "job")))
+        name = _checked(_PREFIXES.sub("", name), "job")
+        try:
+            return self.call("GET", self.path(PLURAL, name))
+        except ApiError as error:
+            # `submit train.py` names its job train-x7k2p.
+            names = [job["metadata"]["name"] for job in self.jobs()] if error.status == 404 else []
+            if similar := [one for one in names if one.startswith(f"{name}-")][:5]:
+                missing = f"there is no job {name} in namespace {self.namespace}"
+                raise ApiError(404, f"{missing}: did you mean {' or '.join(similar)}?") from None
+            raise
 
     def jobs(self) -> list[Object]:
         return list(self.call("GET", self.path(PLURAL))["items"])

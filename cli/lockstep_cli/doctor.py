@@ -1,6 +1,7 @@
 """`lockstep doctor`: what would keep a first job from running, and the cure."""
 
 import argparse
+from collections import Counter
 from collections.abc import Callable
 
 from lockstep_api.spec import Spec
@@ -41,10 +42,11 @@ def _findings(cluster: Cluster, spec: Spec | None) -> Findings:
 def doctor(options: argparse.Namespace) -> int:
     manifest = load_manifest(options.manifest) if options.manifest else None
     cluster = Cluster(options, manifest and manifest.document["metadata"].get("namespace"))
-    problems = 0
+    levels = Counter[str]()
     for finding in _findings(cluster, manifest.job.spec if manifest else None):
-        problems += finding.level == "problem"
-        cure = f"\n{'':9}cure: {finding.cure}" if finding.cure else ""
+        levels[finding.level] += 1
+        cure = f"\n{'':9}fix: {finding.cure}" if finding.cure else ""
         print(printable(f"{finding.level:9}{finding.text}{cure}"), flush=True)
-    print(f"{plural(problems, 'problem')} in namespace {cluster.namespace}")
-    return errors.FAILED if problems else errors.SUCCEEDED
+    counts = " and ".join(plural(levels[level], level) for level in ("problem", "warning"))
+    print(f"{counts} in namespace {cluster.namespace}")
+    return errors.FAILED if levels["problem"] else errors.SUCCEEDED

@@ -41,13 +41,15 @@ def follow(cluster: Cluster, job: Object, format: str | None) -> int:
 
 def _watch(cluster: Cluster, job: Object, display: Display) -> Object:
     began = answered_at = time.monotonic()
-    incidents = status_of(job).failures
+    incidents, recovery = status_of(job).failures, status_of(job).last_recovery
     while True:
         status = status_of(job)
         if (failure := status.last_failure) and status.failures > incidents:
             display.say(failure.headline, "yellow")
             display.say_once("" if failure.is_bad_input else failure.message)
-        incidents = status.failures
+        if status.last_recovery and status.last_recovery != recovery:
+            display.say(status.last_recovery.line())
+        incidents, recovery = status.failures, status.last_recovery
         if status.state:
             display.show(status)
         elif time.monotonic() - began > _UNSEEN_SECONDS:

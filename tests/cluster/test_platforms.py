@@ -47,5 +47,5 @@ def test_doctor_starts_a_pod_and_names_an_image_that_is_not_there(namespace):
     assert "ok       a pod with the image" in namespace.lockstep("doctor").stdout
     wrong = json.dumps(manifest(command=["x"], image="localhost/absent:1"))
     found = namespace.lockstep("doctor", "-", input=wrong, code=1).stdout
-    assert "localhost/absent:1" in found and "cure: push the image" in found
+    assert "localhost/absent:1" in found and "fix: push the image" in found
     assert namespace.jobs() == []

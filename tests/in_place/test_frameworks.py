@@ -2,7 +2,6 @@
 
 import json
 
-import psutil
 import pytest
 import torch
 
@@ -41,7 +40,8 @@ def test_an_unchanged_lightning_script_shows_its_metrics_and_that_it_formed_no_g
 def test_an_example_trains_and_loses_no_step_to_a_kill(start, name):
     run = start(load_job(str(ROOT / f"manifests/examples/{name}.yaml")).spec.to_wire())
     run.wait_for_step(5)
-    max(run.ranks(1), key=psutil.Process.create_time).kill()
+    (rank,) = (process for process in run.processes() if process.name() == "trainer-rank1")
+    rank.kill()
     status = run.finish().status
     assert (status["failures"], status["stepsLost"]) == (1, 0) and "warning: " not in run.log
     assert status["lastRecovery"]["way"] == "handover"

@@ -1,10 +1,13 @@
 """The cluster commands against a real API server, where pods never run."""
 
+import argparse
 import json
 import os
 
 import pytest
 
+from lockstep_cli.cluster import Cluster
+from lockstep_cli.follow import follow
 from tests.harness import pod_status
 from tests.harness.apiserver import write_kubeconfig
 from tests.harness.jobs import manifest, train
@@ -57,6 +60,9 @@ def test_submit_follows_kubectls_habits(namespace, tmp_path):
     elsewhere = namespace.lockstep("submit", EXAMPLE, "--set=metadata.namespace=other", code=2)
     assert "is for namespace other" in elsewhere.stderr
     assert "no operator has seen" in namespace.lockstep("status", "tj/digits").stdout
+    namespace.submit(manifest("train-x7k2p", command=["x"]))
+    assert "did you mean train-x7k2p?" in namespace.lockstep("status", "train", code=1).stderr
+    namespace.kubectl("delete", "tj/train-x7k2p")
     listed = json.loads(namespace.lockstep("status", "-ojson", "--context=test").stdout)
     assert [item["metadata"]["uid"] for item in listed["items"]] == [job["metadata"]["uid"]]
 
@@ -79,6 +85,16 @@ def test_status_shows_the_failures_and_why_a_job_is_stuck(kube, namespace):
     assert text.startswith("job: Pending (Unschedulable)") and "\x1b" not in text
     for part in (pod["metadata"]["name"], "1 failure, 0 disruptions", "Z  worker 0", "[red]Value"):
         assert part in text
+
+
+def test_follow_reports_a_recovery(kube, namespace, capsys):
+    job = namespace.submit(manifest(command=["x"]))
+    before, recovery = job.get(), {"way": "handover", "step": 7, "stepsLost": 0, "seconds": 0.2}
+    status = {"state": "Succeeded", "lastRecovery": recovery}
+    kube.call("PATCH", f"{job.path}/status", {"status": status})
+    options = argparse.Namespace(kubeconfig=kube.kubeconfig, context=None, namespace=namespace.name)
+    assert follow(Cluster(options), before, None) == 0
+    assert capsys.readouterr().out.count("recovered by hand-over at step 7") == 1
 
 
 @pytest.mark.usefixtures("operator")

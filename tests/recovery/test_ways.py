@@ -37,7 +37,7 @@ def test_status_log_and_metrics_say_how_a_recovery_went(start, tmp_path, recover
     assert metrics.values("lockstep_last_recovery_phase_seconds") == list(
         report["phaseSeconds"].values()
     )
-    line = rf"recovered .* at step {step} in .* s \(detect .*firstStep .*\), {lost} steps lost"
+    line = rf"recovered .* at step {step} in .* s \(detect .*first step .*\), {lost} steps lost"
     run.wait_for(lambda: re.search(line, run.log), "the line in the log")
     run.process.terminate()
     assert run.finish(130).status["lastRecovery"] == report

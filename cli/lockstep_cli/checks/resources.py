@@ -6,8 +6,11 @@ from lockstep_cli.checks.findings import Finding, Findings, get, items, name_of
 from lockstep_cli.cluster import Cluster, Object
 
 _GPU_RESOURCES = "nvidia.com/gpu", "amd.com/gpu"
-_NO_GPUS = "add GPU nodes with their device plugin, unless an autoscaler will; or set gpuResource"
-_SHARE = "use a ReadWriteMany claim, or for results a bucket in spec.storage.url"
+_NO_GPUS = (
+    "ignore this if you train on CPUs, or if an autoscaler adds GPU nodes. Otherwise install the"
+    " GPUs' device plugin, or set gpuResource to their resource name"
+)
+_SHARE = "use a ReadWriteMany claim, or keep results in a bucket with spec.storage.url"
 
 
 def gpus(cluster: Cluster, spec: Spec | None) -> Findings:

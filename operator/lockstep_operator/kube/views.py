@@ -76,7 +76,9 @@ def why_waiting(status: Object) -> Why | None:
         if waiting and waiting.get("reason") not in _ORDINARY_WAITS:
             return _why(waiting, "Waiting")
     if "running" in _setup_state(status):
-        return Why("Installing", f"setting up code and requirements in container {setup.CONTAINER}")
+        return Why(
+            "Installing", f"installing the code and its requirements in container {setup.CONTAINER}"
+        )
     return None
 
 

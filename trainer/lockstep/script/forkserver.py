@@ -83,6 +83,12 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
+def _name_process() -> None:
+    """For `top` and `pkill`: its command line is the same as the fork server's."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write(f"trainer-rank{os.environ['RANK']}")
+
+
 def _preload_leading_imports(path: str | None) -> None:
     gc.disable()
     for module, names in preload.leading_imports(path) if path else ():
@@ -133,5 +139,6 @@ def main() -> None:
     _Server(int(descriptor)).serve()
     watcher.restart()
     importlib.invalidate_caches()
+    _name_process()
     hooks.begin_rank()
     _run_script(target, is_module)
