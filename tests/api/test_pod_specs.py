@@ -103,6 +103,17 @@ def test_worker_0_is_reached_on_the_ports_that_the_job_names(spec, port):
     assert port not in further_ports(job_of(command=["x"]), trainer_of(pod_of(command=["x"])))
 
 
+def test_every_declared_port_is_forwarded_and_mentioned_ones_are_limited():
+    declared, mentioned = range(2000, 2100), range(3000, 3100)
+    spec = {
+        "command": ["x", *(f"--port={port}" for port in mentioned)],
+        "template": container(ports=[{"containerPort": port} for port in declared]),
+    }
+    forwarded = set(further_ports(job_of(**spec), trainer_of(pod_of(**spec))))
+    assert forwarded >= {*declared, 29400}
+    assert forwarded & set(mentioned) == set(mentioned[:64])
+
+
 def test_only_c10d_is_given_an_endpoint():
     c10d = pod_of(Create(1, 0), workers=2, command=["torchrun", "--rdzv-backend=c10d", "a.py"])
     assert env_of(c10d)["PET_RDZV_ENDPOINT"] == "10.96.0.9:29500"

@@ -19,7 +19,7 @@ _PORT = re.compile(
     | (?:addr|host) \w* [^\w\s]{0,4} [:,] [ "']{0,2} )
     (\d{2,5}) \b"""
 )
-_MAX_PORTS = 64
+_MAX_MENTIONED_PORTS = 64
 
 
 class Refused(Exception):
@@ -93,9 +93,10 @@ def further_ports(job: Job, trainer: Object) -> list[int]:
     words = [settings_of(job.spec), *map(str, trainer.get("args") or ())]
     text = "\n".join([" ".join(words), *settings, *job.spec.files.values()])
     declared = [one.get("containerPort") for one in trainer.get("ports") or ()]
-    found = dict.fromkeys([*declared, *_USUAL_PORTS, *map(int, _PORT.findall(text))])
+    mentioned = list(dict.fromkeys(map(int, _PORT.findall(text))))[:_MAX_MENTIONED_PORTS]
+    found = dict.fromkeys([*declared, *_USUAL_PORTS, *mentioned])
     valid = [port for port in found if isinstance(port, int) and 0 < port < 2**16]
-    return [port for port in valid if port not in (MASTER_PORT, METRICS_PORT)][:_MAX_PORTS]
+    return [port for port in valid if port not in (MASTER_PORT, METRICS_PORT)]
 
 
 def service_path(job: Job, incarnation: int) -> str:
