@@ -14,6 +14,7 @@ from lockstep_cli.gitignore import IgnoreRules, tracked
 
 # What `lockstep run` makes for a script, whose output has no mark of its own.
 _OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
+_LEFT_OUT = "left out because they are"
 _IGNORED = "in .gitignore"
 _MOST_LISTED = 50
 KEEPS_FOLDER = (".gitkeep", ".keep")
@@ -45,7 +46,7 @@ class Project:
 
     def notices(self) -> list[str]:
         outside = {name: path.resolve() for name, path in self.files.items()}
-        groups = {f"left out, {why}": names for why, names in self._left_out.items()} | {
+        groups = {f"{_LEFT_OUT} {why}": names for why, names in self._left_out.items()} | {
             "included as text files of --files, though in .gitignore": self._despite_gitignore,
             "included from outside the project, through a link": [
                 f"{name} -> {path}"
@@ -53,7 +54,7 @@ class Project:
                 if not path.is_relative_to(self.folder)
             ],
         }
-        groups[f"left out, {_IGNORED}"] = [
+        groups[f"{_LEFT_OUT} {_IGNORED}"] = [
             name for name in self._left_out[_IGNORED] if name not in self.files
         ]
         return [f"{what}: {listed(names, _MOST_LISTED)}" for what, names in groups.items() if names]
@@ -76,7 +77,7 @@ class Project:
             if is_ignored and path not in self._tracked:
                 why: str | None = _IGNORED
             elif path.name.startswith(".") and not (is_wanted or path.name in KEEPS_FOLDER):
-                why = "as hidden (to include one, add !NAME to .gitignore)"
+                why = "hidden (to include one, add !NAME to .gitignore)"
             else:
                 why = None if os.path.isfile(path) else self._why_not_entered(path, around)
             if why:
@@ -88,18 +89,16 @@ class Project:
 
     def _why_not_entered(self, path: Path, around: tuple[Path, ...]) -> str | None:
         if not os.path.isdir(path):
-            return "as broken links or special files"
+            return "broken links or special files"
         if _is_generated(path) or path.name == ".git":
-            return "as caches, virtual environments or runs"
+            return "caches, virtual environments or runs"
         if not path.resolve().is_relative_to(self.folder):
-            return "as links to folders outside the project"
+            return "links to folders outside the project"
         if path.resolve() in around:
-            return "as links to a folder above them"
+            return "links to a folder above them"
         if not os.access(path, os.R_OK | os.X_OK):
-            return "as unreadable"
-        return (
-            None if any(path.iterdir()) else "as empty (to include one, put a .gitkeep file in it)"
-        )
+            return "unreadable"
+        return None if any(path.iterdir()) else "empty (to include one, put a .gitkeep file in it)"
 
     def _plain_text_files(self) -> Iterator[tuple[str, Path]]:
         for parent, children, names in os.walk(self.folder):

@@ -26,12 +26,13 @@ def test_what_is_not_source_is_left_out_and_listed(tmp_path):
     project = Project(tmp_path, is_named=False)
     assert sorted(project.files) == [".root", "a.py", "pkg/b.py"]
     assert sorted(project.notices()) == [
-        "left out, as broken links or special files: pipe",
-        "left out, as caches, virtual environments or runs:"
+        "left out because they are broken links or special files: pipe",
+        "left out because they are caches, virtual environments or runs:"
         " __pycache__/, env/, runs/a/, runs/a-20260102-030405/, venv/",
-        "left out, as empty (to include one, put a .gitkeep file in it): empty/",
-        "left out, as hidden (to include one, add !NAME to .gitignore): .env, .git/, .gitignore",
-        "left out, in .gitignore: data/",
+        "left out because they are empty (to include one, put a .gitkeep file in it): empty/",
+        "left out because they are hidden (to include one, add !NAME to .gitignore):"
+        " .env, .git/, .gitignore",
+        "left out because they are in .gitignore: data/",
     ]
 
 
@@ -88,9 +89,9 @@ def test_no_link_leads_out_of_the_project_unannounced(tmp_path):
     project = Project(tmp_path / "project", is_named=False)
     assert sorted(project.files) == ["alias/a.py", "file", "lib/a.py"]
     assert sorted(project.notices()) == [
-        "left out, as links to a folder above them: alias/up/, lib/up/",
-        "left out, as links to folders outside the project: folder/",
         f"included from outside the project, through a link: file -> {tmp_path}/outside/secret",
+        "left out because they are links to a folder above them: alias/up/, lib/up/",
+        "left out because they are links to folders outside the project: folder/",
     ]
 
 
@@ -100,7 +101,7 @@ def test_a_named_folder_gives_its_small_text_files_whatever_gitignore_says(tmp_p
     project = Project(tmp_path, is_named=True)
     taken = snapshot.take(project, {"a.py": "old", "own.py": "own"}, tmp_path)
     assert taken.fields() == {"files": {"a.py": "a\r\n", "version.py": "1", "own.py": "own"}}
-    assert "left out, in .gitignore: weights.pt" in project.notices()
+    assert "left out because they are in .gitignore: weights.pt" in project.notices()
     assert any(notice.endswith("though in .gitignore: version.py") for notice in project.notices())
     assert list(Project(tmp_path, is_named=False).files) == ["a.py"]
 
