@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lockstep.storage import fences
 from lockstep_api import API_VERSION, CONTAINER, KIND
 from lockstep_api.text import printable
 from lockstep_cli.cluster import ApiError, Cluster, Object
@@ -147,6 +148,17 @@ def _unpack(archive: tarfile.TarFile, target: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as copy:
                 shutil.copyfileobj(archive.extractfile(member) or io.BytesIO(), copy)
+
+
+def last_to_write(cluster: Cluster, pods: list[str]) -> str:
+    """For a job with no storage, where each pod has a folder of its own. A spare's is empty."""
+
+    def newest_term(pod: str) -> list[fences.Term]:
+        listing = cluster.execute(pod, CONTAINER, ["ls", f"{RUN_DIR}/{fences.DIRECTORY}"])
+        names = _Output(listing).readall().decode(errors="replace").split()
+        return [fence.term for fence in fences.parse(names)[-1:]]
+
+    return max(pods, key=newest_term)
 
 
 def copy_out(cluster: Cluster, pod: str, names: list[str], target: Path) -> None:

@@ -68,9 +68,11 @@ def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target
     workers = {
         p["metadata"]["name"]: w for p in pods if (w := worker_of(p, job["metadata"]["uid"]))
     }
-    running = sorted((w.id, name) for name, w in workers.items() if w.running and not w.deleting)
+    in_order = sorted(workers.items(), key=lambda pair: pair[1].id)
+    running = [name for name, worker in in_order if worker.running and not worker.deleting]
     if running and not (status.finished or options.image):
-        claims.copy_out(cluster, running[0][1], options.only, target)
+        pod = running[0] if job["spec"].get("storage") else claims.last_to_write(cluster, running)
+        claims.copy_out(cluster, pod, options.only, target)
     elif not job["spec"].get("storage"):
         raise CommandError(f"{options.job} kept no results: submit it with spec.storage")
     elif not (status.run_folder and status.image):

@@ -5,6 +5,7 @@ beyond that step is a branch that the run did not follow.
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from lockstep.storage.folder import Folder
@@ -41,7 +42,12 @@ def term_name(term: Term) -> str:
 
 
 def read_fences(folder: Folder) -> list[Fence]:
-    matches = filter(None, map(_MARKER.fullmatch, folder.names(DIRECTORY)))
+    return parse(folder.names(DIRECTORY))
+
+
+def parse(file_names: Iterable[str]) -> list[Fence]:
+    """The markers among them, oldest first."""
+    matches = filter(None, map(_MARKER.fullmatch, file_names))
     return sorted(Fence((int(m[1]), int(m[2]), int(m[3])), int(m[4]), m[5]) for m in matches)
 
 
