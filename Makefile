@@ -23,7 +23,7 @@ demo: $(READY)
 	$(BIN)/python -m benchmarks.demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not soak' $(ARGS)
 
 test-gpu: $(if $(OWN_TORCH),,$(READY))
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)

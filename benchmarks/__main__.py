@@ -24,6 +24,7 @@ NAMES = [
     "streams",
     "awkward_parts",
     "protocol",
+    "long_tests",
     "pod_loss",
     "operator_speed",
     "operator_size",

@@ -18,13 +18,14 @@ def with_and_without(start, faults, planned, steps, **fields):
     return disturbed, uninterrupted
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("recovery", ["inPlace", "handover"])
 def test_every_kind_of_fault_leaves_the_weights_of_an_uninterrupted_run(start, faults, recovery):
     runs = with_and_without(start, faults, *chaos.every_kind(recovery), recovery=recovery)
     chaos.check(*runs, faults, recovery)
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "head"])
+@pytest.mark.parametrize("kind", ["fsdp", pytest.param("head", marks=pytest.mark.soak)])
 def test_a_state_that_is_copied_by_its_gradients_loses_no_step(start, faults, kind):
     plan = chaos.for_shards(chaos.FEW[:2])
     runs = with_and_without(start, faults, *plan, **chaos.SHARDED[kind])

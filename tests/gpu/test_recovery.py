@@ -56,6 +56,7 @@ def test_by_default_the_ranks_hand_over_and_abort_nothing(with_faults, uninterru
     assert run.status["lastRecovery"]["way"] == "handover"
 
 
+@pytest.mark.soak
 def test_a_kill_in_a_compiled_model(with_faults, uninterrupted, faults):
     reference = uninterrupted(compile=True)
     run = with_faults([fault(3, "forward", "kill", 1)], compile=True)
@@ -146,7 +147,7 @@ def test_sigterm_saves_the_last_step(start, faults, recovery):
             "syncBatchNorm": True,
             "optimizer": {"name": "lamb", "lr": 0.01},
         },
-        {"strategy": {"name": "bmuf", "syncEverySteps": 4}},
+        pytest.param({"strategy": {"name": "bmuf", "syncEverySteps": 4}}, marks=pytest.mark.soak),
     ],
     ids=["sharded head", "bmuf"],
 )

@@ -7,7 +7,7 @@ from tests.gpu.jobs import script_spec
 from tests.harness import chaos, scripts
 
 
-@pytest.mark.parametrize("name", ["plain.py", "sharded.py"])
+@pytest.mark.parametrize("name", ["plain.py", pytest.param("sharded.py", marks=pytest.mark.soak)])
 def test_random_faults_change_no_bit_of_a_script(start, faults, name):
     env = machine.environment()
     expected = start(script_spec(name), env=env).finish().weights()

@@ -23,7 +23,7 @@ def under_torchrun(folder, name, *arguments):
         ("plain.py --loader-workers", 3),
         ("plain.py --stream", 1),
         ("gan.py", 3),
-        ("sharded.py", 3),
+        pytest.param("sharded.py", 3, marks=pytest.mark.soak),
         ("sharded.py --batch-norm", 1),
         ("lit.py", 3),
     ],
@@ -38,17 +38,19 @@ def test_random_faults_change_no_bit(start, tmp_path, script, workers):
     assert "resuming" not in run.log
 
 
-def test_the_trainer_on_distilgpt2_repeats_neither_a_step_nor_an_evaluation(start, tmp_path):
+@pytest.mark.parametrize(
+    "options", [["--tiny"], pytest.param([], marks=pytest.mark.soak)], ids=["tiny", "distilgpt2"]
+)
+def test_the_trainer_repeats_neither_a_step_nor_an_evaluation(start, tmp_path, options):
     planned = [
         fault(3, "update", "kill", 0),
         fault(5, "epoch", "kill", 2),
-        fault(8, "soon", "kill", 1) | {"delay": 0.1},
+        fault(8, "soon", "kill", 1) | {"delay": 0.005 if options else 0.1},  # within a step
         fault(13, "commit", "kill", 1),  # the last step, in the middle of an epoch
     ]
-    run = start(scripts.spec("hugging_face.py"), env=chaos.arm(tmp_path / "faults", planned))
-    scripts.check(
-        run.finish(), under_torchrun(tmp_path / "plain", "hugging_face.py"), tmp_path / "faults"
-    )
+    script = "hugging_face.py", *options
+    run = start(scripts.spec(*script), env=chaos.arm(tmp_path / "faults", planned))
+    scripts.check(run.finish(), under_torchrun(tmp_path / "plain", *script), tmp_path / "faults")
     assert run.weights()["logged"].tolist() == list(range(1, 14))
     assert run.weights()["evaluated"].tolist() == [5, 10, 13]
     assert run.status["progress"].keys() >= {"loss", "learningRate", "validationLoss"}

@@ -163,7 +163,7 @@ def test_a_script_that_holds_the_interpreter_is_restarted(start):
 @pytest.mark.parametrize(
     ("name", "saved", "resumed"),
     [
-        ("lightning", "latest.ckpt", "Restored all states"),
+        pytest.param("lightning", "latest.ckpt", "Restored all states", marks=pytest.mark.soak),
         ("hugging-face", "*/whole", "resuming from"),
     ],
 )

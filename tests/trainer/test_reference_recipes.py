@@ -99,7 +99,7 @@ def test_pairs_are_half_alike_and_judged_by_a_threshold_from_the_other_folds():
     ("name", "metric", "low", "high"),
     [
         ("embedding", "validationPairAccuracy", 0.95, 1),
-        ("relation", "validationAccuracy", 0.4, 1),
+        pytest.param("relation", "validationAccuracy", 0.4, 1, marks=pytest.mark.soak),
         ("binary", "validationAccuracy", 0.9, 1),
         ("bmuf", "validationAccuracy", 0.95, 1),
         ("dense", "validationAccuracy", 0.9, 1),
