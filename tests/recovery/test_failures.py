@@ -107,7 +107,7 @@ def build():
     recipe = classifier.build(model="mlp")
     def on_step(context):
         # Each then waits for a message that no rank sends.
-        Exchange.send = Exchange.listen
+        Exchange.send = lambda self: None
     recipe.on_step = on_step
     return recipe
 """

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from lockstep.collectives import sockets, waits, world
+from lockstep.collectives.mesh import Mesh
 from lockstep.collectives.signals import RoundSignals
+from lockstep.errors import Interrupted
 
 
 class Gloo:
@@ -22,6 +24,7 @@ class Gloo:
         self._store: dist.Store | None = None
         self._others: set[sockets.Descriptor] = set()
         self._sockets: set[sockets.Descriptor] | None = None
+        self.mesh = Mesh()
 
     def connect(self, store: dist.Store) -> None:
         signals, self._store = self._signals, store
@@ -36,18 +39,27 @@ class Gloo:
         c10d._set_pg_timeout(waits.NEVER)
         self._sockets = sockets.open_sockets() - self._others
 
+    @property
+    def host(self) -> str:
+        """The address that gloo chose, by GLOO_SOCKET_IFNAME or the hostname."""
+        if host := next(filter(None, map(sockets.listening_host, sorted(self._sockets or ()))), ""):
+            return host
+        raise Interrupted("gloo has no listening socket")
+
     def has_lost_peer(self) -> bool:
         return any(map(sockets.is_closed, self._sockets or ()))
 
     def _abort(self) -> None:
         """Runs on the listener's thread, while the training thread may be in a collective."""
         sockets.shut_down(self._sockets or sockets.open_sockets() - self._others)
+        self.mesh.shut_down()
         if waits.Proxy.current:
             waits.Proxy.current.give_up()
 
     def close(self) -> None:
         self._signals.unblock()
         self._signals.on_unblock(None)
+        self.mesh.close()
         remains, self._store = [*world.unregister(), self._store], None
         # The group's destructor can block.
         threading.Thread(target=remains.clear, daemon=True).start()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from lockstep.collectives import waits
 from lockstep.collectives.gloo import Gloo
+from lockstep.collectives.mesh import Mesh
 from lockstep.collectives.nccl import Nccl
 from lockstep.collectives.signals import RoundSignals
 from lockstep.collectives.store import RelayedStore
@@ -50,6 +51,14 @@ class Group:
         has_lost_peer = isinstance(self._backend, Gloo) and self._backend.has_lost_peer()
         is_from_nccl = self.on_gpu and isinstance(error, dist.DistError)
         return self.signals.aborted or self._is_forming or has_lost_peer or is_from_nccl
+
+    def mesh(self) -> Mesh:
+        """On CPUs. All ranks call this together, since the first call makes the connections."""
+        assert isinstance(self._backend, Gloo)
+        if not (mesh := self._backend.mesh).is_connected:
+            with self.waiting():
+                mesh.connect(self._backend.host, self.rank, self.gather)
+        return mesh
 
     def aborted_on_device(self) -> torch.Tensor:
         assert isinstance(self._backend, Nccl)

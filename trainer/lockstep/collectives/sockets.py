@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import stat
+from collections.abc import Iterator
 
 Descriptor = tuple[int, int]
 """A number and an inode, since numbers are reused."""
@@ -35,22 +36,35 @@ def is_closed(descriptor: Descriptor) -> bool:
         return True
 
 
+def listening_host(descriptor: Descriptor) -> str | None:
+    """None unless it is a TCP listener."""
+    with contextlib.suppress(OSError), _borrowed(descriptor) as borrowed:
+        is_listener = borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        if is_listener and borrowed.family != socket.AF_UNIX:
+            return str(borrowed.getsockname()[0])
+    return None
+
+
 def shut_down(descriptors: set[Descriptor]) -> None:
-    for number, inode in descriptors:
-        with contextlib.suppress(OSError):
-            copy = os.dup(number)
-            try:
-                if os.fstat(copy).st_ino == inode:
-                    _shut_down_if_connected(copy)
-            finally:
-                os.close(copy)
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
+            connection.getpeername()  # fails for the listener, whose loss gloo would not survive
+            if connection.family != socket.AF_UNIX:
+                connection.shutdown(socket.SHUT_RDWR)
 
 
-def _shut_down_if_connected(number: int) -> None:
-    connection = socket.socket(fileno=number)
+@contextlib.contextmanager
+def _borrowed(descriptor: Descriptor) -> Iterator[socket.socket]:
+    """Through a copy of the descriptor, since its owner may close it at any time."""
+    number, inode = descriptor
+    copy = os.dup(number)
     try:
-        connection.getpeername()  # fails for the listener, whose loss gloo would not survive
-        if connection.family != socket.AF_UNIX:
-            connection.shutdown(socket.SHUT_RDWR)
+        if os.fstat(copy).st_ino != inode:
+            raise OSError("the socket has been closed")
+        borrowed = socket.socket(fileno=copy)
+        try:
+            yield borrowed
+        finally:
+            borrowed.detach()
     finally:
-        connection.detach()
+        os.close(copy)

@@ -1,10 +1,13 @@
 """Runs the recipe's loss, or cross entropy, and checks what comes back."""
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,9 +22,19 @@ _MAX_NAME = 48
 def accuracies(scores: Tensor, targets: Tensor) -> dict[str, Tensor]:
     if targets.is_floating_point():
         targets = targets.argmax(1)
-    hits = scores.detach().topk(min(5, scores.shape[1]), 1).indices == targets.unsqueeze(1)
-    count = (targets != IGNORED).sum()
-    return {"accuracy": hits[:, 0].sum() / count, "top5Accuracy": hits.sum() / count}
+    best = scores.detach().topk(min(5, scores.shape[1]), 1).indices
+    if best.is_cpu:
+        top1, top5 = _accuracies_on_host(best.numpy(), targets.numpy())
+    else:
+        hits, count = best == targets.unsqueeze(1), (targets != IGNORED).sum()
+        top1, top5 = hits[:, 0].sum() / count, hits.sum() / count
+    return {"accuracy": top1, "top5Accuracy": top5}
+
+
+def _accuracies_on_host(best: NDArray[Any], targets: NDArray[Any]) -> list[Tensor]:
+    """torch's operators would take as long for this as a small model's forward pass."""
+    hits, count = best == targets[:, None], np.count_nonzero(targets != IGNORED) or math.nan
+    return [torch.scalar_tensor(np.count_nonzero(some) / count) for some in (hits[:, 0], hits)]
 
 
 def split_batch(batch: Any) -> tuple[Any, Tensor]:

@@ -6,12 +6,12 @@ parameters were used, the norm of sharded gradients, and rank 0's buffers. So an
 no collective beyond its buckets, and waits for the device once.
 """
 
+import array
 import functools
 import math
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -177,8 +177,6 @@ class Reducer:
     def arm(self, loss: Tensor) -> None:
         """The next backward pass is the step's last, so full buckets may leave during it."""
         self._armed = True
-        if self._exchange:
-            self._exchange.listen()
         # Buckets leave in order, so one that waits for an unused parameter would hold up the rest.
         reached = reached_parameters(loss) if self._hooks and not self._all_were_used else None
         for bucket in self._buckets:
@@ -263,10 +261,10 @@ class Reducer:
     def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
         """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
         if not self.group.on_gpu:
-            return torch.cat([self._readable, norm]).tolist()
+            return [*self._readable.tolist(), norm.item()]
         self._reached.record()
         aborted = self.group.aborted_on_device()
-        self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
+        self._on_host.copy_(torch.cat([self._readable, norm.view(1), aborted]), non_blocking=True)
         self._downloaded.record()
         # A further collective may fail. Only the tail can tell whether another rank used a
         # parameter that this one did not.
@@ -295,7 +293,8 @@ class Reducer:
             *(p.grad is not None for bucket in self._buckets for p in bucket.parameters),
             *self._shard_use(),
         ]
-        self._readable.copy_(torch.from_numpy(np.array(on_host, float)).float(), non_blocking=True)
+        packed = torch.frombuffer(array.array("f", on_host), dtype=torch.float32)
+        self._readable.copy_(packed, non_blocking=True)
         if any(isinstance(total, Tensor) for total in sums):
             on_gpu = [total if isinstance(total, Tensor) else self._zero for total in sums]
             self._sums[: len(sums)] = torch.stack(on_gpu)
@@ -313,7 +312,7 @@ class Reducer:
         dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
         norms = torch._foreach_norm(dense) if dense else [self._zero]
         norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
-        return norm.float().view(1)
+        return norm.float()
 
     def _set_gradients(self, used: list[float]) -> None:
         """A parameter that no rank used has no gradient, so the optimizer leaves it alone."""

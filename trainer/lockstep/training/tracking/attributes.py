@@ -30,7 +30,8 @@ class _Snapshot:
         self._values = self._flat()
 
     def _flat(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._dicts)))
+        filled = filter(None, self._dicts)  # most of a module's dicts are empty
+        return list(itertools.chain.from_iterable(map(dict.values, filled)))
 
     def is_current(self) -> bool:
         now = self._flat()
