@@ -49,7 +49,8 @@ def listen(host: str, port: int) -> socket.socket:
     """With no host, on every address."""
     if not host and socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server((host, port))
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)
 
 
 class _Server(ThreadingHTTPServer):

@@ -91,11 +91,12 @@ class RankProcess:
         self._memory = _file_in_memory()
         self._starts: asyncio.Queue[bool] = asyncio.Queue()
         self._wants_stack = asyncio.Event()
+        self._unsent: list[AnyMessage] = []
         self._is_killed = False
         self.pid = 0
 
     def start(self, *, from_snapshot: bool) -> None:
-        self._is_killed = False
+        self._is_killed, self._unsent = False, []
         self._wants_stack.clear()
         self.heartbeat.activity = Activity.IDLE
         self._starts.put_nowait(from_snapshot)
@@ -130,6 +131,8 @@ class RankProcess:
             await asyncio.get_running_loop().run_in_executor(_STARTER, self._process.start)
         self._channel = await Channel.over(ours)
         self.heartbeat, self.pid = heartbeat, self._process.pid or 0
+        for message in self._unsent:
+            self._channel.send(message)
 
     async def _listen(self, supervisor: RankSupervisor) -> None:
         async for message in self._channel.messages():
@@ -153,6 +156,8 @@ class RankProcess:
     def send(self, message: AnyMessage) -> None:
         if self.pid:
             self._channel.send(message)
+        else:
+            self._unsent.append(message)  # for the process that is being forked, if any
 
     def drop_snapshot(self) -> None:
         self._server.withdraw(self._token)

@@ -33,6 +33,7 @@ from lockstep.protocol.messages import (
     Restored,
     Round,
     Start,
+    StateOffer,
     StateVersion,
     StorageStatus,
 )
@@ -107,6 +108,7 @@ class RankSupervisor:
         self._status = RankStatus()
         self._part: Participation | None = None
         self._snapshot: StateVersion | None = None
+        self._offer: StateOffer | None = None
         self._hang: str | None = None
         self._stop_by: float | None = None
         self._stops_once_ready = self._is_sharded = False
@@ -124,6 +126,9 @@ class RankSupervisor:
     # From the leader.
 
     def obey(self, order: Order) -> None:
+        if order.offer != self._offer:
+            self._offer = order.offer
+            self._pass_on_offer()
         me = RankId(self._worker, self._index, self._status.join_number)
         if self.state is State.READY and order.round and me in order.ranks:
             self._enter_round(order.round, order.ranks.index(me))
@@ -136,6 +141,12 @@ class RankSupervisor:
         elif order.pause and not part.planned_end:
             part.planned_end = True
             self._process.send(Command(verb="pause"))
+
+    def _pass_on_offer(self) -> None:
+        """Not after a failed build, whose cause may have been the memory that the state took."""
+        is_first_build = self.state is State.BUILDING and self._failed_builds == 1
+        if self._offer and is_first_build and not self._snapshot:
+            self._process.send(self._offer)
 
     def _enter_round(self, round: Round, rank: int) -> None:
         status, self._part, self.rank = self._status, Participation(round), rank
@@ -243,6 +254,7 @@ class RankSupervisor:
         status, self._part, self._hang = self._status, None, None
         status.handed_over = self._snapshot is not None
         status.version, status.holds, self._is_sharded = join.version, [], join.is_sharded
+        status.offer = join.offer
         status.join_number += 1
         self._failed_builds, self.warm = 0, True
         if self._snapshot:
@@ -397,6 +409,7 @@ class RankSupervisor:
         self._running_at = self._clock()
         self._enter(State.BUILDING)
         self._process.start(from_snapshot=self._snapshot is not None)
+        self._pass_on_offer()
 
     def _check_deadlines(self, now: float) -> None:
         beat, stopped = self._process.heartbeat, now - self._running_at

@@ -13,7 +13,6 @@ from torch.distributed import distributed_c10d as c10d
 from lockstep.collectives import sockets, waits, world
 from lockstep.collectives.mesh import Mesh
 from lockstep.collectives.signals import RoundSignals
-from lockstep.errors import Interrupted
 
 
 class Gloo:
@@ -25,6 +24,8 @@ class Gloo:
         self._others: set[sockets.Descriptor] = set()
         self._sockets: set[sockets.Descriptor] | None = None
         self.mesh = Mesh()
+        self.host = ""
+        """The address that gloo chose, by GLOO_SOCKET_IFNAME or the hostname."""
 
     def connect(self, store: dist.Store) -> None:
         signals, self._store = self._signals, store
@@ -38,13 +39,7 @@ class Gloo:
             world.register("gloo", store, signals.rank, signals.round.size, patience)
         c10d._set_pg_timeout(waits.NEVER)
         self._sockets = sockets.open_sockets() - self._others
-
-    @property
-    def host(self) -> str:
-        """The address that gloo chose, by GLOO_SOCKET_IFNAME or the hostname."""
-        if host := next(filter(None, map(sockets.listening_host, sorted(self._sockets or ()))), ""):
-            return host
-        raise Interrupted("gloo has no listening socket")
+        self.host = next(filter(None, map(sockets.listening_host, sorted(self._sockets))), "")
 
     def has_lost_peer(self) -> bool:
         return any(map(sockets.is_closed, self._sockets or ()))

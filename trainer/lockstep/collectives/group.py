@@ -52,12 +52,17 @@ class Group:
         is_from_nccl = self.on_gpu and isinstance(error, dist.DistError)
         return self.signals.aborted or self._is_forming or has_lost_peer or is_from_nccl
 
+    @property
+    def host(self) -> str:
+        """On CPUs, the address at which the other ranks reach this one. Otherwise empty."""
+        return self._backend.host if isinstance(self._backend, Gloo) else ""
+
     def mesh(self) -> Mesh:
         """On CPUs. All ranks call this together, since the first call makes the connections."""
         assert isinstance(self._backend, Gloo)
         if not (mesh := self._backend.mesh).is_connected:
             with self.waiting():
-                mesh.connect(self._backend.host, self.rank, self.gather)
+                mesh.connect(self.host, self.rank, self.gather)
         return mesh
 
     def aborted_on_device(self) -> torch.Tensor:

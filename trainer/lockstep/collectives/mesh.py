@@ -11,6 +11,7 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lockstep import web
 from lockstep.errors import Interrupted
 
 MAX_RANKS = 8
@@ -34,8 +35,7 @@ class Mesh:
     def connect(self, host: str, rank: int, gather: Callable[[Any], list[Any]]) -> None:
         """All ranks call this. Each connects to the ranks below it, with their secret tokens."""
         token = secrets.token_bytes(_TOKEN_BYTES)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with _interrupting(), socket.create_server((host, 0), family=family) as listener:
+        with _interrupting(), web.listen(host, 0) as listener:
             listeners = gather([host, listener.getsockname()[1], token.hex()])
             for peer, (their_host, port, their_token) in enumerate(listeners[:rank]):
                 self._peers[peer] = socket.create_connection((their_host, port), _CONNECT_SECONDS)

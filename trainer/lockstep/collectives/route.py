@@ -30,10 +30,11 @@ class Route:
         ends = self._source, *self._receivers
         return bool(self._receivers) and (self._broadcasts or self._group.rank in ends)
 
-    def carry(self, tensor: Tensor) -> Tensor:
+    def carry(self, tensor: Tensor, first_byte: int = 0) -> Tensor:
         """Reads it on the source and fills it elsewhere. A meta tensor only passes the data on."""
-        for piece in tensor.view(-1).view(torch.uint8).split(PIECE_BYTES):
-            self._carry_piece(piece)
+        data = tensor.view(-1).view(torch.uint8)
+        for start in range(first_byte, len(data), PIECE_BYTES):
+            self._carry_piece(data[start : start + PIECE_BYTES])
         return tensor
 
     def _carry_piece(self, piece: Tensor) -> None:

@@ -74,6 +74,14 @@ class Supply(Record):
     """Whether it has a checkpoint."""
 
 
+class StateOffer(Record):
+    """Where a process that is still building can prefetch the state of a rank that waits for it."""
+
+    kind: Literal["stateOffer"] = "stateOffer"
+    address: tuple[str, int]
+    token: str
+
+
 class Round(Record):
     """One process group, from its forming to its end. `source`, `receivers`, `writer` are ranks."""
 
@@ -123,6 +131,7 @@ class Join(Record):
     """What the process group said, if it broke."""
     is_sharded: bool = False
     """No rank holds the whole state, so this process takes part in one round only."""
+    offer: StateOffer | None = None
 
 
 class Restored(Record):
@@ -276,6 +285,7 @@ class RankStatus(Record):
     join_number: Annotated[int, Field(alias="ticket")] = 0
     version: Annotated[StateVersion | None, Field(alias="mark")] = None
     """The state in its process, or in the shared memory that its next process will load."""
+    offer: StateOffer | None = None
     handed_over: bool = False
     """That state came through shared memory."""
     sections: list[Section] = Field(default=[])
@@ -357,6 +367,8 @@ class Order(Record):
     """Those that hold the state once the round has started, in the order of their ranks."""
     sources: list[RankId] = Field(default=[])
     """Those that supply it. None, if it comes from storage."""
+    offer: StateOffer | None = None
+    """While no round can start: from the rank that will probably be the next one's source."""
     pause: bool = False
     """End the round at the next step boundary."""
     released: list[WorkerId] = Field(default=[])
@@ -390,7 +402,7 @@ class Summary(Record):
 AnyMessage = (
     (Join | Restored | Left | Raised | Aborted | HandedOver)
     | (Metrics | StorageStatus | Notice | Finished)
-    | (Start | Command | Put)
+    | (Start | Command | Put | StateOffer)
     | (WorkerStatus | Hello | Order | Summary)
 )
 

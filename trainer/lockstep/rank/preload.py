@@ -10,10 +10,12 @@ for number in (signal.SIGTERM, signal.SIGHUP):
 
 gc.disable()  # collections would take a sixth of the time of these imports
 
+import encodings.idna  # noqa: F401
 import typing
 
 import torch._dynamo
-import torch.distributed.fsdp  # noqa: F401
+import torch.distributed.fsdp
+import torch.utils.serialization  # noqa: F401
 
 import lockstep.rank.main
 import lockstep.recipes.classifier  # noqa: F401

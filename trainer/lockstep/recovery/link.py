@@ -21,8 +21,10 @@ from lockstep.protocol.messages import (
     Put,
     Raised,
     Start,
+    StateOffer,
     Verb,
 )
+from lockstep.recovery.prefetch import Prefetch
 
 # The training thread gets this long to come out of its round and save by itself.
 _OWN_SAVE_SECONDS = 1
@@ -37,6 +39,7 @@ class AgentLink:
         self._rounds: queue.SimpleQueue[RoundSignals | None] = queue.SimpleQueue()
         self._current: RoundSignals | None = None
         self.save_at_exit = False
+        self.prefetch = Prefetch()
         self.on_handover: Callable[[bool], HandedOver] = lambda _: HandedOver()
         self.on_last_save: Callable[[], None] = lambda: None
         threading.Thread(target=self._listen, name="agent-link", daemon=True).start()
@@ -70,6 +73,8 @@ class AgentLink:
             self._rounds.put(self._current)
         elif isinstance(message, Put) and current and message.round == current.round.number:
             current.put(message.key, base64.b64decode(message.value))
+        elif isinstance(message, StateOffer):
+            self.prefetch.start(message)
         elif isinstance(message, Command):
             self._obey(message.verb)
 

@@ -11,6 +11,7 @@ from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import ActiveRound, Client
 from lockstep.recovery.handover import Handover
 from lockstep.recovery.link import AgentLink
+from lockstep.recovery.prefetch import Prefetched, PrefetchServer
 from lockstep.recovery.recovery import Recovery
 from lockstep.recovery.restore import Restorer
 from lockstep.state import packing
@@ -37,6 +38,7 @@ class ReplicatedRecovery(Recovery):
         self._client, self._registry = client, client.registry
         self._checkpointer = Checkpointer(client.registry, client.frozen, job, heartbeat, link.send)
         self._restorer = Restorer(client, self._checkpointer, job.uid, link.notice)
+        self._server, self._host = PrefetchServer(), ""
         handover = Handover(
             client.registry,
             client.frozen,
@@ -51,13 +53,22 @@ class ReplicatedRecovery(Recovery):
         link.on_last_save = self._save_if_stuck
 
     def _offer(self, join: Join) -> Join:
-        return join.model_copy(update={"version": self._version()})
+        self._link.prefetch.finish()
+        version, offer = self._version(), None
+        if version and self._host:
+            state = self._registry.export()
+            frozen = self._client.frozen  # a new process builds those itself
+            offer = self._server.offer(frozen.leave_out(state, frozen.as_built), self._host)
+        return join.model_copy(update={"version": version, "offer": offer})
 
     def _restore(self, group: Group) -> tuple[Client, ActiveRound]:
-        checkpointer = self._checkpointer
+        checkpointer, prefetched = self._checkpointer, self._link.prefetch.take()
+        if token := self._server.withdraw():
+            prefetched = Prefetched(token, {}, {})
         checkpointer.enter(group)
         self._form(group)
-        self._restorer.restore(group)
+        self._host = group.host
+        self._restorer.restore(group, prefetched)
         self._heartbeat.step = self._client.position.step
         self._link.send(Restored(version=self._version()))
         return self._client, ActiveRound(group, checkpointer, checkpointer.writer, self._link.send)

@@ -10,8 +10,10 @@ from lockstep.collectives.place import Place
 from lockstep.collectives.route import Route
 from lockstep.errors import Interrupted
 from lockstep.protocol.heartbeat import Activity
+from lockstep.recovery import prefetch
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import Client
+from lockstep.recovery.prefetch import NOTHING, Prefetched
 from lockstep.state import transfer
 from lockstep.state.frozen import Checksums, checksum
 from lockstep.state.placement import on_host
@@ -37,10 +39,10 @@ class Restorer:
         self.restored_in: tuple[int, int] | None = None
         """The number and generation of the last round whose state this rank took."""
 
-    def restore(self, group: Group) -> None:
+    def restore(self, group: Group, prefetched: Prefetched = NOTHING) -> None:
         round, received = group.signals.round, None
         if not round.resume:
-            received = self._from_source(group)
+            received = self._from_source(group, prefetched)
         elif not self._from_checkpoint(group):
             self._from_scratch(group)
         # In one commit, or a hand-over could find the new state under its old version.
@@ -50,19 +52,21 @@ class Restorer:
             self._client.position.begin_job(self._job_uid)
             self.restored_in = round.number, round.generation
 
-    def _from_source(self, group: Group) -> dict[str, Any] | None:
+    def _from_source(self, group: Group, prefetched: Prefetched) -> dict[str, Any] | None:
         round, registry = group.signals.round, self._registry
         state = registry.export() if group.rank == round.source and round.receivers else {}
         shared = self._frozen_on_all(group, state, round.receivers)
+        skip = prefetch.on_all_receivers(group, prefetched)
         if not Route.of_round(group).needs_this_rank:
             return None
         if group.rank == round.source:
-            transfer.send(group, self._frozen.leave_out(state, shared))
+            transfer.send(group, self._frozen.leave_out(state, shared), skip)
         elif group.rank not in round.receivers:
-            transfer.receive(group, transfer.nowhere)
+            transfer.receive(group, transfer.nowhere, skip)
         else:
             allocate = on_host if self.restored_in else registry.receiving_in_place()
-            return self._frozen.put_back(transfer.receive(group, allocate), shared, _never)
+            received = transfer.receive(group, prefetched.before(allocate, skip), skip)
+            return self._frozen.put_back(received, shared, _never)
         return None
 
     def _frozen_on_all(

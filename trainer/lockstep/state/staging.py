@@ -18,7 +18,7 @@ class Staging:
 
     def reserve(self, state: dict[str, Any]) -> None:
         """Touches the memory in the background, which the first copy would have to wait for."""
-        self.is_used, spare, tensors = True, self._spare, _distinct(state)
+        self.is_used, spare, tensors = True, self._spare, packing.distinct(state)
 
         def fill() -> None:
             for name, tensor in tensors.items():
@@ -48,13 +48,7 @@ class Staging:
 
     def give_back(self, copy: dict[str, Any]) -> None:
         """Only once nothing reads it any more."""
-        self._spare = _distinct(copy)
-
-
-def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    packing.map_tensors(state, packing.once_if_tied(found.setdefault))
-    return {name: tensor for name, tensor in found.items() if packing.is_dense(tensor)}
+        self._spare = packing.distinct(copy)
 
 
 def _host_memory_for(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Sends a state from the round's source to the ranks that lack it."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,6 +14,12 @@ from lockstep.state.placement import on_host
 
 # Smaller tensors travel inside the skeleton, since each message costs a round trip.
 _INLINE_BYTES = 64 * 1024
+_NOTHING: Mapping[str, int] = MappingProxyType({})
+
+
+def large_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
+    """Those that are sent by themselves."""
+    return {n: t for n, t in packing.distinct(state).items() if t.nbytes > _INLINE_BYTES}
 
 
 def nowhere(name: str, like: Tensor) -> Tensor:
@@ -42,24 +50,31 @@ def broadcast(group: Group, state: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def send(group: Group, state: dict[str, Any]) -> None:
-    _send(Route.of_round(group), state)
+def send(group: Group, state: dict[str, Any], skip: Mapping[str, int] = _NOTHING) -> None:
+    """`skip` says how many of a tensor's first bytes the receivers have already."""
+    _send(Route.of_round(group), state, skip)
 
 
-def _send(route: Route, state: dict[str, Any]) -> None:
+def _send(route: Route, state: dict[str, Any], skip: Mapping[str, int] = _NOTHING) -> None:
     skeleton, tensors = packing.pack(state, inline_bytes=_INLINE_BYTES)
     route.carry(torch.tensor([len(skeleton)]))
     route.carry(torch.frombuffer(bytearray(skeleton), dtype=torch.uint8))
-    for tensor in tensors.values():
-        route.carry(tensor.contiguous())
+    for name, tensor in tensors.items():
+        route.carry(tensor.contiguous(), skip.get(name, 0))
 
 
-def receive(group: Group, allocate: packing.Visit = on_host) -> dict[str, Any]:
+def receive(
+    group: Group, allocate: packing.Visit = on_host, skip: Mapping[str, int] = _NOTHING
+) -> dict[str, Any]:
     """`allocate` is given each large tensor's name and a meta tensor, and says where it goes."""
-    return _receive(Route.of_round(group), allocate)
+    return _receive(Route.of_round(group), allocate, skip)
 
 
-def _receive(route: Route, allocate: packing.Visit) -> dict[str, Any]:
+def _receive(
+    route: Route, allocate: packing.Visit, skip: Mapping[str, int] = _NOTHING
+) -> dict[str, Any]:
     length = route.carry(torch.zeros(1, dtype=torch.int64))
     skeleton = route.carry(torch.empty(int(length), dtype=torch.uint8)).numpy().tobytes()
-    return packing.unpack(skeleton, lambda name, like: route.carry(allocate(name, like)))
+    return packing.unpack(
+        skeleton, lambda name, like: route.carry(allocate(name, like), skip.get(name, 0))
+    )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lockstep.agent.leader import shards
 from lockstep.agent.leader.view import View
-from lockstep.protocol.messages import Order, RankId, Round, StateVersion
+from lockstep.protocol.messages import Order, RankId, Round, StateOffer, StateVersion
 from lockstep_api.roster import WorkerId
 from lockstep_api.text import listed, plural
 
@@ -25,6 +25,14 @@ def for_training(view: View) -> Lineup:
     members = sorted(view.ranks_of(set(position)), key=lambda id: position[id.worker])
     best = view.furthest(members)
     return Lineup(members, [id for id in members if best and view.ranks[id].version == best][:1])
+
+
+def next_offer(view: View) -> StateOffer | None:
+    """That of the next round's source, provided that the workers keep their ranks."""
+    ready = view.ranks_of(view.ready)
+    best = view.furthest(ready)
+    holders = [view.ranks[id] for id in ready if view.ranks[id].version == best]
+    return min(holders, key=lambda status: status.rank or 0).offer if best else None
 
 
 def _in_order(view: View) -> list[WorkerId]:

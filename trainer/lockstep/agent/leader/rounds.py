@@ -65,6 +65,7 @@ class Rounds:
         self.order = self._round.model_copy(
             update={
                 "pause": self.phase is Phase.PAUSING,
+                "offer": planning.next_offer(view) if self.phase is Phase.WAITING else None,
                 "unblock": view.all_are_safe(self._round, ledger.round),
                 "all_present": not view.absent,
                 "released": sorted(self._released),

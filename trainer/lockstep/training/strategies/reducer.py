@@ -72,8 +72,8 @@ class _Bucket:
         self.parameters = parameters
         length = sum(parameter.numel() for parameter in parameters)
         dtype = parameters[0].dtype if parameters else torch.float32
-        self.flat = torch.zeros(length + tail, dtype=dtype, device=device)
-        self.gradients, self.tail = self.flat[:length], self.flat[length:]
+        self.flat = torch.empty(length + tail, dtype=dtype, device=device)
+        self.gradients, self.tail = self.flat[:length], self.flat[length:].zero_()
         pieces = self.gradients.split([parameter.numel() for parameter in parameters] or [0])
         self.views = [
             piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
