@@ -17,6 +17,7 @@ from lockstep.protocol.messages import (
     Raised,
     RankId,
     Round,
+    StateOffer,
     StateVersion,
 )
 from lockstep_api.job import Assignment
@@ -91,6 +92,19 @@ def test_a_rank_at_work_has_no_deadline_but_an_abort_that_blocks_has():
     assert one.after(100) is State.ABORTING
     one.beat.abort_began_at = one.now
     assert one.after(hangs.ABORT_SECONDS) is State.HANDING_OVER
+
+
+def test_only_the_first_try_at_building_prefetches_the_state():
+    one, offer = InRound(), StateOffer(address=("host", 1), token="token")
+    one.rank.obey(Order(offer=offer))
+    counts = []
+    for _ in range(2):
+        one.rank.exited(137, out_of_memory=True, stack="")
+        one.rank.incidents.uncounted.clear()
+        one.after(0)
+        one.rank.obey(Order(offer=offer, all_present=False))
+        counts.append(one.process.send.call_args_list.count(mock.call(offer)))
+    assert counts == [1, 1] and one.process.start.call_count == 3
 
 
 def test_a_snapshot_outlives_a_successor_that_dies_while_building():

@@ -67,7 +67,7 @@ def test_a_base_that_no_two_processes_build_alike_is_handed_over_whole(start, tm
 
 def bytes_sent(group, folder):
     carry, sent, found = Route.carry, [], []
-    Route.carry = lambda route, tensor: sent.append(tensor.nbytes) or carry(route, tensor)
+    Route.carry = lambda route, data, *at: sent.append(data.nbytes) or carry(route, data, *at)
     group.signals.round.receivers = [1]
     for differs in (False, True):
         state = state_of(lambda: adapters.build(folder))

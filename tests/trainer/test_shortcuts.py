@@ -13,6 +13,7 @@ from lockstep.optim.optimizers import build_optimizer
 from lockstep.state.staging import Staging
 from lockstep.training import clock
 from lockstep.training.batches import open_batches
+from lockstep.training.objective import accuracies
 from lockstep.training.step import Stepper
 from lockstep_api.train import Optimizer
 from tests.harness.ranks import group_of, on_ranks, state_of, take_steps
@@ -105,6 +106,27 @@ def test_channels_last_is_kept_from_code_that_it_could_break(flatten, converted)
     data = TensorDataset(torch.randn(8, 3, 4, 4), torch.zeros(8, dtype=torch.long))
     take_steps(state_of(lambda: Recipe(model=model, train_data=data)), 2)
     assert model[0].weight.is_contiguous() != converted
+
+
+def test_staging_copies_large_tensors_of_any_shape_and_layout_in_threads(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 3 * torch.get_num_threads())
+    state = {"row": torch.rand(1, 2**21), "transposed": torch.rand(1500, 1001).T}
+    staged = Staging().copy(state)
+    assert all(staged[name].equal(state[name]) and staged[name].is_contiguous() for name in state)
+
+
+@pytest.mark.parametrize("shape", [(50, 3), (50, 20), (4, 8, 5, 5)])
+def test_accuracies_leave_out_ignored_targets(shape):
+    scores, targets = torch.randn(shape), torch.randint(shape[1], (shape[0], *shape[2:]))
+    better = (scores > scores.gather(1, targets.unsqueeze(1))).sum(1)[1:]
+    targets[0] = -100
+    found = {name: value.item() for name, value in accuracies(scores, targets).items()}
+    expected = {
+        "accuracy": (better < 1).numpy().mean(),
+        "top5Accuracy": (better < 5).numpy().mean(),
+    }
+    assert found == pytest.approx(expected)
+    assert accuracies(scores[:1], targets[:1])["accuracy"].isnan()
 
 
 def test_staging_reuses_memory_only_once_it_is_given_back():

@@ -84,7 +84,7 @@ class PrefetchServer:
             table = {name: (t.shape, str(t.dtype)) for name, t in offered.tensors.items()}
             caller.sendall(json.dumps(table).encode() + b"\n")
             for tensor in offered.tensors.values():
-                for piece in _pieces(tensor.contiguous()):
+                for piece in _pieces(tensor.cpu().contiguous()):
                     if self._offered is not offered:
                         return
                     caller.sendall(piece)

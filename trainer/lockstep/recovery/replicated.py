@@ -6,7 +6,7 @@ from typing import Any
 from lockstep.collectives.gpu import Gpu
 from lockstep.collectives.group import Group
 from lockstep.protocol.heartbeat import Heartbeat
-from lockstep.protocol.messages import HandedOver, Join, Restored, StateVersion
+from lockstep.protocol.messages import HandedOver, Join, Restored, StateOffer, StateVersion
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.client import ActiveRound, Client
 from lockstep.recovery.handover import Handover
@@ -54,12 +54,18 @@ class ReplicatedRecovery(Recovery):
 
     def _offer(self, join: Join) -> Join:
         self._link.prefetch.finish()
-        version, offer = self._version(), None
-        if version and self._host:
-            state = self._registry.export()
-            frozen = self._client.frozen  # a new process builds those itself
-            offer = self._server.offer(frozen.leave_out(state, frozen.as_built), self._host)
-        return join.model_copy(update={"version": version, "offer": offer})
+        return join.model_copy(update={"version": self._version(), "offer": self._serve_state()})
+
+    def _serve_state(self) -> StateOffer | None:
+        """Without the frozen weights, which a new process builds itself."""
+        if not (self._host and self._version()):
+            return None
+        frozen = self._client.frozen
+        try:
+            state = frozen.leave_out(self._registry.export(), frozen.as_built)
+            return self._server.offer(state, self._host)
+        except Exception:  # a recipe's `state_dict` may need the process group, which is gone
+            return None
 
     def _restore(self, group: Group) -> tuple[Client, ActiveRound]:
         checkpointer, prefetched = self._checkpointer, self._link.prefetch.take()

@@ -71,7 +71,7 @@ class FusedUpdate(Update):
         # In float64 and in the order of `divisor`, so that `skips` comes to the same answer.
         excess = targets.double() / self._expected if self._expected else torch.ones_like(targets)
         divisor = excess.double() * state.counters.loss_scale
-        norm = norm.double() / divisor
+        norm = norm.reshape(()).double() / divisor
         clipping = ((norm + _CLIP_EPSILON) / limit).clamp(min=1) if limit else 1
         self._divisor = (clipping * divisor).float()
         self._queued = gate is not None

@@ -261,10 +261,10 @@ class Reducer:
     def _read(self, norm: Tensor, queue_update: QueueUpdate) -> list[float]:
         """The tail and the norm. On a GPU this is the one place in a step where the host waits."""
         if not self.group.on_gpu:
-            return [*self._readable.tolist(), norm.item()]
+            return torch.cat([self._readable, norm]).tolist()
         self._reached.record()
         aborted = self.group.aborted_on_device()
-        self._on_host.copy_(torch.cat([self._readable, norm.view(1), aborted]), non_blocking=True)
+        self._on_host.copy_(torch.cat([self._readable, norm, aborted]), non_blocking=True)
         self._downloaded.record()
         # A further collective may fail. Only the tail can tell whether another rank used a
         # parameter that this one did not.
@@ -312,7 +312,7 @@ class Reducer:
         dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
         norms = torch._foreach_norm(dense) if dense else [self._zero]
         norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
-        return norm.float()
+        return norm.float().view(1)
 
     def _set_gradients(self, used: list[float]) -> None:
         """A parameter that no rank used has no gradient, so the optimizer leaves it alone."""
