@@ -2,7 +2,10 @@
 
 import argparse
 import importlib
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 NAMES = [
@@ -42,8 +45,15 @@ parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (defaul
 names = parser.parse_args().names or NAMES
 if unknown := set(names) - set(NAMES):
     parser.error(f"there is no {min(unknown)}: choose from {', '.join(NAMES)}")
-for name in names:
-    benchmark = importlib.import_module(f"benchmarks.{name}")
-    print(f"\n{name}: {benchmark.__doc__.splitlines()[0]}", flush=True)
+if len(names) == 1:
+    benchmark = importlib.import_module(f"benchmarks.{names[0]}")
+    print(f"\n{names[0]}: {benchmark.__doc__.splitlines()[0]}", flush=True)
+    began = time.monotonic()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         benchmark.main(Path(folder))
+    print(f"  ({(time.monotonic() - began) / 60:.1f} minutes)")
+else:
+    # A process for each, so that one neither ends the rest nor leaves them its memory and settings.
+    command = sys.executable, "-u", "-m", "benchmarks"
+    if failed := [name for name in names if subprocess.call([*command, name])]:
+        sys.exit(f"\nfailed: {', '.join(failed)}")

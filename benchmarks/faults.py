@@ -17,4 +17,6 @@ FAULTS = "process", "pod with grace", "pod without grace", "node"
 
 
 def main(folder):
-    outage.compare(folder, [(kind, fault, KINDS[kind]) for kind in KINDS for fault in FAULTS])
+    outage.compare(
+        folder, [(kind, fault, KINDS[kind]) for kind in KINDS for fault in FAULTS], tries=1
+    )

@@ -13,7 +13,6 @@ from tests.harness.jobs import manifest
 from tests.harness.kube import attempt_of, index_of, is_live
 from tests.harness.waiting import wait_for
 
-TRIES = int(os.environ.get("TRIES", 3))
 NODES = "node1", "node2"
 
 
@@ -100,13 +99,14 @@ def measure(cluster, folder, fault, spec):
     return max(after - before for before, after in itertools.pairwise(times)), repeated
 
 
-def compare(folder, cases):
+def compare(folder, cases, tries):
     """`cases` has a name, a fault and a spec for each line to print."""
+    tries = int(os.environ.get("TRIES", tries))
     folder.chmod(0o755)
     with Cluster() as cluster:
         cluster.kube.namespace("lockstep")
         install_chart(cluster.kube, cluster.images)
         for number, (name, fault, spec) in enumerate(cases):
-            found = [measure(cluster, folder / f"{number}-{n}", fault, spec) for n in range(TRIES)]
+            found = [measure(cluster, folder / f"{number}-{n}", fault, spec) for n in range(tries)]
             stalls, lost = zip(*found, strict=True)
             print(f"  {name}, {fault}: {spread(stalls)} s; {max(lost)} steps lost", flush=True)

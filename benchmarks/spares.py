@@ -10,4 +10,4 @@ def main(folder):
         for fault in ("pod without grace", "node", "node and operator")
         for spares in (1, 0)
     ]
-    outage.compare(folder, cases)
+    outage.compare(folder, cases, tries=2)
