@@ -3,7 +3,6 @@
 The scripts beside it are users' scripts: they run on any Python that has torch.
 """
 
-import functools
 import json
 import os
 import signal
@@ -14,7 +13,7 @@ from pathlib import Path
 FOLDER = Path(os.environ["FAULTS"]) if "FAULTS" in os.environ else None
 PLAN = json.loads((FOLDER / "faults.json").read_text()) if FOLDER else []
 RANK = int(os.environ.get("RANK", 0))
-ONE_AT_A_TIME = False
+_last_due = len(PLAN)
 
 
 def _log(name, step):
@@ -48,20 +47,17 @@ def _strike(number, how, step):
     os.kill(os.getpid(), signal.SIGSTOP if how == "stop" else signal.SIGKILL)
 
 
-@functools.cache
-def _fired_at_start():
-    return len(list(FOLDER.glob("fired-*")))
+def one_at_a_time():
+    """Call it before the ranks meet, or a late rank would count a fault of its own round."""
+    global _last_due
+    _last_due = len(list(FOLDER.glob("fired-*"))) if FOLDER else 0
 
 
 def at(when, step):
     """`step` is the one that is under way, or that has just been committed."""
-    if PLAN:
-        _fired_at_start()
-    for number, fault in enumerate(PLAN):
+    for number, fault in enumerate(PLAN[: _last_due + 1]):
         is_due = fault["rank"] == RANK and step >= fault["step"]
         if not is_due or (FOLDER / f"fired-{number}").exists():
-            continue
-        if ONE_AT_A_TIME and number > _fired_at_start():
             continue
         if fault["when"] == when:
             _strike(number, fault["how"], step)
