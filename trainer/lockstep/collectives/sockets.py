@@ -39,8 +39,7 @@ def is_closed(descriptor: Descriptor) -> bool:
 def listening_host(descriptor: Descriptor) -> str | None:
     """None unless it is a TCP listener."""
     with contextlib.suppress(OSError), _borrowed(descriptor) as borrowed:
-        is_listener = borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-        if is_listener and borrowed.family != socket.AF_UNIX:
+        if _is_tcp(borrowed) and not _is_connected(borrowed) and borrowed.getsockname()[1]:
             return str(borrowed.getsockname()[0])
     return None
 
@@ -48,9 +47,21 @@ def listening_host(descriptor: Descriptor) -> str | None:
 def shut_down(descriptors: set[Descriptor]) -> None:
     for descriptor in descriptors:
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
-            connection.getpeername()  # fails for the listener, whose loss gloo would not survive
-            if connection.family != socket.AF_UNIX:
+            # Not the listener, whose loss gloo would not survive.
+            if _is_tcp(connection) and _is_connected(connection):
                 connection.shutdown(socket.SHUT_RDWR)
+
+
+def _is_tcp(one: socket.socket) -> bool:
+    return one.family in (socket.AF_INET, socket.AF_INET6) and one.type == socket.SOCK_STREAM
+
+
+def _is_connected(one: socket.socket) -> bool:
+    try:
+        one.getpeername()
+    except OSError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
