@@ -91,7 +91,7 @@ def test_a_sender_that_stops_half_way_does_not_hold_up_the_new_process():
         prefetch.start(StateOffer(address=listener.getsockname(), token="token"))
         with listener.accept()[0] as sender:
             sender.sendall(b'{"a": [[100], "torch.uint8"]}\n' + b"\x07" * 40)
-            wait_for(lambda: prefetch._received.tensors, "the table")
+            wait_for(lambda: prefetch._received.nbytes.get("a") == 40, "those bytes")
             _, tensors, nbytes = prefetch.take()
     assert nbytes == {"a": 40} and tensors["a"][:40].eq(7).all()
 

@@ -123,9 +123,11 @@ class Prefetch:
             for name, (shape, dtype) in json.loads(stream.readline()).items():
                 kind = getattr(torch, dtype.removeprefix("torch."))
                 tensor = tensors[name] = torch.empty(shape, dtype=kind, device="cpu")
-                nbytes[name] = stream.readinto(packing.memory_of(tensor))
-                if nbytes[name] < tensor.nbytes:
-                    return
+                memory, nbytes[name] = packing.memory_of(tensor), 0
+                while nbytes[name] < len(memory):
+                    if not (count := stream.readinto1(memory[nbytes[name] :])):
+                        return
+                    nbytes[name] += count
 
     def _stop(self) -> None:
         if self._running:
