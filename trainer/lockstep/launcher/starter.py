@@ -64,7 +64,13 @@ class _ForkServer:
     async def start(self, variables: dict[str, str], *, cold: bool) -> int:
         """The rank's id, which is the server's own if it runs the script itself, or has died."""
         self._tell(variables=variables, cold=cold)
-        return self.pid if cold else int((await self._hear()).get("pid", self.pid))
+        if cold:
+            return self.pid
+        # If the round ends before the answer comes, `settle` reads it, and not the next start.
+        self._unsettled += 1
+        answer = await self._hear()
+        self._unsettled -= 1
+        return int(answer.get("pid", self.pid))
 
     def close(self) -> None:
         (self._streams[1] if self._streams else self._socket).close()
