@@ -1,5 +1,6 @@
 """Serves /metrics for Prometheus, /report for the operator, /ready for the kubelet."""
 
+import contextlib
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -51,6 +52,17 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family)
+
+
+def answer_callers(listener: socket.socket, answer: Callable[[socket.socket], None]) -> None:
+    """In the background for as long as the process lives, each on a thread of its own."""
+
+    def accept() -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=answer, args=[listener.accept()[0]], daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
 
 
 class _Server(ThreadingHTTPServer):

@@ -5,7 +5,6 @@ import hmac
 import os
 import secrets
 import socket
-import threading
 from functools import cached_property
 from typing import BinaryIO
 
@@ -26,7 +25,7 @@ class StateServer:
     @cached_property
     def port(self) -> int:
         listener = web.listen(self._host, 0)
-        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        web.answer_callers(listener, self._answer)
         return int(listener.getsockname()[1])
 
     def offer(self, file: BinaryIO) -> str:
@@ -39,12 +38,6 @@ class StateServer:
 
     def close(self, token: str) -> None:
         self._files.pop(token).close()
-
-    def _accept(self, listener: socket.socket) -> None:
-        while True:
-            with contextlib.suppress(OSError):
-                caller = listener.accept()[0]
-                threading.Thread(target=self._answer, args=[caller], daemon=True).start()
 
     def _answer(self, caller: socket.socket) -> None:
         with caller, contextlib.suppress(OSError, ValueError, OverflowError):

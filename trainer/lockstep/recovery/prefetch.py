@@ -60,7 +60,7 @@ class PrefetchServer:
         if not self._address:
             listener = web.listen(host, 0)
             self._address = listener.getsockname()[:2]
-            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+            web.answer_callers(listener, self._send)
         self._offered = Prefetched(secrets.token_hex(), tensors, {})
         return StateOffer(address=self._address, token=self._offered.token)
 
@@ -68,12 +68,6 @@ class PrefetchServer:
         """Call it before the state can change. Returns the offer's token, if there was one."""
         offered, self._offered = self._offered, None
         return offered.token if offered else ""
-
-    def _accept(self, listener: socket.socket) -> None:
-        while True:
-            with contextlib.suppress(OSError):
-                caller = listener.accept()[0]
-                threading.Thread(target=self._send, args=[caller], daemon=True).start()
 
     def _send(self, caller: socket.socket) -> None:
         with caller, contextlib.suppress(OSError), caller.makefile("rb") as request:
