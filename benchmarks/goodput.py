@@ -9,6 +9,7 @@ from benchmarks import contenders
 from benchmarks.launch import spread
 
 KILLS, INTERVAL = 9, 10
+CALM_ROUNDS = 6
 CONTENDERS = {
     "Lockstep": contenders.lockstep,
     "torchft": contenders.torchft,
@@ -46,6 +47,30 @@ def measure(name, folder):
     )
 
 
+def calm_step(name, folder):
+    with CONTENDERS[name](folder, 3):
+        contenders.wait_for_steps(folder, 100)
+        start = time.monotonic()
+        time.sleep(3)
+        end = time.monotonic()
+    return median(pauses(contenders.step_times(folder), start, end))
+
+
+def compare_calm_steps(folder):
+    """In alternating rounds, since the machine's speed drifts by more than the two differ."""
+    ours, theirs = [], []
+    for number in range(CALM_ROUNDS):
+        ours.append(1000 * calm_step("Lockstep", folder / f"Lockstep {number}"))
+        theirs.append(1000 * calm_step("torchft", folder / f"torchft {number}"))
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    print(
+        f"  a step with no fault: Lockstep {spread(ours, '.1f')} ms, torchft"
+        f" {spread(theirs, '.1f')} ms; Lockstep takes {spread(ratios)} of torchft's time",
+        flush=True,
+    )
+
+
 def main(folder):
+    compare_calm_steps(folder)
     for name in CONTENDERS:
         measure(name, folder / name)
