@@ -41,10 +41,13 @@ def wait_for_a_peer(group, is_closed):
         return None
     if not is_closed:
         threading.Timer(0.2, group.signals.unblock).start()  # as its agent would
-    with pytest.raises(Interrupted) as caught:
+    try:
         mesh.finish({}, {1: memoryview(bytearray(1))})
-    group.signals.unblock()
-    return str(caught.value)
+    except Interrupted as error:
+        return str(error)
+    finally:
+        group.signals.unblock()
+    return "the wait ended with no error"
 
 
 @pytest.mark.parametrize("is_closed", [True, False], ids=["dead", "stopped"])
