@@ -27,6 +27,7 @@ from lockstep_api.report import Report
 from lockstep_operator import polling
 from tests.policy.world import TRAIN, running
 
+SECRET = b"secret"
 SIZES, FAULTS, IDLE_SECONDS = (8, 64, 512), 3, 3
 ADDRESS = "x" * 240  # as long as what gloo puts in the store
 
@@ -59,6 +60,7 @@ class Worker:
 
     async def serve(self, reader, writer):
         channel, rest = Channel(reader, writer), b""
+        await channel.authenticate(SECRET, 60, is_caller=False)
         beating = asyncio.create_task(self.beat(channel))
         with contextlib.suppress(OSError, asyncio.CancelledError):
             while data := await reader.read(1 << 20):
@@ -108,7 +110,7 @@ async def lead(world, pipe):
         summary = Summary(report=Report(job_uid="uid"))
         job = Assignment.of(world.job, durable=True)
         (leader := Leader(job, (0, 0), summary, time.monotonic, bool)).take(roster)
-        (connections := Connections(leader, tasks)).dial(roster)
+        (connections := Connections(leader, tasks, SECRET)).dial(roster)
         await asyncio.to_thread(pipe.recv)
         began = time.process_time()
         await asyncio.sleep(IDLE_SECONDS)

@@ -32,12 +32,21 @@ def crd_file():
     return f"# {NOTE}\n{to_yaml(crd.definition())}"
 
 
-def install_file():
+def _render(*options):
     chart = ROOT / "charts/lockstep"
-    command = [tool("helm"), "template", "lockstep", chart, "--namespace=lockstep"]
-    command.append("--set=monitoring.dashboards.enabled=false")
-    rendered = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    command = [tool("helm"), "template", "lockstep", chart, "--namespace=lockstep", *options]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def prerequisites_file():
+    """What must outlive the operator: deleting a CRD deletes its objects."""
+    rendered = _render(*(f"--show-only=templates/{name}.yaml" for name in ("crd", "user-roles")))
     return f"# {NOTE}\n{to_yaml(NAMESPACE)}{rendered}"
+
+
+def install_file():
+    rendered = _render("--set=monitoring.dashboards.enabled=false,installCRD=false")
+    return f"# {NOTE} Apply prerequisites.yaml first.\n{rendered}"
 
 
 def _limits(schema):
@@ -103,6 +112,7 @@ FILES = {
     "charts/lockstep/files/crd.yaml": crd_file,
     "charts/lockstep/files/dashboards/job.json": dashboards.job_file,
     "charts/lockstep/files/dashboards/fleet.json": dashboards.fleet_file,
+    "manifests/prerequisites.yaml": prerequisites_file,
     "manifests/install.yaml": install_file,
     "docs/trainingjob.md": reference_file,
 }

@@ -20,13 +20,19 @@ with contextlib.suppress(ImportError):  # the GPU tests run without it
 
 # Tests of one folder share a server or their reference runs, so they go to one process.
 _SHARING = ("cluster", "kube", "gpu")
+# With the tests that are marked so themselves, these are what `make check` runs.
+_QUICK = ("agent", "api", "policy", "results", "simulation")
+_QUICK_FILES = ("test_conversion.py", "test_project.py", "test_golden.py", "test_text_data.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.parent.name in _SHARING and config.pluginmanager.hasplugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        folder = item.path.parent.name
+        if folder in _QUICK or (item.path.name in _QUICK_FILES and folder != "cluster"):
+            item.add_marker(pytest.mark.quick)
+        if folder in _SHARING and config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(folder))
     # The slowest first, so that neither process is left with a long test at the end.
     items.sort(key=lambda item: (item.path.parent.name != "cluster", "_s3_" not in item.name))
 

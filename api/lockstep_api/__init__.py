@@ -10,7 +10,10 @@ JOB_LABEL = f"{GROUP}/job"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 WORKER_LABEL = f"{GROUP}/worker"
 CONTAINER = "trainer"
+SECRET_VARIABLE = "LOCKSTEP_SECRET"
+"""Holds the secret that a caller of a job's own ports must know."""
 
 METRICS_PORT = 9090
 AGENT_PORT = 29400
 MASTER_PORT = 29500
+RESULTS_PORT = 29401

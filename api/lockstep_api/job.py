@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep_api.base import Record
 from lockstep_api.ledger import Limits
-from lockstep_api.spec import Spec
+from lockstep_api.spec import Spec, Storage
 from lockstep_api.status import Status
 from lockstep_api.train import Train
 
@@ -28,11 +28,17 @@ class Job:
         return is_large and self.spec.suspend and self.status.start_time is None
 
     @property
+    def storage(self) -> Storage | None:
+        default = self.status.bookkeeping.default_storage
+        return self.spec.storage or (default.storage if default else None)
+
+    @property
     def limits(self) -> Limits:
         return Limits(
             backoff_limit=self.spec.backoff_limit,
             fatal_exit_codes=self.spec.fatal_exit_codes,
             hang_timeout_seconds=self.spec.hang_timeout_seconds,
+            heartbeat_timeout_seconds=self.spec.heartbeat_timeout_seconds,
         )
 
 

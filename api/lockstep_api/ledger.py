@@ -5,6 +5,7 @@ Every counter only grows, so copies merge by taking the larger, in any order and
 times, and no incident is counted twice.
 """
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
@@ -16,7 +17,14 @@ Counter = Annotated[int, Field(ge=0, le=2**53)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 BAD_INPUT = "BadInput"
+DIVERGED = "Diverged"
+STARTUP_ERROR = "StartupError"
 REPLICA_MISMATCH = "ReplicaMismatch"
+
+NO_STORAGE = "without spec.storage there is no checkpoint"
+HEARTBEAT_TIMEOUT_SECONDS = 5
+
+_CANNOT_LOAD = re.compile(r"\b(ModuleNotFound|Import|Syntax|Indentation|Tab)Error: .*")
 
 Way = Literal["inPlace", "handover", "checkpoint"]
 
@@ -43,6 +51,20 @@ class Failure(Record):
         code = "" if self.exit_code is None else f", exit code {self.exit_code}"
         return f"worker {self.worker}{rank} failed: {self.reason}{code}"
 
+    @property
+    def error(self) -> str | None:
+        """The exception's own line. Of a log, only one that says that the code cannot be loaded."""
+        if self.reason == "Exception":
+            return self.message.rpartition("\n")[2]
+        found = _CANNOT_LOAD.search(self.message) if self.reason == "Error" else None
+        return found[0] if found else None
+
+    def startup_verdict(self, before: "Failure | None") -> tuple[str, str] | None:
+        """For a failure before the first step: a retry that ends the same way is the last."""
+        if not (self.error and before and before.error == self.error):
+            return None
+        return STARTUP_ERROR, f"the same error twice before the first step: {self.error}"
+
 
 class Limits(Record):
     """The part of the spec that agents enforce, and that can be edited while they run."""
@@ -50,6 +72,7 @@ class Limits(Record):
     backoff_limit: int
     fatal_exit_codes: list[int]
     hang_timeout_seconds: int
+    heartbeat_timeout_seconds: int = HEARTBEAT_TIMEOUT_SECONDS
 
 
 class Ledger(Record):
@@ -68,6 +91,8 @@ class Ledger(Record):
     recovery_seconds: Seconds = 0
     steps_lost: Counter = 0
     replica_mismatches: Counter = 0
+    has_files: bool = False
+    """Whether a script has written to its working directory, so that a new pod must fetch that."""
 
     @property
     def failures(self) -> int:

@@ -5,7 +5,6 @@ import hashlib
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
@@ -66,21 +65,3 @@ def decode_pins(message: str) -> list[str] | None:
         return pins if stream.eof else None  # the kubelet may have cut the message
     except (ValueError, zlib.error):
         return None
-
-
-def search_paths(
-    environment: Mapping[str, str], sources: Path | None, packages: Path | None
-) -> dict[str, str]:
-    """PYTHONPATH and PATH, with the project and the packages installed for it in front.
-
-    The image's other programs name its own interpreter, so PATH alone would not do.
-    """
-    first = {
-        "PYTHONPATH": [sources, packages and packages / "site-packages"],
-        "PATH": [packages and packages / "bin"],
-    }
-    return {
-        name: os.pathsep.join(str(path) for path in (*paths, environment.get(name)) if path)
-        for name, paths in first.items()
-        if any(paths)
-    }

@@ -66,6 +66,10 @@ class Report(Record):
     spares: Counter | None = None
     """Those that are warm and idle, in a job that has any."""
     survives_node_loss: bool | None = None
+    keeps_results: bool | None = None
+    """Unset by an agent of an earlier release, which sends nothing to a results pod."""
+    results_trouble: Message | None = None
+    """Why some of the workers' files are not kept."""
     notices: list[Message] = Field(default=[], max_length=MAX_NOTICES)
     """Things to tell the user once, such as where training resumed."""
     worker: tuple[Counter, Counter] | None = None

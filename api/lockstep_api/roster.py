@@ -1,5 +1,7 @@
 """The roster: who trains together. The operator writes it and the leader's agent reads it."""
 
+from datetime import datetime
+
 from lockstep_api.base import Record
 from lockstep_api.ledger import Ledger, Limits
 
@@ -18,6 +20,8 @@ class Member(Record):
     leaving: bool | None = None
     relieved: bool | None = None
     """Its successor has a node, and nothing is known to be in its way."""
+    awaited_until: datetime | None = None
+    """It has stopped answering, and may hold the only state. Until then it may bring that back."""
 
     @property
     def id(self) -> WorkerId:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from lockstep_api import CONTAINER
 from lockstep_api.base import Input, Rule, at_most_one, exactly_one, unchanged
+from lockstep_api.ledger import HEARTBEAT_TIMEOUT_SECONDS
 from lockstep_api.stores import URL_PATTERN
 from lockstep_api.train import Count, Text, Train, Whole
 
@@ -162,7 +163,7 @@ class Spec(Input):
     mounts: list[Mount] = Field(default=[], max_length=32)
     """Claims to mount, such as data sets."""
     storage: Storage | None = None
-    """Where the run's folder lives. Without it, results are discarded."""
+    """Where the run's folder lives. Default: the chart's, or else a pod that goes with the job."""
     template: dict[str, Any] | None = None
     """A pod template merged over Lockstep's, lists by name. Lockstep's container is "trainer"."""
     scheduling: Scheduling | None = None
@@ -175,6 +176,8 @@ class Spec(Input):
     """Exit codes that fail the job at once."""
     hang_timeout_seconds: Whole = 600
     """Replace what makes no progress for this long. Armed by the first step or report; 0 is off."""
+    heartbeat_timeout_seconds: int = Field(default=HEARTBEAT_TIMEOUT_SECONDS, ge=2, le=3600)
+    """Replace a train or InPlace worker that has not been heard from for this long."""
     start_deadline_seconds: Count | None = None
     """Fail if the job has not started after this long. Paused while suspended."""
     active_deadline_seconds: Count | None = None
@@ -275,7 +278,14 @@ class Spec(Input):
     @property
     def copies_agent(self) -> bool:
         """Whether a pod runs code of Lockstep's that the job's image may lack."""
-        return self.restart_strategy == "InPlace" or self.needs_setup
+        return self.needs_setup or (self.command is not None and not self.runs_entrypoint)
+
+    @property
+    def runs_entrypoint(self) -> bool:
+        """Whether the template clears the command, so that only the image knows what runs."""
+        with contextlib.suppress(*_BAD_TEMPLATE):
+            return not self._template_trainer()["command"]
+        return False
 
     @property
     def processes(self) -> int:
@@ -302,8 +312,11 @@ class Spec(Input):
         return []
 
     def _template_resources(self) -> Any:
+        return self._template_trainer()["resources"]
+
+    def _template_trainer(self) -> Any:
         containers = (self.template or {})["spec"]["containers"]
-        return {one["name"]: one for one in containers}[CONTAINER]["resources"]
+        return {one["name"]: one for one in containers}[CONTAINER]
 
     @property
     def file_clash(self) -> str | None:

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from lockstep_api.base import Record
 from lockstep_api.ledger import Counter, Failure, Ledger, Limits, Seconds, Way
 from lockstep_api.roster import Member
+from lockstep_api.spec import Storage
 from lockstep_api.text import plural, printable
 
 State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
@@ -152,6 +153,24 @@ class Slot(Record):
     avoid_node: str | None = None
 
 
+class DefaultStorage(Record):
+    """The chart's storage for jobs that name none."""
+
+    storage: Storage
+    secret_name: str | None = None
+    """A Secret in the job's namespace, whose keys become the workers' variables."""
+
+
+class ResultsSlot(Slot):
+    """The results pod that should exist, for a job with no storage."""
+
+    without_claim: bool | None = None
+    """Its claim never became usable, so it keeps the files on its node's disk."""
+    has_run: bool | None = None
+    """Whether one has started, since the job began or a node took the last one with it."""
+    waiting_since: datetime | None = None
+
+
 class Bookkeeping(Record):
     """Written before it is acted on, so that the operator can be killed at any instant."""
 
@@ -168,8 +187,21 @@ class Bookkeeping(Record):
     quorum: int = 0
     roster_generation: int = 0
     roster_limits: Limits | None = None
+    default_storage: DefaultStorage | None = None
+    """As it was when the job started."""
+    results: ResultsSlot | None = None
+    results_trouble: str | None = None
+    """Why some or all of the job's files are not kept."""
+    lease: str | None = None
+    """NAMESPACE/NAME of the operator's Lease, by which a client can tell a stale status."""
     ledger: Ledger = Field(default_factory=Ledger)
     started: bool = False
+    holds_state: bool | None = None
+    """A script's workers have had a state to hand over."""
+    partitioned_since: datetime | None = None
+    """Since then a worker that the operator reaches has been out of its peers' reach."""
+    has_secret: bool | None = None
+    """Unset for a job that an earlier release started: its pods have none, and keep no files."""
     active_since: datetime | None = None
     active_seconds: float = 0
     waited_seconds: float = 0
@@ -248,4 +280,5 @@ class Status(Record):
         bookkeeping = self.bookkeeping.model_copy()
         bookkeeping.slots = [slot.model_copy() for slot in bookkeeping.slots]
         bookkeeping.ledger = bookkeeping.ledger.model_copy()
+        bookkeeping.results = bookkeeping.results and bookkeeping.results.model_copy()
         return self.model_copy(update={"bookkeeping": bookkeeping})

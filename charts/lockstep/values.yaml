@@ -13,7 +13,8 @@ trainer:
   # For jobs that name no image. A job keeps the one that it started with.
   image: lockstep-trainer:0.1.0
   gpuResource: nvidia.com/gpu
-  # Give each job a NetworkPolicy that admits only its own pods, and anyone to the metrics port.
+  # Give each job a NetworkPolicy that admits only its own pods, and to the metrics port the
+  # operator and monitoring.scrapers.
   networkPolicy: true
   # For every worker. A job's own template overrides them.
   tolerations: []
@@ -24,7 +25,25 @@ trainer:
   # The group that owns mounted volumes. null: 65532, for the default image with a storage claim.
   fsGroup: null
 
+# For jobs that set no spec.storage.
+results:
+  # Their storage: a url such as s3://bucket/prefix, or the claimName of a ReadWriteMany claim that
+  # each namespace has. secretName names a Secret there whose keys become the workers' variables.
+  storage: {}
+  # Without that, each job gets a small pod that keeps this much until the job is deleted.
+  size: 20Gi
+  # For that pod's claim. Empty: the default class, or the node's disk if the cluster has none.
+  storageClassName: ""
+
 monitoring:
+  # Who may reach the workers' metrics port, as peers of a NetworkPolicy.
+  scrapers:
+    - namespaceSelector: {}
+      podSelector:
+        matchExpressions:
+          - key: app.kubernetes.io/name
+            operator: In
+            values: [prometheus, prometheus-agent]
   # A PodMonitor, a ServiceMonitor and a PrometheusRule. auto: if the cluster has their CRDs.
   prometheusOperator: auto
   # Labels by which Prometheus selects those. Empty: what the cluster's Prometheus asks for, or

@@ -25,20 +25,20 @@ from lockstep_operator.kube.volumes import RUN_DIR
 _QUIET_SECONDS, _START_SECONDS = 15, 180
 _SLOW_START_SECONDS = 1200  # for a new node, and a large image
 _LIFE_SECONDS = 6 * 3600
-_RESTRICTED = {
+RESTRICTED = {
     "runAsNonRoot": True,
     "runAsUser": 65532,
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 _CHANGED = re.compile("tar: (.*): (file changed as|File removed before) we read it")
-_GROWING = re.compile(r"^\./(checkpoints|\.writers)/|tfevents|\.(jsonl|log)$")
+_GROWING = re.compile(r"^\./(checkpoints|\.writers|\.uploads)/|tfevents|\.(jsonl|log)$")
 _SMALL = {"cpu": "500m", "memory": "128Mi"}
 
 
 def _pod_spec(location: str, image: str, worker: Object | None, *, read_only: bool) -> Object:
     """With a worker's identity, so that each may read what the other wrote."""
     claim, _, path = location.removeprefix("pvc://").partition("/")
-    like: Object = worker["spec"] if worker else {"securityContext": _RESTRICTED}
+    like: Object = worker["spec"] if worker else {"securityContext": RESTRICTED}
     trainer: Object = next(
         (one for one in like.get("containers", ()) if one["name"] == CONTAINER), {}
     )
@@ -151,7 +151,7 @@ def _unpack(archive: tarfile.TarFile, target: Path) -> None:
 
 
 def last_to_write(cluster: Cluster, pods: list[str]) -> str:
-    """For a job with no storage, where each pod has a folder of its own. A spare's is empty."""
+    """For a job with no storage and no results pod: each pod has a folder of its own."""
 
     def newest_term(pod: str) -> list[fences.Term]:
         listing = cluster.execute(pod, CONTAINER, ["ls", f"{RUN_DIR}/{fences.DIRECTORY}"])

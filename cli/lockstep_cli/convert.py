@@ -1,6 +1,7 @@
 """`lockstep convert`: another operator's job as a TrainingJob, and what did not come along."""
 
 import argparse
+import json
 import sys
 from typing import Any
 
@@ -11,7 +12,8 @@ from lockstep_api.spec import Spec
 from lockstep_api.text import printable
 from lockstep_cli import errors
 from lockstep_cli.conversion import CONVERTERS
-from lockstep_cli.conversion.common import Conversion, Unfit
+from lockstep_cli.conversion.common import Conversion
+from lockstep_cli.conversion.shapes import Unfit
 from lockstep_cli.errors import UsageError
 from lockstep_cli.manifest import find_object, read_objects
 from lockstep_cli.output import print_object
@@ -37,12 +39,8 @@ def convert(options: argparse.Namespace) -> int:
         raise UsageError(f"{path} does not fit a TrainingJob: {details}") from None
     except Unfit as error:
         raise UsageError(f"{path}: {error}") from None
-    except (LookupError, TypeError, AttributeError, ValueError):
-        raise UsageError(
-            f"{path} is not a valid {source['kind']}: check it with kubectl apply --dry-run=server"
-        ) from None
     job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": conversion.spec}
-    print_object(job, options.format or "yaml")
+    print_object(json.loads(json.dumps(job)), options.format or "yaml")
     others = [one for one in objects if one is not source]
     for note in (*conversion.notes, *(f"not carried over: the {o.get('kind')}" for o in others)):
         print(printable(note), file=sys.stderr)

@@ -59,9 +59,8 @@ class Display:
     def succeeded(self, status: Status) -> None:
         if status.progress:
             self.say_once(status.progress.step_time())
-        self.say(
-            f"Succeeded: {status.message}", "yellow" if status.reason == "Diverged" else "green"
-        )
+        colour = "green" if status.reason == "Completed" else "yellow"
+        self.say(f"Succeeded: {status.message}", colour)
 
     def output(self, worker: int, lines: list[str]) -> None:
         """As one segment: rich takes so long over each line of a `Text` that workers would wait."""

@@ -1,18 +1,27 @@
 """`lockstep download`: a run's folder, from the cluster to this machine."""
 
 import argparse
+import contextlib
 import re
+import shutil
 import tempfile
+import time
 from pathlib import Path
 
+from lockstep.storage import history
+from lockstep.storage.folder import Folder
+from lockstep_api.results import DROPPED, UPLOADS
 from lockstep_api.spec import RELATIVE_PATH
+from lockstep_api.status import Status
 from lockstep_api.stores import scheme_of
-from lockstep_api.text import plural, printable
+from lockstep_api.text import listed, plural, printable
 from lockstep_cli import buckets, claims, errors
 from lockstep_cli.cluster import Cluster, Object
 from lockstep_cli.errors import CommandError, UsageError
 from lockstep_cli.follow import status_of
-from lockstep_operator.kube.views import worker_of
+from lockstep_operator.kube.views import results_pod_of, worker_of
+
+_STOP_SECONDS = 30
 
 
 def download(options: argparse.Namespace) -> int:
@@ -29,10 +38,12 @@ def download(options: argparse.Namespace) -> int:
         # Aside first, so that a broken download replaces nothing.
         beside = target if target.is_dir() else target.absolute().parent
         with tempfile.TemporaryDirectory(prefix=".download-", dir=beside) as aside:
-            _fetch(options, Path(aside))
+            missing = _what_is_missing(_fetch(options, Path(aside)), Path(aside))
             files = [path for path in Path(aside).rglob("*") if path.is_file()]
             if not files:
-                raise CommandError(f"{options.job} has written nothing yet")
+                raise CommandError(
+                    f"{options.job} has written nothing yet" if missing is None else missing
+                )
             megabytes = sum(path.stat().st_size for path in files) / 1e6
             for path in files:
                 (place := target / path.relative_to(aside)).parent.mkdir(
@@ -42,44 +53,110 @@ def download(options: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot write to {target}: {error.strerror}; use --output") from None
     print(printable(f"{plural(len(files), 'file')}, {megabytes:.1f} MB, in {target}"))
+    if missing:
+        raise CommandError(f"not all results were kept: {missing}")
     return errors.SUCCEEDED
 
 
-def _fetch(options: argparse.Namespace, target: Path) -> None:
+def _fetch(options: argparse.Namespace, target: Path) -> Status | None:
+    """Returns the job's status, if a job was named."""
     if scheme_of(options.job):
         buckets.copy_out(options.job, options.only, target)
-        return
+        return None
     cluster = Cluster(options)
+    if options.job.startswith("pod://"):
+        raise UsageError(f"{options.job} goes with its job: name that job instead")
     if not options.job.startswith("pvc://"):
-        _from_job(cluster, cluster.job(options.job), options, target)
-        return
+        _from_job(cluster, job := cluster.job(options.job), options, target)
+        return status_of(job)
     if not (options.image and re.fullmatch(r"pvc://[a-z0-9][-a-z0-9.]*/.+", options.job)):
         raise UsageError("to read a claim with no job, give pvc://CLAIM/FOLDER and an --image")
     with claims.reader_pod(cluster, options.job, options.image, None, None) as pod:
         claims.copy_out(cluster, pod, options.only, target)
+    return None
 
 
 def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target: Path) -> None:
     status = status_of(job)
-    if status.run_folder and scheme_of(status.run_folder):
-        buckets.copy_out(status.run_folder, options.only, target)
-        return
-    pods = cluster.pods(job)
-    workers = {
-        p["metadata"]["name"]: w for p in pods if (w := worker_of(p, job["metadata"]["uid"]))
-    }
-    in_order = sorted(workers.items(), key=lambda pair: pair[1].id)
-    running = [name for name, worker in in_order if worker.running and not worker.deleting]
-    if running and not (status.finished or options.image):
-        pod = running[0] if job["spec"].get("storage") else claims.last_to_write(cluster, running)
-        claims.copy_out(cluster, pod, options.only, target)
-    elif not job["spec"].get("storage"):
-        raise CommandError(f"{options.job} kept no results: submit it with spec.storage")
-    elif not (status.run_folder and status.image):
+    pods = _once_workers_have_stopped(cluster, job) if status.finished else cluster.pods(job)
+    folder, names = status.run_folder or "", options.only
+    if scheme_of(folder):
+        buckets.copy_out(folder, names, target)
+    elif status.bookkeeping.results and folder:
+        _from_results_pod(cluster, job, pods, options, target)
+    elif (running := _running(job, pods)) and not (status.finished or options.image):
+        pod = running[0] if folder else claims.last_to_write(cluster, running)
+        claims.copy_out(cluster, pod, names, target)
+    elif not status.image:
         raise CommandError(f"{options.job} has not started: `lockstep status` says why")
+    elif not folder:
+        cause = status.bookkeeping.results_trouble or "no pod has run to hold them"
+        raise CommandError(f"{options.job} has no results: {cause}")
     else:
         image, worker = options.image or status.image, next(iter(pods), None)
         if worker is None and "image" in job["spec"]:
             worker = {"spec": job["spec"].get("template", {}).get("spec", {})}
-        with claims.reader_pod(cluster, status.run_folder, image, job, worker) as pod:
-            claims.copy_out(cluster, pod, options.only, target)
+        with claims.reader_pod(cluster, folder, image, job, worker) as pod:
+            claims.copy_out(cluster, pod, names, target)
+
+
+def _from_results_pod(
+    cluster: Cluster, job: Object, pods: list[Object], options: argparse.Namespace, target: Path
+) -> None:
+    """One that has a claim goes once the workers have, so a pod of our own reads that."""
+    status = status_of(job)
+    folder = status.run_folder or ""
+    views = {pod["metadata"]["name"]: results_pod_of(pod) for pod in pods}
+    live = [name for name, view in views.items() if view and view.running and not view.deleting]
+    is_at_rest = status.finished or status.state == "Suspended"
+    source: contextlib.AbstractContextManager[str]
+    if folder.startswith("pvc://") and (is_at_rest or not live):
+        image = options.image or str(status.bookkeeping.agent_image)
+        source = claims.reader_pod(cluster, folder, image, job, _as_results_pod(job, pods))
+    elif live:
+        source = contextlib.nullcontext(live[0])
+    else:
+        raise CommandError(f"the pod with the results of {options.job} is not running: try again")
+    names = [history.DIRECTORY if name == history.FILE else name for name in options.only]
+    is_joined = "train" in job["spec"]
+    with source as pod:
+        claims.copy_out(cluster, pod, names if is_joined else options.only, target)
+    if is_joined:
+        copy = Folder(str(target))
+        history.join(copy, history.segments_of(copy))
+
+
+def _as_results_pod(job: Object, pods: list[Object]) -> Object:
+    """The results pod's user, with what lets the workers pull its image and find a node."""
+    workers = (pod["spec"] for pod in pods if worker_of(pod, job["metadata"]["uid"]))
+    worker: Object = next(workers, {})
+    shared = {key: worker[key] for key in ("imagePullSecrets", "tolerations") if key in worker}
+    return {"spec": shared | {"securityContext": claims.RESTRICTED}}
+
+
+def _running(job: Object, pods: list[Object]) -> list[str]:
+    uid = job["metadata"]["uid"]
+    workers = {pod["metadata"]["name"]: one for pod in pods if (one := worker_of(pod, uid))}
+    in_order = sorted(workers.items(), key=lambda pair: pair[1].id)
+    return [name for name, worker in in_order if worker.running and not worker.deleting]
+
+
+def _once_workers_have_stopped(cluster: Cluster, job: Object) -> list[Object]:
+    """The job's pods. After a failure, workers may still be sending their last files."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    while True:
+        pods = cluster.pods(job)
+        workers = (worker_of(pod, job["metadata"]["uid"]) for pod in pods)
+        if time.monotonic() > deadline or not any(one and one.running for one in workers):
+            return pods
+        time.sleep(0.5)
+
+
+def _what_is_missing(status: Status | None, folder: Path) -> str | None:
+    marks = (path for path in (folder / DROPPED).rglob("*") if path.is_file())
+    dropped = sorted(path.relative_to(folder / DROPPED).as_posix() for path in marks)
+    for own in (DROPPED, UPLOADS):
+        shutil.rmtree(folder / own, ignore_errors=True)
+    if dropped:
+        return f"the results pod had no room for {listed(dropped)}"
+    return status.bookkeeping.results_trouble if status and status.run_folder else None

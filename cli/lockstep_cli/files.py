@@ -1,21 +1,25 @@
 """Chooses the files of a project that go with a job, and says which do not."""
 
-import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, RELATIVE_PATH
-from lockstep_api.text import listed
+from lockstep_api.text import listed, plural
+from lockstep_cli.credentials import is_credential
 from lockstep_cli.errors import UsageError
-from lockstep_cli.gitignore import IgnoreRules, tracked
+from lockstep_cli.gitignore import IgnoreRules, Pattern, tracked
 
 # What `lockstep run` makes for a script, whose output has no mark of its own.
 _OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
 _LEFT_OUT = "left out because they are"
-_IGNORED = "in .gitignore"
+_BY_NAME = "(to send one, name it in --include)"
+_IGNORED = f"in .gitignore {_BY_NAME}"
+_HIDDEN = f"hidden {_BY_NAME}"
+_CREDENTIALS = f"credentials, which whoever may view the job could read {_BY_NAME}"
+_LINKS = f"links to hidden or ignored files, or to credentials {_BY_NAME}"
 _MOST_LISTED = 50
 KEEPS_FOLDER = (".gitkeep", ".keep")
 
@@ -23,41 +27,46 @@ KEEPS_FOLDER = (".gitkeep", ".keep")
 class Project:
     """A folder's files by relative name.
 
-    A folder that the user has named also gives what `--files` has always taken from it: all of its
-    text files, if they fit in `spec.files`, whatever `.gitignore` says.
+    `included` names files and folders in it that go although they would be left out. If the user
+    has named the folder, and all of it cannot be sent, its text files can go alone.
     """
 
-    def __init__(self, folder: Path, *, is_named: bool) -> None:
+    def __init__(self, folder: Path, *, is_named: bool, included: Iterable[str] = ()) -> None:
         if not folder.is_dir():
             raise UsageError(f"--files {folder}: not a folder")
         self.folder = folder.resolve()
         self.files: dict[str, Path] = {}
+        self._is_named = is_named
         self._left_out: defaultdict[str, list[str]] = defaultdict(list)
         self._tracked = tracked(self.folder)
+        self._included = {self._locate(name) for name in included}
+        self._around_included = {parent for path in self._included for parent in path.parents}
         try:
-            self._add(self.folder, IgnoreRules.above(self.folder), (), in_ignored=False)
+            self._add(self.folder, IgnoreRules.above(self.folder), (), None)
+            self._drop_links_to_private_files()
         except OSError as error:
             raise unreadable(error) from None
-        self.text_files = None
-        with contextlib.suppress(OSError):  # from a file that is ignored
-            self.text_files = as_text(self._plain_text_files()) if is_named else None
-        self._despite_gitignore = sorted((self.text_files or {}).keys() - self.files.keys())
-        self.files |= {name: self.folder / name for name in self._despite_gitignore}
+
+    @property
+    def text_files(self) -> dict[str, str] | None:
+        """None unless they may go alone, and fit in `spec.files`."""
+        if not self._is_named:
+            return None
+        return as_text(pair for pair in self.files.items() if b"\0" not in _start_of(pair[1]))
 
     def notices(self) -> list[str]:
         outside = {name: path.resolve() for name, path in self.files.items()}
         groups = {f"{_LEFT_OUT} {why}": names for why, names in self._left_out.items()} | {
-            "included as text files of --files, though in .gitignore": self._despite_gitignore,
             "included from outside the project, through a link": [
                 f"{name} -> {path}"
                 for name, path in outside.items()
                 if not path.is_relative_to(self.folder)
             ],
         }
-        groups[f"{_LEFT_OUT} {_IGNORED}"] = [
-            name for name in self._left_out[_IGNORED] if name not in self.files
-        ]
         return [f"{what}: {listed(names, _MOST_LISTED)}" for what, names in groups.items() if names]
+
+    def contents(self) -> str:
+        return f"{plural(len(self.files), 'file')}: {listed(sorted(self.files), _MOST_LISTED)}"
 
     def keep_only_text(self) -> list[str]:
         """Returns the names that go."""
@@ -66,26 +75,50 @@ class Project:
             del self.files[name]
         return dropped
 
+    def _locate(self, name: str) -> Path:
+        path = Path(os.path.normpath(self.folder / name))
+        if not (os.path.lexists(path) and path.is_relative_to(self.folder)):
+            raise UsageError(f"--include {name}: name a file or a folder in {self.folder}")
+        return path
+
     def _add(
-        self, folder: Path, rules: IgnoreRules, around: tuple[Path, ...], *, in_ignored: bool
+        self, folder: Path, rules: IgnoreRules, around: tuple[Path, ...], inherited: str | None
     ) -> None:
+        """`inherited` is why the folder would be left out, but for something that it holds."""
         rules, around = rules.inside(folder), (*around, folder.resolve())
         for path in sorted(folder.iterdir()):
-            name, pattern = path.relative_to(self.folder).as_posix(), rules.deciding(path)
-            is_ignored = in_ignored or bool(pattern and pattern.ignores)
-            is_wanted = bool(pattern and not pattern.ignores and pattern.names_hidden_entry)
-            if is_ignored and path not in self._tracked:
-                why: str | None = _IGNORED
-            elif path.name.startswith(".") and not (is_wanted or path.name in KEEPS_FOLDER):
-                why = "hidden (to include one, add !NAME to .gitignore)"
-            else:
-                why = None if os.path.isfile(path) else self._why_not_entered(path, around)
-            if why:
+            name = path.relative_to(self.folder).as_posix()
+            pattern = rules.deciding(path)
+            is_unignored = pattern and not pattern.ignores and pattern.is_name_of(path)
+            if is_unignored and path.is_file() and not inherited:
+                self._included.add(path)
+            why = None if path in self._included else self._why_private(path, pattern, inherited)
+            holds_wanted = path in self._around_included or (
+                why == _IGNORED and path in self._tracked
+            )
+            if holds_wanted and path.is_dir():
+                self._add(path, rules, around, why)
+            elif why := why or (None if path.is_file() else self._why_not_entered(path, around)):
                 self._left_out[why].append(name + "/" * os.path.isdir(path))
             elif path.is_dir():
-                self._add(path, rules, around, in_ignored=is_ignored)
+                self._add(path, rules, around, None)
             else:
                 self.files[name] = path
+
+    def _why_private(
+        self, path: Path, pattern: Pattern | None, inherited: str | None
+    ) -> str | None:
+        is_wanted = bool(pattern and not pattern.ignores and pattern.names_hidden_entry)
+        is_hidden = path.name.startswith(".") and not (is_wanted or path.name in KEEPS_FOLDER)
+        is_ignored = inherited == _IGNORED or bool(pattern and pattern.ignores)
+        is_in_included = not self._included.isdisjoint(path.parents)
+        if is_ignored and not (path in self._tracked or is_in_included):
+            return _IGNORED
+        if is_hidden or inherited == _HIDDEN:
+            return _HIDDEN
+        if path.is_file():
+            return _CREDENTIALS if is_credential(path) else None
+        return _IGNORED if is_ignored and not is_in_included else None
 
     def _why_not_entered(self, path: Path, around: tuple[Path, ...]) -> str | None:
         if not os.path.isdir(path):
@@ -100,14 +133,21 @@ class Project:
             return "unreadable"
         return None if any(path.iterdir()) else "empty (to include one, put a .gitkeep file in it)"
 
-    def _plain_text_files(self) -> Iterator[tuple[str, Path]]:
-        for parent, children, names in os.walk(self.folder):
-            children[:] = (
-                n for n in children if n[0] != "." and not _is_generated(Path(parent, n))
-            )
-            for path in (Path(parent, name) for name in names if name[0] != "."):
-                if os.path.isfile(path) and b"\0" not in _start_of(path):
-                    yield path.relative_to(self.folder).as_posix(), path
+    def _drop_links_to_private_files(self) -> None:
+        reasons = _IGNORED, _HIDDEN, _CREDENTIALS
+        private = {self.folder / name for why in reasons for name in self._left_out[why]}
+        for name, path in list(self.files.items()):
+            if (target := path.resolve()) == path or path in self._included:
+                continue
+            if target.is_relative_to(self.folder):
+                is_private = not private.isdisjoint([target, *target.parents])
+            else:
+                way = Path(os.path.relpath(target, self.folder)).parts
+                is_hidden = any(part.startswith(".") and part != ".." for part in way)
+                is_private = is_hidden or is_credential(target)
+            if is_private:
+                self._left_out[_LINKS].append(name)
+                del self.files[name]
 
 
 def unreadable(error: OSError) -> UsageError:

@@ -8,10 +8,12 @@ from lockstep_cli import errors
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.display import Display
 from lockstep_cli.output import print_object
+from lockstep_cli.staleness import STALE, is_stale
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 60
 _UNSEEN_SECONDS = 15
+_LEASE_SECONDS = 10
 NO_OPERATOR = "no operator has seen this job: check that Lockstep runs, and watches this namespace"
 
 
@@ -41,6 +43,7 @@ def follow(cluster: Cluster, job: Object, format: str | None) -> int:
 
 def _watch(cluster: Cluster, job: Object, display: Display) -> Object:
     began = answered_at = time.monotonic()
+    check_lease_at = began
     incidents, recovery = status_of(job).failures, status_of(job).last_recovery
     while True:
         status = status_of(job)
@@ -56,6 +59,10 @@ def _watch(cluster: Cluster, job: Object, display: Display) -> Object:
             display.say_once(NO_OPERATOR, "yellow")
         if status.finished:
             return job
+        if time.monotonic() >= check_lease_at:
+            check_lease_at = time.monotonic() + _LEASE_SECONDS
+            if is_stale(cluster, status):
+                display.say_once(f"warning: {STALE}", "yellow")
         time.sleep(_POLL_SECONDS)
         try:
             job, answered_at = cluster.job(job["metadata"]["name"]), time.monotonic()

@@ -34,6 +34,10 @@ class Pattern(NamedTuple):
     def names_hidden_entry(self) -> bool:
         return self.text.lstrip("!").rstrip("/").rpartition("/")[2].startswith(".")
 
+    def is_name_of(self, path: Path) -> bool:
+        """Whether it spells that name out, with no wildcard."""
+        return self.text.lstrip("!").rpartition("/")[2] == path.name
+
 
 class IgnoreRules(NamedTuple):
     """The patterns that hold in a folder. The last that matches decides."""

@@ -33,7 +33,14 @@ def _add_manifest(command: ArgumentParser) -> None:
         "--files",
         type=Path,
         metavar="DIR",
-        help="the project's folder; what .gitignore lists is left out",
+        help="the project's folder; credentials and what .gitignore lists are left out",
+    )
+    command.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a file or folder of the project that would be left out; repeatable",
     )
 
 

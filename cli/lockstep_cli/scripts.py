@@ -22,7 +22,10 @@ def load_job(
     settings = [f"spec.{field}={json.dumps(v)}" for field, v in given if v is not None]
     path, folder, settings = options.manifest, options.files, settings + options.set
     if not path.endswith(".py"):
-        return load_manifest(path, settings), folder and Project(folder, is_named=True)
+        if options.include and not folder:
+            raise UsageError("--include names files of a project: give its folder in --files")
+        manifest = load_manifest(path, settings)
+        return manifest, folder and Project(folder, is_named=True, included=options.include)
     if not os.path.isfile(path):
         raise UsageError(f"{path}: no such file; name a script or a job's manifest")
     script = Path(os.path.abspath(path))
@@ -30,12 +33,12 @@ def load_job(
         folder = Path.cwd() if script.is_relative_to(Path.cwd()) else script.parent
     target = os.path.relpath(script, folder) if folder else path
     manifest = check_objects([_job(script, target, options.arguments)], path, settings)
-    project = folder and Project(folder, is_named=options.files is not None)
-    if project and target not in project.files:
-        raise UsageError(
-            f"{path} is outside {folder}, hidden or in .gitignore: name its folder in --files"
-        )
-    return manifest, project
+    if folder is None:
+        return manifest, None
+    if target.startswith("../"):
+        raise UsageError(f"{path} is outside {folder}: name its folder in --files")
+    included = [target, *options.include]
+    return manifest, Project(folder, is_named=options.files is not None, included=included)
 
 
 def _job(script: Path, target: str, arguments: list[str]) -> dict[str, object]:

@@ -72,11 +72,11 @@ def take_text_instead(
     project: Project, given: Mapping[str, str], error: CommandError
 ) -> tuple[Snapshot, str]:
     """A job whose `--files` has text that fits in `spec.files` can always run with that alone."""
-    if project.text_files is None:
+    if (texts := project.text_files) is None:
         raise error
     dropped = listed(project.keep_only_text(), 50)
     warning = f"warning: only the text files are sent, and not {dropped}: {error}"
-    return Snapshot({**given, **project.text_files}), warning
+    return Snapshot({**given, **texts}), warning
 
 
 def largest(project: Project) -> str:

@@ -17,6 +17,7 @@ from lockstep_cli import errors
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.follow import NO_OPERATOR, follow, status_of
 from lockstep_cli.output import print_object
+from lockstep_cli.staleness import STALE, is_stale
 from lockstep_operator.kube.views import worker_of
 from lockstep_operator.policy.model import Worker
 
@@ -36,7 +37,8 @@ def status(options: argparse.Namespace) -> int:
     elif options.follow:
         return follow(cluster, cluster.job(options.job), options.format)
     elif options.format:
-        print_object(cluster.job(options.job), options.format)
+        print_object(job := cluster.job(options.job), options.format)
+        _warn_if_stale(cluster, [job])
     else:
         for part in list(_describe(cluster, cluster.job(options.job), console)):
             console.print(part, soft_wrap=isinstance(part, Text))
@@ -64,6 +66,14 @@ def _list(cluster: Cluster, console: Console, format: str | None) -> None:
             (n, s.state, s.reason, s.progress and s.progress.line()) for n, s in statuses.items()
         )
         console.print(_table("NAME STATE REASON PROGRESS", rows))
+    _warn_if_stale(cluster, jobs)
+
+
+def _warn_if_stale(cluster: Cluster, jobs: list[Object]) -> None:
+    unfinished = (status for job in jobs if not (status := status_of(job)).finished)
+    by_lease = {status.bookkeeping.lease: status for status in unfinished}
+    if any(is_stale(cluster, status) for status in by_lease.values()):
+        print(f"warning: {STALE}", file=sys.stderr)
 
 
 def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[RenderableType]:
@@ -71,6 +81,8 @@ def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[Rende
     if status.state is None:
         yield Text(f"{name}: {NO_OPERATOR}", "yellow")
         return
+    if is_stale(cluster, status):
+        yield Text(f"warning: {STALE}", "bold yellow")
     headline = f"{name}: {status.state} ({status.reason}): {status.message}"
     yield Text(printable(headline), f"bold {_COLOURS.get(status.state, 'yellow')}")
     if status.progress and status.progress.line() not in headline:

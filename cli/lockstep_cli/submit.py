@@ -41,10 +41,10 @@ def submit(options: argparse.Namespace) -> int:
         )
     submission = _Submission(cluster, manifest, options.dry_run)
     job = submission.create_with(project) if project else submission.create({})
+    if project:
+        _say(f"{'would send' if options.dry_run else 'sent'} {project.contents()}")
     if manifest.others:
         _say(f"only the job is sent: kubectl apply the rest of {options.manifest}")
-    if manifest.job.spec.storage is None:
-        _say("warning: results will be discarded: set spec.storage to keep them")
     if not options.format:
         done = "is valid" if options.dry_run else "created"
         print(f"trainingjob.{GROUP}/{job['metadata']['name']} {done}", flush=True)

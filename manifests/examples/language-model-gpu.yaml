@@ -1,4 +1,4 @@
-# LoRA on a 7B model with 8 GPUs of 40 GB or more. The claim holds JSON Lines files of chats:
+# LoRA on a 7B model with 8 GPUs of 40 GB or more. The claim holds Parquet or JSON Lines files of chats:
 # {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}
 apiVersion: lockstep.dev/v1
 kind: TrainingJob
@@ -7,7 +7,7 @@ metadata:
 spec:
   workers: 2
   gpusPerWorker: 4
-  requirements: [transformers>=5, peft>=0.18]
+  requirements: [transformers>=5, peft>=0.18, pyarrow]
   resources:
     requests: {cpu: 16, memory: 128Gi}
   mounts:

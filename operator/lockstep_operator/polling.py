@@ -24,6 +24,8 @@ class Poll(NamedTuple):
     cut_off: frozenset[WorkerId] = frozenset()
     is_silent: bool = False
     """No worker answered, and several calls to the leader timed out."""
+    partitioned: frozenset[WorkerId] = frozenset()
+    """Workers that answer this poll, though their peers cannot reach them."""
 
 
 async def get(address: Address, path: str) -> bytes | None:
@@ -119,7 +121,8 @@ async def _investigate(calls: _Calls, members: list[Worker], *, has_agent: bool)
     checks = {worker.id: calls.is_silent(worker.id) for worker in _on_nodes_of(accused, warm)}
     confirmed = [worker for worker in accused if await checks[worker.id]]
     silent = [worker.id for worker in _on_nodes_of(confirmed, warm) if await checks[worker.id]]
-    return Poll(report, frozenset(silent))
+    partitioned = {worker.id for worker in accused} - {*silent, leader.id}
+    return Poll(report, frozenset(silent), partitioned=frozenset(partitioned))
 
 
 def _on_nodes_of(some: list[Worker], workers: list[Worker]) -> list[Worker]:

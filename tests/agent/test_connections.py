@@ -19,7 +19,7 @@ def test_a_leader_that_exits_just_as_a_dial_fails_dials_no_more(monkeypatch):
 
         monkeypatch.setattr(Channel, "dial", dial)
         async with asyncio.TaskGroup() as tasks:
-            connections = Connections(Mock(decide=list), tasks)
+            connections = Connections(Mock(decide=list), tasks, b"secret")
             connections.dial(Mock(members=[Mock(address="gone")]))
 
     asyncio.run(lead())

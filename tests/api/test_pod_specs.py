@@ -1,5 +1,9 @@
 """What a worker's pod says to the kubelet, autoscalers, meshes and schedulers."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from lockstep.agent.entry import read_assignment
@@ -184,3 +188,29 @@ def conditions(kind, holds):
 )
 def test_a_schedulers_own_words(provider, status, expected):
     assert PROVIDERS[provider].why_waiting(status, []) == expected
+
+
+def test_a_project_is_added_to_the_images_python_path_and_does_not_replace_it(tmp_path):
+    pod = pod_of(command=["python", "a.py"], files={"a.py": ""})
+    command = trainer_of(pod)["command"]
+    assert "PYTHONPATH" not in env_of(pod)
+    starter = command[command.index("-m") : command.index("--") + 1]
+    env = os.environ | {"PYTHONPATH": "/images/own"}
+    shown = subprocess.check_output([sys.executable, *starter, "printenv", "PYTHONPATH"], env=env)
+    assert shown == b"/lockstep/work:/images/own\n"
+
+
+LIMITS = {"limits": {"cpu": "2", "memory": "1Gi"}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ({"resources": LIMITS}, LIMITS),
+        ({"template": container(resources=LIMITS), "gpusPerWorker": 1}, LIMITS | {"requests": {}}),
+        ({}, {"requests": {"cpu": "100m", "memory": "512Mi"}}),
+    ],
+)
+def test_init_containers_have_the_size_of_the_merged_trainer(spec, expected):
+    pod = pod_of(command=["x"], restartStrategy="InPlace", requirements=["a"], **spec)
+    assert [one["resources"] for one in pod["spec"]["initContainers"]] == [expected, expected]

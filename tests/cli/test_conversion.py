@@ -1,11 +1,16 @@
 """A converted job means what the original did, or a note says what differs."""
 
+import json
+import re
+
 import pytest
 import yaml
+from pydantic import ValidationError
 
 from lockstep_api.spec import Spec
 from lockstep_cli.conversion import CONVERTERS
-from lockstep_cli.conversion.common import Conversion, Unfit
+from lockstep_cli.conversion.common import Conversion
+from lockstep_cli.conversion.shapes import Unfit
 
 
 def convert(kind, spec, labels=None):
@@ -247,3 +252,53 @@ def test_each_replicated_job_is_counted_and_its_own_settings_are_listed():
     ]
     spec, notes = convert("JobSet", {"replicatedJobs": jobs})
     assert spec["workers"] == 4 and "leader.template.spec.activeDeadlineSeconds" in notes
+
+
+def places_in(value):
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in list(keys):
+        yield value, key
+        yield from places_in(value[key])
+
+
+EXTRAS = {
+    "env": [{"name": "A", "value": "1"}],
+    "ports": [{"name": "a"}],
+    "resources": {"limits": {"nvidia.com/gpu": 1}},
+}
+TEMPLATE = pod(container=EXTRAS, schedulerName="volcano") | {"metadata": {"labels": {"a": "b"}}}
+RULE = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [3]}}
+SOURCES = {
+    "PyTorchJob": {
+        "pytorchReplicaSpecs": {"Worker": {"replicas": 2, "template": TEMPLATE}},
+        "runPolicy": {"backoffLimit": 1, "schedulingPolicy": {"queue": "a"}},
+        "elasticPolicy": {"rdzvHost": "a", "rdzvConf": [{"key": "a", "value": "b"}]},
+        "nprocPerNode": "2",
+    },
+    "TrainJob": {
+        "runtimeRef": {"name": "torch"},
+        "trainer": {"image": "a", "command": ["x"], "numNodes": 2, "env": EXTRAS["env"]},
+        "podTemplateOverrides": [{"targetJobs": [{"name": "node"}], "spec": {"hostIPC": True}}],
+    },
+    "Job": indexed(TEMPLATE, podFailurePolicy={"rules": [RULE]}),
+    "JobSet": {"replicatedJobs": [{"name": "a", "template": {"spec": indexed(TEMPLATE)}}]},
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_any_empty_or_mistyped_field_is_dropped_or_named(kind):
+    spec, refusals = json.loads(json.dumps(SOURCES[kind])), 0
+    for owner, key in list(places_in(spec)):
+        right = owner[key]
+        for owner[key] in (None, "", "text", 3, [], [3], {}, {"a": "b"}):
+            try:
+                convert(kind, spec)
+            except Unfit as error:
+                refusals += 1
+                assert re.search(r"spec\b|the replicated job", str(error))
+            except ValidationError as error:
+                assert error.errors()[0]["loc"]
+        owner[key] = right
+    assert refusals > 20

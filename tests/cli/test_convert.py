@@ -93,7 +93,7 @@ def test_a_train_job():
     [
         ("kind: TFJob", "kind: PyTorchJob or TrainJob"),
         ("{kind: PyTorchJob, metadata: {}, spec: {}}", "needs a Master or a Worker"),
-        ("{kind: PyTorchJob, metadata: 3}", "not a valid PyTorchJob"),
+        ("{kind: PyTorchJob, metadata: 3}", "metadata: should be a mapping, not 3"),
         (PYTORCH_JOB.replace("replicas: 3", "replicas: 3000"), "spec.workers"),
     ],
 )
@@ -139,3 +139,12 @@ def test_a_launcher_of_several_processes_gets_the_pods_index(processes, before, 
 def test_running_a_kubeflow_job_points_to_convert():
     done = lockstep("run", "-", input=PYTORCH_JOB)
     assert done.returncode == 2 and "`lockstep convert`" in done.stderr
+
+
+def test_empty_values_are_dropped_as_kubectl_drops_them():
+    document, *containers = pytorch_job()
+    for container in containers:
+        container["resources"] = {"limits": {"nvidia.com/gpu": None, "cpu": 2}, "requests": None}
+        container["ports"] = None
+    spec, _ = convert(document)
+    assert spec["resources"] == {"limits": {"cpu": 2}} and "gpusPerWorker" not in spec

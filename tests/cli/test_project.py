@@ -30,9 +30,9 @@ def test_what_is_not_source_is_left_out_and_listed(tmp_path):
         "left out because they are caches, virtual environments or runs:"
         " __pycache__/, env/, runs/a/, runs/a-20260102-030405/, venv/",
         "left out because they are empty (to include one, put a .gitkeep file in it): empty/",
-        "left out because they are hidden (to include one, add !NAME to .gitignore):"
+        "left out because they are hidden (to send one, name it in --include):"
         " .env, .git/, .gitignore",
-        "left out because they are in .gitignore: data/",
+        "left out because they are in .gitignore (to send one, name it in --include): data/",
     ]
 
 
@@ -82,28 +82,71 @@ def test_a_project_that_a_pod_writes_to_is_no_read_only_mount(tmp_path):
 
 
 def test_no_link_leads_out_of_the_project_unannounced(tmp_path):
-    write_tree(tmp_path, {"outside/secret": "s", "project/lib/a.py": "a"})
-    links = {"file": "../outside/secret", "folder": "../outside", "alias": "lib", "lib/up": ".."}
+    write_tree(tmp_path, {"outside/notes": "s", "project/lib/a.py": "a"})
+    links = {"file": "../outside/notes", "folder": "../outside", "alias": "lib", "lib/up": ".."}
     for name, target in links.items():
         (tmp_path / "project" / name).symlink_to(target)
     project = Project(tmp_path / "project", is_named=False)
     assert sorted(project.files) == ["alias/a.py", "file", "lib/a.py"]
     assert sorted(project.notices()) == [
-        f"included from outside the project, through a link: file -> {tmp_path}/outside/secret",
+        f"included from outside the project, through a link: file -> {tmp_path}/outside/notes",
         "left out because they are links to a folder above them: alias/up/, lib/up/",
         "left out because they are links to folders outside the project: folder/",
     ]
 
 
-def test_a_named_folder_gives_its_small_text_files_whatever_gitignore_says(tmp_path):
-    files = {"a.py": "a\r\n", "version.py": "1", "weights.pt": NOISE}
-    write_tree(tmp_path, files | {".gitignore": "version.py\n*.pt"})
-    project = Project(tmp_path, is_named=True)
+def test_an_ignored_file_goes_only_if_it_is_asked_for_by_name(tmp_path):
+    files = {"a.py": "a\r\n", "gen/version.py": "1", "gen/notes.txt": "", "data/a.txt": "2"}
+    write_tree(tmp_path, files | {"data/id_rsa": "", ".gitignore": "gen/\ndata/"})
+    assert list(Project(tmp_path, is_named=True).files) == ["a.py"]
+    project = Project(tmp_path, is_named=True, included=["gen/version.py", "./data/"])
     taken = snapshot.take(project, {"a.py": "old", "own.py": "own"}, tmp_path)
-    assert taken.fields() == {"files": {"a.py": "a\r\n", "version.py": "1", "own.py": "own"}}
-    assert "left out because they are in .gitignore: weights.pt" in project.notices()
-    assert any(notice.endswith("though in .gitignore: version.py") for notice in project.notices())
-    assert list(Project(tmp_path, is_named=False).files) == ["a.py"]
+    expected = {"a.py": "a\r\n", "gen/version.py": "1", "data/a.txt": "2", "own.py": "own"}
+    assert taken.fields() == {"files": expected}
+    assert project.contents() == "3 files: a.py, data/a.txt, gen/version.py"
+    with pytest.raises(UsageError, match="--include absent: name a file or a folder in"):
+        Project(tmp_path, is_named=True, included=["absent"])
+
+
+CREDENTIALS = {
+    **dict.fromkeys(
+        ["id_rsa", "server.pem", "service-account.json", "kubeconfig", "prod.env"], "x"
+    ),
+    **dict.fromkeys(["token.txt", "conf/secrets.yaml", "conf/tls.KEY", "hf_token"], "x"),
+    "deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\n",
+    "project-4f2a.json": '{\r\n  "type": "service_account"}',
+    "cluster.yaml": "kind: Config\ncurrent-context: prod\n",
+    "login.txt": "hf_" + "a" * 34,
+}
+HARMLESS = {
+    **dict.fromkeys(["id_rsa.pub", "tokenizer.json", "tokens.txt", "secrets.py", "env.yaml"], "x"),
+    **dict.fromkeys(["special_tokens_map.json", "keys.json", "kubeconfig.md"], "x"),
+    "config.yaml": "eos_token: x\nkind: SecretSauce\n",
+    "train.py": 'PREFIX = "-----BEGIN PRIVATE KEY-----"',
+}
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_credentials_are_left_out_and_named_unless_asked_for(tmp_path, is_named):
+    write_tree(tmp_path, CREDENTIALS | HARMLESS)
+    subprocess.run("git init -q; git add .", shell=True, cwd=tmp_path, check=True)
+    project = Project(tmp_path, is_named=is_named)
+    assert project.files.keys() == HARMLESS.keys()
+    (notice,) = (one for one in project.notices() if "credentials" in one)
+    assert set(notice.rpartition(": ")[2].split(", ")) == CREDENTIALS.keys()
+    assert "server.pem" in Project(tmp_path, is_named=is_named, included=["server.pem"]).files
+
+
+def test_a_link_does_not_bring_in_what_is_left_out(tmp_path):
+    inside = {".env": "", ".conf/a": "", "out/a": "", "a.py": "", ".gitignore": "out"}
+    folder = write_tree(tmp_path / "project", inside)
+    write_tree(tmp_path, {".aws/config": "", "keys/id_rsa": ""})
+    targets = ".env", ".conf", "out/a", "../.aws/config", "../keys/id_rsa", "a.py"
+    for number, target in enumerate(targets):
+        (folder / f"link{number}").symlink_to(target)
+    project = Project(folder, is_named=True)
+    assert sorted(project.files) == ["a.py", "link5"]
+    assert project.notices()[-1].endswith("link0, link1/a, link2, link3, link4")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 
 from lockstep import BadInput
 from lockstep.project.install import Installer, pip_settings
-from lockstep_api.project import TRAINER_BOUNDS, Setup, decode_pins, encode_pins, search_paths
+from lockstep_api.project import TRAINER_BOUNDS, Setup, decode_pins, encode_pins
+from lockstep_api.search_paths import search_paths
 from tests.harness.jobs import train
 from tests.harness.projects import write_tree, write_wheel
 from tests.harness.tools import ROOT

@@ -31,38 +31,3 @@ def test_a_mistake_is_named(tmp_path, words, message):
     (tmp_path / "train.py").touch()
     done = lockstep("run", *words, cwd=tmp_path)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
-
-
-SHARING = """
-path = {path}
-if RANK == "0":
-    open(path + ".tmp", "w").close()
-    os.rename(path + ".tmp", path)
-while not os.path.exists(path):
-    time.sleep(0.01)
-open(path).close()
-"""
-SURVIVING = """
-if not os.path.exists("last.pt"):
-    __import__("torch").save({}, "last.pt")
-    sys.exit(1)
-__import__("torch").load("last.pt")
-"""
-
-
-@pytest.mark.parametrize(
-    ("text", "workers", "warning"),
-    [
-        (SHARING.format(path="'vocab.json'"), 2, "reads vocab.json, which worker 0 wrote"),
-        (SURVIVING, 1, "reads last.pt, which was written before a restart"),
-        (SHARING.format(path="'vocab.json'"), 1, None),
-        (SHARING.format(path="os.environ['LOCKSTEP_RUN_DIR'] + '/vocab.json'"), 2, None),
-    ],
-)
-def test_relying_on_the_working_directory_gets_a_warning(tmp_path, text, workers, warning):
-    done = run(tmp_path, text, "--workers", workers)
-    assert done.returncode == 0
-    assert (
-        done.stdout.count("On a cluster each pod") == bool(warning)
-        and (warning or "") in done.stdout
-    )

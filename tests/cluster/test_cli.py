@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tests.harness.jobs import manifest, paced
-from tests.harness.kube import attempt_of
+from tests.harness.jobs import manifest
 from tests.harness.local import lockstep
 from tests.harness.tools import ROOT
 
@@ -56,22 +55,6 @@ def test_submit_follow_and_download(cluster, restricted_namespace, tmp_path):
     absent = namespace.lockstep("download", "job", "--only=best.pt", cwd=tmp_path, code=1).stderr
     assert "best.pt: Cannot stat" in absent
     assert "lockstep-download" not in namespace.kubectl("get", "pods").stdout
-
-
-def test_download_without_storage_reads_the_pod_that_writes(namespace, tmp_path):
-    spec = paced(workers=1, spares=1)
-    spec["train"]["logEverySteps"] = 1
-    job = namespace.submit(manifest(**spec))
-    job.wait_status(state="Running", spares=1)
-    # Worker 1 trains from now on, and the new worker 0 is the spare.
-    namespace.delete_pod(job.pods()[0])
-    job.wait_for(lambda: len(job.pods()) == 2 and attempt_of(job.pods()[0]), "a successor")
-    job.wait_for(lambda: job.pods()[0]["status"]["phase"] == "Running", "its start")
-    step = job.step()
-    job.wait_for(lambda: job.step() > step + 20, "steps")
-    namespace.lockstep("download", "job", "--only=history.jsonl", cwd=tmp_path)
-    history = map(json.loads, (tmp_path / "job/history.jsonl").read_text().splitlines())
-    assert max(entry["step"] for entry in history) > step
 
 
 def test_a_converted_pytorch_job_has_the_same_ranks(namespace, images):

@@ -2,13 +2,15 @@
 
 import time
 
+import torch
+
 from tests.harness.tools import ROOT
 
 EXAMPLE = ROOT / "manifests/examples/digits.yaml"
-KINDS = "pods,services,configmaps,networkpolicies"
+KINDS = "pods,services,configmaps,secrets,persistentvolumeclaims,networkpolicies"
 
 
-def test_the_example_trains_on_two_nodes_and_leaves_nothing(restricted_namespace):
+def test_the_example_trains_on_two_nodes_and_leaves_nothing(restricted_namespace, tmp_path):
     namespace, rows = restricted_namespace, []
     namespace.kubectl("apply", "-f", EXAMPLE)
     job = namespace.job("digits")
@@ -43,6 +45,8 @@ def test_the_example_trains_on_two_nodes_and_leaves_nothing(restricted_namespace
     assert "validation accuracy" in namespace.logs(job.pods()[1])
     reasons = {"Starting", "Training", "Completed"}
     job.wait_for(lambda: reasons <= {event["reason"] for event in job.events()}, "the Events")
+    namespace.lockstep("download", "digits", cwd=tmp_path)
+    assert torch.load(tmp_path / "digits/model.pt", weights_only=True)
 
     namespace.kubectl("delete", "-f", EXAMPLE)
 

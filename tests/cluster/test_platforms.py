@@ -1,6 +1,7 @@
 """What real clusters do to a pod: they refuse it, crowd it, and choose its user."""
 
 import json
+import re
 
 from tests.harness.jobs import manifest, with_recipe
 
@@ -38,13 +39,15 @@ def test_a_crowded_pod_under_any_user_reports_and_leaves_its_data_alone(
 def test_the_agent_that_a_pod_copies_can_reach_every_store(namespace):
     python = "/lockstep/agent/lib/ld.so --library-path /lockstep/agent/lib /lockstep/agent/python3"
     command = ["sh", "-c", f"{python} -c 'import adlfs, azure.identity.aio, gcsfs, s3fs'"]
-    # A script that never calls lockstep.resume makes no call to its store.
+    # A script that neither calls lockstep.resume nor writes a file makes no call to its store.
     spec = {"restartStrategy": "InPlace", "storage": {"url": "gs://none"}, "backoffLimit": 0}
     namespace.submit(manifest(command=command, **spec)).wait_status(state="Succeeded")
 
 
 def test_doctor_starts_a_pod_and_names_an_image_that_is_not_there(namespace):
-    assert "ok       a pod with the image" in namespace.lockstep("doctor").stdout
+    found = namespace.lockstep("doctor").stdout
+    assert "ok       a pod with the image" in found
+    assert re.search("(warning|ok) +NetworkPolicies are (not )?enforced", found)
     wrong = json.dumps(manifest(command=["x"], image="localhost/absent:1"))
     found = namespace.lockstep("doctor", "-", input=wrong, code=1).stdout
     assert "localhost/absent:1" in found and "fix: push the image" in found

@@ -50,7 +50,8 @@ def test_a_repository_trains_survives_the_loss_of_a_pod_and_downloads(
         f"--set=spec.env={[{'name': name, 'value': value} for name, value in variables.items()]}",
     )
     done = namespace.lockstep("submit", "train.py", "--workers=2", *settings, "-oname", cwd=project)
-    assert "left out because they are in .gitignore: old.log" in done.stderr
+    assert "in .gitignore (to send one, name it in --include): old.log" in done.stderr
+    assert "sent 4 files: assets/table.bin, faults.py, requirements.txt, train.py" in done.stderr
     ordeal = Ordeal(namespace, job := namespace.job(done.stdout.strip().rpartition("/")[2]))
     job.wait_for(job.step, "the first step", 240)
 

@@ -9,7 +9,7 @@ import pytest
 from tests.harness.jobs import manifest, train
 from tests.harness.tools import ROOT
 
-RELEASES = ["cd76eb8"]
+RELEASES = ["cd76eb8", "eaccb92"]
 RECIPE = """
 import time, lockstep
 from lockstep.recipes import classifier
@@ -23,13 +23,13 @@ def build():
 
 
 def survives_a_deletion(namespace, **spec):
-    settings = train(recipe="slow:build", steps=250)
+    settings = train(recipe="slow:build", steps=150)
     job = namespace.submit(manifest(workers=2, files={"slow.py": RECIPE}, train=settings, **spec))
     job.wait_for(lambda: job.step() > 5, "the first steps")
     first, second = job.live_pods()
     namespace.delete_pod(first, grace=0)
     status = job.wait_status(state="Succeeded", disruptions=1)
-    assert (status["progress"]["step"], status["bookkeeping"]["ledger"]["stepsLost"]) == (250, 0)
+    assert (status["progress"]["step"], status["bookkeeping"]["ledger"]["stepsLost"]) == (150, 0)
     return namespace.logs(second)
 
 

@@ -201,6 +201,14 @@ class JobHandle:
         pods = self.namespace.list("pods", f"lockstep.dev/job={self.name}")
         return sorted(pods, key=lambda pod: (index_of(pod), attempt_of(pod)))
 
+    def results_pods(self):
+        uid = self.get()["metadata"]["uid"]
+        return self.namespace.list("pods", f"lockstep.dev/job-uid={uid},lockstep.dev/results")
+
+    def rendezvous_services(self):
+        services = self.namespace.list("services", f"lockstep.dev/job={self.name}")
+        return [one for one in services if one["spec"]["ports"][0]["name"] == "rendezvous"]
+
     def live_pods(self):
         return [pod for pod in self.pods() if is_live(pod)]
 

@@ -24,6 +24,21 @@ def without_dropout(folder):
     return str(folder)
 
 
+def byte_tokenizer(template):
+    """One token for each byte, and the special tokens <end> and <turn>."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({letter: id for id, letter in enumerate(letters)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(["<end>", "<turn>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", chat_template=template
+    )
+
+
 def documents(count, most_sentences=4, seed=0):
     generator = random.Random(seed)
 

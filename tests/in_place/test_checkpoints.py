@@ -103,3 +103,12 @@ def test_a_sharded_script_is_saved_in_parts_and_goes_on_at_any_size(start, tmp_p
     log = run(3, first.output).finish().log
     assert f"{newest.name}: part 1: state.bin fails its checksum" in log
     assert f"resuming from the checkpoint of step {int(older.name[5:14])}\n" in log
+
+
+def test_checkpoints_that_have_lost_their_manifests_are_refused_and_kept(start):
+    first = start(inline(LONE), env={"STEPS": "3"}).finish()
+    (manifest,) = first.output.glob("checkpoints/*/manifest.json")
+    manifest.unlink()
+    second = start(inline(LONE), output=first.output, env={"STEPS": "5"}).finish(2)
+    assert "restore the manifests" in second.status["message"]
+    assert manifest.with_name("state.pt").exists()

@@ -110,3 +110,41 @@ def test_a_lost_worker_is_the_only_one_replaced(start, tmp_path):
     status = run.finish().status
     assert (status["progress"]["step"], status["stepsLost"]) == (60, 0)
     assert chaos.redone(tmp_path / "faults") == []
+
+
+@pytest.mark.quick
+def test_the_same_error_twice_before_the_first_step_ends_the_job_and_is_printed_once(start):
+    run = start(inline("import absent_package", workers=2)).finish(1)
+    assert (run.status["reason"], run.status["failures"]) == ("StartupError", 2)
+    assert run.status["message"].endswith("ModuleNotFoundError: No module named 'absent_package'")
+    assert run.log.count("Traceback") == 1 and "warning" not in run.log
+
+
+def test_after_a_step_that_is_never_reported_the_same_error_gets_all_its_retries(start):
+    text = """
+    import torch
+
+    torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+    raise OSError("the disk is full")
+    """
+    run = start(inline(text, backoffLimit=2)).finish(1)
+    assert (run.status["reason"], run.status["failures"]) == ("BackoffLimitExceeded", 3)
+
+
+def test_a_script_that_calls_resume_is_never_told_to(start):
+    text = """
+    import os, time, torch, lockstep
+
+    attempt = int(os.environ["LOCKSTEP_ATTEMPT"])
+    if attempt == 0:  # as after a suspension, no round of these workers has reported
+        raise SystemExit(1)
+    run = lockstep.resume(torch.nn.Linear(1, 1))
+    while run.step < 5:
+        run.commit()
+    if attempt == 1:
+        time.sleep(1.5)
+        os.kill(os.getpid(), 9)
+    """
+    log = start(inline(text)).finish().log
+    assert "no rank was left to hand over its state, and it had no checkpoint yet" in log
+    assert "lockstep.resume" not in log

@@ -35,9 +35,9 @@ def test_the_trainer_alone_decides_and_a_sidecar_is_then_stopped(kube, namespace
     job, pods = running(namespace)
     for pod in pods:
         pod_status.end(kube, pod, 0, sidecar=True)
-    assert "discarded" in job.wait_status(state="Succeeded")["message"]
+    job.wait_status(state="Succeeded", reason="Completed")
     job.wait_pods(0)
-    assert namespace.list("services") == []
+    assert job.rendezvous_services() == []
 
 
 def test_a_budget_of_two_gives_three_attempts_though_the_operator_is_killed(
@@ -78,7 +78,7 @@ def test_the_culprit_is_named_and_all_join_one_new_attempt(kube, namespace):
     assert (status["lastFailure"]["worker"], status["lastFailure"]["reason"]) == (2, "OOMKilled")
     assert {env_of(pod)["LOCKSTEP_ATTEMPT"] for pod in again} == {"1"}
     # No old process can join: the address that it knows leads to no new pod.
-    (service,) = namespace.list("services")
+    (service,) = job.rendezvous_services()
     assert service["spec"]["selector"]["lockstep.dev/incarnation"] == "1"
     assert {env_of(pod)["MASTER_ADDR"] for pod in again[1:]} == {service["spec"]["clusterIP"]}
     job.wait_for(lambda: "WorkerFailed" in [event["reason"] for event in job.events()], "an Event")

@@ -22,7 +22,7 @@ def volumes_at(pod, path):
 
 def test_a_command_job_gets_its_rendezvous_through_a_service(namespace):
     job = namespace.submit(manifest(workers=2, gpusPerWorker=4, command=["torchrun", "a.py"]))
-    pods, (service,) = job.wait_pods(2), namespace.list("services")
+    pods, (service,) = job.wait_pods(2), job.rendezvous_services()
 
     assert [env_of(pod)["NODE_RANK"] for pod in pods] == ["0", "1"]
     expected = {
@@ -59,7 +59,11 @@ def test_default_workers_are_restricted_tokenless_and_fenced_off(namespace):
     assert job.status()["runFolder"].startswith("pvc://disk/job-")
     own_pods = policy["spec"]["podSelector"]
     assert own_pods["matchLabels"].items() <= pod["metadata"]["labels"].items()
-    metrics = {"ports": [{"port": 9090, "protocol": "TCP"}]}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "lockstep"}},
+    }
+    metrics = {"from": [operator], "ports": [{"port": 9090, "protocol": "TCP"}]}
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own_pods}]}, metrics]
 
     foreign = namespace.submit(manifest("foreign", command=["x"], image="root-image"))

@@ -154,6 +154,10 @@ def test_the_usual_roles_cover_jobs_but_not_their_status(namespace):
     assert not can("edit", "update", "tj", "--subresource=status")
 
 
-def test_the_plain_install_manifest_applies_without_warnings(kube):
-    applied = kube.kubectl("apply", "-f", ROOT / "manifests/install.yaml")
+def test_the_plain_manifests_apply_without_warnings_and_uninstalling_keeps_the_jobs(kube):
+    files = [f"--filename={ROOT}/manifests/{name}.yaml" for name in ("prerequisites", "install")]
+    applied = kube.kubectl("apply", *files)
     assert "deployment.apps/lockstep-operator created" in applied.stdout and not applied.stderr
+    job = kube.namespace().submit(manifest(command=["x"]))
+    kube.kubectl("delete", files[1])
+    assert job.get() and kube.get("/apis/rbac.authorization.k8s.io/v1/clusterroles/lockstep-edit")

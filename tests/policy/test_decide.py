@@ -299,3 +299,20 @@ def test_the_cause_of_a_wait_outlasts_the_steps_that_the_leavers_still_take():
     world.end((0, 0), 143)
     world.settle()
     assert world.status.message.startswith("worker 0 was lost (Deleted)")
+
+
+@pytest.mark.parametrize(
+    ("logs", "reason"),
+    [
+        (["ModuleNotFoundError: No module named 'a'\nChildFailedError"] * 2, "StartupError"),
+        (["ImportError: a", "ImportError: b"], "BackOff"),
+        (["RuntimeError: CUDA out of memory"] * 2, "BackOff"),
+    ],
+)
+def test_code_that_twice_cannot_be_loaded_is_not_tried_again(logs, reason):
+    world = running(**COMMAND)
+    for log in logs:
+        world.run()
+        world.end(world.live()[0], 1, message=log)
+        world.settle()
+    assert world.status.reason == reason

@@ -7,7 +7,7 @@ from lockstep_api.job import Job
 from lockstep_api.spec import Spec
 from lockstep_api.status import Status
 from lockstep_operator.policy.decide import decide
-from lockstep_operator.policy.model import Create, Delete, Exit, Facts, Publish, Worker
+from lockstep_operator.policy.model import RESULTS_POD, Create, Delete, Exit, Facts, Publish, Worker
 from tests.harness.jobs import train
 
 COMMAND, TRAIN = {"command": ["x"]}, {"train": train()}
@@ -18,6 +18,7 @@ class World:
         self.job = Job("job", "default", "uid", Spec.model_validate(spec))
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.workers, self.created, self.rosters = {}, [], []
+        self.results_created = []
         self.facts = Facts()
 
     @property
@@ -55,8 +56,20 @@ class World:
         self.job.status = Status.model_validate_json(decision.status.to_json())
         return decision
 
+    def results_pod(self, **fields):
+        """Changes the newest, and returns it."""
+        *older, newest = self.facts.results_pods
+        self.know(results_pods=(*older, newest := dataclasses.replace(newest, **fields)))
+        return newest
+
     def apply(self, action):
-        if (
+        pods = self.facts.results_pods
+        if isinstance(action, Create) and action.index == RESULTS_POD:
+            self.results_created.append(action)
+            self.know(results_pods=(*pods, Worker(RESULTS_POD, action.incarnation)))
+        elif isinstance(action, Delete) and action.worker[0] == RESULTS_POD:
+            self.know(results_pods=tuple(pod for pod in pods if pod.id != action.worker))
+        elif (
             isinstance(action, Create)
             and (id := (action.index, action.incarnation)) not in self.workers
         ):

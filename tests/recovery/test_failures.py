@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.harness import chaos
-from tests.harness.jobs import train
+from tests.harness.jobs import train, with_recipe
 from tests.harness.local import same_bits
 
 
@@ -40,11 +40,36 @@ def test_a_fatal_exit_code_fails_at_once_and_names_that_rank_and_not_its_peers(s
     assert {"worker": 1, "rank": 2, "exitCode": 42}.items() <= status["lastFailure"].items()
 
 
+@pytest.mark.quick
+def test_a_native_crash_is_one_failure_at_once_with_its_stack(start, tmp_path):
+    code = f"""
+        import ctypes, threading, time
+
+        def crash_natively():
+            ctypes.string_at(0)
+
+        def on_step(context):
+            if context.step == 3 and context.rank and not os.path.exists({str(tmp_path / "a")!r}):
+                pathlib.Path({str(tmp_path / "a")!r}).touch()
+                for _ in range(50):  # their stacks are more than a socket would hold
+                    threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+                threading.Thread(target=crash_natively).start()
+                time.sleep(1000)
+
+        def build():
+            return recipe(on_step=on_step)
+    """
+    status = start(with_recipe(code)).finish(timeout=120).status
+    failure = status["lastFailure"]
+    assert (status["failures"], failure["reason"], failure["exitCode"]) == (1, "Killed", 139)
+    assert "in crash_natively" in failure["message"]
+
+
 def test_a_recipe_that_cannot_be_built_says_so_once(start):
     files = {"broken.py": "def build():\n    raise KeyError('\\x1b[2Jno such thing')\n"}
-    spec = {"workers": 2, "backoffLimit": 1, "files": files, "train": train(recipe="broken:build")}
+    spec = {"workers": 2, "files": files, "train": train(recipe="broken:build")}
     run = start(spec).finish(1)
-    assert run.status["failures"] == 2
+    assert (run.status["reason"], run.status["failures"]) == ("StartupError", 2)
     assert run.log.count("Traceback") == 1 and 'broken.py", line 2' in run.log
 
 

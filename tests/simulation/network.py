@@ -3,7 +3,7 @@
 import heapq
 import itertools
 
-from lockstep.agent.timing import SILENCE_SECONDS
+from lockstep_api.ledger import HEARTBEAT_TIMEOUT_SECONDS
 
 
 class Time:
@@ -46,7 +46,7 @@ class End:
     def __init__(self, time, pod, on_message, on_close):
         self._time, self.pod, self._on_message, self._on_close = time, pod, on_message, on_close
         self._pipe, self._heard_at, self.is_open = Pipe(time), time.now, True
-        time.after(SILENCE_SECONDS, self._check_silence)
+        time.after(HEARTBEAT_TIMEOUT_SECONDS, self._check_silence)
 
     def _transmit(self, action, *arguments):
         pods = self.pod, self.peer.pod
@@ -63,7 +63,7 @@ class End:
             self._on_message(self, message)
 
     def _check_silence(self):
-        left = self._heard_at + SILENCE_SECONDS - self._time.now
+        left = self._heard_at + HEARTBEAT_TIMEOUT_SECONDS - self._time.now
         if self.is_open and left > 1e-9:
             self._time.after(left, self._check_silence)
         else:

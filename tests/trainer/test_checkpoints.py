@@ -9,7 +9,7 @@ import torch
 
 from lockstep import BadInput
 from lockstep.state.frozen import Frozen
-from lockstep.storage import catalog, checkpoints, resume
+from lockstep.storage import catalog, checkpoints, fences, resume
 from lockstep.storage.fences import Author
 from lockstep.storage.folder import Folder
 from lockstep.storage.writer import Writer
@@ -108,6 +108,13 @@ def test_a_newer_format_is_refused_and_not_skipped(folder, saved):
         json.dumps({"formatVersion": catalog.FORMAT_VERSION + 1})
     )
     with pytest.raises(BadInput, match="newer Lockstep"):
+        newest(folder)
+
+
+def test_a_job_never_resumes_from_the_checkpoints_of_a_later_one(folder, saved):
+    fences.put_up(folder, Author("later", 1, 1), 2)
+    assert catalog.resumable(folder, "later")
+    with pytest.raises(BadInput, match="another job has taken over"):
         newest(folder)
 
 

@@ -13,13 +13,18 @@ from tests.harness.ranks import state_of
 from tests.recipes import changing
 
 
-def test_a_run_that_has_diverged_says_so_while_it_lasts_and_at_its_end(start, tmp_path):
+def saved_steps(run):
+    return sorted(int(path.name[5:14]) for path in run.output.glob("checkpoints/*"))
+
+
+@pytest.mark.quick
+def test_a_run_that_diverges_says_so_fails_and_keeps_its_last_sound_checkpoint(start, tmp_path):
     code = f"""
         import time
 
         def build():
             def loss(model, batch):
-                time.sleep(0 if os.path.exists({str(tmp_path / "hurry")!r}) else 0.1)
+                time.sleep(0 if os.path.exists({str(tmp_path / "hurry")!r}) else 0.4)
                 return model(batch[0]).square().mean()
 
             def on_step(context):
@@ -28,15 +33,30 @@ def test_a_run_that_has_diverged_says_so_while_it_lasts_and_at_its_end(start, tm
 
             return recipe(loss=loss, on_step=on_step)
     """
-    run = start(with_recipe(code, steps=1000))
+    run = start(with_recipe(code, steps=1000, checkpoint={"everySteps": 1, "keep": 1}))
     words = "training has diverged: every step since 5 was skipped"
     run.wait_for(lambda: run.report().get("reason") == "Diverged", "the reason")
     assert run.report()["message"].startswith(words)
     (tmp_path / "hurry").touch()
-    status = run.finish().status
-    assert status["reason"] == "Diverged" and status["message"].startswith(words)
+    status = run.finish(1).status
+    assert (status["state"], status["reason"], status["failures"]) == ("Failed", "Diverged", 0)
+    assert status["message"].startswith(words) and status["progress"]["step"] == 24
     result = json.loads((run.output / "result.json").read_text())
-    assert (result["diverged"], result["skippedSteps"]) == (True, 996)
+    assert (result["state"], result["diverged"], result["skippedSteps"]) == ("Failed", True, 20)
+    assert saved_steps(run) == [3] and not (run.output / "model.pt").exists()
+    assert run.weights("diverged.pt")["1.bias"].isinf().all()
+
+
+def test_ranks_that_train_apart_fail_together_when_one_of_them_diverges(start):
+    code = """
+        def build():
+            factor = torch.nan if os.environ["RANK"] == "1" else 1
+            return recipe(loss=lambda model, batch: model(batch[0]).mean() * factor)
+    """
+    strategy = {"name": "bmuf", "syncEverySteps": 15}
+    status = start(with_recipe(code, steps=1000, strategy=strategy)).finish(1).status
+    assert (status["reason"], status["failures"]) == ("Diverged", 0)
+    assert 20 <= status["progress"]["step"] <= 30
 
 
 def test_weights_that_break_in_the_last_step_are_named_and_never_the_best(start):
@@ -52,7 +72,7 @@ def test_weights_that_break_in_the_last_step_are_named_and_never_the_best(start)
             return recipe(on_step=on_step, score=score)
     """
     evaluate = {"everySteps": 5, "best": {"metric": "broken", "mode": "max"}}
-    run = start(with_recipe(code, steps=10, evaluate=evaluate)).finish()
+    run = start(with_recipe(code, steps=10, evaluate=evaluate)).finish(1)
     assert run.status["reason"] == "Diverged" and "1.bias is not finite" in run.status["message"]
     result = json.loads((run.output / "result.json").read_text())
     assert (result["diverged"], result["best"]["step"]) == (True, 5)

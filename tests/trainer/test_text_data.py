@@ -4,13 +4,18 @@ import gzip
 import json
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import BadInput
-from lockstep.recipes.data import corpus, text_files, tokenizing
+from lockstep.recipes.data import corpus, data_files, text_files
+from lockstep.recipes.data.chat_template import plain_template
+from lockstep.recipes.data.records import Reader
 from tests.harness import language
+from tests.harness.projects import write_tree
 
 pytestmark = pytest.mark.xdist_group("distilgpt2")
 
@@ -36,9 +41,8 @@ CHAT_ML = (
 
 def read(path, data):
     path.write_bytes(data)
-    return [
-        one[1] for file in text_files.find([str(path)], "data") for one in text_files.read(file)
-    ]
+    (file,) = data_files.find([str(path)], "data").training
+    return [one[1] for one in text_files.read(file, Reader())]
 
 
 @pytest.mark.parametrize(
@@ -71,22 +75,77 @@ def test_files_as_people_save_them_give_the_same_records(tmp_path, name, data):
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no message has the role assistant"),
         (
             b'{"messages": [{"role": "bot", "content": "a"}]}',
-            "message 1 must be text with the role",
+            "message 1 must have the role",
         ),
+        (b'{"prompt": "a", "completion": "b", "weight": 0.5}', "'weight' must be 0 or 1"),
+        (b'{"prompt": "a", "completion": "b", "images": ["c"]}', "'images' changes what is"),
+        (b'{"prompt": "a", "chosen": "b", "rejected": "c"}', "it has only 'prompt', 'chosen'"),
+        (b'{"prompt": "a", "completion": "b", "tools": "c"}', '"tools" must be a list'),
         (b'{"prompt": "a", "completion": 3}', "the content of message 2 must be a string"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_bad_line_is_named_by_file_and_number(tmp_path, line, message):
     with pytest.raises(BadInput, match=f"a.jsonl, line 4: {message}"):
         read(tmp_path / "a.jsonl", LINES.encode() + b"\n" + line)
 
 
-def test_a_folder_gives_its_visible_text_files_in_order(tmp_path):
-    for name in ("b.txt", "a.jsonl.gz", ".DS_Store", "._b.txt", "photo.png"):
-        (tmp_path / name).touch()
-    found = text_files.find([str(tmp_path), f"{tmp_path}/*.jsonl.gz"], "data")
+def test_a_folder_gives_its_data_files_in_order_and_names_what_it_does_not_read(tmp_path, notices):
+    names = "b.txt a.jsonl.gz .DS_Store ._b.txt photo.png README.md LICENSE dataset_info.json"
+    write_tree(tmp_path, dict.fromkeys(names.split(), ""))
+    found = data_files.find([str(tmp_path), f"{tmp_path}/*.jsonl.gz"], "data").training
     assert [file.url for file in found] == [f"{tmp_path}/a.jsonl.gz", f"{tmp_path}/b.txt"]
+    assert len(notices) == 1 and notices[0].startswith("warning: data: not reading photo.png,")
+    with pytest.raises(BadInput, match=r"photo\.png is none of \.jsonl"):
+        data_files.find([f"{tmp_path}/photo.png"], "data")
+
+
+def test_a_data_set_as_the_hub_lays_it_out_gives_its_splits(tmp_path):
+    names = [f"data/{split}-00000-of-00001.parquet" for split in ("train", "validation", "test")]
+    write_tree(tmp_path, dict.fromkeys([*names, "README.md"], ""))
+    training, validation = data_files.find([str(tmp_path)], "data")
+    assert [file.url for file in training + validation] == [f"{tmp_path}/{n}" for n in names[:2]]
+
+
+PAIR = [{"role": "user", "content": "a, b; é\nc"}, {"role": "assistant", "content": '  "d"'}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("a.csv", 'prompt,completion\n"a, b; é\nc","  ""d"""\n', "utf-8"),
+        ("a.CSV", ',Prompt , Completion\r\n0,"a, b; é\r\nc","  ""d"""\r\n,,\r\n', "utf-8-sig"),
+        ("a.csv", '\nquestion;answer\n"a, b; é\nc";"  ""d"""', "utf-8"),
+        ("a.tsv", 'input\toutput\n"a, b; é\nc"\t"  ""d"""\n', "utf-16"),
+    ],
+    ids=["clean", "Excel", "semicolons", "tabs"],
+)
+def test_a_spreadsheet_is_read_by_its_columns(tmp_path, name, text, encoding):
+    assert read(tmp_path / name, text.encode(encoding)) == [PAIR]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", b"some,prose\n", "its first line must name the columns"),
+        ("a.csv", b"text\none, two\n", "line 2: it has 2 cells for 1 columns"),
+        ("a.csv", b'text\n"never closed\n', "line 2: not CSV"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "with git lfs"),
+    ],
+)
+def test_a_broken_table_is_named(tmp_path, name, data, message):
+    with pytest.raises(BadInput, match=message):
+        read(tmp_path / name, data)
+
+
+def test_parquet_and_arrow_give_the_records_that_were_put_in(tmp_path):
+    table = pyarrow.table({"messages": [MESSAGES, None], "text": [None, "é"]})
+    parquet, arrow = pyarrow.BufferOutputStream(), pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(table, parquet)
+    with pyarrow.ipc.new_stream(arrow, table.schema) as stream:
+        stream.write(table)
+    for name, written in (("a.parquet", parquet), ("a.arrow", arrow)):
+        assert read(tmp_path / name, written.getvalue().to_pybytes()) == [MESSAGES, "é"]
 
 
 @pytest.fixture(scope="module")
@@ -97,13 +156,20 @@ def tokenizer():
 
 
 def batch_of(tokenizer, path, max_length):
-    opened = corpus.open_corpus([str(path)], "data", tokenizer, max_length, path.parent)
+    opened = corpus.open_corpus(
+        data_files.find([str(path)], "data").training,
+        "data",
+        tokenizer,
+        [],
+        max_length,
+        path.parent,
+    )
     return corpus.collate(list(corpus.Rows(opened, np.arange(len(opened)), None)))
 
 
 @pytest.mark.parametrize(
     ("template", "space"),
-    [(tokenizing.PLAIN_CHAT_TEMPLATE, " "), (CHAT_ML, "")],
+    [(plain_template(has_bos=False), " "), (CHAT_ML, "")],
     ids=["plain", "own"],
 )
 def test_only_the_answers_of_a_chat_are_targets(tokenizer, tmp_path, template, space, notices):
@@ -112,7 +178,7 @@ def test_only_the_answers_of_a_chat_are_targets(tokenizer, tmp_path, template, s
     batch = batch_of(tokenizer, path, 99)
     assert tokenizer.decode(batch["input_ids"][0]) == tokenizer.apply_chat_template(
         MESSAGES, tokenize=False
-    )
+    ).rstrip("\n")
     assert (
         tokenizer.decode(batch["targets"])
         == f"{space}a<|endoftext|>{space}Chez Zoë 😀<|endoftext|>"

@@ -104,7 +104,12 @@ def serve(
         def log_message(self, format: str, *args: object) -> None:
             """Polls and scrapes would drown the training log."""
 
-    server = _Server(("", 0), Handler, bind_and_activate=False)
+    serve_http(listener, Handler)
+
+
+def serve_http(listener: socket.socket, handler: type[BaseHTTPRequestHandler]) -> None:
+    """In the background, for as long as the process lives."""
+    server = _Server(("", 0), handler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, args=[60], daemon=True).start()

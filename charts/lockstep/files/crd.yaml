@@ -226,7 +226,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.claimName) != has(self.url)
                   message: set exactly one of claimName and url
-                description: Where the run's folder lives. Without it, results are discarded.
+                description: 'Where the run''s folder lives. Default: the chart''s, or else a pod that
+                  goes with the job.'
               template:
                 type: object
                 description: A pod template merged over Lockstep's, lists by name. Lockstep's container
@@ -290,6 +291,12 @@ spec:
                 default: 600
                 description: Replace what makes no progress for this long. Armed by the first step or
                   report; 0 is off.
+              heartbeatTimeoutSeconds:
+                type: integer
+                maximum: 3600
+                minimum: 2
+                default: 5
+                description: Replace a train or InPlace worker that has not been heard from for this long.
               startDeadlineSeconds:
                 type: integer
                 maximum: 2147483647

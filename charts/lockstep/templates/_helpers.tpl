@@ -19,8 +19,11 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
   resources: [pods]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
-  resources: [configmaps]
+  resources: [configmaps, persistentvolumeclaims]
   verbs: [get, create]
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create] # it never reads one
 - apiGroups: [""]
   resources: [services]
   verbs: [get, create, delete]
@@ -61,6 +64,14 @@ subjects:
 {{- $owner := dict "fsGroup" (int64 .Values.trainer.fsGroup) "fsGroupChangePolicy" "OnRootMismatch" }}
 {{- $_ := set $pod "securityContext" $owner }}
 {{- end }}
+{{- toJson $pod }}
+{{- end }}
+
+{{/* A results pod runs the operator's image, wherever the operator may run. */}}
+{{- define "lockstep.resultsDefaults" -}}
+{{- $pod := dict }}
+{{- with .Values.operator.tolerations }}{{ $_ := set $pod "tolerations" . }}{{ end }}
+{{- with .Values.operator.nodeSelector }}{{ $_ := set $pod "nodeSelector" . }}{{ end }}
 {{- toJson $pod }}
 {{- end }}
 

@@ -49,6 +49,13 @@ spec:
             - {{ printf "--namespaces=%s" (join "," (uniq .Values.namespaces)) | quote }}
             - {{ printf "--worker-defaults=%s" (include "lockstep.workerDefaults" .) | quote }}
             - {{ printf "--default-requests=%s" (toJson (.Values.trainer.defaultRequests | default dict)) | quote }}
+            - {{ printf "--metrics-from=%s" (toJson (.Values.monitoring.scrapers | default list)) | quote }}
+            {{- with pick .Values.results.storage "url" "claimName" }}
+            - {{ printf "--default-storage=%s" (toJson (set (pick $.Values.results.storage "secretName") "storage" .)) | quote }}
+            {{- end }}
+            - {{ printf "--results-size=%s" .Values.results.size | quote }}
+            - {{ printf "--results-storage-class=%s" .Values.results.storageClassName | quote }}
+            - {{ printf "--results-defaults=%s" (include "lockstep.resultsDefaults" .) | quote }}
             - --lease-namespace={{ .Release.Namespace }}
             - --lease-name={{ $name }}
           env:

@@ -1,8 +1,10 @@
+{{- /* They stay for as long as the CRD does, so that users can still list and delete their jobs. */}}
 {{- if .Values.installCRD }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: lockstep-view
+  annotations: {helm.sh/resource-policy: keep}
   labels: {{- include "lockstep.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
@@ -14,6 +16,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: lockstep-edit
+  annotations: {helm.sh/resource-policy: keep}
   labels: {{- include "lockstep.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:

@@ -2,18 +2,29 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from lockstep_api import API_VERSION, CONTAINER, KIND, PLURAL
+from lockstep_api import AGENT_PORT, API_VERSION, CONTAINER, KIND, PLURAL
 from lockstep_api.spec import Spec
 from lockstep_api.status import Status
 from lockstep_cli.checks.findings import OURS, Finding, Findings, get, items, name_of
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.follow import status_of
+from lockstep_operator.kube.agents import PYTHON
 from lockstep_operator.kube.pods import IDENTITY
+from lockstep_operator.kube.views import worker_of
 
 _OPERATOR_SECONDS = 15  # longer than a change of the leading replica
 _START_SECONDS = 90
+_IDLE = "import time; time.sleep(600)"
+_TURNED_AWAY = 3
+_CALL = f"""
+import socket, sys
+try:
+    socket.create_connection((sys.argv[1], {AGENT_PORT}), 5)
+except OSError:
+    sys.exit({_TURNED_AWAY})
+"""
 _PULL = (
     "push the image and name it in the chart or spec.image; a private one needs imagePullSecrets"
 )
@@ -34,25 +45,57 @@ def check(cluster: Cluster, spec: Spec | None) -> Findings:
             "problem", "the cluster has no TrainingJob CRD", "helm install Lockstep's chart"
         )
         return
-    name = name_of(cluster.call("POST", cluster.path(PLURAL), _probe(spec)))
-    try:
+    with _running(cluster, _probe(spec, "InPlace", _IDLE)) as name:
         if not _wait(cluster, name, _OPERATOR_SECONDS, lambda status: status.state).state:
             text = f"no operator handles jobs in namespace {cluster.namespace}"
             yield Finding("problem", text, _operator_cure(cluster))
             return
         yield Finding("ok", f"an operator watches namespace {cluster.namespace}")
-        yield _judge(_wait(cluster, name, _START_SECONDS, _is_decided))
+        yield (finding := _judge(_wait(cluster, name, _START_SECONDS, _is_decided)))
+        if finding.level == "ok":
+            yield _try_to_reach(cluster, name, spec)
+
+
+def _try_to_reach(cluster: Cluster, name: str, spec: Spec | None) -> Finding:
+    """A cluster accepts a NetworkPolicy whether or not its network plugin enforces any."""
+    _wait(cluster, name, _START_SECONDS, lambda status: status.state != "Pending")
+    job = cluster.job(name)
+    workers = (worker_of(pod, job["metadata"]["uid"]) for pod in cluster.pods(job))
+    hosts = [worker.http[0] for worker in workers if worker and worker.http and worker.warm]
+    status = Status()
+    if hosts:
+        with _running(cluster, _probe(spec, "Recreate", _CALL, hosts[0])) as caller:
+            status = _wait(cluster, caller, _START_SECONDS, lambda status: status.finished)
+    if status.state == "Succeeded":
+        return Finding(
+            "warning",
+            "NetworkPolicies are not enforced: any pod can reach a job's gloo and NCCL ports, which"
+            " ask for no secret",
+            "use a network plugin that enforces them, with the chart's trainer.networkPolicy on",
+        )
+    if status.last_failure and status.last_failure.exit_code == _TURNED_AWAY:
+        return Finding(
+            "ok", "NetworkPolicies are enforced: another job's pod cannot reach a worker"
+        )
+    text = f"cannot tell whether NetworkPolicies are enforced: {status.message or 'no pod ran'}"
+    return Finding("unknown", text, "try again")
+
+
+@contextlib.contextmanager
+def _running(cluster: Cluster, job: Object) -> Iterator[str]:
+    name = name_of(cluster.call("POST", cluster.path(PLURAL), job))
+    try:
+        yield name
     finally:
         with contextlib.suppress(ApiError):
             cluster.call("DELETE", cluster.path(PLURAL, name))
 
 
-def _probe(spec: Spec | None) -> Object:
-    """InPlace pulls the operator's image too. The deadlines remove the job should we be killed."""
-    fields: Object = {"command": ["true"], "backoffLimit": 0, "ttlSecondsAfterFinished": 60}
+def _probe(spec: Spec | None, strategy: str, *code: str) -> Object:
+    """It runs the agent's Python, which any image has. Deadlines remove it should we be killed."""
+    fields: Object = {"command": [*PYTHON, "-c", *code], "restartStrategy": strategy}
+    fields |= {"backoffLimit": 0, "ttlSecondsAfterFinished": 60}
     fields |= {"activeDeadlineSeconds": 600, "image": spec and spec.image}
-    if spec is None or spec.copies_agent:
-        fields["restartStrategy"] = "InPlace"
     pod = (spec.template or {}).get("spec") or {} if spec else {}
     like = {key: pod[key] for key in (*IDENTITY, "nodeSelector") if key in pod}
     for container in pod.get("containers") or ():

@@ -4,6 +4,7 @@ from lockstep_api.spec import Spec
 from lockstep_api.text import plural
 from lockstep_cli.checks.findings import Finding, Findings, get, items, name_of
 from lockstep_cli.cluster import Cluster, Object
+from lockstep_operator.kube.names import owner_of
 
 _GPU_RESOURCES = "nvidia.com/gpu", "amd.com/gpu"
 _NO_GPUS = (
@@ -43,12 +44,9 @@ def claims(cluster: Cluster, spec: Spec | None) -> Findings:
     path = cluster.path("persistentvolumeclaims")
     found = {name_of(one): one for one in items(cluster, path)}
     if spec is None:
-        yield from (_claim(cluster, one, pods=None, writes=True) for one in found.values())
-        if not found:
-            yield Finding("warning", "the namespace has no claim to keep results in", _SHARE)
+        of_users = (one for one in found.values() if owner_of(one) is None)
+        yield from (_claim(cluster, one, pods=None, writes=True) for one in of_users)
         return
-    if spec.storage is None:
-        yield Finding("warning", "the job's results will be discarded", "set spec.storage")
     uses = [(mount.claim_name, not mount.read_only) for mount in spec.mounts]
     uses += [(spec.storage.claim_name, True)] if spec.storage and spec.storage.claim_name else []
     for name, writes in dict(sorted(uses)).items():

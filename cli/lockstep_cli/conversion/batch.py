@@ -7,12 +7,12 @@ from lockstep_cli.conversion.common import (
     LAUNCHER,
     Conversion,
     Object,
-    Unfit,
     differences,
     leaves,
     part,
 )
 from lockstep_cli.conversion.queues import take_scheduling
+from lockstep_cli.conversion.shapes import Unfit
 
 _PROCESSES = re.compile(r"(?i)nproc.per.node[=\s]+[\"']?(\w*)")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
@@ -38,6 +38,8 @@ def indexed_job(job: Conversion) -> None:
 
 def job_set(job: Conversion) -> None:
     everything = [one for one in job.rest.pop("replicatedJobs") if one.get("replicas") != 0]
+    if not everything:
+        raise Unfit("spec.replicatedJobs: every one has 0 replicas")
     groups = [one for one in everything if LAUNCHER.search(str(one))] or everything
     for one in everything:
         if one not in groups:

@@ -1,21 +1,17 @@
 """The state of one conversion, and the steps that every kind of job shares."""
 
-import copy
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from lockstep_api import CONTAINER
+from lockstep_cli.conversion.shapes import checked
 
 Object = dict[str, Any]
 
 LAUNCHER = re.compile(r"(?<![-\w])(torchrun|torch\.distributed\.(run|launch)|accelerate launch)")
 _SERVERS_OWN = "kubectl.kubernetes.io/last-applied-configuration"
 _KEPT_METADATA = "name", "generateName", "namespace", "labels", "annotations"
-
-
-class Unfit(Exception):
-    pass
 
 
 def leaves(value: Any, path: str) -> Iterator[str]:
@@ -42,10 +38,9 @@ def pruned(value: Object) -> Object:
 
 
 def part(owner: Object, *path: str) -> Object:
-    """A mapping within it, made if it is absent or null."""
+    """A mapping within it, made if it is absent."""
     for key in path:
-        owner[key] = owner.get(key) or {}
-        owner = owner[key]
+        owner = owner.setdefault(key, {})
     return owner
 
 
@@ -53,7 +48,7 @@ class Conversion:
     """What is left of the source, what has been made of it, and what the user must be told."""
 
     def __init__(self, source: Object) -> None:
-        source = copy.deepcopy(source)
+        source = checked(source)
         self.metadata: Object = source["metadata"]
         self.rest: Object = source["spec"]
         self.spec: Object = {}

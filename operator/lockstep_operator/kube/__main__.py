@@ -15,7 +15,7 @@ def main() -> None:
     # The API server stores JSON up to 10,000 levels deep, and one such job is in every listing.
     sys.setrecursionlimit(40_000)
     try:
-        asyncio.run(Operator(settings.parse()).run())
+        asyncio.run(Operator(settings.parse(sys.argv[1:])).run())
     except LeaseLost as loss:
         sys.exit(str(loss))
     except ConfigException as error:

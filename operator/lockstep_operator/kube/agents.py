@@ -1,10 +1,12 @@
 """How a pod gets its agent: a `train` image has one, and a script's pod copies one in."""
 
+from lockstep_api.job import Job
 from lockstep_api.spec import Spec
 from lockstep_api.stores import scheme_of
 from lockstep_operator.kube import volumes
 from lockstep_operator.kube.client import Object
 
+CONTAINER = "lockstep-agent"
 _BUNDLE, _CLOUD_BUNDLE = "/opt/agent", "/opt/agent-cloud"  # as in the Dockerfile
 # With its own loader and libraries, so that it needs nothing of the user's image.
 PYTHON = (
@@ -27,6 +29,30 @@ def command_of(spec: Spec) -> list[str]:
     return [*PYTHON, "-m", "lockstep.launcher", *_FILES, "--scratch=/dev/shm", "--", *spec.command]
 
 
+def add_starter(trainer: Object, job: Job) -> None:
+    """Puts `lockstep.project.start` before the trainer's command, if it has anything to do."""
+    spec, options = job.spec, []
+    # A recipe's rank imports from its working directory without help.
+    if spec.command and (spec.files or spec.code):
+        options.append(f"--sources={volumes.WORK_DIR}")
+    if spec.requirements:
+        options.append(f"--packages={volumes.PACKAGES_DIR}")
+    if not spec.has_agent and job.status.bookkeeping.has_secret:
+        report = trainer.get("terminationMessagePath", "/dev/termination-log")
+        options.append(f"--keep-results={report}")
+    if options and spec.copies_agent:
+        start = *PYTHON, "-m", "lockstep.project.start", *options, "--"
+        trainer["command"] = [*start, *trainer["command"]]
+
+
+def size_init_container(pod_spec: Object, trainer: Object) -> None:
+    """After the template is merged, since that may give the trainer its resources."""
+    pod_spec["initContainers"] = [
+        {"resources": init_resources(trainer)} | one if one["name"] == CONTAINER else one
+        for one in pod_spec["initContainers"]
+    ]
+
+
 def init_resources(trainer: Object) -> Object:
     """The trainer's CPUs and memory, which keeps the pod's size and its QoS class."""
     return {
@@ -36,15 +62,14 @@ def init_resources(trainer: Object) -> Object:
     }
 
 
-def init_container(spec: Spec, image: str, trainer: Object) -> Object:
+def init_container(job: Job, image: str) -> Object:
     # The libraries for Google's and Azure's stores are as large as all the rest.
-    scheme = scheme_of((spec.storage and spec.storage.url) or "")
+    scheme = scheme_of((job.storage and job.storage.url) or "")
     bundles = [_BUNDLE] if scheme in (None, "s3") else [_BUNDLE, _CLOUD_BUNDLE]
     return {
-        "name": "lockstep-agent",
+        "name": CONTAINER,
         "image": image,
         "command": ["cp", "-R", *(f"{bundle}/." for bundle in bundles), volumes.AGENT_DIR],
-        "resources": init_resources(trainer),
         "volumeMounts": [{"name": "lockstep-agent", "mountPath": volumes.AGENT_DIR}],
         "securityContext": {
             "allowPrivilegeEscalation": False,

@@ -14,7 +14,7 @@ from lockstep_api.status import Status
 from lockstep_operator.kube import names, views
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.gangs import kueue
-from lockstep_operator.policy.model import Refusal, Why, Worker
+from lockstep_operator.policy.model import RESULTS_POD, Refusal, Why, Worker
 from lockstep_operator.polling import Poll
 
 Key = tuple[str, str]
@@ -65,6 +65,8 @@ class JobRecord:
     poll: Poll = field(default_factory=Poll)
     refusal: Refusal | None = None
     refused_at: float = 0
+    results_refusal: str | None = None
+    results_refused_at: float = 0
     unsure_of_pods: bool = False
     stuck: Stuck | None = None
     unsaved_since: float | None = None
@@ -97,7 +99,13 @@ class Cache:
         self._deleted: dict[str, float] = {}
 
     def pods_of(self, job: Job) -> list[PodRecord]:
-        return list(self.pods.get((job.namespace, job.uid), {}).values())
+        """Its workers."""
+        pods = self.pods.get((job.namespace, job.uid), {}).values()
+        return [pod for pod in pods if pod.worker.index != RESULTS_POD]
+
+    def results_pods_of(self, job: Job) -> list[PodRecord]:
+        pods = self.pods.get((job.namespace, job.uid), {}).values()
+        return [pod for pod in pods if pod.worker.index == RESULTS_POD]
 
     def pods_under(self, key: Key) -> list[PodRecord]:
         """With those that deleted jobs of that name have left."""
@@ -126,7 +134,9 @@ class Cache:
         if not (owner := names.owner_of(pod)) or metadata["uid"] in self._deleted:
             return
         known = self.pods.get((namespace, owner[1]), {}).get(name)
-        if (known and known.version >= version) or not (worker := views.worker_of(pod, owner[1])):
+        if known and known.version >= version:
+            return
+        if not (worker := views.worker_of(pod, owner[1]) or views.results_pod_of(pod)):
             return
         scrape = metadata.get("annotations", {}).get(names.SCRAPE_SWITCH)
         member = kueue.membership_of(metadata)

@@ -1,13 +1,15 @@
 """The objects that a job's pods need beside them."""
 
 import re
+import secrets
 from typing import NamedTuple
 
-from lockstep_api import JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api import JOB_UID_LABEL, MASTER_PORT, METRICS_PORT, SECRET_VARIABLE, WORKER_LABEL
 from lockstep_api.job import Assignment, Job
 from lockstep_api.project import Setup
 from lockstep_operator.kube import names, volumes
 from lockstep_operator.kube.client import ApiError, Client, Object, path_of
+from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy.environment import settings_of
 from lockstep_operator.policy.model import Refusal, Why
 
@@ -70,19 +72,43 @@ async def remove(client: Client, job: Job, path: str) -> None:
 def config_map(job: Job) -> Companion:
     data = {key: job.spec.files[path] for path, key in volumes.file_keys(job).items()}
     if job.spec.has_agent:
-        data["job.json"] = Assignment.of(job, durable=job.spec.storage is not None).to_json()
+        data["job.json"] = Assignment.of(job, durable=job.storage is not None).to_json()
     if job.spec.needs_setup:
         data["setup.json"] = Setup.of(job.spec).to_json()
     return companion(job, "v1", "ConfigMap", "configmaps", data=data, immutable=True)
 
 
-def network_policy(job: Job) -> Companion:
+async def ensure_secret(client: Client, job: Job, *, has_pods: bool) -> None:
+    """The operator may create Secrets and not read them, so an answer is all that it learns."""
+    data = {SECRET_VARIABLE: secrets.token_hex()}
+    wanted = companion(job, "v1", "Secret", "secrets", stringData=data, immutable=True)
+    try:
+        await client.call("POST", wanted.collection, wanted.body)
+    except ApiError as error:
+        # A full quota answers before the API server notices that the Secret exists.
+        if error.code != 409 and not (error.code == 403 and has_pods):
+            raise
+
+
+def secret_variable(job: Job) -> Object:
+    source = {"name": names.name_for(job), "key": SECRET_VARIABLE}
+    return {"name": SECRET_VARIABLE, "valueFrom": {"secretKeyRef": source}}
+
+
+def network_policy(job: Job, settings: Settings) -> Companion:
     """gloo and NCCL pick their own ports, so the job's pods may use any."""
+    operator = {
+        "namespaceSelector": {
+            "matchLabels": {"kubernetes.io/metadata.name": settings.lease_namespace}
+        },
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "lockstep"}},
+    }
+    metrics = {"from": [operator, *settings.metrics_from], "ports": [{"port": METRICS_PORT}]}
     own_pods = {"matchLabels": {JOB_UID_LABEL: job.uid}}
     spec = {
         "podSelector": own_pods,
         "policyTypes": ["Ingress"],
-        "ingress": [{"from": [{"podSelector": own_pods}]}, {"ports": [{"port": METRICS_PORT}]}],
+        "ingress": [{"from": [{"podSelector": own_pods}]}, metrics],
     }
     return companion(job, "networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", spec=spec)
 

@@ -8,6 +8,8 @@ from lockstep_api.job import Job
 Object = dict[str, Any]
 
 INCARNATION_LABEL = f"{GROUP}/incarnation"
+RESULTS_LABEL = f"{GROUP}/results"
+"""On a results pod: its incarnation."""
 ROSTER = f"{GROUP}/roster"
 ROSTER_GENERATION = f"{GROUP}/roster-generation"
 SCRAPE_SWITCH = "prometheus.io/scrape"
@@ -23,6 +25,11 @@ def name_for(job: Job, *parts: object) -> str:
 def service_name(job: Job, incarnation: int) -> str:
     """A Service's name must start with a letter."""
     return f"tj-{name_for(job, incarnation)}"
+
+
+def results_name(job: Job) -> str:
+    """Of the results pod's Service and claim."""
+    return f"tj-{name_for(job, 'results')}"
 
 
 def metadata(job: Job, name: str) -> Object:

@@ -1,6 +1,6 @@
 """Where a worker's pod may go, and what keeps it there."""
 
-from lockstep_api import JOB_UID_LABEL
+from lockstep_api import JOB_LABEL, JOB_UID_LABEL, WORKER_LABEL
 from lockstep_api.job import Job
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.settings import Settings
@@ -13,16 +13,17 @@ STAY_ANNOTATIONS = {
 }
 # Kubernetes' own 300 s would leave the other workers waiting that long for a dead node.
 _LOST_NODE_SECONDS = 30
+_LOST_NODE = "node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _HOSTNAME = "kubernetes.io/hostname"
 _MAX_LABEL_LENGTH = 63
 
 
 def placement(job: Job, create: Create, settings: Settings) -> Object:
-    briefly = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
-    taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
-    fields: Object = {"tolerations": [{"key": key, **briefly} for key in taints]}
-    ours = {"labelSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}}, "topologyKey": _HOSTNAME}
+    seconds = max(_LOST_NODE_SECONDS, job.spec.heartbeat_timeout_seconds)
+    briefly = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds}
+    fields: Object = {"tolerations": [{"key": key, **briefly} for key in _LOST_NODE]}
+    ours = _workers_of(job)
     if job.spec.gpus_per_worker:
         gpu = job.spec.gpu_resource or settings.gpu_resource
         fields["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
@@ -37,6 +38,25 @@ def placement(job: Job, create: Create, settings: Settings) -> Object:
     if create.avoid_node:
         fields.setdefault("affinity", {})["nodeAffinity"] = {_PREFERRED: _avoid(create.avoid_node)}
     return fields
+
+
+def results_placement(job: Job, create: Create) -> Object:
+    """Away from worker 0, which writes most files, so that one node's loss leaves a copy.
+
+    It waits for a lost node for good: once the workers are gone, nothing could replace its files.
+    """
+    apart = {"weight": 50, "podAffinityTerm": _workers_of(job, {WORKER_LABEL: "0"})}
+    affinity: Object = {"podAntiAffinity": {_PREFERRED: [apart]}}
+    if create.avoid_node:
+        affinity["nodeAffinity"] = {_PREFERRED: _avoid(create.avoid_node)}
+    tolerations = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _LOST_NODE]
+    return {"affinity": affinity, "tolerations": tolerations}
+
+
+def _workers_of(job: Job, labels: dict[str, str] | None = None) -> Object:
+    """A results pod lacks the job's name among its labels."""
+    wanted = {JOB_LABEL: job.name, JOB_UID_LABEL: job.uid, **(labels or {})}
+    return {"labelSelector": {"matchLabels": wanted}, "topologyKey": _HOSTNAME}
 
 
 def _avoid(node: str) -> list[Object]:

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from lockstep_api import CONTAINER, MASTER_PORT, METRICS_PORT, WORKER_LABEL
+from lockstep_api import CONTAINER, MASTER_PORT, METRICS_PORT, RESULTS_PORT, WORKER_LABEL, results
 from lockstep_api.job import Job
 from lockstep_api.report import (
     POD_TERMINATION_BYTES,
@@ -15,7 +15,7 @@ from lockstep_api.report import (
     TERMINATION_MESSAGE_BYTES,
     ReporterSettings,
 )
-from lockstep_operator.kube import agents, names, setup, volumes
+from lockstep_operator.kube import agents, companions, names, setup, volumes
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.placement import STAY_ANNOTATIONS, placement
@@ -26,6 +26,7 @@ from lockstep_operator.policy.model import Create
 IDENTITY = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccountName")
 _POD_IP = "LOCKSTEP_POD_IP"
 _ISTIO_INJECT = "sidecar.istio.io/inject"
+OUTSIDE_THE_MESH = {_ISTIO_INJECT: "false", "istio.io/dataplane-mode": "none"}
 _INJECTED_CONTAINERS = 2  # that a webhook may add, unknown to us
 
 
@@ -33,7 +34,9 @@ class BadTemplate(Exception):
     pass
 
 
-def build_pod(job: Job, create: Create, settings: Settings, master: str = "localhost") -> Object:
+def build_pod(
+    job: Job, create: Create, settings: Settings, master: str = "localhost", results_host: str = ""
+) -> Object:
     metadata = names.metadata(job, names.name_for(job, create.index, create.incarnation))
     metadata["labels"][WORKER_LABEL] = str(create.index)
     metadata["labels"][names.INCARNATION_LABEL] = str(create.incarnation)
@@ -54,8 +57,13 @@ def build_pod(job: Job, create: Create, settings: Settings, master: str = "local
         _set_termination_bytes(pod, job)
         _yield_to_privileges(trainer_of(pod))
         is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
+        if job.spec.copies_agent:
+            agents.size_init_container(pod["spec"], trainer_of(pod))
         if job.spec.needs_setup:
             setup.add_to(pod, trainer_of(pod), job)
+        if job.status.bookkeeping.has_secret and not job.spec.runs_entrypoint:
+            _set_secret_and_results(pod, job, results_host)
+        agents.add_starter(trainer_of(pod), job)
         volumes.protect_read_only_claims(pod["spec"], job)
     except (LookupError, TypeError, AttributeError, StopIteration):
         raise BadTemplate(
@@ -114,8 +122,7 @@ def requests_of(container: Object) -> dict[str, Decimal]:
 def _leave_the_mesh(metadata: Object) -> None:
     """Istio's proxy would carry the traffic between ranks. Its label beats its older annotation."""
     if _ISTIO_INJECT not in (metadata.get("annotations") or {}):
-        opt_out = {_ISTIO_INJECT: "false", "istio.io/dataplane-mode": "none"}
-        metadata["labels"] = opt_out | metadata["labels"]
+        metadata["labels"] = OUTSIDE_THE_MESH | metadata["labels"]
 
 
 def _set_requests(pod: Object, job: Job, settings: Settings) -> None:
@@ -136,6 +143,18 @@ def _set_termination_bytes(pod: Object, job: Job) -> None:
             {"name": TERMINATION_BYTES_VARIABLE, "value": str(share)},
             *trainer["env"],
         ]
+
+
+def _set_secret_and_results(pod: Object, job: Job, results_host: str) -> None:
+    trainer = trainer_of(pod)
+    address = (results_host, RESULTS_PORT) if job.status.bookkeeping.results else None
+    variables = [companions.secret_variable(job)]
+    if address or (job.storage and job.spec.command):
+        lasting = volumes.lasting_mounts(pod["spec"], trainer)
+        is_resumable = bool(job.spec.storage and job.spec.storage.path)
+        settings = results.ResultsSettings(job.uid, address, lasting, is_resumable).to_json()
+        variables.append({"name": results.VARIABLE, "value": settings.replace("$", "$$")})
+    trainer["env"] = [*variables, *trainer["env"]]
 
 
 def _yield_to_privileges(container: Object) -> None:
@@ -176,11 +195,11 @@ def _pod_spec(job: Job, create: Create, settings: Settings, master: str) -> Obje
     if spec.image is None:
         pod["securityContext"]["runAsNonRoot"] = True
         container["securityContext"]["capabilities"] = {"drop": ["ALL"]}
-        if spec.storage and spec.storage.claim_name and (group := settings.fs_group):
+        if job.storage and job.storage.claim_name and (group := settings.fs_group):
             pod["securityContext"] |= {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
     if spec.copies_agent:
         image = job.status.bookkeeping.agent_image or settings.agent_image
-        pod["initContainers"] = [agents.init_container(spec, image, container)]
+        pod["initContainers"] = [agents.init_container(job, image)]
     if not spec.has_agent:
         # As process 1, a script without a handler would ignore SIGTERM.
         pod["shareProcessNamespace"] = True
@@ -202,6 +221,8 @@ def _container(job: Job, settings: Settings) -> Object:
         "securityContext": {"allowPrivilegeEscalation": False},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if (default := job.status.bookkeeping.default_storage) and default.secret_name:
+        container["envFrom"] = [{"secretRef": {"name": default.secret_name}}]
     if spec.files or spec.code:
         container["workingDir"] = volumes.WORK_DIR
     if spec.has_agent:
@@ -217,7 +238,7 @@ def _container(job: Job, settings: Settings) -> Object:
 
 def _environment(job: Job, create: Create, master: str) -> list[Object]:
     spec, run_dir = job.spec, volumes.RUN_DIR
-    if spec.storage and spec.storage.url:
+    if job.storage and job.storage.url:
         run_dir = str(job.status.run_folder).replace("$", "$$")
     if not spec.has_agent and create.index == 0:
         master = f"$({_POD_IP})"  # c10d's host is whoever finds its own address there
@@ -239,7 +260,7 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
     if spec.command:
         # Under c10d, torchrun would give the other pods a host name that they cannot resolve.
         variables["PET_LOCAL_ADDR"] = f"$({_POD_IP})"
-    if spec.command and spec.files and not spec.needs_setup:
+    if spec.files and spec.runs_entrypoint:  # nothing of ours runs that could add to the image's
         variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}

@@ -18,7 +18,8 @@ def _news_in(poll: polling.Poll) -> object:
         return poll.cut_off, poll.is_silent
     counts = report.ledger.failures, report.ledger.recoveries, report.ledger.steps_lost
     safety = report.spares, report.survives_node_loss
-    return poll.cut_off, (report.phase, report.reason, counts, safety, report.notices)
+    words = report.phase, report.reason, report.notices, report.results_trouble
+    return poll.cut_off, poll.partitioned, words, counts, safety
 
 
 def _is_active(record: JobRecord) -> bool:

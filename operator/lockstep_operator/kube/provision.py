@@ -2,13 +2,15 @@
 
 import asyncio
 import dataclasses
+import functools
 import re
 import time
+from collections.abc import Awaitable, Callable
 
 from kubernetes.utils.quantity import parse_quantity
 
 from lockstep_api.job import Job
-from lockstep_operator.kube import companions, pods
+from lockstep_operator.kube import companions, pods, results_pod
 from lockstep_operator.kube.cache import Cache
 from lockstep_operator.kube.client import ApiError, Client, Object, path_of
 from lockstep_operator.kube.companions import Companion, Refused
@@ -44,15 +46,22 @@ class Provisioner:
 
     async def create_workers(self, job: Job, creates: list[Create]) -> None:
         """Raises Refused if the cluster says no, and ApiError if it did not say."""
+        await self._try(job, functools.partial(self._create, job, creates))
+
+    async def create_results_pod(self, job: Job, create: Create) -> None:
+        """Raises as `create_workers` does."""
+        await self._try(job, functools.partial(self._create_results_pod, job, create))
+
+    async def _try(self, job: Job, create: Callable[[Settings], Awaitable[None]]) -> None:
         try:
             settings = await self._settings_for(job.namespace)
             try:
-                await self._create(job, creates, settings)
+                await create(settings)
             except ApiError as error:
                 if "fsGroup" not in error.message:
                     raise
                 # OpenShift refuses a group outside the namespace's range, and assigns its own.
-                await self._create(job, creates, dataclasses.replace(settings, fs_group=None))
+                await create(dataclasses.replace(settings, fs_group=None))
         except pods.BadTemplate as error:
             raise Refused("Rejected", str(error), is_invalid=True) from None
         except ApiError as error:
@@ -81,8 +90,8 @@ class Provisioner:
         )
 
     async def _create(self, job: Job, creates: list[Create], settings: Settings) -> None:
-        def build(create: Create, master: str = "localhost") -> Companion:
-            pod = pods.build_pod(job, create, settings, master)
+        def build(create: Create, *hosts: str) -> Companion:
+            pod = pods.build_pod(job, create, settings, *hosts)
             return Companion("pods", with_gang_fields(job, pod))
 
         first = build(creates[0])
@@ -90,10 +99,10 @@ class Provisioner:
         await self._groups.ensure(job, first.body)
         if job.spec.template or any(variable.value_from for variable in job.spec.env):
             await self._dry_run(first)
-        master = await self._create_companions(job, creates[0], first.body)
+        hosts = await self._create_companions(job, creates[0], first.body)
         for start in range(0, len(creates), _PODS_AT_ONCE):
             batch = creates[start : start + _PODS_AT_ONCE]
-            calls = [self._create_pod(job, build(create, master)) for create in batch]
+            calls = [self._create_pod(job, build(create, *hosts)) for create in batch]
             for result in await asyncio.gather(*calls, return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
@@ -106,16 +115,34 @@ class Provisioner:
             if await self._client.get(pod.path) is None:
                 raise
 
-    async def _create_companions(self, job: Job, create: Create, pod: Object) -> str:
-        """Returns MASTER_ADDR."""
+    async def _create_companions(self, job: Job, create: Create, pod: Object) -> tuple[str, str]:
+        """Returns MASTER_ADDR, and the address of the results pod."""
+        bookkeeping = job.status.bookkeeping
+        if bookkeeping.has_secret:
+            has_pods = bool(self._cache.pods_of(job)) or bookkeeping.next_incarnation > 1
+            await companions.ensure_secret(self._client, job, has_pods=has_pods)
         if job.spec.has_agent or job.spec.files or job.spec.needs_setup:
             await companions.ensure(self._client, job, companions.config_map(job))
         if self._settings.network_policy:
-            await companions.ensure(self._client, job, companions.network_policy(job))
+            await companions.ensure(
+                self._client, job, companions.network_policy(job, self._settings)
+            )
+        results = (
+            await self._address_of(job, results_pod.service(job)) if bookkeeping.results else ""
+        )
         if job.spec.has_agent:
-            return "localhost"
+            return "localhost", results
         service = companions.service(job, create.incarnation, pods.trainer_of(pod))
+        return await self._address_of(job, service), results
+
+    async def _address_of(self, job: Job, service: Companion) -> str:
         return str((await companions.ensure(self._client, job, service))["spec"]["clusterIP"])
+
+    async def _create_results_pod(self, job: Job, create: Create, settings: Settings) -> None:
+        slot = job.status.bookkeeping.results
+        wants_claim = not (slot and slot.without_claim)
+        has_claim = wants_claim and await results_pod.ensure_claim(self._client, job, settings)
+        await self._create_pod(job, results_pod.build(job, create, settings, has_claim=has_claim))
 
     async def _create_pod(self, job: Job, pod: Companion) -> None:
         self._cache.put_pod(await companions.ensure(self._client, job, pod))

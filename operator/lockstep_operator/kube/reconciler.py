@@ -9,7 +9,7 @@ from lockstep_api import API_VERSION, JOB_UID_LABEL, KIND
 from lockstep_api.job import Job
 from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
-from lockstep_operator.kube import companions, kueue_quota, names, stuck, volumes
+from lockstep_operator.kube import companions, kueue_quota, names, run_folders, stuck, volumes
 from lockstep_operator.kube.cache import Cache, JobRecord, Key, PodRecord
 from lockstep_operator.kube.client import ApiError, Client, jobs_path, pods_path
 from lockstep_operator.kube.companions import Refused
@@ -23,6 +23,7 @@ from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy import gang
 from lockstep_operator.policy.decide import decide, refuse
 from lockstep_operator.policy.model import (
+    RESULTS_POD,
     Action,
     Create,
     Decision,
@@ -69,6 +70,7 @@ class Reconciler:
 
         job, version, now = record.job, record.version, datetime.now(UTC)
         pods = self._cache.pods_of(job)
+        results_pods = self._cache.results_pods_of(job)
         if job.spec.suspend or (job.spec.has_agent and not job.status.bookkeeping.members):
             record.poll = Poll()  # it spoke of workers that are gone
         if record.problem and not job.status.finished:
@@ -88,7 +90,7 @@ class Reconciler:
             self._queue.add_after(key, (decision.wake_at - datetime.now(UTC)).total_seconds())
         if not record.problem or job.status.finished:
             after = dataclasses.replace(job, status=decision.status)
-            await self._act(record, after, pods, decision.actions)
+            await self._act(record, after, [*pods, *results_pods], decision.actions)
             await self._tidy(record, job, after)
 
     def _look_again(self, key: Key, seconds: float | None) -> None:
@@ -113,14 +115,22 @@ class Reconciler:
         return time.monotonic() - record.unsaved_since < _RUSH_SECONDS
 
     def _facts(self, record: JobRecord) -> Facts:
+        settings = self._settings
+        job = run_folders.with_default_storage(record.job, settings)
         return Facts(
-            default_image=self._settings.trainer_image,
-            agent_image=self._settings.agent_image,
-            run_folder=volumes.run_folder(record.job),
-            upload_pod=upload_pod_spec(record.job, self._settings),
-            durable=record.job.spec.storage is not None,
+            default_image=settings.trainer_image,
+            agent_image=settings.agent_image,
+            run_folder=volumes.run_folder(job),
+            upload_pod=upload_pod_spec(job, settings),
+            durable=job.storage is not None,
+            default_storage=job.status.bookkeeping.default_storage,
+            folder_holder=run_folders.holder_of_folder(job, self._cache.jobs.values()),
+            lease=f"{settings.lease_namespace}/{settings.lease_name}",
+            results_pods=tuple(pod.worker for pod in self._cache.results_pods_of(job)),
+            results_refusal=record.results_refusal,
             report=record.poll.report,
             cut_off=record.poll.cut_off,
+            partitioned=record.poll.partitioned,
             is_silent=record.poll.is_silent,
             refusal=record.refusal,
             queue_message=record.queued.message,
@@ -139,6 +149,8 @@ class Reconciler:
         known = {pod.worker.id for pod in self._cache.pods_of(job)}
         slots = enumerate(job.status.bookkeeping.slots)
         missing = any(s.seen and not s.done and (i, s.incarnation) not in known for i, s in slots)
+        if (results := job.status.bookkeeping.results) and results.seen:
+            missing |= not self._cache.results_pods_of(job)
         if missing or record.unsure_of_pods or job.status.bookkeeping.failing_since:
             selector = f"{JOB_UID_LABEL}={job.uid}"
             async for page in self._client.pages(pods_path(job.namespace), selector):
@@ -213,8 +225,25 @@ class Reconciler:
             elif isinstance(action, DeleteJob):
                 await self._client.delete(jobs_path(job.namespace, job.name), job.uid)
                 self._cache.drop_job(record.key, job.uid)
-        if any(isinstance(action, Create) for action in actions):
+        if _workers_among(actions):
             await self._create(record, job, actions)
+        for action in actions:
+            if isinstance(action, Create) and action.index == RESULTS_POD:
+                await self._create_results_pod(record, job, action)
+
+    async def _create_results_pod(self, record: JobRecord, job: Job, create: Create) -> None:
+        """A refusal holds up no worker. It goes into the status, and is tried again."""
+        wait = record.results_refused_at + _REFUSAL_SECONDS - time.monotonic()
+        if wait > 0:
+            self._queue.add_after(record.key, wait)
+            return
+        try:
+            await self._provisioner.create_results_pod(job, create)
+            record.results_refusal = None
+        except Refused as refused:
+            record.results_refusal = refused.refusal.why.message
+            record.results_refused_at = time.monotonic()
+        self._queue.add(record.key)
 
     async def _choose_scrape_target(self, job: Job, pods: dict[WorkerId, PodRecord]) -> None:
         """A script that never reports has no metrics, and would count as a target that is down."""
@@ -228,7 +257,7 @@ class Reconciler:
     async def _create(self, record: JobRecord, job: Job, actions: list[Action]) -> None:
         record.refusal, record.unsure_of_pods = None, True
         try:
-            if creates := [action for action in actions if isinstance(action, Create)]:
+            if creates := _workers_among(actions):
                 await self._provisioner.create_workers(job, creates)
         except Refused as refused:
             record.refusal, record.refused_at = refused.refusal, time.monotonic()
@@ -254,6 +283,10 @@ class Reconciler:
             await self._provisioner.update_gang(after)
             record.gang_outdated = False
         self._look_again(record.key, await self._groups.remove_if_idle(record, after, pods))
+
+
+def _workers_among(actions: list[Action]) -> list[Create]:
+    return [one for one in actions if isinstance(one, Create) and one.index != RESULTS_POD]
 
 
 def _attempt(job: Job) -> int | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep_api import METRICS_PORT
+from lockstep_api.status import DefaultStorage
 
 _DEFAULT_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
@@ -25,6 +26,13 @@ class Settings:
     fs_group: int | None = 65532
     """For the default image with a storage claim: the Dockerfile's user."""
     network_policy: bool = True
+    metrics_from: list[dict[str, Any]] = field(default_factory=list)
+    """NetworkPolicy peers that may reach the workers' metrics, beside the operator."""
+    default_storage: DefaultStorage | None = None
+    results_size: str = "20Gi"
+    results_storage_class: str = ""
+    results_defaults: dict[str, Any] = field(default_factory=dict)
+    """Part of a results pod's spec."""
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
     lease_namespace: str = "default"
@@ -39,7 +47,7 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, text.split(",")))
 
 
-def parse() -> Settings:
+def parse(arguments: list[str]) -> Settings:
     parser = argparse.ArgumentParser("lockstep_operator.kube")
     add = parser.add_argument
     add("--trainer-image", required=True, help="for jobs that name no image")
@@ -49,6 +57,11 @@ def parse() -> Settings:
     add("--worker-defaults", type=json.loads, default={}, help="part of a pod spec, as JSON")
     add("--default-requests", type=json.loads, default=_DEFAULT_REQUESTS, help="as JSON")
     add("--network-policy", action=argparse.BooleanOptionalAction, default=True)
+    add("--metrics-from", type=json.loads, default=[], help="NetworkPolicy peers, as JSON")
+    add("--default-storage", type=DefaultStorage.model_validate_json, help="as JSON")
+    add("--results-size", default=Settings.results_size, help="for each job with no storage")
+    add("--results-storage-class", default="", help="default: the cluster's")
+    add("--results-defaults", type=json.loads, default={}, help="part of a pod spec, as JSON")
     add("--namespaces", type=_names, default=(), help="separated by commas (default: all)")
     add("--lease-namespace", default=Settings.lease_namespace)
     add("--lease-name", default=Settings.lease_name)
@@ -56,4 +69,4 @@ def parse() -> Settings:
     add("--kubeconfig", help="default: the pod's service account")
     add("--host", help="the address for probes and metrics (default: all)")
     add("--port", type=int, default=Settings.port)
-    return Settings(**vars(parser.parse_args()))
+    return Settings(**vars(parser.parse_args(arguments)))

@@ -42,13 +42,6 @@ def add_to(pod: Object, trainer: Object, job: Job) -> None:
     }
     pod["spec"]["initContainers"] = [*pod["spec"]["initContainers"], container]
 
-    # A recipe's rank imports from its working directory without help.
-    paths = [f"--sources={volumes.WORK_DIR}"] if spec.command and has_project else []
-    paths += [f"--packages={volumes.PACKAGES_DIR}"] if spec.requirements else []
-    if paths:
-        start = *agents.PYTHON, "-m", "lockstep.project.start", *paths, "--"
-        trainer["command"] = [*start, *trainer["command"]]
-
 
 def _interpreter(spec: Spec) -> str:
     """The one that the command names, since an image may have several."""

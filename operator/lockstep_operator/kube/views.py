@@ -6,9 +6,9 @@ from lockstep_api import AGENT_PORT, CONTAINER, METRICS_PORT, WORKER_LABEL
 from lockstep_api.project import SETUP_FAILED, decode_pins
 from lockstep_api.report import Report
 from lockstep_api.text import tail
-from lockstep_operator.kube import names, setup
+from lockstep_operator.kube import names, setup, volumes
 from lockstep_operator.kube.names import Object
-from lockstep_operator.policy.model import Exit, Why, Worker
+from lockstep_operator.policy.model import RESULTS_POD, Exit, Why, Worker
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC", "NodeLost")
@@ -47,6 +47,28 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
         preempted=bool(disruption and disruption.reason.startswith(_PREEMPTED)),
         roster_generation=int(generation) if generation.isdecimal() else 0,
         pins=decode_pins(_setup_state(status).get("terminated", {}).get("message", "")),
+    )
+
+
+def results_pod_of(pod: Object) -> Worker | None:
+    """None for any other pod. Its container is restarted, so only the pod's own end counts."""
+    metadata, status = pod["metadata"], pod.get("status", {})
+    if not (incarnation := metadata.get("labels", {}).get(names.RESULTS_LABEL, "")).isdecimal():
+        return None
+    is_running = status.get("phase") == "Running"
+    has_ended = status.get("phase") in ("Failed", "Succeeded")
+    conditions = {one["type"]: one["status"] for one in status.get("conditions", ())}
+    return Worker(
+        index=RESULTS_POD,
+        incarnation=int(incarnation),
+        node=pod["spec"].get("nodeName"),
+        address=status.get("podIP") if is_running else None,
+        waiting=None if is_running else why_waiting(status),
+        exit=Exit(1, _NEVER) if has_ended else None,
+        delete_by=_time(metadata.get("deletionTimestamp")),
+        # A kubelet keeps the two alike. The node controller changes only the first.
+        node_lost=(conditions.get("Ready"), conditions.get("ContainersReady")) == ("False", "True"),
+        location=volumes.results_location(pod),
     )
 
 

@@ -12,18 +12,38 @@ PACKAGES_DIR = "/lockstep/packages"
 SETUP_FILE = "/lockstep/setup/setup.json"
 JOB_FILE = "/lockstep/job/job.json"
 ROSTER_FILE = "/lockstep/roster/roster"
+RESULTS_PATH = "run"
+"""The run's folder in a results pod's volume."""
 
 
 def _run_path(job: Job) -> str:
-    return (job.spec.storage and job.spec.storage.path) or f"{job.name}-{job.uid[:8]}"
+    own = f"{job.name}-{job.uid[:8]}"
+    if job.spec.storage:
+        return job.spec.storage.path or own
+    # The chart's bucket serves all namespaces, and a policy can give each its own prefix.
+    return f"{job.namespace}/{own}"
 
 
 def run_folder(job: Job) -> str | None:
     """For people. A worker sees a claim's folder as RUN_DIR."""
-    if (storage := job.spec.storage) is None:
+    if (storage := job.storage) is None:
         return None
     root = storage.url.rstrip("/") if storage.url else f"pvc://{storage.claim_name}"
     return f"{root}/{_run_path(job)}"
+
+
+def results_location(pod: Object) -> str:
+    """For `status.runFolder`: where that results pod keeps the files."""
+    if claim := pod["spec"]["volumes"][0].get("persistentVolumeClaim"):
+        return f"pvc://{claim['claimName']}/{RESULTS_PATH}"
+    return f"pod://{pod['metadata']['name']}"
+
+
+def lasting_mounts(pod_spec: Object, container: Object) -> list[str]:
+    """Where it has volumes that do not go with the pod, or that it cannot have written."""
+    scratch = {one["name"] for one in pod_spec["volumes"] if {"emptyDir", "ephemeral"} & set(one)}
+    mounts = container.get("volumeMounts") or ()
+    return [mount["mountPath"].rstrip("/") for mount in mounts if mount["name"] not in scratch]
 
 
 def file_keys(job: Job) -> dict[str, str]:
@@ -59,9 +79,9 @@ class Volumes:
         self._claims: dict[str, str] = {}
         spec, config_map = job.spec, names.name_for(job)
         self._mount(self._volume("shm", emptyDir={"medium": "Memory"}), "/dev/shm")
-        if spec.storage and spec.storage.claim_name:
-            self._mount(self._claim(spec.storage.claim_name), RUN_DIR, subPath=_run_path(job))
-        elif not spec.storage:
+        if job.storage and job.storage.claim_name:
+            self._mount(self._claim(job.storage.claim_name), RUN_DIR, subPath=_run_path(job))
+        elif not job.storage:
             self._mount(self._volume("run", emptyDir={}), RUN_DIR)
         if spec.has_agent:
             self._add_agent_files(config_map)

@@ -105,6 +105,7 @@ class LocalDriver:
             durable=True,
             report=self._poll.report,
             cut_off=self._poll.cut_off,
+            partitioned=self._poll.partitioned,
             refusal=self._refusal,
         )
         decision = decide(self.job, views, datetime.now(UTC), facts)
@@ -117,8 +118,17 @@ class LocalDriver:
                 del self.workers[view.id]
         for action in decision.actions:
             self._apply(action, launcher)
+        self._kill_cut_off()
         over = decision.status.finished or decision.status.state == "Suspended"
         return over and all(view.exit for view in views)
+
+    def _kill_cut_off(self) -> None:
+        """A worker that does not answer cannot be asked to leave, but may still be waited for."""
+        status = self.job.status
+        members = [] if status.finished or self.job.spec.suspend else status.bookkeeping.members
+        for id in self._poll.cut_off - {member.id for member in members}:
+            if (worker := self.workers.get(id)) and worker.process.delete_by:
+                worker.process.kill()
 
     def _apply(self, action: Action, launcher: Launcher) -> None:
         if isinstance(action, Create) and not self._refusal:
@@ -132,11 +142,7 @@ class LocalDriver:
                 )
                 self._refusal = Refusal(why, is_invalid=True)
         elif isinstance(action, Delete):
-            # One that does not answer cannot be asked to leave.
-            cut_off = action.worker in self._poll.cut_off
-            self.workers[action.worker].process.terminate(
-                0 if cut_off else grace_seconds(self.job.spec)
-            )
+            self.workers[action.worker].process.terminate(grace_seconds(self.job.spec))
         elif isinstance(action, Publish):
             self.workers[action.leader].publish(action.roster)
 

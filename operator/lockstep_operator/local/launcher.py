@@ -1,12 +1,14 @@
 """Starts a worker: the local counterpart of building a pod."""
 
 import os
+import secrets
 import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lockstep_api import SECRET_VARIABLE
 from lockstep_api.job import Assignment, Job
 from lockstep_api.report import ReporterSettings
 from lockstep_api.roster import Roster, WorkerId
@@ -64,6 +66,7 @@ class Launcher:
         self._metrics_port = metrics.getsockname()[1] if metrics else 0
         if metrics and not job.spec.has_agent:
             metrics.close()  # a script's launcher would not hand it down
+        self._secret = secrets.token_hex()
         self._master_ports: dict[int, int] = {}
         self._gpus = adapt.visible_gpus() if job.spec.gpus_per_worker else []
         # Agents see this pipe close however this process ends.
@@ -92,6 +95,7 @@ class Launcher:
             command = [adapt.expand(word, variables) for word in spec.command or ()]
             if spec.has_agent:
                 command = self._agent_command(folder, command, *inherit)
+                variables[SECRET_VARIABLE] = self._secret
             else:
                 ports, inherit = (ports[0], self._metrics_port if wanted else ports[1]), []
                 variables |= self._reporter((index, incarnation), folder, ports[1])
@@ -117,7 +121,7 @@ class Launcher:
     def _agent_command(
         self, folder: Path, script: list[str], agent: int, http: int, lifeline: int
     ) -> list[str]:
-        for_script = [f"--scratch={folder}", f"--written={self._scratch / 'written'}", "--"]
+        for_script = [f"--scratch={folder}", "--"]
         module = "lockstep.launcher" if script else "lockstep.agent"
         # As in a pod, a script's requirements are none of its agent's.
         is_apart = script and self._workdir.packages

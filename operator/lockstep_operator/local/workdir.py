@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lockstep_api import project
+from lockstep_api.search_paths import search_paths
 from lockstep_api.spec import Spec
 
 
@@ -42,7 +43,7 @@ class WorkDir:
         path = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", "")])
         }
-        return path | project.search_paths({**environment, **path}, self._sources, self.packages)
+        return path | search_paths({**environment, **path}, self._sources, self.packages)
 
     def keep_output(self, run_folder: str) -> list[str]:
         """Moves what the workers wrote to a place that lasts. Returns what the user should know."""
@@ -56,10 +57,7 @@ class WorkDir:
         if "://" not in run_folder:
             with contextlib.suppress(OSError):
                 kept = Path(shutil.move(kept, run_folder))
-        return [
-            f"what the workers wrote to their working directory is in {kept};"
-            " a cluster keeps only what is written to $LOCKSTEP_RUN_DIR"
-        ]
+        return [f"what the workers wrote to their working directory is in {kept}"]
 
     def _remove_given(self) -> None:
         for path, version in self._given.items():

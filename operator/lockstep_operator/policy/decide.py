@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from lockstep_api.job import Job
+from lockstep_api.ledger import BAD_INPUT
 from lockstep_operator.policy import (
     attempts,
     cleanup,
@@ -12,8 +13,10 @@ from lockstep_operator.policy import (
     gang,
     losses,
     membership,
+    partitions,
     replacement,
     reports,
+    results,
     self_reports,
     suspension,
     versions,
@@ -32,6 +35,7 @@ def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> 
         losses.count(plan)
     if plan.status.finished:
         cleanup.after_finish(plan)
+    results.update(plan)
     plan.status.observed_generation = job.generation
     plan.status.failures = plan.bookkeeping.ledger.failures
     return plan.decision()
@@ -51,15 +55,21 @@ def _advance(plan: Plan) -> None:
     (reports if plan.spec.has_agent else self_reports).absorb(plan)
     if plan.status.finished:
         return
+    plan.bookkeeping.lease = plan.facts.lease
+    if plan.status.start_time is None:
+        plan.bookkeeping.default_storage = plan.facts.default_storage
     if plan.spec.suspend:
         suspension.suspend(plan)
         cleanup.delete_retired(plan)
+        return
+    if plan.status.start_time is None and not _begin(plan):
         return
     suspension.activate(plan)
 
     # With agents, single workers are replaced. Without, the job starts over as a whole.
     style = replacement if plan.spec.has_agent else attempts
     versions.enforce(plan)
+    partitions.review(plan)
     style.review(plan)
     for guard in (gang.fail_if_rejected, deadlines.enforce):
         if not plan.status.finished:
@@ -73,3 +83,17 @@ def _advance(plan: Plan) -> None:
     if plan.spec.has_agent:
         membership.update(plan)
     explain.state(plan)
+
+
+def _begin(plan: Plan) -> bool:
+    """Settles what all of the job's pods must agree on. False if the job may not start."""
+    if holder := plan.facts.folder_holder:
+        message = (
+            f"{plan.facts.run_folder} is the run folder of {holder}, which can still resume from"
+            " it: delete that job, or choose another spec.storage.path"
+        )
+        plan.finish("Failed", Why(BAD_INPUT, message))
+        return False
+    plan.bookkeeping.has_secret = True
+    results.begin(plan)
+    return True

@@ -1,11 +1,9 @@
 """Says how an unfinished job is going, or what is in its way."""
 
 from lockstep_api.text import plural
-from lockstep_operator.policy import gang, incidents, membership
+from lockstep_operator.policy import gang, incidents, membership, results
 from lockstep_operator.policy.model import Why
 from lockstep_operator.policy.plan import Plan
-
-DISCARDED = "results will be discarded: set spec.storage to keep them"
 
 
 def state(plan: Plan) -> None:
@@ -90,6 +88,12 @@ def _waiting_for(plan: Plan) -> Why:
         return Why("Queued", f"waiting for {scheduling.provider} to place the workers{queue}")
     if plan.facts.is_silent:
         return Why("Unreachable", "no worker answers: check their nodes and the network")
+    if plan.state_is_missing and (awaited := [m for m in bookkeeping.members if m.awaited_until]):
+        return Why(
+            "WaitingForState",
+            f"no other worker has the training state, so worker {awaited[0].worker} has until"
+            f" {awaited[0].awaited_until:%H:%M:%S} UTC to answer",
+        )
     running = sum(worker.running for worker in workers)
     if running < gang.needed(plan.spec, plan.bookkeeping):
         return Why("Starting", f"{running} of {plural(plan.spec.workers, 'worker')} running")
@@ -110,6 +114,6 @@ def _activity(plan: Plan) -> Why:
         notes.append(f"{spares} of {plural(plan.spec.spares, 'spare')} warm; {hindrance.message}")
     if lost := plan.bookkeeping.ledger.steps_lost:
         notes.append(f"{plural(lost, 'step')} lost so far")
-    if not plan.facts.durable:
-        notes.append(DISCARDED)
+    if trouble := results.hindrance(plan) or plan.bookkeeping.results_trouble:
+        notes.append(f"results are not being kept: {trouble}")
     return Why(reason, "; ".join(notes) or f"{plural(plan.spec.workers, 'worker')} at work")

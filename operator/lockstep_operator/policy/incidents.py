@@ -30,6 +30,8 @@ def disruption_of(plan: Plan, index: int) -> Why | None:
         return worker.disruption
     if worker.deleting:
         return Why("Deleted", "its pod was deleted")
+    if worker.id in plan.given_up:
+        return Why("Partitioned", f"other workers could not reach it on node {worker.node}")
     if worker.exit is None and plan.is_lost(worker):
         return Why("Unreachable", f"the heartbeat from node {worker.node} stopped")
     if worker.exit and worker.exit.report and worker.exit.report.phase == "Left":
@@ -87,7 +89,9 @@ def failure_of(plan: Plan, worker: Worker, exit: Exit) -> Failure:
 def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
     """Ends the job or sets the time of the next try. The culprit's pod is kept for its log."""
     ledger = plan.bookkeeping.ledger
-    ledger.forgive_if_past(plan.status.progress.step if plan.status.progress else 0)
+    step = plan.status.progress.step if plan.status.progress else 0
+    repeated = None if step else failure.startup_verdict(plan.status.last_failure)
+    ledger.forgive_if_past(step)
     ledger.pod_failures += 1
     plan.status.last_failure = failure
     if culprit:
@@ -95,7 +99,7 @@ def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
     # The installer's words are all that there is to know, and the trainer's log is empty.
     words = f": {failure.message}" if failure.reason == SETUP_FAILED else ""
     plan.events.append(Event("WorkerFailed", failure.headline, warning=True))
-    if verdict := ledger.verdict(failure, plan.job.limits):
+    if verdict := ledger.verdict(failure, plan.job.limits) or repeated:
         plan.finish("Failed", Why(verdict[0], verdict[1] + words))
         return
     delay = min(2 ** min(ledger.streak - 1, 16) - 1, MAX_BACKOFF_SECONDS)

@@ -1,10 +1,9 @@
 """Counts every finished step that has to be done again, and says so once."""
 
+from lockstep_api.ledger import DIVERGED, NO_STORAGE
 from lockstep_api.text import plural
 from lockstep_operator.policy.model import Event
 from lockstep_operator.policy.plan import Plan
-
-NO_STORAGE = "without spec.storage there is no checkpoint"
 
 
 def note_saves(plan: Plan) -> None:
@@ -30,7 +29,8 @@ def unsaved(plan: Plan) -> tuple[int, str] | None:
     A deleted pod's last report can be missed, so a suspended job needs a sign of trouble.
     """
     status, bookkeeping = plan.status, plan.bookkeeping
-    has_stopped = status.state == "Failed" or (plan.spec.suspend and not status.finished)
+    has_failed = status.state == "Failed" and status.reason != DIVERGED  # whose steps are no loss
+    has_stopped = has_failed or (plan.spec.suspend and not status.finished)
     if not (has_stopped and status.progress) or any(w.running for w in plan.workers.values()):
         return None
     step, saved, cause = status.progress.step, bookkeeping.saved_step, bookkeeping.save_trouble

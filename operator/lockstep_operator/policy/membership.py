@@ -1,11 +1,15 @@
 """Decides who is on a job's roster, and hands the roster to the leader."""
 
+from datetime import timedelta
+
 from lockstep_api.roster import ROSTER_VERSION, Member, Roster
 from lockstep_operator.policy.model import Publish, Worker
 from lockstep_operator.policy.plan import Plan
 
 # An elastic job waits this long for all of its workers before it starts with fewer.
 FULL_START_SECONDS = 10
+# How long the others wait for a silent worker, if they cannot go on without its state.
+LAST_HOLDER_SECONDS = 60
 
 
 def update(plan: Plan) -> None:
@@ -48,11 +52,33 @@ def staying(members: list[Member]) -> list[Member]:
 def _remaining(plan: Plan) -> list[Member]:
     """A worker on its way out stays while it runs, since it may alone hold the state."""
     wanted = {worker.id for worker in plan.current_workers()}
-    return [
-        member if member.id in wanted else _as_leaver(plan, member)
-        for member in plan.bookkeeping.members
-        if (worker := plan.workers.get(member.id)) and worker.running and not plan.is_lost(worker)
-    ]
+    remaining = []
+    for member in plan.bookkeeping.members:
+        worker = plan.workers.get(member.id)
+        if not (worker and worker.running):
+            continue
+        if member.id not in wanted:
+            member = _as_leaver(plan, member)
+        is_apart = member.leaving and member.id in plan.facts.partitioned
+        if not (plan.is_lost(worker) or is_apart):
+            remaining.append(member)
+        elif awaited := _as_awaited(plan, member):
+            remaining.append(awaited)
+    return remaining
+
+
+def _as_awaited(plan: Plan, member: Member) -> Member | None:
+    """Keeps a silent worker until training goes on without it, or its time is up.
+
+    That delays nothing where another copy exists: the leader waits for an absent member only if
+    nobody else has the state.
+    """
+    report = plan.facts.report
+    until = member.awaited_until or plan.second + timedelta(seconds=LAST_HOLDER_SECONDS)
+    is_done_without = report is not None and report.phase == "Training"
+    if not plan.has_had_state or is_done_without or plan.passed(until):
+        return None
+    return member.model_copy(update={"awaited_until": until})
 
 
 def _as_leaver(plan: Plan, member: Member) -> Member:

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 from lockstep_api.report import Report
 from lockstep_api.roster import Roster, WorkerId
-from lockstep_api.status import Status
+from lockstep_api.status import DefaultStorage, Status
+
+RESULTS_POD = -1
+"""The index by which the policy knows the pod that keeps the files of a job with no storage."""
 
 
 class Why(NamedTuple):
@@ -46,6 +49,8 @@ class Worker:
     roster_generation: int = 0
     pins: list[str] | None = None
     """The versions that it installed, if it was free to choose them."""
+    location: str | None = None
+    """Of a results pod: where a download finds its files."""
 
     @property
     def id(self) -> WorkerId:
@@ -78,9 +83,18 @@ class Facts:
     run_folder: str | None = None
     upload_pod: dict[str, Any] | None = None
     durable: bool = False
+    default_storage: DefaultStorage | None = None
+    folder_holder: str | None = None
+    """An unfinished job that has started in the same run folder, in words."""
+    lease: str | None = None
+    results_pods: tuple[Worker, ...] = ()
+    results_refusal: str | None = None
+    """Why the cluster would not create the results pod."""
     report: Report | None = None
     cut_off: frozenset[WorkerId] = frozenset()
     """Workers that neither their peers nor the driver can reach."""
+    partitioned: frozenset[WorkerId] = frozenset()
+    """Workers that the driver can reach, and their peers cannot."""
     is_silent: bool = False
     """The driver could reach the job's workers before, and now reaches none."""
     refusal: Refusal | None = None

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from lockstep_api.job import Job
+from lockstep_api.results import INCOMPLETE
+from lockstep_api.roster import WorkerId
 from lockstep_api.status import Condition, Slot, State
 from lockstep_api.text import tail
 from lockstep_operator.policy.model import Action, Decision, Event, Facts, Why, Worker
@@ -18,6 +20,8 @@ class Plan:
         self.status = job.status.copy_for_edit()
         self.bookkeeping = self.status.bookkeeping
         self.workers = {worker.id: worker for worker in workers}
+        self.given_up: set[WorkerId] = set()
+        """Workers that this decision replaces for a partition."""
         self.actions: list[Action] = []
         self.events: list[Event] = []
         self._wake_at: datetime | None = None
@@ -45,9 +49,20 @@ class Plan:
 
     def is_lost(self, worker: Worker) -> bool:
         """Whether to give up on hearing that it has stopped."""
-        if worker.node_lost or worker.id in self.facts.cut_off:
+        if worker.node_lost or worker.id in self.facts.cut_off or worker.id in self.given_up:
             return True
         return bool(worker.delete_by and self.passed(worker.delete_by, STUCK_TERMINATING_SECONDS))
+
+    @property
+    def state_is_missing(self) -> bool:
+        """Whether the job has had a training state, and the leader sees nobody who holds it."""
+        report = self.facts.report
+        return self.has_had_state and report is not None and report.survives_node_loss is None
+
+    @property
+    def has_had_state(self) -> bool:
+        has_trained = self.spec.train and self.status.progress and self.status.progress.step
+        return self.bookkeeping.started and bool(has_trained or self.bookkeeping.holds_state)
 
     def passed(self, since: datetime, seconds: float = 0) -> bool:
         """Whether that time has come. If not, the job is looked at again when it does."""
@@ -59,7 +74,8 @@ class Plan:
     def set_state(self, state: State, why: Why) -> None:
         status, message = self.status, tail(why.message)
         if (status.state, status.reason) != (state, why.reason):
-            self.events.append(Event(why.reason, message, state in ("Failed", "Recovering")))
+            is_warning = state in ("Failed", "Recovering") or why.reason == INCOMPLETE
+            self.events.append(Event(why.reason, message, is_warning))
         status.state, status.reason, status.message = state, why.reason, message
         old = {condition.type: condition for condition in status.conditions}
         status.conditions = []
@@ -84,10 +100,8 @@ class Plan:
             )
 
     def finish(self, state: State, why: Why) -> None:
-        if state == "Succeeded" and not self.facts.durable:
-            why = Why(
-                why.reason, f"{why.message}; results were discarded, as spec.storage is unset"
-            )
+        if state == "Succeeded" and (trouble := self.bookkeeping.results_trouble):
+            why = Why(INCOMPLETE, f"{why.message}; not all results are kept: {trouble}")
         self.set_state(state, why)
         self.status.completion_time = self.second
         if self.status.progress:

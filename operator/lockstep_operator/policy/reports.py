@@ -36,6 +36,10 @@ def _take_progress(plan: Plan, report: Report) -> None:
         plan.status.last_recovery = report.last_recovery
         lost = report.last_recovery.steps_lost > 0
         plan.events.append(Event("Recovered", report.last_recovery.line(), warning=lost))
+    if report.survives_node_loss is not None:
+        plan.bookkeeping.holds_state = True
+    if report.keeps_results:
+        plan.bookkeeping.results_trouble = report.results_trouble
     _take_warnings(plan, report.notices)
     if report.progress is None:
         return

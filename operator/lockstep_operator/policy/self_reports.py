@@ -10,6 +10,8 @@ def absorb(plan: Plan) -> None:
     workers = plan.current_workers()
     ids = {worker.id for worker in workers}
     at_exit = [worker.exit.report for worker in workers if worker.exit and worker.exit.report]
+    if troubles := [report.results_trouble for report in at_exit if report.results_trouble]:
+        plan.bookkeeping.results_trouble = troubles[0]
     for report in (*at_exit, plan.facts.report):
         if not (report and report.progress and report.worker and report.worker in ids):
             continue

@@ -14,6 +14,7 @@ def suspend(plan: Plan) -> None:
             0 if bookkeeping.started else bookkeeping.waited_seconds + elapsed
         )
     bookkeeping.slots, bookkeeping.quorum = [], 0
+    bookkeeping.partitioned_since = None
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
     plan.status.spares = plan.status.survives_node_loss = None
@@ -34,7 +35,7 @@ def activate(plan: Plan) -> None:
         plan.bookkeeping.active_since = plan.now
         plan.bookkeeping.started = False
     status.start_time = status.start_time or plan.second
-    if plan.spec.copies_agent:
+    if plan.spec.copies_agent or plan.bookkeeping.results:
         plan.bookkeeping.agent_image = plan.bookkeeping.agent_image or plan.facts.agent_image
     plan.bookkeeping.upload_pod = None
     status.image = status.image or plan.spec.image or plan.facts.default_image

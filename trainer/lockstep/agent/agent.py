@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -14,9 +14,9 @@ from lockstep import web
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.connections import Connections
 from lockstep.agent.metrics import WorkerMetrics
+from lockstep.agent.probes import keep_probing
 from lockstep.agent.roster_file import watch_roster
-from lockstep.agent.timing import SILENCE_SECONDS
-from lockstep.agent.worker import State, Supervisor, Worker
+from lockstep.agent.worker import Results, State, Supervisor, Worker
 from lockstep.protocol.messages import MAX_LINE_BYTES
 from lockstep_api.job import Assignment
 from lockstep_api.report import Report
@@ -37,6 +37,8 @@ class Settings:
     http_socket: socket.socket
     lifeline: int | None
     node: str
+    secret: bytes = field(repr=False)
+    results: Results | None
 
 
 class Ranks(Protocol):
@@ -55,7 +57,13 @@ class Agent:
         self._settings, job, id = settings, settings.assignment, settings.worker
         self._changed, self._ranks = asyncio.Event(), ranks
         self._worker = Worker(
-            job, id, ranks.supervise, time.monotonic, self._changed.set, settings.node
+            job,
+            id,
+            ranks.supervise,
+            time.monotonic,
+            self._changed.set,
+            settings.node,
+            settings.results,
         )
         self._connections: Connections | None = None
 
@@ -70,7 +78,8 @@ class Agent:
             self._follow, sock=self._settings.agent_socket, limit=MAX_LINE_BYTES
         )
         async with asyncio.TaskGroup() as tasks:
-            chores = [tasks.create_task(one) for one in (self._ranks.serve(), self._lead(tasks))]
+            work = self._ranks.serve(), self._lead(tasks), keep_probing(worker)
+            chores = [tasks.create_task(one) for one in work]
             await self._beat()
             if self._connections:
                 self._connections.tell_summary()
@@ -101,7 +110,9 @@ class Agent:
             async for roster in watch_roster(self._settings.roster_file, self._worker.is_steady):
                 self._worker.take_roster(roster)
                 if leader := self._worker.leader:
-                    self._connections = self._connections or Connections(leader, tasks)
+                    self._connections = self._connections or Connections(
+                        leader, tasks, self._settings.secret
+                    )
                     self._connections.dial(roster=leader.roster)
         finally:
             self._step_down()
@@ -113,8 +124,10 @@ class Agent:
 
     async def _follow(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         channel = Channel(reader, writer)
-        with contextlib.closing(channel), contextlib.suppress(asyncio.CancelledError):
-            async for message in channel.messages(SILENCE_SECONDS):
+        with contextlib.closing(channel), contextlib.suppress(asyncio.CancelledError, OSError):
+            timeout = self._worker.heartbeat_timeout
+            await channel.authenticate(self._settings.secret, timeout, is_caller=False)
+            async for message in channel.messages(lambda: self._worker.heartbeat_timeout):
                 if not self._worker.receive(message, channel):
                     break
                 if self._worker.leader is None:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Self
 
+from lockstep.agent import handshake
 from lockstep.agent.timing import HEARTBEAT_SECONDS
 from lockstep.protocol.messages import MAX_LINE_BYTES, AnyMessage, decode, encode
 
@@ -20,6 +21,11 @@ async def next_heartbeat(changed: asyncio.Event) -> bool:
     return early
 
 
+async def connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    host, _, port = address.rpartition(":")
+    return await asyncio.open_connection(host.strip("[]"), port, limit=MAX_LINE_BYTES)
+
+
 class Channel:
     """Either end of a connection between two agents, or between an agent and a rank."""
 
@@ -31,8 +37,13 @@ class Channel:
 
     @classmethod
     async def dial(cls, address: str) -> Self:
-        host, _, port = address.rpartition(":")
-        return cls(*await asyncio.open_connection(host.strip("[]"), port, limit=MAX_LINE_BYTES))
+        return cls(*await connect(address))
+
+    async def authenticate(self, secret: bytes, seconds: float, *, is_caller: bool) -> None:
+        """Raises OSError unless the other agent proves in that time that it is of the same job."""
+        shake = handshake.as_caller if is_caller else handshake.as_listener
+        async with asyncio.timeout(seconds):
+            await shake(self._reader, self._writer, secret)
 
     @classmethod
     async def over(cls, connection: socket.socket) -> Self:
@@ -43,11 +54,13 @@ class Channel:
         if not self._writer.is_closing():
             self._writer.write(message if isinstance(message, bytes) else encode(message))
 
-    async def messages(self, silence: float | None = None) -> AsyncIterator[AnyMessage]:
+    async def messages(
+        self, silence: Callable[[], float | None] = lambda: None
+    ) -> AsyncIterator[AnyMessage]:
         """Ends when the other side closes, says nonsense, or says nothing for that long."""
         while True:
             try:
-                async with asyncio.timeout(silence):
+                async with asyncio.timeout(silence()):
                     message = decode(await self._reader.readline())
             except (OSError, ValueError):
                 return

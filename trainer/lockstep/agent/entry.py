@@ -12,7 +12,8 @@ from pathlib import Path
 from lockstep import web
 from lockstep.agent.agent import Agent, Ranks, Settings
 from lockstep.agent.hash_seed import fix_hash_seed
-from lockstep_api import AGENT_PORT, METRICS_PORT
+from lockstep.results.sync import ResultsSync
+from lockstep_api import AGENT_PORT, METRICS_PORT, SECRET_VARIABLE
 from lockstep_api.job import Assignment
 from lockstep_api.report import Report, termination_bytes
 
@@ -52,14 +53,19 @@ def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
     # For the ranks. Huge pages spare a new one most of the page faults of filling its memory.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     fix_hash_seed()
+    assignment = read_assignment(options.job)
+    # Taken out, since trackers and crash reporters upload a script's environment.
+    secret = os.environ.pop(SECRET_VARIABLE, "").encode()
     settings = Settings(
-        assignment=read_assignment(options.job),
+        assignment=assignment,
         worker=(int(os.environ["NODE_RANK"]), int(os.environ["LOCKSTEP_ATTEMPT"])),
         roster_file=options.roster,
         agent_socket=_listener(options.agent_socket, AGENT_PORT),
         http_socket=_listener(options.http_socket, METRICS_PORT),
         lifeline=options.lifeline,
         node=os.environ.get("LOCKSTEP_NODE", ""),
+        secret=secret,
+        results=ResultsSync.from_environment(secret, is_script=assignment.is_script),
     )
 
     async def serve() -> Report:

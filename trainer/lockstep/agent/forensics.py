@@ -19,11 +19,15 @@ def request_stack(pid: int, number: int) -> None:
         os.kill(pid, signal.SIGCONT)
 
 
-def main_thread_stack(dump: str, below: str) -> str:
-    """From faulthandler, which lists the main thread last, and its innermost call first.
+def stack_in(dump: str, below: str) -> str:
+    """From faulthandler's dump: the stack of the thread that crashed, or else the main thread's.
 
     It starts after the last frame whose line ends with `below`.
     """
+    _, has_crashed, crash = dump.rpartition("Fatal Python error")
+    if has_crashed and (current := crash.partition("Current thread")[2]):
+        dump = current.partition("\n\n")[0]
+    # The main thread comes last, and a thread's innermost call first.
     lines = dump.rpartition("(most recent call first):")[2].splitlines()
     frames = [line for line in reversed(lines) if line.startswith("  File")]
     ours = [i for i, line in enumerate(frames) if line.endswith(below)]

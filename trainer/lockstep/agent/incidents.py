@@ -15,17 +15,26 @@ class Incidents:
     def __init__(self) -> None:
         self.uncounted: list[Incident] = []
         self._last_key = (0, 0)
+        self._logged = ""
 
     def add(self, failure: Failure, round: int, step: int) -> None:
-        log.error("%s\n%s", failure.headline, failure.message)
+        log.error("%s", failure.headline)
+        self.log_once(failure.message)
         last_round, count = self._last_key
         self._last_key = (round, 1) if round > last_round else (last_round, count + 1)
         self.uncounted.append(Incident(key=self._last_key, step=step, failure=failure))
 
-    def add_to_round(self, failure: Failure, round: int, step: int) -> None:
+    def add_to_round(self, failure: Failure, round: int, step: int, *, has_trained: bool) -> None:
         """However many of a script's processes fail in one round, that is one incident."""
         log.error("%s", failure.headline)
-        self.uncounted.append(Incident(key=(round, 1), step=step, failure=failure))
+        self.uncounted.append(
+            Incident(key=(round, 1), step=step, failure=failure, has_trained=has_trained)
+        )
+
+    def log_once(self, traceback: str) -> None:
+        if traceback != self._logged:
+            self._logged = traceback
+            log.error("%s", traceback)
 
     def take(self, ledger: Ledger) -> list[Incident]:
         """What to send. One may count nothing and still be fatal, so each goes at least once."""

@@ -39,6 +39,8 @@ _UNPICKLING = [__name__, "multiprocessing.sharedctypes", "multiprocessing.popen_
 # One thread: the first start blocks while torch loads, and multiprocessing is not thread-safe.
 _STARTER = ThreadPoolExecutor(1)
 _STACK_SECONDS = 2
+_STACK_POLL_SECONDS = 0.01
+_MAX_STACK_BYTES = 1 << 22
 _OUTERMOST_FRAME = " in _enter_rank"
 
 
@@ -60,10 +62,10 @@ def _enter_rank(connection: socket.socket, *arguments: Any) -> None:
     rank.main(connection, *arguments)
 
 
-def _file_in_memory() -> BufferedRandom:
+def _file_in_memory(name: str) -> BufferedRandom:
     """Unlike /dev/shm it has no size limit of its own, and it cannot outlive the agent."""
     if sys.platform == "linux":
-        return open(os.memfd_create("lockstep-handover"), "r+b")
+        return open(os.memfd_create(f"lockstep-{name}"), "r+b")
     return tempfile.TemporaryFile()
 
 
@@ -88,7 +90,7 @@ class RankProcess:
         self._server, self._token = server, ""
         self._identity = job.to_json(), worker, local_rank
         self.heartbeat: Heartbeat = _CONTEXT.RawValue(Heartbeat)
-        self._memory = _file_in_memory()
+        self._memory = _file_in_memory("handover")
         self._starts: asyncio.Queue[bool] = asyncio.Queue()
         self._wants_stack = asyncio.Event()
         self._unsent: list[AnyMessage] = []
@@ -114,7 +116,7 @@ class RankProcess:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0.1):
                     await listener
-            stack = self._last_stack()
+            stack = _stack_in(self._new_stacks())
             for resource in (self._channel, self._stacks, self._process):
                 resource.close()
             supervisor.exited(code, out_of_memory=count_oom_kills() > oom_kills, stack=stack)
@@ -122,12 +124,13 @@ class RankProcess:
     async def _spawn(self, from_snapshot: bool) -> None:
         heartbeat: Heartbeat = _CONTEXT.RawValue(Heartbeat)
         ours, theirs = socket.socketpair()
-        self._stacks, their_stacks = socket.socketpair()
-        self._stacks.setblocking(False)
-        memory = _Inherited(self._memory)
-        arguments = (theirs, *self._identity, their_stacks, heartbeat, memory, from_snapshot)
+        # A file, since a crashing process would block on a pipe that nobody is reading.
+        self._stacks = _file_in_memory("stacks")
+        self._stacks_read = 0
+        stacks, memory = _Inherited(self._stacks), _Inherited(self._memory)
+        arguments = (theirs, *self._identity, stacks, heartbeat, memory, from_snapshot)
         self._process = _CONTEXT.Process(target=_enter_rank, args=arguments)
-        with theirs, their_stacks:
+        with theirs:
             await asyncio.get_running_loop().run_in_executor(_STARTER, self._process.start)
         self._channel = await Channel.over(ours)
         self.heartbeat, self.pid = heartbeat, self._process.pid or 0
@@ -195,25 +198,23 @@ class RankProcess:
     async def _ask_for_stack(self) -> str:
         if self.pid:
             forensics.request_stack(self.pid, signal.SIGUSR1)
-        dump, loop = b"", asyncio.get_running_loop()
-        with contextlib.suppress(TimeoutError, OSError):
+        dump = b""
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STACK_SECONDS):
-                while piece := await loop.sock_recv(self._stacks, 65536):
-                    dump += piece
-                    if _OUTERMOST_FRAME.encode() in dump:
-                        break
-        return _main_thread(dump)
+                while _OUTERMOST_FRAME.encode() not in dump:
+                    await asyncio.sleep(_STACK_POLL_SECONDS)
+                    dump += self._new_stacks()
+        return _stack_in(dump)
 
-    def _last_stack(self) -> str:
-        """Where it was when it crashed, if it had the chance to say."""
-        try:
-            return _main_thread(self._stacks.recv(1 << 20))
-        except OSError:
-            return ""
+    def _new_stacks(self) -> bytes:
+        """What faulthandler has written since the last call."""
+        dump = os.pread(self._stacks.fileno(), _MAX_STACK_BYTES, self._stacks_read)
+        self._stacks_read += len(dump)
+        return dump
 
 
-def _main_thread(dump: bytes) -> str:
-    return forensics.main_thread_stack(dump.decode(errors="replace"), _OUTERMOST_FRAME)
+def _stack_in(dump: bytes) -> str:
+    return forensics.stack_in(dump.decode(errors="replace"), _OUTERMOST_FRAME)
 
 
 def reap_orphans() -> None:

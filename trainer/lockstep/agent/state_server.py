@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import BinaryIO
 
 from lockstep import web
-from lockstep.agent.timing import SILENCE_SECONDS
 
 _MAX_REQUEST_BYTES = 128
+SILENCE_SECONDS = 5
+"""After this long, either end gives up on a transfer."""
 
 
 class StateServer:

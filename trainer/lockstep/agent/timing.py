@@ -6,4 +6,3 @@ Clock = Callable[[], float]
 """Monotonic seconds."""
 
 HEARTBEAT_SECONDS = 0.5
-SILENCE_SECONDS = 5.0

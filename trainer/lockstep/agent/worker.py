@@ -1,18 +1,20 @@
 """One worker's life: follow the leader until the job ends or this worker may leave.
 
-WORKING -> LEAVING (on SIGTERM) -> STOPPING (its ranks exit) -> ANNOUNCING -> DONE
+WORKING -> LEAVING (on SIGTERM) -> STOPPING (its ranks exit) -> SENDING (its files)
+-> ANNOUNCING -> DONE
 """
 
 import enum
 import logging
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from lockstep.agent.incidents import Incidents
 from lockstep.agent.job_log import JobLog
 from lockstep.agent.leader.leader import Leader
-from lockstep.agent.timing import SILENCE_SECONDS, Clock
+from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import (
     AnyMessage,
     Finished,
@@ -29,9 +31,10 @@ from lockstep.protocol.messages import (
     WorkerStatus,
 )
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import Ledger
+from lockstep_api.ledger import HEARTBEAT_TIMEOUT_SECONDS, Ledger
 from lockstep_api.report import MAX_NOTICES, Report
-from lockstep_api.roster import Roster, WorkerId
+from lockstep_api.results import FAILURE_PATIENCE_SECONDS, PATIENCE_SECONDS
+from lockstep_api.roster import Member, Roster, WorkerId
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class State(enum.Enum):
     WORKING = enum.auto()
     LEAVING = enum.auto()
     STOPPING = enum.auto()
+    SENDING = enum.auto()
     ANNOUNCING = enum.auto()
     DONE = enum.auto()
 
@@ -75,6 +79,20 @@ class Supervisor(Protocol):
     def status(self) -> RankStatus: ...
 
 
+class Results(Protocol):
+    """Copies the files that would otherwise go with the pod. `results.sync` has the details."""
+
+    generation: int
+    is_resumable: bool
+    trouble: str | None
+
+    @property
+    def has_files(self) -> bool: ...
+    def look(self) -> Future[None]: ...
+    def push(self, patience: float) -> Future[None]: ...
+    def pull(self) -> Future[None]: ...
+
+
 class Worker:
     """A worker's state machine. It owns its ranks' supervisors, and the leader if it leads."""
 
@@ -86,15 +104,20 @@ class Worker:
         clock: Clock,
         changed: Callable[[], None],
         node: str = "",
+        results: Results | None = None,
     ) -> None:
         """`changed` asks for a call of `heartbeat` soon."""
         self._node = node
+        self.results = results
+        self._sending: Future[None] | None = None
         self.job, self.id, self._clock, self.changed = job, id, clock, changed
         self.state, self._since = State.WORKING, clock()
         self.leader: Leader | None = None
-        self.summary = Summary(report=Report(job_uid=job.uid))
+        self.summary = Summary(report=Report(job_uid=job.uid, keeps_results=True))
         self.ledger = Ledger()
         self.hang_timeout = self.step = 0
+        self.peers_to_probe: list[Member] = []
+        self.unreachable_peers: list[WorkerId] = []
         self._uplink: Uplink | None = None
         self._hello: Hello | None = None
         self._heard_at = self._polled_at = -math.inf
@@ -105,6 +128,12 @@ class Worker:
         self._outcome: Outcome | None = None
         self._log = JobLog(clock)
         self.ranks = supervise(self)
+
+    @property
+    def heartbeat_timeout(self) -> int:
+        if limits := self.summary.limits:
+            return limits.heartbeat_timeout_seconds
+        return int(self.job.spec.get("heartbeatTimeoutSeconds", HEARTBEAT_TIMEOUT_SECONDS))
 
     def leave(self) -> None:
         if self.state is State.WORKING:
@@ -122,11 +151,21 @@ class Worker:
             for rank in self.ranks:
                 rank.stop(save=self.job.durable and (self._is_last_copy or not self._released))
         if self.state is State.STOPPING and all(rank.is_stopped for rank in self.ranks):
+            self._enter(State.SENDING)
+            self._send_results(0 if self._leaving_since else FAILURE_PATIENCE_SECONDS)
+        if self.state is State.SENDING and not self._is_sending:
             self._enter(State.ANNOUNCING)
         if self.state is State.ANNOUNCING:
             is_announced = self.leader is None or self.leader.is_announced()
             if is_announced or self._clock() - self._since >= _ANNOUNCE_SECONDS:
                 self._enter(State.DONE)
+
+    def _send_results(self, patience: float) -> None:
+        self._sending = self.results.push(patience) if self.results else None
+
+    @property
+    def _is_sending(self) -> bool:
+        return self._sending is not None and not self._sending.done()
 
     def _may_stop(self) -> bool:
         # Its release may come before its SIGTERM, and an exit before that would look like a crash.
@@ -168,6 +207,9 @@ class Worker:
             self.ledger.round = max(self.ledger.round, message.running)
             self._released |= self.id in message.released
             self._is_last_copy = message.is_last_copy
+            self.peers_to_probe = message.probe
+            if self.results:
+                self.results.generation = max(self.results.generation, message.generation)
             for rank in self.ranks:
                 rank.obey(message)
         elif isinstance(message, Put):
@@ -207,8 +249,9 @@ class Worker:
             self._notices = [*self._notices, message.text][-MAX_NOTICES:]
         elif isinstance(message, Finished):
             self._outcome = Outcome(
-                phase="Succeeded", reason=message.reason, message=message.message
+                phase=message.phase, reason=message.reason, message=message.message
             )
+            self._send_results(PATIENCE_SECONDS)
         self.changed()
 
     def heartbeat(self, *, routine: bool) -> None:
@@ -219,6 +262,7 @@ class Worker:
     def _status(self, routine: bool) -> WorkerStatus:
         incidents = [one for rank in self.ranks for one in rank.incidents.take(self.ledger)]
         leaving = None if self._leaving_since is None else self._clock() - self._leaving_since
+        self.ledger.has_files |= bool(self.results and self.results.has_files)
         return WorkerStatus(
             routine=routine,
             ranks=[rank.status() for rank in self.ranks],
@@ -228,7 +272,10 @@ class Worker:
             incidents=incidents,
             metrics=self._metrics,
             notices=self._notices,
-            outcome=self.summary.outcome or self._outcome,
+            unreachable_peers=self.unreachable_peers,
+            # Until its results are out of this pod, the loss of the pod must not end the job.
+            outcome=self.summary.outcome or (None if self._is_sending else self._outcome),
+            results_trouble=self.results and self.results.trouble,
         )
 
     def is_warm(self) -> bool:
@@ -240,11 +287,14 @@ class Worker:
     def report(self, by_operator: bool = False) -> Report:
         if by_operator:
             self._polled_at = self._clock()
-        report, is_silent = self.summary.report, self._clock() - self._heard_at >= SILENCE_SECONDS
+        report = self.summary.report
+        is_silent = self._clock() - self._heard_at >= self.heartbeat_timeout
         # The last save may end after the leader has gone.
         saved = max(report.saved_step or 0, *(rank.storage.saved_step for rank in self.ranks))
         if saved or not self.job.is_script:
             report = report.model_copy(update={"saved_step": saved})
+        if self.results and self.results.trouble:
+            report = report.model_copy(update={"results_trouble": self.results.trouble})
         if self.summary.outcome:
             return report
         if self.state is State.DONE:

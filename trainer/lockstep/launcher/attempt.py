@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     blame: Blame | None
     """None if another rank is to blame."""
     error: str | None = None
+    unprinted: str = ""
 
 
 class Attempt:
@@ -77,7 +78,8 @@ class Attempt:
         for one in self._raised():
             if one.exiting and one.pid not in self._judged:
                 self._judged.add(one.pid)
-                yield Fault(one.rank, verdicts.of_exception(one.exiting), one.exiting.message)
+                said = one.exiting
+                yield Fault(one.rank, verdicts.of_exception(said), said.message, said.unprinted)
         for process in self.processes:
             code = self._code(process)
             if (
@@ -92,7 +94,7 @@ class Attempt:
         out_of_memory = forensics.count_oom_kills() > self._oom_kills
         output = process.errors.text
         if verdicts.is_signal(code):
-            output = forensics.main_thread_stack(output, " in _run_script")
+            output = forensics.stack_in(output, " in _run_script")
         blame = verdicts.of_exit(code, output, out_of_memory=out_of_memory)
         # Of a command that starts the ranks itself, those know more than its exit code says.
         is_launcher = all(one.pid != process.pid for one in self.ranks)
@@ -137,7 +139,7 @@ class Attempt:
             await asyncio.sleep(_STACK_SECONDS)
             if " in <module>" in errors.text:
                 break
-        return forensics.main_thread_stack(errors.text, " in _run_script")
+        return forensics.stack_in(errors.text, " in _run_script")
 
     def seconds_waiting(self, pulse: Pulse) -> float:
         """For how long all of them have been waiting for other workers."""
@@ -156,6 +158,8 @@ class Attempt:
             leaving = [one for one in self.connections if one.exiting]
         for one in leaving:
             one.reply()
+        # One that has hung up without a word is dying, and its exit code will say of what.
+        by_itself |= {c.pid for c in self.connections if c.resume and not (c.is_open or c.exiting)}
         # One that has no state here may want to save its own.
         has_handed_over = any(one.resume for one in self.connections)
         waited_for = [one for one in live if one.pid in by_itself]

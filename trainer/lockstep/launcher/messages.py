@@ -31,6 +31,8 @@ class Status(Record):
     beat_at: float | None = None
     """Its last sign of progress. None before the first, and once training is over."""
     beats: int = 0
+    has_updated: bool = False
+    """Whether one of torch's optimizers has taken a step in it."""
     is_waiting: bool = False
     """Whether it is in a collective."""
     group_size: int | None = None
@@ -92,6 +94,8 @@ class Exiting(Record):
     kind: Literal["exiting"]
     cause: Literal["exception", "badInput", "peer"] | None = None
     message: Message = ""
+    unprinted: str = ""
+    """The whole traceback, if it has left printing that to the agent."""
 
 
 AnyMessage = Hello | Status | Notice | Imports | Resume | Parts | Answer | Exiting

@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from lockstep.agent.worker import Results
 from lockstep.errors import BadInput
-from lockstep.launcher import progress
+from lockstep.launcher import progress, workdir
 from lockstep.launcher.attempt import Attempt, Fault
 from lockstep.launcher.exchange import Exchange
 from lockstep.launcher.keeper import Keeper
@@ -23,7 +24,8 @@ from lockstep.launcher.starter import Starter
 from lockstep.launcher.verdicts import Blame, Pulse
 from lockstep.protocol.messages import AnyMessage, Notice, Order, Round, Summary
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import BAD_INPUT
+from lockstep_api.ledger import BAD_INPUT, Ledger
+from lockstep_api.results import PATIENCE_SECONDS
 
 GRACE_SECONDS = 100
 """Most of a pod's grace period, for the last checkpoint."""
@@ -47,6 +49,8 @@ class Owner(Protocol):
 
     job: Assignment
     summary: Summary
+    ledger: Ledger
+    results: Results | None
     hang_timeout: int
     step: int
 
@@ -64,8 +68,11 @@ class Part:
         rank: int,
         tools: tuple[Starter, Keeper, Children, News],
         record: Callable[[Fault, int], None],
+        *,
+        is_new_rank: bool,
     ) -> None:
         assert order.round
+        self._is_new_rank = is_new_rank
         self._owner, self.rank, self._record = owner, rank, record
         self._starter, self._keeper, self._children, self._news = tools
         self.round: Round = order.round
@@ -81,6 +88,7 @@ class Part:
         self._beats: tuple[int | None, float] = None, 0
         self._has_begun = self._has_fault = self._has_restored = False
         self._parts: dict[int, list[Written]] = {}
+        self._may_start_over = False
 
     async def run(self) -> None:
         if self.rank != self.round.writer:
@@ -123,17 +131,32 @@ class Part:
     async def _start(self) -> bool:
         round, starter = self.round, self._starter
         starter.move(self.rank, round.size)
+        await self._fetch_files()
         if self.rank == 0:
             with socket.create_server(("", 0)) as probe:
                 self.exchange.put("port", str(probe.getsockname()[1]))
-            if round.number > 1 and self._owner.summary.metrics is None:
-                self._owner.hear(Notice(text=_RESTARTED))
+            self._may_start_over = round.number > 1 and self._owner.summary.metrics is None
         port = int(await self.exchange.get("port"))
         try:
             self.attempt.processes = await starter.start(round.number, round.host, port)
         except OSError as error:
             self._refuse(f"spec.command: cannot start {error.filename}: {error.strerror}")
         return bool(self.attempt.processes)
+
+    async def _fetch_files(self) -> None:
+        """A worker that goes on with its rank and a handed-over state has all that it had."""
+        if (results := self._owner.results) is None:
+            return
+        has_files = self._owner.ledger.has_files
+        if self.round.resume:
+            has_files |= results.is_resumable and self._is_new_rank
+            await workdir.prepare(results, self.exchange, self.rank, has_files=has_files)
+        elif has_files and self._is_new_rank:
+            await asyncio.wrap_future(results.pull())
+
+    async def _send_files(self, patience: float) -> None:
+        if results := self._owner.results:
+            await asyncio.wrap_future(results.push(patience))
 
     def _needs_attention(self) -> bool:
         attempt, obtaining = self.attempt, self._obtaining
@@ -173,12 +196,14 @@ class Part:
 
     async def _finish(self) -> None:
         """It stays in the round, which another worker's failure may yet start again."""
+        self._warn_of_starting_over()
         saver, remarks = self._keeper.saver, [self._missing_group()]
         if self._owner.job.durable:
             self._keeper.save_held()
             self._keeper.shards.save_last(self.round)
         if not await self._news.until(lambda: saver.is_idle, GRACE_SECONDS) and saver.status:
             remarks.append(f"the last checkpoint is not saved: {saver.status.trouble}")
+        await self._send_files(PATIENCE_SECONDS)
         self.finished = "; ".join(filter(None, remarks))
         self._owner.changed()
         await asyncio.Future()
@@ -205,6 +230,8 @@ class Part:
         self._children.forget_all_but(self._starter.server_pids)
         self._starter.forget_output()
         self._keeper.shards.remove_unsaved_parts()
+        if self.is_planned:  # this pod may be leaving, and the next round waits for this one's end
+            await self._send_files(0)
 
     def _judge(self, *, plain_exits: bool) -> None:
         for fault in self.attempt.faults(plain_exits=plain_exits):
@@ -229,6 +256,8 @@ class Part:
             self._owner.hear(metrics)
         if any(one.status.step_at for one in attempt.ranks):
             self._missing_group()
+        if self.has_trained:
+            self._warn_of_starting_over()
         holders = attempt.holders
         has_moved_on = holders and all(one.status.committed_step for one in holders)
         held = self._keeper.held.version
@@ -239,6 +268,16 @@ class Part:
             self._has_restored = True
             self._keeper.shards.drop()
             self._owner.changed()
+
+    @property
+    def has_trained(self) -> bool:
+        return any(one.status.has_updated for one in self.attempt.connections)
+
+    def _warn_of_starting_over(self) -> None:
+        """Call it once the script would have called `resume`, if it ever does."""
+        if self._may_start_over and not any(one.resume for one in self.attempt.connections):
+            self._owner.hear(Notice(text=_RESTARTED))
+        self._may_start_over = False
 
     @property
     def _is_exiting(self) -> bool:

@@ -25,12 +25,10 @@ from lockstep.protocol.messages import MAX_LINE_BYTES, Notice
 class ScriptRanks:
     """The training processes of a worker that runs a script."""
 
-    def __init__(
-        self, settings: Settings, command: list[str], scratch: Path, written: str | None
-    ) -> None:
+    def __init__(self, settings: Settings, command: list[str], scratch: Path) -> None:
         self._settings, self._command, self._scratch = settings, command, scratch
         self._socket = scratch / "lockstep-agent"
-        self._variables = Variables(settings.assignment.uid, self._socket, written)
+        self._variables = Variables(settings.assignment.uid, self._socket)
 
     def supervise(self, worker: Worker) -> list[ScriptSupervisor]:
         job, self._worker, self._news = worker.job, worker, News()

@@ -13,8 +13,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from lockstep.agent.state_server import StateServer
-from lockstep.agent.timing import SILENCE_SECONDS
+from lockstep.agent.state_server import SILENCE_SECONDS, StateServer
 from lockstep.protocol.messages import StateVersion
 
 _PIECE_BYTES = 4 * 1024 * 1024

@@ -15,7 +15,7 @@ from lockstep.storage import access, catalog, fences
 from lockstep.storage.folder import Folder
 from lockstep.storage.occupancy import Occupancy
 
-STATE, PIECE = "state.pt", "state.bin"
+STATE, PIECE = catalog.SCRIPT_STATE, catalog.SCRIPT_SHARD
 PATIENCE_SECONDS = 30
 _KEEP = 3
 
@@ -51,6 +51,7 @@ class Store:
 
     def __init__(self, location: str, job_uid: str) -> None:
         self._folder = Folder(location)
+        self._job_uid = job_uid
         self.location, self._occupancy = self._folder.location, Occupancy(self._folder, job_uid)
         self._fence: fences.Fence | None = None
 
@@ -86,7 +87,7 @@ class Store:
             access.check(folder)
             self._occupancy.renew()
         self._occupancy.refuse_if_taken(time.sleep)
-        if not (candidates := catalog.usable(folder, fences.read_fences(folder))):
+        if not (candidates := catalog.resumable(folder, self._job_uid)):
             return None
         for checkpoint in candidates:
             try:

@@ -93,7 +93,11 @@ class ScriptSupervisor:
         assert fault.blame and self.part
         step = max(step, self._worker.step)
         failure = Failure(worker=self._worker.id[0], rank=fault.rank, **fault.blame._asdict())
-        self.incidents.add_to_round(failure, self.part.round.number, step)
+        self.incidents.add_to_round(
+            failure, self.part.round.number, step, has_trained=self.part.has_trained
+        )
+        if fault.unprinted:
+            self.incidents.log_once(fault.unprinted)
         if not self._has_failed:
             has_progressed = step > self._furthest_failure
             self._failures_in_a_row = 1 if has_progressed else self._failures_in_a_row + 1
@@ -107,7 +111,10 @@ class ScriptSupervisor:
         is_ready = status.state == RankState.READY and self._saves_at_stop is None
         if is_ready and (round := order.round) and me in order.ranks:
             rank = order.ranks.index(me)
-            self.part = Part(self._worker, order, rank, self._tools, self._record)
+            is_new_rank = rank != status.rank
+            self.part = Part(
+                self._worker, order, rank, self._tools, self._record, is_new_rank=is_new_rank
+            )
             status.state, status.round = RankState.IN_ROUND, round.number
             status.round_generation, status.round_size = round.generation, round.size
             status.rank = status.rank if round.transfer_only else rank

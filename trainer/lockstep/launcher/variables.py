@@ -23,9 +23,9 @@ class Placement(NamedTuple):
 class Variables:
     """Those of a rank stay the same for as long as the job's size does. Those of a round do not."""
 
-    def __init__(self, job_uid: str, socket: Path, written: str | None) -> None:
+    def __init__(self, job_uid: str, socket: Path) -> None:
         self._uid = job_uid
-        self._agent = {"socket": str(socket), "written": written, "workdir": os.getcwd()}
+        self._socket = socket
 
     def of_worker(self, place: Placement) -> dict[str, str]:
         """For a command that starts its own ranks, as under `Recreate`."""
@@ -74,8 +74,7 @@ class Variables:
         return _as_text(ours)
 
     def _way_to_agent(self, place: Placement, round: int) -> str:
-        where = {"worker": place.worker, "workers": place.workers, "round": round}
-        return json.dumps(self._agent | where)
+        return json.dumps({"socket": str(self._socket), "workers": place.workers, "round": round})
 
 
 def _as_text(variables: dict[str, object]) -> dict[str, str]:

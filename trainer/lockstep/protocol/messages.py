@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter
 from lockstep_api.base import Record
 from lockstep_api.ledger import Failure, Ledger, Limits
 from lockstep_api.report import Report
-from lockstep_api.roster import WorkerId
+from lockstep_api.roster import Member, WorkerId
 from lockstep_api.status import Progress
 from lockstep_api.text import Message
 
@@ -221,6 +221,7 @@ class Finished(Record):
     """Training is over, and its results are durable."""
 
     kind: Literal["finished"] = "finished"
+    phase: Literal["Succeeded", "Failed"] = "Succeeded"
     reason: str = "Completed"
     message: Message
 
@@ -268,6 +269,8 @@ class Incident(Record):
     key: tuple[int, int]
     step: int
     failure: Failure
+    has_trained: bool = False
+    """Set for a script whose optimizer has taken a step, even if it reports none."""
 
 
 class RankState(enum.StrEnum):
@@ -332,7 +335,10 @@ class WorkerStatus(Record):
     incidents: list[Incident] = Field(default=[])
     metrics: Annotated[Metrics | None, Field(alias="figures")] = None
     notices: list[str] = Field(default=[])
+    unreachable_peers: list[WorkerId] = Field(default=[])
+    """Those of `Order.probe` that it could not connect to."""
     outcome: Outcome | None = None
+    results_trouble: Message | None = None
 
 
 # From the leader to every agent, its own included.
@@ -377,6 +383,8 @@ class Order(Record):
     """Spares. Training has left any state of theirs behind, so they drop it."""
     is_last_copy: bool = False
     """Only those hold the state, so the writer keeps trying to save it before it exits."""
+    probe: list[Member] = Field(default=[])
+    """Set while ranks are stuck: each agent checks which of these it can reach."""
     final: bool = False
     """The job is over."""
 

@@ -40,7 +40,7 @@ def main(
     job: str,
     worker: int,
     local_rank: int,
-    stacks: socket.socket,
+    stacks: BufferedRandom,
     heartbeat: Heartbeat,
     shared_memory: BufferedRandom,
     from_snapshot: bool,

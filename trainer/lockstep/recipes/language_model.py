@@ -1,6 +1,7 @@
 """The built-in `language_model` recipe: full or LoRA fine-tuning of a causal language model."""
 
 import os
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -22,12 +23,14 @@ from lockstep.storage.folder import Folder
 from lockstep.training.strategies.sharding import will_be_sharded
 from lockstep.training.tokens import TokenRecipe
 from lockstep.training.weights import read_weights
+from lockstep_api.text import printable
 
 try:
     import peft
     import transformers
 
-    from lockstep.recipes.data import corpus, tokenizing
+    from lockstep.recipes import packing_check
+    from lockstep.recipes.data import chat_template, corpus, data_files, tokenizing
 except ModuleNotFoundError as error:
     raise BadInput(
         f"language_model needs {error.name}: install Lockstep with its [llm] extra, or set"
@@ -35,6 +38,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 PRETRAINED = "pretrained"
+_DATA, _VALIDATION_DATA = "spec.train.params.data", "spec.train.params.validation_data"
 Files = Data | Annotated[list[Data], Field(min_length=1)]
 
 
@@ -57,21 +61,36 @@ def build(
     tokenizer, network = _load(model, "auto" if is_cast_later else base_dtype, max_length)
     if gradient_checkpointing:
         network.gradient_checkpointing_enable({"use_reentrant": False})
-    loss = NextTokenLoss(network)
+    if packing and not packing_check.isolates(
+        network.config, lambda: _load(model, "auto", max_length)[1], _cache()
+    ):
+        notice(f"training without packing, since {model} lets packed sequences see each other")
+        packing = False
+    loss = NextTokenLoss(network, is_packed=packing)
+    generation = network.generation_config
+    stops = _stop_tokens(generation)
     if lora_rank:
         network = _with_adapters(network, lora_rank)
 
-    def read(files: Files, name: str) -> corpus.Corpus:
-        places = [files] if isinstance(files, str) else files
-        return corpus.open_corpus(
-            places, f"spec.train.params.{name}", tokenizer, max_length, _cache()
-        )
+    def read(files: list[data_files.File], field: str) -> corpus.Corpus:
+        return corpus.open_corpus(files, field, tokenizer, stops, max_length, _cache())
 
-    training = validation = read(data, "data")
-    kept, held_out = corpus.hold_out(training, 0 if validation_data else validation_fraction)
+    found = _find(data, _DATA)
+    to_validate = found.validation if validation_fraction else []
     if validation_data:
-        held_out = np.arange(len(validation := read(validation_data, "validation_data")))
+        named = _find(validation_data, _VALIDATION_DATA)
+        to_validate = named.validation or named.training
+    training = validation = read(found.training, _DATA)
+    kept, held_out = corpus.hold_out(training, 0 if to_validate else validation_fraction)
+    if to_validate:
+        validation = read(to_validate, _VALIDATION_DATA if validation_data else _DATA)
+        held_out = np.arange(len(validation))
     notice(f"{len(kept)} sequences to train on, and {len(held_out)} for validation")
+    if os.environ.get("RANK", "0") == "0":  # not a notice, which would also reach the report
+        sample = corpus.marked_sample(training, kept[0], tokenizer)
+        print(printable(f"a sample, with its targets in « »: {sample}"), file=sys.stderr)
+    if new_stops := [token for token in training.stops if token not in stops]:
+        generation.eos_token_id = [*stops, *new_stops]
     pack_to = max_length if packing else None
     recipe = TokenRecipe(
         model=network,
@@ -80,10 +99,19 @@ def build(
         collate=corpus.collate,
         count=lambda batch: len(batch["targets"]),
         loss=loss,
-        on_end=lambda context: _export(context, tokenizer),
+        on_end=lambda context: _export(context, tokenizer, generation),
     )
     recipe.dtype = torch.float32 if is_cast_later else None
     return recipe
+
+
+def _find(files: Files, field: str) -> data_files.Splits:
+    return data_files.find([files] if isinstance(files, str) else files, field)
+
+
+def _stop_tokens(generation: Any) -> list[int]:
+    stops = generation.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or ())
 
 
 def _cache() -> Path:
@@ -115,7 +143,9 @@ def _load(name: str, dtype: str, max_length: int) -> tuple[Any, Any]:
     limit = getattr(network.config.get_text_config(), "max_position_embeddings", None)
     if limit and max_length > limit:
         raise BadInput(f"spec.train.params.max_length: {name} takes {limit} tokens at most")
-    tokenizer.chat_template = tokenizer.chat_template or tokenizing.PLAIN_CHAT_TEMPLATE
+    if not tokenizer.chat_template:
+        has_bos = tokenizing.adds_bos(tokenizer)
+        tokenizer.chat_template = chat_template.plain_template(has_bos=has_bos)
     return tokenizer, network
 
 
@@ -139,7 +169,8 @@ class NextTokenLoss:
     With a large vocabulary that layer takes much of a step's time, and most of its memory.
     """
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, *, is_packed: bool) -> None:
+        self._inputs = ("input_ids", "position_ids") if is_packed else ("input_ids",)
         self._positions: Tensor | None = None
         network.get_output_embeddings().register_forward_pre_hook(self._select)
 
@@ -149,14 +180,14 @@ class NextTokenLoss:
     def __call__(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         self._positions = batch["predicting"]
         try:
-            inputs = {name: batch[name] for name in ("input_ids", "position_ids")}
+            inputs = {name: batch[name] for name in self._inputs}
             logits = model(**inputs, use_cache=False).logits
         finally:
             self._positions = None
         return functional.cross_entropy(logits.squeeze(0).float(), batch["targets"])
 
 
-def _export(context: StepContext, tokenizer: Any) -> None:
+def _export(context: StepContext, tokenizer: Any, generation: Any) -> None:
     if context.rank:
         return
     model: Any = context.model
@@ -168,6 +199,7 @@ def _export(context: StepContext, tokenizer: Any) -> None:
         options |= {"state_dict": dict(weights), "max_shard_size": "1GB"}
     with tempfile.TemporaryDirectory() as draft, torch.no_grad():
         model.save_pretrained(draft, **options)
+        generation.to_json_file(f"{draft}/generation_config.json")  # an adapter would have none
         tokenizer.save_pretrained(draft)
         folder = Folder(context.run_dir)
         # The configuration last, since without it nothing opens a folder that is half written.

@@ -18,8 +18,8 @@ def describe(error: BaseException) -> str:
     return "".join(map(shortened, [*frames, *(f"  ({note})\n" for note in notes), last]))
 
 
-def shortened(text: str) -> str:
+def shortened(text: str, first: int = _FIRST, last: int = _LAST) -> str:
     """The start has the type. An error from a loader process has its cause at the end."""
-    if (cut := len(text) - _FIRST - _LAST) < 100:
+    if (cut := len(text) - first - last) < 100:
         return text
-    return f"{text[:_FIRST]} [{cut} characters left out] {text[-_LAST:]}"
+    return f"{text[:first]} [{cut} characters left out] {text[-last:]}"

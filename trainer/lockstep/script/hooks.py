@@ -3,6 +3,7 @@
 import faulthandler
 import functools
 import importlib
+import os
 import re
 import socket
 import sys
@@ -13,8 +14,9 @@ from types import TracebackType
 from typing import Any
 
 from lockstep.errors import BadInput
+from lockstep.recovery.tracebacks import shortened
 from lockstep.reporting import client
-from lockstep.script import link, workdir
+from lockstep.script import link
 from lockstep.script.imports import watcher
 
 _PEER_ERROR = re.compile(r"gloo/transport|NCCL.*(remote process|aborted)|ncclRemoteError")
@@ -27,11 +29,13 @@ _FRAMEWORKS = {
 }
 
 _error: BaseException | None = None
+_rank_pid: int | None = None
+_is_unprinted = False
 
 
 @functools.cache
 def install() -> None:
-    if (settings := link.settings()) is None:
+    if link.settings() is None:
         return
     sys.meta_path.insert(0, watcher)
     client.send_to(_report)
@@ -39,15 +43,16 @@ def install() -> None:
     # Before `atexit` and the wait for other threads, which may both take long.
     threading._register_atexit(_on_exit)  # type: ignore[attr-defined]
     watcher.after("torch", lambda _: link.connect())
+    watcher.after("torch.optim.optimizer", _watch_updates)
     watcher.after("torch.distributed.distributed_c10d", _watch_groups)
     watcher.after("torch.distributed.rendezvous", _hasten_rendezvous)
     for module, integration in _FRAMEWORKS.items():
         watcher.after(module, functools.partial(_add_reporting, integration))
-    if settings["written"]:
-        workdir.watch()
 
 
 def begin_rank() -> None:
+    global _rank_pid
+    _rank_pid = os.getpid()
     faulthandler.enable(2)
     link.connect()
 
@@ -67,6 +72,13 @@ def _add_reporting(integration: str, module: Any) -> None:
         importlib.import_module(f"lockstep.integrations.{integration}")._add_reporting(trainer)
 
     module.Trainer.__init__ = init_with_reporting
+
+
+def _watch_updates(optimizer: Any) -> None:
+    def note(*_: Any) -> None:
+        link.Link.has_updated = True
+
+    optimizer.register_optimizer_step_post_hook(note)
 
 
 def _watch_groups(c10d: Any) -> None:
@@ -111,7 +123,7 @@ def _is_from_peer(error: BaseException | None) -> bool:
 
 
 def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    global _error
+    global _error, _is_unprinted
     frames = [frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)]
     for _ in range(frames.index("_run_script") + 1 if "_run_script" in frames else 0):
         trace = trace.tb_next if trace else None
@@ -120,6 +132,8 @@ def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackT
         print("lockstep: a collective failed, as another rank is gone", file=sys.stderr)
     elif isinstance(error, BadInput):
         print(f"lockstep: {error}", file=sys.stderr)
+    elif os.getpid() == _rank_pid and (agent := link.current()) and not agent.has_trained:
+        _is_unprinted = True  # every rank is about to say the same, on every try
     else:
         sys.__excepthook__(kind, error, trace)
 
@@ -132,5 +146,9 @@ def _on_exit() -> None:
     elif isinstance(_error, BadInput):
         agent.say_goodbye(cause="badInput", message=str(_error))
     else:
-        text = "".join(traceback.format_exception(_error))[-8000:]
-        agent.say_goodbye(cause="peer" if _is_from_peer(_error) else "exception", message=text)
+        text = "".join(traceback.format_exception(_error))
+        agent.say_goodbye(
+            cause="peer" if _is_from_peer(_error) else "exception",
+            message=shortened(text, 500, 1300),
+            unprinted=shortened(text, 50_000, 50_000) if _is_unprinted else "",
+        )

@@ -38,6 +38,8 @@ class Link:
 
     group_size = 0
     """Of the largest default process group that this process has had."""
+    has_updated = False
+    """Whether an optimizer has taken a step."""
 
     def __init__(self, given: Message) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
@@ -136,6 +138,10 @@ class Link:
         """Whatever the script does next may take as long as it likes."""
         self._beat_at = None
 
+    @property
+    def has_trained(self) -> bool:
+        return Link.has_updated or bool(self._step_at)
+
     def _keep_sending(self) -> None:
         while True:
             self._has_news.wait(_SEND_SECONDS)
@@ -154,6 +160,7 @@ class Link:
             stepAt=self._step_at,
             beatAt=self._beat_at,
             beats=self._beats,
+            hasUpdated=Link.has_updated,
             isWaiting=self._is_waiting(),
             groupSize=Link.group_size if "torch" in sys.modules else None,
             **self._holds,

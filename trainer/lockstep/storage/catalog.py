@@ -5,14 +5,18 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from lockstep.errors import BadInput
 from lockstep.storage import object_stores
-from lockstep.storage.fences import Fence, Term, is_followed, term_name
+from lockstep.storage.fences import Fence, Term, is_followed, read_fences, term_name
 from lockstep.storage.folder import Folder
 
 FORMAT_VERSION = 2
 DIRECTORY = "checkpoints"
 _PART_PREFIX = "part-"
 MANIFEST, SKELETON = "manifest.json", "skeleton.pt"
+SCRIPT_STATE, SCRIPT_SHARD = "state.pt", "state.bin"
+# What a recipe, a script and a sharded script write just before the manifest.
+_LAST_FILES = SKELETON, SCRIPT_STATE, SCRIPT_SHARD
 _NAME = re.compile(r"step-(\d+)_run-(\d+)_generation-(\d+)_round-(\d+)")
 
 
@@ -42,9 +46,25 @@ def usable(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     return _having(MANIFEST, folder, fences)
 
 
-def fully_written(folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
-    """Those that have the last file before the manifest, and so very likely had that too."""
-    return _having(SKELETON, folder, fences)
+def resumable(folder: Folder, job_uid: str) -> list[Checkpoint]:
+    """The usable ones. Raises BadInput if going on here would bury a run, or mix two."""
+    fences = read_fences(folder)
+    own_runs = {fence.term[0] for fence in fences if fence.job_uid == job_uid}
+    if own_runs and fences[-1].term[0] not in own_runs:
+        raise BadInput(
+            f"another job has taken over {folder.location}, so the checkpoints there are no longer"
+            " this job's: create a new job, in another folder"
+        )
+    if candidates := usable(folder, fences):
+        return candidates
+    written = [one for name in _LAST_FILES for one in _having(name, folder, fences)]
+    # This job's own writer may have died just before its first manifest.
+    if written[1:] or (written and written[0].term[0] not in own_runs):
+        raise BadInput(
+            f"no checkpoint in {folder.location} has its manifest.json, not even"
+            f" {written[0].path}: restore the manifests, or use a new folder"
+        )
+    return []
 
 
 def _having(name: str, folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
@@ -100,3 +120,10 @@ def remove(folder: Folder, path: str, *, with_parts: bool = True) -> None:
     names = [] if with_parts else folder.names(path)
     if not any(name.startswith(_PART_PREFIX) for name in names):
         folder.remove(path)
+
+
+def remove_from(folder: Folder, step: int, run: int) -> None:
+    """The checkpoints that one job has written of that step and later ones."""
+    for checkpoint in _listed(folder):
+        if checkpoint.step >= step and checkpoint.term[0] == run:
+            remove(folder, checkpoint.path)

@@ -9,6 +9,8 @@ from lockstep.storage import record
 from lockstep.storage.folder import Folder
 
 BEST, MODEL, RESULT = "best.pt", "model.pt", "result.json"
+DIVERGED = "diverged.pt"
+"""In place of `model.pt`, which nobody should take for a trained model then."""
 
 Content = bytes | BinaryIO
 """A file on disk, for a model that does not fit in memory."""

@@ -6,8 +6,9 @@ import io
 import os
 import shutil
 import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import fsspec
 
@@ -15,6 +16,23 @@ from lockstep.storage import object_stores
 from lockstep_api.stores import scheme_of
 
 _PIECE_BYTES = 16 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Version:
+    """Tells one content of a file from another, without reading it."""
+
+    size: int
+    tag: str
+    modified: str = field(default="", compare=False)
+    """Sorts by time. A store may round it in one answer and not in another."""
+
+    @classmethod
+    def of(cls, info: dict[str, Any]) -> Self:
+        """From fsspec's details of a file, whose keys differ from store to store."""
+        modified = info.get("mtime") or info.get("LastModified") or info.get("last_modified")
+        tag = info.get("ETag") or info.get("etag") or modified
+        return cls(info["size"], str(tag).strip('"'), str(modified))
 
 
 class Folder:
@@ -53,8 +71,15 @@ class Folder:
     def upload(self, name: str, source: BinaryIO) -> None:
         """As `write`, for what is too large to hold twice."""
         if self.is_remote:
-            with self.open(name, "wb") as stream:
+            stream = self.open(name, "wb")
+            try:
                 shutil.copyfileobj(source, stream, _PIECE_BYTES)
+            except BaseException:
+                stream.closed = True  # closing it would store what has been written so far
+                with contextlib.suppress(Exception):
+                    stream.discard()
+                raise
+            stream.close()
         else:
             self._write_locally(name, source)
 
@@ -92,9 +117,21 @@ class Folder:
 
     def files(self, name: str = "") -> list[str]:
         """That file, or all that are in that folder at any depth."""
+        return list(self.versions(name))
+
+    def versions(self, directory: str) -> dict[str, Version]:
+        """Of the same files as `files`."""
         root = self._fs._strip_protocol(self.location).rstrip("/")
-        paths = self._fs.find(self.url(name).rstrip("/"))
-        return [path.removeprefix(f"{root}/") for path in paths if not path.endswith("/")]
+        paths = self._fs.find(self.url(directory).rstrip("/"), detail=True)
+        return {
+            # For the path of a file, fsspec gives no details.
+            path.removeprefix(f"{root}/"): Version.of(info or self._fs.info(path))
+            for path, info in paths.items()
+            if not path.endswith("/")
+        }
+
+    def version(self, name: str) -> Version:
+        return Version.of(self._fs.info(self.url(name)))
 
     def size(self, name: str) -> int | None:
         try:

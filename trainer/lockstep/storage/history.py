@@ -29,6 +29,14 @@ def sortable_term(fence: Fence) -> str:
     return "{:04}-{:06}-{:06}".format(*fence.term)
 
 
+def marker_name(fence: Fence) -> str:
+    return f"{DIRECTORY}/{sortable_term(fence)}.{0:09}.from-{fence.step}"
+
+
+def segment_name(fence: Fence, number: int) -> str:
+    return f"{DIRECTORY}/{sortable_term(fence)}.{number:09}.jsonl"
+
+
 def _for_all(call: Callable[[str], Result], names: Iterable[str]) -> list[Result]:
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(call, names))
@@ -73,8 +81,9 @@ class SegmentedHistory:
     """One writer's lines in an object store."""
 
     def __init__(self, folder: Folder, fence: Fence) -> None:
-        self._folder, self._prefix = folder, f"{DIRECTORY}/{sortable_term(fence)}"
-        self._marker = f"{self._prefix}.{0:09}.from-{fence.step}"
+        self._folder = folder
+        self._fence = fence
+        self._marker = marker_name(fence)
         self._count, self._is_joined = 0, False
         self._content, self._unwritten = bytearray(), bytearray()
         folder.write(self._marker, b"")
@@ -84,7 +93,7 @@ class SegmentedHistory:
 
     def flush(self) -> None:
         if self._unwritten:
-            name = f"{self._prefix}.{self._count + 1:09}.jsonl"
+            name = segment_name(self._fence, self._count + 1)
             self._folder.write(name, bytes(self._unwritten))
             self._content += self._unwritten
             self._count, self._unwritten = self._count + 1, bytearray()

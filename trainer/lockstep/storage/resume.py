@@ -9,7 +9,6 @@ from lockstep.state import packing, resharding
 from lockstep.state.frozen import LEFT_OUT, Frozen
 from lockstep.state.layouts import Rows
 from lockstep.storage import catalog, checkpoints, frozen, record
-from lockstep.storage.fences import read_fences
 from lockstep.storage.folder import Folder
 
 # Marks an unsharded checkpoint that is read as one part, and lists its tensors in `frozen/`.
@@ -25,16 +24,10 @@ def newest_state(
     rows: Rows | None = None,
 ) -> dict[str, Any] | None:
     """`damaged` has what other ranks found wrong with their parts, by checkpoint."""
-    fences = read_fences(folder)
-    candidates, before = catalog.usable(folder, fences), record.read(folder)
+    candidates = catalog.resumable(folder, wanted["uid"])
+    before = record.read(folder)
     if not candidates:
         is_ours = before is not None and before.get("uid") == wanted["uid"]
-        # This job's own writer may have died just before its first manifest.
-        if len(written := catalog.fully_written(folder, fences)) > is_ours:
-            raise BadInput(
-                f"no checkpoint in {folder.location} has its manifest.json, not even"
-                f" {written[0].path}: restore the manifests, or use a new folder"
-            )
         if not is_ours and folder.exists("model.pt"):
             raise BadInput(
                 f"{folder.location} holds a model.pt but no checkpoint to resume from:"

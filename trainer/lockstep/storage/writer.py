@@ -19,7 +19,7 @@ from lockstep.state.staging import Staging
 from lockstep.storage import access, catalog, checkpoints, fences, frozen, history, record, resume
 from lockstep.storage.background import STALL_SECONDS, BackgroundQueue
 from lockstep.storage.fences import Author, Fence
-from lockstep.storage.files import BEST, MODEL, RESULT, Files
+from lockstep.storage.files import BEST, DIVERGED, MODEL, RESULT, Files
 from lockstep.storage.folder import Folder
 from lockstep.storage.journal import Journal
 from lockstep.storage.occupancy import Occupancy
@@ -83,6 +83,9 @@ class Writer:
         self._status, self._told = StorageStatus(), StorageStatus()
         self.last_save, self._logged_clock = time.monotonic(), 0.0
         self.staging = Staging()
+        self.sound_step = 0
+        """The last step whose weights are known to give usable gradients."""
+        self._diverged_at: int | None = None
         self._read_error: Exception | None = None
         self._opening_since = math.inf
         self._retired = self._record_stands = self._must_save = self._is_ending = False
@@ -201,7 +204,7 @@ class Writer:
 
     def save(self, step: int, state: dict[str, Any], await_parts: AwaitParts | None = None) -> None:
         """Returns once the state is copied. A copy that could not be written yet gives way."""
-        if step <= self._status.begun_step:
+        if step <= self._status.begun_step or self._diverged_at is not None:
             return
         self._save_queue.flush(unless=self._trouble)
         unchanged = self._weights.unchanged(state, self._weights.at_start)
@@ -217,16 +220,21 @@ class Writer:
         self._save_queue.wake()
         self._report()
 
+    def discard_from(self, step: int) -> None:
+        """Training diverged with that step, so no later job may resume from there."""
+        self._diverged_at = step
+
     def finish(self, weights: Weights, result: dict[str, Any], *, sleep: Sleep) -> None:
         """Waits for as long as it takes: the trained weights exist nowhere else."""
         self._is_ending = True
+        name = MODEL if self._diverged_at is None else DIVERGED
         try:
             self.wait_until_written(sleep)
         except BadInput:
-            self.queue_weights(MODEL, weights)  # even if the rest cannot be saved
+            self.queue_weights(name, weights)  # even if the rest cannot be saved
             self._flush()
             raise
-        self.queue_weights(MODEL, weights)
+        self.queue_weights(name, weights)
         self._files.add(RESULT, json.dumps(result, indent=2).encode() + b"\n")
         self.wait_until_written(sleep)
 
@@ -314,7 +322,7 @@ class Writer:
         has_saved, missing = self._status.saved_step, self._files.restore_damaged()
         if self._journal.restore_history():
             missing.append(history.FILE)
-        if has_saved and not self._folder.names(catalog.DIRECTORY):
+        if has_saved and self._diverged_at is None and not self._folder.names(catalog.DIRECTORY):
             self._status.saved_step, self._must_save = 0, True
             missing.append("a checkpoint")
         if missing:
@@ -324,9 +332,18 @@ class Writer:
             )
 
     def _write_checkpoint(self) -> None:
-        if (snapshot := self._snapshot) is None or self._first_step is None:
+        if self._first_step is None:
             return
-        step, (ours, found) = snapshot.step, self._fences(self._first_step)
+        if snapshot := self._snapshot:
+            self._write_snapshot(snapshot, self._first_step)
+        if self._diverged_at is not None:
+            ours, found = self._fences(self._first_step)
+            catalog.remove_from(self._folder, self._diverged_at, ours.term[0])
+            kept = catalog.usable(self._folder, found)
+            self._status.saved_step = kept[0].step if kept else 0
+
+    def _write_snapshot(self, snapshot: _Snapshot, first_step: int) -> None:
+        step, (ours, found) = snapshot.step, self._fences(first_step)
         checkpoint = catalog.Checkpoint(step, ours.term)
         # Twice the size, for removing an old checkpoint.
         self._save_queue.allow(
@@ -339,9 +356,11 @@ class Writer:
                     catalog.remove_unfinished(self._folder, checkpoint)
                 snapshot.await_parts(checkpoint.path, self._save_queue)
             checkpoints.write(self._folder, checkpoint.path, step, snapshot.state)
-        ours, found = self._fences(self._first_step)
+        ours, found = self._fences(first_step)
         if found[-1] == ours:
-            catalog.prune(self._folder, found, self._policy.keep, checkpoint)
+            # It may yet turn out to hold the update with which training diverged.
+            keep = self._policy.keep if step <= self.sound_step else max(self._policy.keep, 2)
+            catalog.prune(self._folder, found, keep, checkpoint)
         with self._lock:
             self._status.saved_step, self._status.saved_at = step, time.time()
             if self._snapshot is snapshot:

@@ -43,6 +43,7 @@ class Counters:
         if uid != self.job_uid:
             self.job_uid, self.started_at, self.kept_seconds = uid, time.time(), 0
             self.repaired = None
+            self.skipped_in_a_row = 0  # its settings may be the cure
 
     @property
     def is_between_epochs(self) -> bool:

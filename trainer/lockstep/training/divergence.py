@@ -7,9 +7,11 @@ from torch import nn
 
 from lockstep.state import packing
 from lockstep.training.state import TrainingState
+from lockstep_api.train import Train
 
 # fp16 skips up to about 30 steps in a row at the start, while the loss scale settles.
 _SKIPS, _SKIPS_IN_FP16 = 3, 30
+_HOPELESS_SKIPS, _HOPELESS_SKIPS_IN_FP16 = 20, 50
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -20,6 +22,12 @@ def while_training(state: TrainingState) -> str | None:
     first = counters.step - counters.skipped_in_a_row + 1
     cause = "not finite" + " or above skipGradNorm" * bool(train.skip_grad_norm)
     return _message(f"every step since {first} was skipped, as its gradient norm was {cause}")
+
+
+def is_hopeless(train: Train, skipped_in_a_row: int) -> bool:
+    """Whether so many steps in a row have been skipped that the job should fail."""
+    limit = _HOPELESS_SKIPS_IN_FP16 if train.precision == "fp16" else _HOPELESS_SKIPS
+    return skipped_in_a_row >= limit
 
 
 def at_the_end(state: TrainingState, broken_tensor: str | None) -> str | None:

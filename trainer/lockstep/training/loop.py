@@ -75,6 +75,7 @@ class Loop:
         self._replicas = ReplicaCheck(state.registry, state.counters, round.group, every)
         self._next_vote, self._evaluation_began = 0, 0.0
         self._is_stopped = False
+        self._skipped_in_a_row = 0
         self._profiler = Profiler(state.train.profile_at_step, round.group)
         if self._writer and (weights := state.unwritten_best.weights):
             self._writer.queue_weights(BEST, weights)
@@ -96,12 +97,13 @@ class Loop:
 
     def _train(self) -> None:
         self._agree_on_stop()
+        self._agree_on_skips()
         self._between_steps(check=False, save=False)
         if self._is_over():
             return
         with contextlib.closing(open_batches(self._state, self._group)) as batches:
             self._stepper.clock.restart()
-            while not self._is_over():
+            while not (self._is_over() or self._is_hopeless()):
                 try:
                     self._step(batches)
                 except Stopped:
@@ -120,12 +122,26 @@ class Loop:
             raise _Paused
         if agreed.stop or (self._counters.stop and self._group.size == 1):
             self._agree_on_stop()
+        if agreed.in_step:
+            self._agree_on_skips()
         check = agreed.in_step and self._replicas.is_due()
         if self._between_steps(check=check, save=agreed.save):
             stepper.clock.restart()
 
     def _is_over(self) -> bool:
         return self._is_stopped or self._plan.is_over(self._counters)
+
+    def _is_hopeless(self) -> bool:
+        return divergence.is_hopeless(self._state.train, self._skipped_in_a_row)
+
+    def _agree_on_skips(self) -> None:
+        """Ranks that train apart skip different steps."""
+        own = self._counters.skipped_in_a_row
+        self._skipped_in_a_row = (
+            own if self._strategy.sums_gradients else max(self._group.gather(own))
+        )
+        if self._writer and not self._skipped_in_a_row:
+            self._writer.sound_step = self._counters.step - 1
 
     def _agree_on_stop(self) -> None:
         """A hook may have called `stop` on some ranks only."""
@@ -140,7 +156,9 @@ class Loop:
         counters, plan, writer = self._counters, self._plan, self._writer
         if check:
             self._replicas.run()
-        if save := save or self._checkpointer.is_due(counters.step):
+        # Weights that give no usable gradient must not push the last sound checkpoint out.
+        save = (save or self._checkpointer.is_due(counters.step)) and not self._skipped_in_a_row
+        if save:
             self._agree_on_stop()
         is_due = plan.evaluates_after(counters, is_last=self._is_over())
         if evaluates := is_due and not counters.evaluated:
@@ -239,15 +257,21 @@ class Loop:
     def _finish(self) -> None:
         signals, heartbeat = self._group.signals, self._group.heartbeat
         self._replicas.run()
-        self._checkpointer.save(self._counters.step)
+        findings = self._group.gather(divergence.at_the_end(self._state, self._broken_tensor()))
+        diverged = next(filter(None, findings), None)
+        if self._writer and diverged:
+            self._writer.discard_from(self._counters.step - self._skipped_in_a_row)
+        elif self._writer:
+            self._writer.sound_step = self._counters.step
+        if not diverged:
+            self._checkpointer.save(self._counters.step)
         with self._strategy.one_model():
             weights = self._strategy.exported_weights()
-            diverged = divergence.at_the_end(self._state, self._broken_tensor())
             if self._writer and (monitor := self._monitor):
                 monitor.report()
                 with heartbeat.during(Activity.WAITING_FOR_STORAGE):
                     self._writer.finish(weights, monitor.result(diverged), sleep=signals.sleep)
-            if self._state.recipe.on_end:
+            if self._state.recipe.on_end and not diverged:
                 self._group.barrier()  # the results are durable
                 hooks.on_end(self._state, self._group.rank)
                 self._group.barrier()

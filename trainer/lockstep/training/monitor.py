@@ -13,6 +13,7 @@ from lockstep.training.evaluation import Scores
 from lockstep.training.state import TrainingState
 from lockstep.training.step import StepResult
 from lockstep.training.tokens import TokenRecipe, with_perplexity
+from lockstep_api.ledger import DIVERGED
 from lockstep_api.status import Progress
 
 _REPORT_SECONDS = 0.5
@@ -125,8 +126,10 @@ class Monitor:
             )
         if counters.skipped_steps:
             notes.append(f"{counters.skipped_steps} of {counters.step} steps were skipped")
-        reason = "Diverged" if diverged else "Completed"
-        return Finished(reason=reason, message="; ".join(filter(None, notes)))
+        message = "; ".join(filter(None, notes))
+        if diverged:
+            return Finished(phase="Failed", reason=DIVERGED, message=message)
+        return Finished(message=message)
 
     def result(self, diverged: str | None) -> dict[str, Any]:
         counters, progress = self._counters, self.progress().finite().to_wire()
@@ -134,4 +137,9 @@ class Monitor:
         totals = {"samples": counters.samples, "skippedSteps": counters.skipped_steps}
         totals |= {"diverged": True} if diverged else {}
         totals |= {"stopped": True} if counters.stop else {}
-        return {"state": "Succeeded", **progress, **totals, "best": counters.best}
+        return {
+            "state": "Failed" if diverged else "Succeeded",
+            **progress,
+            **totals,
+            "best": counters.best,
+        }

@@ -5,7 +5,6 @@ import contextlib
 
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.leader import Leader
-from lockstep.agent.timing import SILENCE_SECONDS
 from lockstep.protocol.messages import AnyMessage, Put, WorkerStatus, encode
 from lockstep_api.roster import Member, Roster, WorkerId
 
@@ -16,8 +15,10 @@ _REDIAL_SECONDS = 0.1
 class Connections:
     """Keeps a connection to each member, feeds a `Leader`, and relays the rendezvous store."""
 
-    def __init__(self, leader: Leader, tasks: asyncio.TaskGroup) -> None:
-        self._leader, self._tasks = leader, tasks
+    def __init__(self, leader: Leader, tasks: asyncio.TaskGroup, secret: bytes) -> None:
+        self._leader = leader
+        self._tasks = tasks
+        self._secret = secret
         self._callers: dict[WorkerId, asyncio.Task[None]] = {}
         self._channels: dict[WorkerId, Channel] = {}
         self._puts = b""
@@ -44,7 +45,10 @@ class Connections:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_DIAL_SECONDS):
                     channel = await Channel.dial(member.address)
-                await self._converse(member.id, channel)
+                with contextlib.closing(channel):
+                    timeout = self._leader.heartbeat_timeout
+                    await channel.authenticate(self._secret, timeout, is_caller=True)
+                    await self._converse(member.id, channel)
             self._leader.lost(member.id)
             self._changed.set()
             await asyncio.sleep(_REDIAL_SECONDS)
@@ -54,14 +58,13 @@ class Connections:
             channel.send(greeting)
         self._channels[worker] = channel
         try:
-            async for message in channel.messages(SILENCE_SECONDS):
+            async for message in channel.messages(lambda: self._leader.heartbeat_timeout):
                 if isinstance(message, Put):
                     self._relay(message)
                 elif isinstance(message, WorkerStatus) and self._leader.receive(worker, message):
                     self._changed.set()
         finally:
             del self._channels[worker]
-            channel.close()
 
     def _relay(self, put: Put) -> None:
         """Those that arrive together leave together, or N ranks would cost N squared writes."""

@@ -21,7 +21,7 @@ from lockstep.protocol.messages import (
     WorkerStatus,
 )
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import REPLICA_MISMATCH, Failure
+from lockstep_api.ledger import NO_STORAGE, REPLICA_MISMATCH, Failure
 from lockstep_api.report import MAX_NOTICES
 
 # Rounds may break this often at one step with nobody to blame before that counts as a failure.
@@ -33,8 +33,13 @@ _ALONE = (
     " compute(), on every rank"
 )
 _STARTED_OVER = (
-    "warning: the script had reached step {}, and began again from its first step after a restart:"
-    " call lockstep.resume, and set spec.storage for when every rank is lost"
+    "warning: the script had reached step {}, and began again from its first step after a restart"
+)
+_NO_RESUME = "call lockstep.resume, and set spec.storage for when every rank is lost"
+_NO_STATE = "no rank was left to hand over its state, and "
+_OUT_OF_MEMORY = (
+    "warning: during a recovery {}: raise its memory limit, since a hand-over takes a copy of the"
+    " training state"
 )
 
 
@@ -53,6 +58,7 @@ class Coordinator:
         self.state, self.summary, self._clock = State.LISTENING, last, clock
         self._is_script, self._has_spares = job.is_script, bool(job.spec.get("spares"))
         self._ranks_per_member = job.processes if job.is_script else 1
+        self._is_durable = job.durable
         self._first_step: int | None = None
         self._rounds = Rounds(clock, durable=job.durable)
         self._recoveries = Recoveries(last.report.last_recovery, clock)
@@ -103,7 +109,7 @@ class Coordinator:
         if newest and (known is None or _age(newest) >= _age(known)):
             self._metrics = newest
             if (known is None or newest.round > known.round) and newest.round == self._ledger.round:
-                self._note_first_step(newest.first_step)
+                self._note_first_step(newest.first_step, view)
                 recoveries.round_restored(newest, self._ledger)
             if self._is_training() and newest.progress.step > newest.first_step:
                 recoveries.stepped(newest, self._ledger)
@@ -111,11 +117,17 @@ class Coordinator:
             steps = (rank.step for rank in view.ranks.values() if rank.round == self._ledger.round)
             recoveries.step = max(recoveries.step or 0, *steps, 0)
 
-    def _note_first_step(self, step: int) -> None:
+    def _note_first_step(self, step: int, view: View) -> None:
         reached, first = self._recoveries.step or 0, self._first_step
         if self._is_script and reached > step and step <= (first or 0):
-            self._notices[_STARTED_OVER.format(reached)] = None
+            self._notices[f"{_STARTED_OVER.format(reached)}: {self._why_over(view)}"] = None
         self._first_step = step if first is None else min(first, step)
+
+    def _why_over(self, view: View) -> str:
+        # Only a script that calls `resume` says anything about its storage.
+        if not any(rank.storage for rank in view.ranks.values()):
+            return _NO_RESUME
+        return _NO_STATE + ("it had no checkpoint yet" if self._is_durable else NO_STORAGE)
 
     def _note_exits(self, view: View) -> None:
         """A script's job is over once it has exited with code 0 on every worker of one round."""
@@ -125,6 +137,11 @@ class Coordinator:
             line = self._metrics.progress.line() if self._metrics else None
             notes = dict.fromkeys(filter(None, ["every rank exited with code 0", line, *remarks]))
             self._outcome = Outcome(phase="Succeeded", reason="Completed", message="; ".join(notes))
+
+    @property
+    def breaks_without_cause(self) -> bool:
+        """Whether a round has ended with no failure to explain it, and none has trained since."""
+        return self._unexplained > 0 and (self._recoveries.step or 0) <= self._unexplained_at
 
     def _is_training(self) -> bool:
         return self._metrics is not None and self._metrics.round == self._rounds.order.running
@@ -161,16 +178,26 @@ class Coordinator:
     def _count(self, incident: Incident, view: View) -> None:
         ledger, limits = self._ledger, view.roster.limits
         is_new = incident.key > ledger.incident
+        if not is_new and incident.failure.reason == "OOMKilled":
+            self._note_out_of_memory(incident.failure)
         if self._outcome or not (is_new or ledger.verdict(incident.failure, limits)):
             return
+        step = max(incident.step, self._recoveries.step or 0)
+        is_at_start = is_new and not (step or incident.has_trained)
+        repeated = incident.failure.startup_verdict(self._last_failure) if is_at_start else None
         if is_new:
-            ledger.forgive_if_past(max(incident.step, self._recoveries.step or 0))
+            ledger.forgive_if_past(step)
             ledger.process_failures += 1
             ledger.replica_mismatches += incident.failure.reason == REPLICA_MISMATCH
             ledger.incident = incident.key
         self._last_failure = incident.failure
-        if verdict := ledger.verdict(incident.failure, limits):
+        if verdict := ledger.verdict(incident.failure, limits) or repeated:
             self._outcome = Outcome(phase="Failed", reason=verdict[0], message=verdict[1])
+
+    def _note_out_of_memory(self, failure: Failure) -> None:
+        """It counts as one with the failure before it, which would hide it."""
+        if self._last_failure and self._last_failure.reason != failure.reason:
+            self._notices[_OUT_OF_MEMORY.format(failure.headline)] = None
 
     def _blame(self, view: View, order: Order, id: RankId, reason: str, message: str) -> None:
         rank = order.ranks.index(id) * self._ranks_per_member
@@ -223,6 +250,7 @@ class Coordinator:
         known = self.summary.report.saved_step
         # What a script saves by itself is not known.
         saved_step = max([known or 0, *saved]) if saved or not self._is_script else known
+        troubles = (status.results_trouble for status in view.present.values())
         report = self.summary.report.model_copy(
             update={
                 "phase": phase,
@@ -236,6 +264,7 @@ class Coordinator:
                 "unreachable": view.unreachable,
                 "spares": len(self._rounds.spares(view)) if self._has_spares else None,
                 "survives_node_loss": shards.survives_node_loss(view),
+                "results_trouble": next(filter(None, troubles), None),
                 "notices": list(self._notices)[-MAX_NOTICES:],
             }
         )

@@ -1,11 +1,13 @@
 """What the leader knows of its connections, and what it sends over them."""
 
 import enum
+import math
 from collections.abc import Callable
 
+from lockstep.agent.leader import partitions
 from lockstep.agent.leader.coordinator import Coordinator
 from lockstep.agent.leader.view import View
-from lockstep.agent.timing import HEARTBEAT_SECONDS, SILENCE_SECONDS, Clock
+from lockstep.agent.timing import HEARTBEAT_SECONDS, Clock
 from lockstep.protocol.messages import AnyMessage, Hello, Order, Summary, WorkerStatus
 from lockstep_api.job import Assignment
 from lockstep_api.roster import Roster, WorkerId
@@ -49,8 +51,18 @@ class Leader:
     def summary(self) -> Summary:
         return self._coordinator.summary
 
+    @property
+    def heartbeat_timeout(self) -> int:
+        return self.roster.limits.heartbeat_timeout_seconds
+
     def take(self, roster: Roster) -> None:
-        self.roster, members = roster, [member.id for member in roster.members]
+        self.roster = roster
+        for member in roster.members:
+            # A new leader does not wait for a call to someone who is known to be silent.
+            if member.awaited_until and member.id not in self._links:
+                self._links[member.id] = Link.DOWN
+                self._heard_at[member.id] = -math.inf
+        members = [member.id for member in roster.members]
         self._links = {id: self._links.get(id, Link.FIRST_CALL) for id in members}
         self._heard_at = {id: self._heard_at.get(id, self._clock()) for id in members}
         self._statuses = {id: self._statuses[id] for id in members if id in self._statuses}
@@ -78,7 +90,11 @@ class Leader:
     def decide(self) -> list[AnyMessage]:
         """What to send to every member. Call it on news, and at each heartbeat."""
         now, before, messages = self._clock(), self.summary, list[AnyMessage]()
-        order = self._coordinator.decide(self._view(now))
+        view = self._view(now)
+        order = self._coordinator.decide(view)
+        if order and self._suspects_network(view):
+            members = [member for member in self.roster.members if member.id in self._statuses]
+            order = order.model_copy(update={"probe": members})
         if order and order != self._order:
             messages.append(order)
             self._order = order
@@ -92,12 +108,20 @@ class Leader:
         informed = all(status.outcome for status in self._statuses.values())
         return not self.summary.outcome or (informed and (not self._order or self._order.unblock))
 
+    def _suspects_network(self, view: View) -> bool:
+        is_partitioned = len(view.present) < len(self._statuses)
+        waits = (rank.seconds_waiting for rank in view.ranks.values())
+        is_stuck = max(waits, default=0) >= self.heartbeat_timeout
+        return is_partitioned or is_stuck or self._coordinator.breaks_without_cause
+
     def _view(self, now: float) -> View:
+        left_out = partitions.to_leave_out(self._statuses, self._me)
+        silent = {id for id, at in self._heard_at.items() if now - at >= self.heartbeat_timeout}
         return View(
             roster=self.roster,
-            present=dict(self._statuses),
+            present={id: status for id, status in self._statuses.items() if id not in left_out},
             unheard=Link.FIRST_CALL in self._links.values(),
-            unreachable=[id for id, at in self._heard_at.items() if now - at >= SILENCE_SECONDS],
+            unreachable=sorted(silent | left_out),
             expects_successor=self._expects_successor(),
             released=frozenset(self._order.released if self._order else ()),
         )

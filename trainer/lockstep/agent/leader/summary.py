@@ -4,6 +4,7 @@ import statistics
 
 from lockstep.agent.leader.view import View
 from lockstep.protocol.messages import RankId, StorageStatus
+from lockstep_api.ledger import DIVERGED
 from lockstep_api.report import Phase
 
 STRAGGLER_RATIO = 2
@@ -42,7 +43,7 @@ def while_training(
     if trouble:
         return "Training", *trouble
     if divergence:
-        return "Training", "Diverged", divergence
+        return "Training", DIVERGED, divergence
     if slow is None:
         return "Training", "Training", ""
     slower = f"over {STRAGGLER_RATIO} times as long as the others"

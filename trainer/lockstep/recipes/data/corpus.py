@@ -5,6 +5,7 @@ The files are a cache on this machine, so a replaced process does not tokenize a
 
 import bisect
 import hashlib
+import itertools
 import json
 import tempfile
 from array import array
@@ -19,12 +20,16 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lockstep.errors import BadInput
-from lockstep.notices import warn
+from lockstep.notices import notice
 from lockstep.recipes.data import text_files
+from lockstep.recipes.data.data_files import File
+from lockstep.recipes.data.records import Reader
 from lockstep.recipes.data.tokenizing import Sequence, Tokenizing
-from lockstep_api.text import plural
+from lockstep.recovery.tracebacks import shortened
+from lockstep_api.text import listed
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+_ABOUT = "about.json"
 _MAX_HELD_OUT = 1000
 
 Numbers = NDArray[np.int64]
@@ -37,41 +42,54 @@ class Corpus(NamedTuple):
     """One that is no target is stored as -1 minus its id."""
     bounds: Numbers
     folder: Path
+    stops: list[int]
+    """The tokens with which its answers or documents end."""
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
 
 def open_corpus(
-    places: list[str], field: str, tokenizer: Any, max_length: int, cache: Path
+    files: list[File], field: str, tokenizer: Any, stops: list[int], max_length: int, cache: Path
 ) -> Corpus:
-    files = text_files.find(places, field)
     vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token
-    key = json.dumps([_CACHE_VERSION, files, vocabulary, max_length])
+    key = json.dumps([_CACHE_VERSION, files, vocabulary, stops, max_length])
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:32]
     with filelock.FileLock(f"{folder}.lock"):
-        if not (folder / "warning").exists():
-            _write(folder, files, Tokenizing(tokenizer, max_length))
-    if warning := (folder / "warning").read_text():
-        warn(warning)
+        if not (folder / _ABOUT).exists():
+            _write(folder, files, Tokenizing(tokenizer, stops, max_length))
+    about = json.loads((folder / _ABOUT).read_bytes())
+    for text in about["notices"]:
+        notice(text)
     if len(bounds := np.fromfile(folder / "bounds", np.int64)) < 2:
-        raise BadInput(f"{field}: {', '.join(places)} has nothing to train on that fits max_length")
-    return Corpus(np.memmap(folder / "tokens", np.int32, "r"), bounds, folder)
+        names = listed([file.url for file in files], 3)
+        raise BadInput(f"{field}: {names} has nothing to train on that fits max_length")
+    return Corpus(np.memmap(folder / "tokens", np.int32, "r"), bounds, folder, about["stops"])
 
 
-def _write(folder: Path, files: list[text_files.File], tokenizing: Tokenizing) -> None:
+def _write(folder: Path, files: list[File], tokenizing: Tokenizing) -> None:
     folder.mkdir(exist_ok=True)
-    bounds, records = array("q", [0]), (one for file in files for one in text_files.read(file))
+    bounds, reader = array("q", [0]), Reader()
+    records = (one for file in files for one in text_files.read(file, reader))
     with (folder / "tokens").open("wb") as stream:
         for sequence in tokenizing.sequences(records):
             stream.write(_stored(sequence).tobytes())
             bounds.append(bounds[-1] + len(sequence.tokens))
     (folder / "bounds").write_bytes(bounds)
-    cut, warning = tokenizing.cut, ""
-    if cut:
-        chats = plural(len(cut), "chat")
-        warning = f"answers are cut off in {chats}, first in {cut[0]}: raise max_length"
-    _replace(folder / "warning", warning.encode())  # last, since it marks the folder as complete
+    notices = [*reader.notices(), *(f"warning: {text}" for text in tokenizing.warnings())]
+    about = {"notices": notices, "stops": tokenizing.used_stops}
+    _replace(folder / _ABOUT, json.dumps(about).encode())  # last: it marks the folder as complete
+
+
+def marked_sample(corpus: Corpus, number: int, tokenizer: Any) -> str:
+    """That sequence as one line, with its targets between « and »."""
+    stored = corpus.tokens[corpus.bounds[number] : corpus.bounds[number + 1]].tolist()
+    pieces = []
+    for is_target, run in itertools.groupby(stored, key=lambda token: token >= 0):
+        text = tokenizer.decode([token if is_target else -1 - token for token in run])
+        text = shortened(text, 200, 200).replace("\n", "\\n")
+        pieces.append(f"«{text}»" if is_target else text)
+    return shortened("".join(pieces), 1000, 1000)
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -1,0 +1,31 @@
+"""Tells whether an operator still keeps a job's status up to date."""
+
+import json
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+from lockstep_api.status import Status
+from lockstep_cli.cluster import ApiError, Cluster
+
+STALE = "this status is stale: Lockstep's operator is not running; install it, or start it"
+_STALE_SECONDS = 30  # well over a change of the leading replica
+
+
+def is_stale(cluster: Cluster, status: Status) -> bool:
+    """By the operator's Lease. The right to read that goes when the chart is uninstalled."""
+    if status.finished or not status.bookkeeping.lease:
+        return False
+    namespace, _, name = status.bookkeeping.lease.partition("/")
+    try:
+        answer = cluster.open(
+            "GET", f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}"
+        )
+    except ApiError as error:
+        return error.status in (403, 404)
+    lease = json.loads(answer.data)["spec"]
+    if not lease.get("holderIdentity"):
+        return True
+    # By the cluster's clock, since this machine's may be wrong.
+    date = answer.headers.get("Date")
+    now = parsedate_to_datetime(date) if date else datetime.now(UTC)
+    return (now - datetime.fromisoformat(lease["renewTime"])).total_seconds() > _STALE_SECONDS

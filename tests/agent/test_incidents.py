@@ -1,0 +1,23 @@
+"""What the leader says of failures that it counts as one."""
+
+from lockstep.agent.leader.leader import Leader
+from lockstep.protocol.messages import Incident, RankStatus, Summary, WorkerStatus
+from lockstep_api.job import Assignment
+from lockstep_api.ledger import Failure, Ledger
+from lockstep_api.report import Report
+from tests.policy.world import TRAIN, running
+
+
+def test_a_survivor_that_runs_out_of_memory_is_named_beside_the_first_failure():
+    world = running(workers=2, **TRAIN)
+    summary = Summary(report=Report(job_uid="uid"))
+    leader = Leader(Assignment.of(world.job, durable=False), (0, 0), summary, float, bool)
+    leader.take(world.rosters[-1].roster)
+    for worker, reason in enumerate(["Killed", "OOMKilled"]):
+        incident = Incident(key=(1, 1), step=5, failure=Failure(worker=worker, reason=reason))
+        status = WorkerStatus(ranks=[RankStatus()], ledger=Ledger(), incidents=[incident])
+        leader.receive((worker, 0), status)
+    leader.decide()
+    report = leader.summary.report
+    assert (report.ledger.failures, report.last_failure.reason) == (1, "Killed")
+    assert "worker 1 failed: OOMKilled: raise its memory limit" in report.notices[0]
