@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from lockstep_api.job import Job
 from lockstep_api.spec import Spec
+from lockstep_api.status import ResultsSlot
 from lockstep_operator.kube.pods import build_pod
 from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy.model import Create
@@ -37,6 +38,8 @@ def same_pod():
     """As Lockstep makes it. The API server's work grows with a pod's size."""
     job = Job("job", "default", "uid", Spec.model_validate({"train": train()}))
     job.status.image = IMAGE
+    job.status.bookkeeping.has_secret = True
+    job.status.bookkeeping.results = ResultsSlot(incarnation=0)
     return build_pod(job, Create(0, 0), Settings(IMAGE))["spec"]
 
 

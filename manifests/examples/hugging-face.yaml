@@ -10,7 +10,7 @@ spec:
   command: [python, train.py]
   files:
     train.py: |
-      import os, torch
+      import torch
       from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
       from lockstep.integrations.transformers import resume  # new
 
@@ -19,4 +19,4 @@ spec:
       args = TrainingArguments(max_steps=500, learning_rate=0.003, use_cpu=not torch.cuda.is_available())
       trainer = Trainer(GPT2LMHeadModel(config), args, train_dataset=data)
       trainer.train(resume_from_checkpoint=resume(trainer))  # was trainer.train()
-      trainer.save_model(os.environ["LOCKSTEP_RUN_DIR"] + "/model")  # was a path of your own
+      trainer.save_model("model")

@@ -48,6 +48,7 @@ def test_an_example_trains_and_loses_no_step_to_a_kill(start, name):
     assert status["progress"]["step"] == status["progress"]["totalSteps"]
     assert status["progress"]["loss"] < 0.3
     if name == "hugging-face":
-        assert json.loads((run.output / "model/config.json").read_text())["n_embd"] == 32
+        (config,) = run.output.glob("written-*/model/config.json")
+        assert json.loads(config.read_text())["n_embd"] == 32
     else:
         assert torch.load(run.output / "model.pt")["2.weight"].shape == (4, 64)

@@ -24,7 +24,8 @@ from lockstep.recovery.link import AgentLink
 from lockstep.recovery.replicas import FaultyReplica
 from lockstep.recovery.replicated import ReplicatedRecovery
 from lockstep.recovery.sharded import ShardedRecovery
-from lockstep.recovery.tracebacks import describe, shortened
+from lockstep.recovery.tracebacks import describe
+from lockstep.text import shortened
 from lockstep.training import kernels
 from lockstep.training.build import build
 from lockstep.training.loop import BuiltInLoop

@@ -4,7 +4,7 @@ import os
 import traceback
 from pathlib import Path
 
-_FIRST, _LAST = 400, 600
+from lockstep.text import shortened
 
 
 def describe(error: BaseException) -> str:
@@ -16,10 +16,3 @@ def describe(error: BaseException) -> str:
     notes, summary.__notes__ = getattr(error, "__notes__", []), None
     *frames, last = summary.format()
     return "".join(map(shortened, [*frames, *(f"  ({note})\n" for note in notes), last]))
-
-
-def shortened(text: str, first: int = _FIRST, last: int = _LAST) -> str:
-    """The start has the type. An error from a loader process has its cause at the end."""
-    if (cut := len(text) - first - last) < 100:
-        return text
-    return f"{text[:first]} [{cut} characters left out] {text[-last:]}"

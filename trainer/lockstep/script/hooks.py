@@ -14,10 +14,10 @@ from types import TracebackType
 from typing import Any
 
 from lockstep.errors import BadInput
-from lockstep.recovery.tracebacks import shortened
 from lockstep.reporting import client
 from lockstep.script import link
 from lockstep.script.imports import watcher
+from lockstep.text import shortened
 
 _PEER_ERROR = re.compile(r"gloo/transport|NCCL.*(remote process|aborted)|ncclRemoteError")
 _STORE_SECONDS = 1

@@ -25,7 +25,7 @@ from lockstep.recipes.data import text_files
 from lockstep.recipes.data.data_files import File
 from lockstep.recipes.data.records import Reader
 from lockstep.recipes.data.tokenizing import Sequence, Tokenizing
-from lockstep.recovery.tracebacks import shortened
+from lockstep.text import shortened
 from lockstep_api.text import listed
 
 _CACHE_VERSION = 2
