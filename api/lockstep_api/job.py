@@ -33,6 +33,11 @@ class Job:
         return self.spec.storage or (default.storage if default else None)
 
     @property
+    def keeps_admitted_shape(self) -> bool:
+        """Kueue deletes a replacement that differs from the pods that an earlier release made."""
+        return self.spec.uses_kueue and not self.status.bookkeeping.has_secret
+
+    @property
     def limits(self) -> Limits:
         return Limits(
             backoff_limit=self.spec.backoff_limit,

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from lockstep_api.base import Record
-from lockstep_api.text import Message, Reason, plural
+from lockstep_api.text import Message, Reason, head, plural
 
 Counter = Annotated[int, Field(ge=0, le=2**53)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -24,7 +24,10 @@ REPLICA_MISMATCH = "ReplicaMismatch"
 NO_STORAGE = "without spec.storage there is no checkpoint"
 HEARTBEAT_TIMEOUT_SECONDS = 5
 
-_CANNOT_LOAD = re.compile(r"\b(ModuleNotFound|Import|Syntax|Indentation|Tab)Error: .*")
+# What follows a traceback's last frame, up to the end.
+_EXCEPTION = re.compile(r"(?ms)\A(?:.*^  File .*?^)?(\S.*)")
+_EXCEPTION_LINE = re.compile(r"(?m)^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception): .*)")
+_CANNOT_LOAD = re.compile(r"(ModuleNotFound|Import|Syntax|Indentation|Tab)Error")
 
 Way = Literal["inPlace", "handover", "checkpoint"]
 
@@ -53,17 +56,18 @@ class Failure(Record):
 
     @property
     def error(self) -> str | None:
-        """The exception's own line. Of a log, only one that says that the code cannot be loaded."""
+        """The exception without its frames. Of a log, only one about code that cannot be loaded."""
         if self.reason == "Exception":
-            return self.message.rpartition("\n")[2]
-        found = _CANNOT_LOAD.search(self.message) if self.reason == "Error" else None
-        return found[0] if found else None
+            found = _EXCEPTION.match(self.message)
+            return found[1] if found else None
+        last = _EXCEPTION_LINE.findall(self.message)[-1:] if self.reason == "Error" else []
+        return str(last[0]) if last and _CANNOT_LOAD.match(last[0]) else None
 
     def startup_verdict(self, before: "Failure | None") -> tuple[str, str] | None:
         """For a failure before the first step: a retry that ends the same way is the last."""
         if not (self.error and before and before.error == self.error):
             return None
-        return STARTUP_ERROR, f"the same error twice before the first step: {self.error}"
+        return STARTUP_ERROR, f"the same error twice before the first step: {head(self.error, 500)}"
 
 
 class Limits(Record):

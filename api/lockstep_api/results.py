@@ -10,9 +10,11 @@ WORKDIR = "workdir"
 DROPPED = ".dropped"
 """The folder in which a results pod leaves an empty file for each that it had no room for."""
 UPLOADS = ".uploads"
+INCOMPLETE_MARK = ".lockstep-incomplete"
+"""With a pod's name, stands in a new folder of the store until that pod's files are all there."""
 INCOMPLETE = "ResultsIncomplete"
 PATIENCE_SECONDS = 300
-"""How long a worker that has finished keeps trying to send its files."""
+"""How long a worker keeps trying to send its last files, or to fetch those it starts with."""
 FAILURE_PATIENCE_SECONDS = 10
 
 
@@ -24,8 +26,9 @@ class ResultsSettings(NamedTuple):
     """Of the job's results pod. None if the job has storage."""
     volumes: list[str]
     """Where volumes are mounted that outlive the pod, and so need no copy."""
-    is_resumable: bool = False
-    """Whether the job has named its run folder, which may then hold an earlier job's files."""
+    may_hold_files: bool = False
+    """Whether the store may have files for this pod, of which no other worker can tell it."""
+    workdir: str = WORKDIR
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -36,4 +39,6 @@ class ResultsSettings(NamedTuple):
             return None
         given = json.loads(environment[VARIABLE])
         address = given["address"] and tuple(given["address"])
-        return cls(given["job_uid"], address, given["volumes"], given["is_resumable"])
+        return cls(
+            given["job_uid"], address, given["volumes"], given["may_hold_files"], given["workdir"]
+        )

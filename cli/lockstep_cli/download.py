@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import re
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from lockstep.storage import history
 from lockstep.storage.folder import Folder
-from lockstep_api.results import DROPPED, UPLOADS
+from lockstep_api.results import DROPPED, INCOMPLETE_MARK, UPLOADS
 from lockstep_api.spec import RELATIVE_PATH
 from lockstep_api.status import Status
 from lockstep_api.stores import scheme_of
@@ -39,6 +40,7 @@ def download(options: argparse.Namespace) -> int:
         beside = target if target.is_dir() else target.absolute().parent
         with tempfile.TemporaryDirectory(prefix=".download-", dir=beside) as aside:
             missing = _what_is_missing(_fetch(options, Path(aside)), Path(aside))
+            _warn_of_partial_folders(Path(aside))
             files = [path for path in Path(aside).rglob("*") if path.is_file()]
             if not files:
                 raise CommandError(
@@ -150,6 +152,15 @@ def _once_workers_have_stopped(cluster: Cluster, job: Object) -> list[Object]:
         if time.monotonic() > deadline or not any(one and one.running for one in workers):
             return pods
         time.sleep(0.5)
+
+
+def _warn_of_partial_folders(folder: Path) -> None:
+    marks = list(folder.rglob(f"{INCOMPLETE_MARK}-*"))
+    if names := sorted({mark.parent.relative_to(folder).as_posix() for mark in marks}):
+        cause = "a worker is still sending them, or died before it had"
+        print(printable(f"warning: {listed(names)} may lack files: {cause}"), file=sys.stderr)
+    for mark in marks:
+        mark.unlink()
 
 
 def _what_is_missing(status: Status | None, folder: Path) -> str | None:

@@ -92,33 +92,40 @@ class Project:
             is_unignored = pattern and not pattern.ignores and pattern.is_name_of(path)
             if is_unignored and path.is_file() and not inherited:
                 self._included.add(path)
-            why = None if path in self._included else self._why_private(path, pattern, inherited)
+            why = self._why_left_out(path, pattern, inherited, around)
             holds_wanted = path in self._around_included or (
                 why == _IGNORED and path in self._tracked
             )
-            if holds_wanted and path.is_dir():
-                self._add(path, rules, around, why)
-            elif why := why or (None if path.is_file() else self._why_not_entered(path, around)):
+            if why and not (holds_wanted and path.is_dir()):
                 self._left_out[why].append(name + "/" * os.path.isdir(path))
             elif path.is_dir():
-                self._add(path, rules, around, None)
+                self._add(path, rules, around, why)
             else:
                 self.files[name] = path
 
-    def _why_private(
-        self, path: Path, pattern: Pattern | None, inherited: str | None
+    def _why_left_out(
+        self, path: Path, pattern: Pattern | None, inherited: str | None, around: tuple[Path, ...]
     ) -> str | None:
+        is_file = os.path.isfile(path)
+        if path in self._included and (is_file or path.is_dir()):
+            return None
+        if inherited not in (None, _IGNORED):
+            return inherited
         is_wanted = bool(pattern and not pattern.ignores and pattern.names_hidden_entry)
         is_hidden = path.name.startswith(".") and not (is_wanted or path.name in KEEPS_FOLDER)
-        is_ignored = inherited == _IGNORED or bool(pattern and pattern.ignores)
-        is_in_included = not self._included.isdisjoint(path.parents)
-        if is_ignored and not (path in self._tracked or is_in_included):
+        is_ignored = bool(
+            inherited or (pattern and pattern.ignores)
+        ) and not self._is_inside_included(path)
+        if is_ignored and path not in self._tracked:
             return _IGNORED
-        if is_hidden or inherited == _HIDDEN:
+        if is_hidden:
             return _HIDDEN
-        if path.is_file():
+        if is_file:
             return _CREDENTIALS if is_credential(path) else None
-        return _IGNORED if is_ignored and not is_in_included else None
+        return self._why_not_entered(path, around) or (_IGNORED if is_ignored else None)
+
+    def _is_inside_included(self, path: Path) -> bool:
+        return not self._included.isdisjoint(path.parents)
 
     def _why_not_entered(self, path: Path, around: tuple[Path, ...]) -> str | None:
         if not os.path.isdir(path):
@@ -139,7 +146,9 @@ class Project:
         for name, path in list(self.files.items()):
             if (target := path.resolve()) == path or path in self._included:
                 continue
-            if target.is_relative_to(self.folder):
+            if self._is_inside_included(path):
+                is_private = is_credential(target) or target.name.startswith(".")
+            elif target.is_relative_to(self.folder):
                 is_private = not private.isdisjoint([target, *target.parents])
             else:
                 way = Path(os.path.relpath(target, self.folder)).parts

@@ -21,3 +21,16 @@ def test_a_survivor_that_runs_out_of_memory_is_named_beside_the_first_failure():
     report = leader.summary.report
     assert (report.ledger.failures, report.last_failure.reason) == (1, "Killed")
     assert "worker 1 failed: OOMKilled: raise its memory limit" in report.notices[0]
+
+
+def test_an_exception_of_several_lines_is_compared_whole():
+    def failure(cause):
+        error = f"RuntimeError: CUDA error: {cause}\nCompile with a flag."
+        message = f'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\n{error}'
+        return Failure(worker=0, reason="Exception", message=message)
+
+    assert failure("busy").startup_verdict(failure("out of memory")) is None
+    assert (
+        "step: RuntimeError: CUDA error: busy"
+        in failure("busy").startup_verdict(failure("busy"))[1]
+    )

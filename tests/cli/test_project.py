@@ -113,6 +113,8 @@ CREDENTIALS = {
         ["id_rsa", "server.pem", "service-account.json", "kubeconfig", "prod.env"], "x"
     ),
     **dict.fromkeys(["token.txt", "conf/secrets.yaml", "conf/tls.KEY", "hf_token"], "x"),
+    **dict.fromkeys(["secrets.prod.yaml", "secrets/db.txt", "prod.env.bak", "wandb_key.txt"], "x"),
+    "rootkey.csv": "AKIA" + "A" * 16,
     "deploy": "-----BEGIN OPENSSH PRIVATE KEY-----\n",
     "project-4f2a.json": '{\r\n  "type": "service_account"}',
     "cluster.yaml": "kind: Config\ncurrent-context: prod\n",
@@ -135,6 +137,13 @@ def test_credentials_are_left_out_and_named_unless_asked_for(tmp_path, is_named)
     (notice,) = (one for one in project.notices() if "credentials" in one)
     assert set(notice.rpartition(": ")[2].split(", ")) == CREDENTIALS.keys()
     assert "server.pem" in Project(tmp_path, is_named=is_named, included=["server.pem"]).files
+
+
+def test_a_file_that_is_asked_for_brings_none_of_its_neighbours(tmp_path):
+    names = "out/.writers/a out/model.pt out/large.pt env/pyvenv.cfg env/a.py .conf/a .conf/b"
+    write_tree(tmp_path, dict.fromkeys(names.split(), ""))
+    wanted = [".conf/a", "env/a.py", "out/model.pt"]
+    assert sorted(Project(tmp_path, is_named=False, included=wanted).files) == wanted
 
 
 def test_a_link_does_not_bring_in_what_is_left_out(tmp_path):

@@ -306,6 +306,7 @@ def test_the_cause_of_a_wait_outlasts_the_steps_that_the_leavers_still_take():
     [
         (["ModuleNotFoundError: No module named 'a'\nChildFailedError"] * 2, "StartupError"),
         (["ImportError: a", "ImportError: b"], "BackOff"),
+        (["no flash_attn (ImportError: a)\nImportError: a\nConnectionError: b"] * 2, "BackOff"),
         (["RuntimeError: CUDA out of memory"] * 2, "BackOff"),
     ],
 )

@@ -1,5 +1,7 @@
 """The life of the pod that keeps the files of a job with no storage."""
 
+import pytest
+
 from lockstep_api.report import Report
 from lockstep_operator.policy.model import RESULTS_POD, Create, Why
 from tests.policy.world import COMMAND, TRAIN, World, running
@@ -72,6 +74,23 @@ def test_one_on_a_lost_node_is_replaced_elsewhere_and_a_stuck_claim_is_given_up(
     assert world.status.message == "results are not being kept: the claim is in use"
     world.settle(120)
     assert world.status.bookkeeping.results.without_claim and len(world.results_created) == 3
+
+
+def test_a_pod_that_is_lost_just_before_the_end_does_not_leave_the_job_completed():
+    world = keeping(ON_DISK)
+    world.know(results_pods=())
+    world.settle()
+    finish(world)
+    assert (world.status.reason, world.status.run_folder) == ("ResultsIncomplete", None)
+
+
+@pytest.mark.parametrize(("silent", "is_replaced"), [(0, False), (1, True)])
+def test_a_silent_neighbour_condemns_it_only_if_worker_0_can_fill_a_new_one(silent, is_replaced):
+    world = keeping(ON_DISK, workers=2, restartStrategy="InPlace")
+    world.change((silent, 0), node="other")
+    world.know(cut_off=frozenset({(silent, 0)}))
+    world.settle()
+    assert len(world.results_created) == 1 + is_replaced
 
 
 def test_a_job_whose_files_are_not_all_kept_says_so_in_its_reason():

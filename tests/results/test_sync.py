@@ -2,7 +2,9 @@
 
 import http.client
 import os
+import shutil
 import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from lockstep.results.stores import FolderStore
 from lockstep.results.sync import ResultsSync
 from lockstep_api.results import ResultsSettings
 from tests.harness.projects import write_tree
+from tests.harness.waiting import free_port, wait_for
 
 SECRET = b"secret"
 
@@ -21,6 +24,7 @@ SECRET = b"secret"
 @pytest.fixture(autouse=True)
 def only_on_request(monkeypatch):
     monkeypatch.setattr("lockstep.results.sync._LOOK_SECONDS", 10**6)
+    monkeypatch.setattr("lockstep.results.sync._LONGEST_LOOK_SECONDS", 10**6)
 
 
 def results_pod(folder, limit=10**9):
@@ -43,11 +47,11 @@ def store(request, tmp_path, monkeypatch):
 
 
 class Pod:
-    def __init__(self, folder, store, generation=0, given=None):
+    def __init__(self, folder, store, generation=0, given=None, run_folder=None):
         folder.mkdir()
         self.folder = write_tree(folder, given or {})
         settings = ResultsSettings("uid", None, [f"{folder}/mounted"])
-        self.sync = ResultsSync(settings, store, folder.name, folder, None)
+        self.sync = ResultsSync(settings, store, folder.name, folder, run_folder)
         self.sync.generation = generation
 
     def write(self, files):
@@ -116,17 +120,85 @@ def test_a_folder_whose_upload_was_cut_short_is_not_restored(client, tmp_path):
 
     client.put = die_at_the_state
     assert pod.write({"out/2/model": "2", "out/2/state": "2"}) == "the node is gone"
-    assert Pod(tmp_path / "b", client).pull() == {"out/1/model": "1", "out/1/state": "1"}
+    client.put = put
+    Pod(tmp_path / "peer", client).write({"out/2/other shard": "2"})
+    successor = Pod(tmp_path / "b", client)
+    assert successor.pull() == {"out/1/model": "1", "out/1/state": "1"}
+    successor.write({"out/2/model": "2", "out/2/state": "2"})
+    assert len(Pod(tmp_path / "c", client).pull()) == 5
+
+
+def test_a_log_that_never_rests_is_copied_and_holds_nothing_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.results.sync._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("lockstep.results.mirror._LOG_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("lockstep.results.mirror._LONGEST_WAIT_SECONDS", 10**6)
+    client = ResultsClient(results_pod(tmp_path / "kept"), SECRET)
+    folder, ended = Pod(tmp_path / "a", client).folder, threading.Event()
+
+    def log():
+        with write_tree(folder, {"out/last.pt": "1"}).joinpath("out/log").open("wb", 0) as stream:
+            while not ended.wait(0.001):
+                stream.write(b"line\n")
+
+    (logging := threading.Thread(target=log)).start()
+    try:
+        whole = ["workdir/out/last.pt", "workdir/out/log"]
+        wait_for(lambda: sorted(client.versions("workdir")) == whole, "the copies")
+    finally:
+        ended.set()
+        logging.join()
+
+
+def test_cleaning_up_never_removes_what_another_worker_wrote(client, tmp_path):
+    first, second = Pod(tmp_path / "a", client), Pod(tmp_path / "b", client)
+    second.write({"model": "a draft"})
+    first.write({"model": "final", "notes": "first's"})
+    second.write({"notes": "a draft"})
+    for name in ("model", "notes"):
+        (second.folder / name).unlink()
+    second.push()
+    assert first.push() is None
+    assert Pod(tmp_path / "c", client).pull() == {"model": "final", "notes": "first's"}
+
+
+def test_a_file_may_take_the_name_of_a_folder(client, tmp_path):
+    (pod := Pod(tmp_path / "a", client)).write({"out/a": ""})
+    shutil.rmtree(pod.folder / "out")
+    assert pod.write({"out": "a file now"}) is None
+    assert Pod(tmp_path / "b", client).pull() == {"out": "a file now"}
+
+
+def test_a_pod_that_cannot_fetch_its_files_overwrites_none(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.results.sync.PATIENCE_SECONDS", 0)
+    Pod(tmp_path / "a", client).write({"last.pt": "step 900"})
+    address, client._address = client._address, ("127.0.0.1", free_port())
+    assert (blind := Pod(tmp_path / "b", client)).pull() == {}
+    client._address = address
+    assert "started without its files" in blind.write({"last.pt": "step 1"})
+    stored = {path.parent.name: path.read_text() for path in tmp_path.glob("kept/*/last.pt")}
+    assert stored == {"workdir": "step 900", "workdir-uid-b": "step 1"}
+
+
+def test_a_scripts_files_in_the_run_folder_come_back_and_locksteps_own_do_not(client, tmp_path):
+    first = Pod(tmp_path / "a", client, run_folder=tmp_path / "first")
+    own = "checkpoints/step-000000001_run-1_generation-1_round-1/state.pt"
+    write_tree(tmp_path / "first", {"checkpoints/last.pt": "1", own: "2"})
+    first.write({"log": ""})
+    (second := tmp_path / "second").mkdir()
+    assert Pod(tmp_path / "b", client, run_folder=second).pull() == {"log": ""}
+    assert [path.name for path in second.rglob("*") if path.is_file()] == ["last.pt"]
 
 
 def test_past_the_limit_the_oldest_files_give_way_and_are_named(client, tmp_path):
     pod = Pod(tmp_path / "a", client)
     assert pod.write({"data/a": "x" * 40}) is None
     assert pod.write({"data/b": "x" * 40}) is None
+    (peer := Pod(tmp_path / "peer", client)).pull()
     assert "no room for workdir/data/a: set spec.storage" in pod.write({"model": "y" * 40})
     assert "workdir/data/a and 1 more" in pod.write({"huge": "z" * 2_000_000})
     assert sorted(client.versions("workdir")) == ["workdir/data/b", "workdir/model"]
     assert Pod(tmp_path / "b", client).pull() == {"model": "y" * 40}  # never half a data set
+    assert sorted(peer.pull()) == ["data/a", "data/b", "model"]
 
 
 def test_a_folder_with_too_many_files_is_left_out_whole(client, tmp_path, monkeypatch):

@@ -69,6 +69,9 @@ SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}]
         ({"instruction": "q", "input": "i", "output": "r"}, [ONE.replace("q", "q\n\ni")]),
         ({"instruction": "q", "output": "r", "history": [["p", "b"]]}, [SECOND]),
         ({"prompt": "q", "completion": "r", "label": True}, [ONE]),
+        ({"instruction": "q", "question": "i", "answer": "r"}, [ONE.replace("q", "q\n\ni")]),
+        ({"question": "q", "answer": 4}, [ONE.replace("[r", "[4")]),
+        ({"prompt": "q", "completion": '[{"role": "assistant", "content": "r"}]'}, [ONE]),
         (
             {"prompt": "q", "completion": "r", "label": False},
             ["not training on 1 record whose 'label' is 0 or false"],
@@ -101,16 +104,35 @@ INDENTED = ["<turn>u:q<end><turn>a:[    r<end>]"]
         (
             NO_THOUGHTS,
             chat("q", "<think>y</think>r"),
-            [ONE, "the model's chat template makes no target of the reasoning, first in here"],
+            [
+                ONE,
+                "the model's chat template leaves an answer's reasoning out of training,"
+                " first in here",
+            ],
         ),
         (OWN_MARKS, chat("q", "r"), ["<turn>u:q<end><turn>a:~[r<end>]"]),
         (TURNS, chat("q", "    r"), INDENTED),
         (template("{{ m.content | trim }}"), chat("q", "    r"), INDENTED),
+        (
+            template("{{ m.content.split('</think>') | map('trim') | join('</think>') }}"),
+            chat("q", "<think>y</think>\n    r"),
+            ["<turn>u:q<end><turn>a:[<think>y</think>    r<end>]"],
+        ),
         (template("{{ m.content[0].text }}"), chat("q", "r"), [ONE]),
         (TURNS.partition("{% if add")[0], chat("q", "r"), [ONE]),
         (template("{{ m.content }}", end=""), chat("q", "r"), ["<turn>u:q<turn>a:[r<end>]"]),
     ],
-    ids=["rewrites", "drops", "marks", "indented", "trims", "parts", "no-prompt", "no-end"],
+    ids=[
+        "rewrites",
+        "drops",
+        "marks",
+        "indented",
+        "trims",
+        "thinks",
+        "parts",
+        "no-prompt",
+        "no-end",
+    ],
 )
 def test_every_template_gives_the_answers_and_a_token_to_stop_at(source, record, expected):
     assert marked(record, source) == expected

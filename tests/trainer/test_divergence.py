@@ -47,6 +47,21 @@ def test_a_run_that_diverges_says_so_fails_and_keeps_its_last_sound_checkpoint(s
     assert run.weights("diverged.pt")["1.bias"].isinf().all()
 
 
+def test_a_broken_buffer_pushes_no_sound_checkpoint_out(start):
+    code = """
+        def build():
+            layers = torch.nn.Flatten(), torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 10)
+
+            def on_step(context):
+                if context.step == 3:
+                    context.model[1].running_var.fill_(torch.inf)
+
+            return recipe(model=torch.nn.Sequential(*layers), on_step=on_step)
+    """
+    run = start(with_recipe(code, 1, steps=8, checkpoint={"everySteps": 1, "keep": 2})).finish(1)
+    assert (run.status["reason"], saved_steps(run)) == ("Diverged", [1, 2])
+
+
 def test_ranks_that_train_apart_fail_together_when_one_of_them_diverges(start):
     code = """
         def build():

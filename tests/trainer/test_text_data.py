@@ -69,7 +69,9 @@ def test_files_as_people_save_them_give_the_same_records(tmp_path, name, data):
         (b"[" * 10**5, "not JSON"),
         (b'"a"', "it must be a JSON object"),
         (b'{"txt": "a"}', "it has only 'txt'"),
-        (b'{"text": null}', '"text" must be a string, not null'),
+        (b'{"text": 3}', '"text" must be a string, not 3'),
+        (b'{"instruction": "a", "output": null, "text": "a"}', "its prompt or its answer is empty"),
+        (b'{"prompt": "a", "completion": "b", "label": 2}', "'label' must be 0 or 1"),
         (b'{"text": "caf\xe9"}', "not UTF-8 text"),
         (b'{"text": "\\ud83d"}', '"text" holds half of a surrogate pair'),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no message has the role assistant"),
@@ -81,9 +83,9 @@ def test_files_as_people_save_them_give_the_same_records(tmp_path, name, data):
         (b'{"prompt": "a", "completion": "b", "images": ["c"]}', "'images' changes what is"),
         (b'{"prompt": "a", "chosen": "b", "rejected": "c"}', "it has only 'prompt', 'chosen'"),
         (b'{"prompt": "a", "completion": "b", "tools": "c"}', '"tools" must be a list'),
-        (b'{"prompt": "a", "completion": 3}', "the content of message 2 must be a string"),
+        (b'{"prompt": "a", "completion": {}}', "the content of message 2 must be a string"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_line_is_named_by_file_and_number(tmp_path, line, message):
     with pytest.raises(BadInput, match=f"a.jsonl, line 4: {message}"):
@@ -95,16 +97,32 @@ def test_a_folder_gives_its_data_files_in_order_and_names_what_it_does_not_read(
     write_tree(tmp_path, dict.fromkeys(names.split(), ""))
     found = data_files.find([str(tmp_path), f"{tmp_path}/*.jsonl.gz"], "data").training
     assert [file.url for file in found] == [f"{tmp_path}/a.jsonl.gz", f"{tmp_path}/b.txt"]
-    assert len(notices) == 1 and notices[0].startswith("warning: data: not reading photo.png,")
+    assert notices[0].startswith("warning: data: not reading photo.png,")
     with pytest.raises(BadInput, match=r"photo\.png is none of \.jsonl"):
         data_files.find([f"{tmp_path}/photo.png"], "data")
 
 
-def test_a_data_set_as_the_hub_lays_it_out_gives_its_splits(tmp_path):
-    names = [f"data/{split}-00000-of-00001.parquet" for split in ("train", "validation", "test")]
-    write_tree(tmp_path, dict.fromkeys([*names, "README.md"], ""))
-    training, validation = data_files.find([str(tmp_path)], "data")
-    assert [file.url for file in training + validation] == [f"{tmp_path}/{n}" for n in names[:2]]
+@pytest.mark.parametrize(
+    ("place", "training", "validation", "neither"),
+    [
+        (
+            "",
+            "data/train-0-of-1.parquet",
+            "data/validation-0.parquet",
+            "data/test-0.parquet card.md",
+        ),
+        ("/data/*.parquet", "data/sft.parquet", "", "data/test-0.parquet"),
+        ("", "train_test_split/train.csv", "", "train_test_split/test.csv requirements.txt"),
+        ("/test", "test/a.jsonl test/b.jsonl", "", ""),
+        ("", "wiki.train.txt", "wiki.valid.txt", "wiki.test.txt README.zh-CN.md"),
+        ("", "dev-setup.md notice_2021.txt testing.md training-guide.md", "", "LICENSE.txt"),
+    ],
+)
+def test_only_the_training_split_is_trained_on(tmp_path, place, training, validation, neither):
+    write_tree(tmp_path, dict.fromkeys(f"{training} {validation} {neither} README.md".split(), ""))
+    found = data_files.find([f"{tmp_path}{place}"], "data")
+    names = [[file.url.removeprefix(f"{tmp_path}/") for file in some] for some in found]
+    assert names == [training.split(), validation.split()]
 
 
 PAIR = [{"role": "user", "content": "a, b; é\nc"}, {"role": "assistant", "content": '  "d"'}]
@@ -130,6 +148,7 @@ def test_a_spreadsheet_is_read_by_its_columns(tmp_path, name, text, encoding):
         ("a.csv", b"some,prose\n", "its first line must name the columns"),
         ("a.csv", b"text\none, two\n", "line 2: it has 2 cells for 1 columns"),
         ("a.csv", b'text\n"never closed\n', "line 2: not CSV"),
+        ("a.jsonl.xz", b"version https://git-lfs.github.com/spec/v1\n", "cannot read"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "with git lfs"),
     ],
 )

@@ -1,4 +1,7 @@
 {{- $name := include "lockstep.name" . }}
+{{- if not .Values.results }}
+{{- fail "this chart has new values, which --reuse-values leaves out: use --reset-then-reuse-values" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -45,8 +45,10 @@ def add_starter(trainer: Object, job: Job) -> None:
         trainer["command"] = [*start, *trainer["command"]]
 
 
-def size_init_container(pod_spec: Object, trainer: Object) -> None:
+def size_init_container(pod_spec: Object, trainer: Object, job: Job) -> None:
     """After the template is merged, since that may give the trainer its resources."""
+    if job.keeps_admitted_shape:
+        trainer = {"resources": job.spec.resources and job.spec.resources.to_wire()}
     pod_spec["initContainers"] = [
         {"resources": init_resources(trainer)} | one if one["name"] == CONTAINER else one
         for one in pod_spec["initContainers"]

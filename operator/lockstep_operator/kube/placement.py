@@ -55,7 +55,9 @@ def results_placement(job: Job, create: Create) -> Object:
 
 def _workers_of(job: Job, labels: dict[str, str] | None = None) -> Object:
     """A results pod lacks the job's name among its labels."""
-    wanted = {JOB_LABEL: job.name, JOB_UID_LABEL: job.uid, **(labels or {})}
+    wanted = {JOB_UID_LABEL: job.uid, **(labels or {})}
+    if not job.keeps_admitted_shape:
+        wanted[JOB_LABEL] = job.name
     return {"labelSelector": {"matchLabels": wanted}, "topologyKey": _HOSTNAME}
 
 

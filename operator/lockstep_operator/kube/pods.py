@@ -58,11 +58,11 @@ def build_pod(
         _yield_to_privileges(trainer_of(pod))
         is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
         if job.spec.copies_agent:
-            agents.size_init_container(pod["spec"], trainer_of(pod))
+            agents.size_init_container(pod["spec"], trainer_of(pod), job)
         if job.spec.needs_setup:
             setup.add_to(pod, trainer_of(pod), job)
         if job.status.bookkeeping.has_secret and not job.spec.runs_entrypoint:
-            _set_secret_and_results(pod, job, results_host)
+            _set_secret_and_results(pod, job, create, results_host)
         agents.add_starter(trainer_of(pod), job)
         volumes.protect_read_only_claims(pod["spec"], job)
     except (LookupError, TypeError, AttributeError, StopIteration):
@@ -145,15 +145,26 @@ def _set_termination_bytes(pod: Object, job: Job) -> None:
         ]
 
 
-def _set_secret_and_results(pod: Object, job: Job, results_host: str) -> None:
+def _set_secret_and_results(pod: Object, job: Job, create: Create, results_host: str) -> None:
     trainer = trainer_of(pod)
-    address = (results_host, RESULTS_PORT) if job.status.bookkeeping.results else None
     variables = [companions.secret_variable(job)]
-    if address or (job.storage and job.spec.command):
-        lasting = volumes.lasting_mounts(pod["spec"], trainer)
-        is_resumable = bool(job.spec.storage and job.spec.storage.path)
-        settings = results.ResultsSettings(job.uid, address, lasting, is_resumable).to_json()
-        variables.append({"name": results.VARIABLE, "value": settings.replace("$", "$$")})
+    has_results_pod = job.status.bookkeeping.results is not None
+    if has_results_pod or (job.storage and job.spec.command):
+        settings = results.ResultsSettings(
+            job_uid=job.uid,
+            address=(results_host, RESULTS_PORT) if has_results_pod else None,
+            volumes=volumes.lasting_mounts(pod["spec"], trainer),
+        )
+        is_named = bool(job.spec.storage and job.spec.storage.path)
+        if job.spec.has_agent:
+            settings = settings._replace(may_hold_files=is_named)
+        else:
+            settings = settings._replace(
+                may_hold_files=bool(create.incarnation and job.status.run_folder),
+                # Several such jobs may share a folder that they name.
+                workdir=f"{results.WORKDIR}-{job.uid[:8]}" if is_named else results.WORKDIR,
+            )
+        variables.append({"name": results.VARIABLE, "value": settings.to_json().replace("$", "$$")})
     trainer["env"] = [*variables, *trainer["env"]]
 
 

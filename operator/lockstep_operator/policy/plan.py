@@ -13,6 +13,8 @@ from lockstep_operator.policy.model import Action, Decision, Event, Facts, Why, 
 # How long after its grace period a worker may seem to run before its node counts as lost.
 STUCK_TERMINATING_SECONDS = 10
 
+RESULTS_GONE = "the pod that held them is gone"
+
 
 class Plan:
     def __init__(self, job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> None:
@@ -100,6 +102,8 @@ class Plan:
             )
 
     def finish(self, state: State, why: Why) -> None:
+        if (slot := self.bookkeeping.results) and slot.has_run and not self.status.run_folder:
+            self.bookkeeping.results_trouble = RESULTS_GONE
         if state == "Succeeded" and (trouble := self.bookkeeping.results_trouble):
             why = Why(INCOMPLETE, f"{why.message}; not all results are kept: {trouble}")
         self.set_state(state, why)

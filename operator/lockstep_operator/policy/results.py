@@ -6,13 +6,12 @@ the files are on its node's disk, and it stays until the job is deleted.
 
 from lockstep_api.status import ResultsSlot
 from lockstep_operator.policy.model import RESULTS_POD, Create, Delete, Event, Worker
-from lockstep_operator.policy.plan import Plan
+from lockstep_operator.policy.plan import RESULTS_GONE, Plan
 
 # A claim that has not been bound or attached by then is given up.
 CLAIM_SECONDS = 120
 OLD_AGENT = "the image's Lockstep is too old to send them: rebuild the image, or set spec.storage"
 NO_COMMAND = "the template clears the command: put it in spec.command, or set spec.storage"
-GONE = "the pod that held them is gone"
 
 
 def begin(plan: Plan) -> None:
@@ -63,10 +62,10 @@ def _review(plan: Plan, slot: ResultsSlot) -> None:
             plan.actions.append(Create(RESULTS_POD, slot.incarnation, slot.avoid_node))
     elif pod is None or pod.deleting or pod.exit:
         _renew(plan, slot)
-        if not has_writers:
-            _note_loss(plan)
+        _note_loss(plan, has_writers=has_writers)
     elif has_writers and _is_on_lost_node(plan, pod):
         _renew(plan, slot, avoid_node=pod.node, has_run=None)
+        _note_loss(plan, has_writers=True)
     elif _has_claim(pod.location) and not has_writers and _is_at_rest(plan):
         _renew(plan, slot)
     else:
@@ -84,9 +83,13 @@ def _is_at_rest(plan: Plan) -> bool:
 
 
 def _is_on_lost_node(plan: Plan, pod: Worker) -> bool:
-    """Kubernetes takes most of a minute to notice. A worker's heartbeat there is quicker."""
-    lost = (plan.workers.get(id) for id in plan.facts.cut_off)
-    return pod.node_lost or any(worker and worker.node == pod.node for worker in lost)
+    """Kubernetes takes most of a minute to notice, and a worker's heartbeat there is quicker.
+
+    If worker 0 was there too, no copy of its files is left, and the node gets that minute.
+    """
+    silent = (plan.workers.get(id) for id in plan.facts.cut_off)
+    neighbours = {worker.index for worker in silent if worker and worker.node == pod.node}
+    return pod.node_lost or (bool(neighbours) and 0 not in neighbours)
 
 
 def _watch_start(plan: Plan, slot: ResultsSlot, pod: Worker) -> None:
@@ -99,10 +102,19 @@ def _watch_start(plan: Plan, slot: ResultsSlot, pod: Worker) -> None:
         slot.waiting_since = slot.waiting_since or plan.now
         if plan.passed(slot.waiting_since, CLAIM_SECONDS):
             _renew(plan, slot, without_claim=True)
+            message = f"{pod.location} is not usable, so from now on files go to a node's disk"
+            plan.events.append(Event("ClaimGivenUp", message, warning=True))
 
 
-def _note_loss(plan: Plan) -> None:
-    if plan.status.run_folder and not _has_claim(plan.status.run_folder):
-        plan.status.run_folder = None
-        plan.bookkeeping.results_trouble = GONE
-        plan.events.append(Event("ResultsLost", f"the job's files are lost: {GONE}", warning=True))
+def _note_loss(plan: Plan, *, has_writers: bool) -> None:
+    """Of a pod with no claim. Workers that have finished cannot send their files again."""
+    if not plan.status.run_folder or _has_claim(plan.status.run_folder):
+        return
+    plan.status.run_folder = None
+    has_finished = plan.status.finished or any(slot.done for slot in plan.bookkeeping.slots)
+    if has_finished or not has_writers:
+        plan.bookkeeping.results_trouble = RESULTS_GONE
+        message = f"the job's files are lost: {RESULTS_GONE}"
+    else:
+        message = "the results pod is gone, and only the files that workers still have come back"
+    plan.events.append(Event("ResultsLost", message, warning=True))

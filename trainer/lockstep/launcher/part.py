@@ -68,11 +68,8 @@ class Part:
         rank: int,
         tools: tuple[Starter, Keeper, Children, News],
         record: Callable[[Fault, int], None],
-        *,
-        is_new_rank: bool,
     ) -> None:
         assert order.round
-        self._is_new_rank = is_new_rank
         self._owner, self.rank, self._record = owner, rank, record
         self._starter, self._keeper, self._children, self._news = tools
         self.round: Round = order.round
@@ -131,7 +128,9 @@ class Part:
     async def _start(self) -> bool:
         round, starter = self.round, self._starter
         starter.move(self.rank, round.size)
-        await self._fetch_files()
+        if results := self._owner.results:
+            has_files = self._owner.ledger.has_files
+            await workdir.prepare(results, self.exchange, self.rank, has_files=has_files)
         if self.rank == 0:
             with socket.create_server(("", 0)) as probe:
                 self.exchange.put("port", str(probe.getsockname()[1]))
@@ -142,17 +141,6 @@ class Part:
         except OSError as error:
             self._refuse(f"spec.command: cannot start {error.filename}: {error.strerror}")
         return bool(self.attempt.processes)
-
-    async def _fetch_files(self) -> None:
-        """A worker that goes on with its rank and a handed-over state has all that it had."""
-        if (results := self._owner.results) is None:
-            return
-        has_files = self._owner.ledger.has_files
-        if self.round.resume:
-            has_files |= results.is_resumable and self._is_new_rank
-            await workdir.prepare(results, self.exchange, self.rank, has_files=has_files)
-        elif has_files and self._is_new_rank:
-            await asyncio.wrap_future(results.pull())
 
     async def _send_files(self, patience: float) -> None:
         if results := self._owner.results:

@@ -111,10 +111,9 @@ class ScriptSupervisor:
         is_ready = status.state == RankState.READY and self._saves_at_stop is None
         if is_ready and (round := order.round) and me in order.ranks:
             rank = order.ranks.index(me)
-            is_new_rank = rank != status.rank
-            self.part = Part(
-                self._worker, order, rank, self._tools, self._record, is_new_rank=is_new_rank
-            )
+            self.part = Part(self._worker, order, rank, self._tools, self._record)
+            if (results := self._worker.results) and rank != status.rank:
+                results.needs_pull |= self._worker.ledger.has_files
             status.state, status.round = RankState.IN_ROUND, round.number
             status.round_generation, status.round_size = round.generation, round.size
             status.rank = status.rank if round.transfer_only else rank

@@ -24,7 +24,7 @@ def run(command: list[str], report_file: Path) -> int:
     if not (settings and sync):
         return _wait_for(command)[0]
     sync.generation = int(os.environ["LOCKSTEP_ATTEMPT"])
-    if sync.generation or settings.is_resumable:
+    if sync.needs_pull:
         sync.pull().result()
     code, was_stopped = _wait_for(command)
     patience = FAILURE_PATIENCE_SECONDS if code else PATIENCE_SECONDS

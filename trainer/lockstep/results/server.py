@@ -53,7 +53,7 @@ def serve(listener: socket.socket, disk: Disk, secret: bytes) -> None:
         do_GET = do_POST = do_PUT = do_DELETE = _answer
 
         def _act(self, name: str) -> None:
-            if self.command == "GET" and name.endswith("/"):
+            if self.command == "GET" and self.path.endswith("/"):
                 versions = disk.versions(name).items()
                 self._reply({file: dataclasses.astuple(version) for file, version in versions})
             elif self.command == "GET":

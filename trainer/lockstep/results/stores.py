@@ -1,5 +1,6 @@
 """The places that a worker's files are copied to."""
 
+import contextlib
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -29,3 +30,10 @@ class FolderStore(Folder):
     def put(self, name: str, source: BinaryIO, size: int, written_at: float | None) -> Version:
         self.upload(name, source)
         return self.version(name)
+
+    def remove_file(self, name: str) -> None:
+        """With the folders that this leaves empty, as in an object store."""
+        super().remove_file(name)
+        with contextlib.suppress(OSError):
+            for parent in () if self.is_remote else Path(name).parents[:-2]:
+                Path(self.url(str(parent))).rmdir()

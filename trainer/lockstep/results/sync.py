@@ -13,19 +13,21 @@ from typing import Self
 
 from lockstep.results import scanning
 from lockstep.results.client import ResultsClient
-from lockstep.results.mirror import Mirror
+from lockstep.results.mirror import Layout, Mirror
 from lockstep.results.stores import FolderStore, Store
 from lockstep.storage import fences, history
-from lockstep_api.results import DROPPED, WORKDIR, ResultsSettings
+from lockstep_api.results import DROPPED, PATIENCE_SECONDS, UPLOADS, WORKDIR, ResultsSettings
 
-PULL_SECONDS = 60
-"""How long a new pod waits for a store that does not answer, before it starts without its files."""
-_LOOK_SECONDS = 1
+_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 1, 30
 _LOOK_SHARE = 0.02  # of the time, however many files an image has in its working directory
 _CHECK_SECONDS = 10
 _RETRY_SECONDS = 0.5
 # A results pod may still be starting, or being replaced.
 _QUIET_SECONDS = 30
+# What a results pod holds beside the files that a script wrote to the run's folder.
+_LOCKSTEPS_OWN = re.compile(
+    rf"({fences.DIRECTORY}|{DROPPED}|{UPLOADS}|{WORKDIR}(-[^/]*)?)/|checkpoints/step-\d+_run-"
+)
 
 
 class ResultsSync:
@@ -44,28 +46,28 @@ class ResultsSync:
         workdir: Path | None,
         run_folder: Path | None,
     ) -> None:
-        job_uid = settings.job_uid
-        self.is_resumable = settings.is_resumable
         self.generation = 0
         self.trouble: str | None = None
+        self.needs_pull = settings.may_hold_files
+        """Stays set until a pull has run to its end."""
         self._store = store
-        self._markers = re.compile(rf".*/files_generation-(\d+)_pod-.*_job-{re.escape(job_uid)}")
-        self._suffix = f"pod-{pod}_job-{job_uid}"
+        self._pod = pod
+        self._job_uid = settings.job_uid
         self._marker: str | None = None
         self._checked_at = 0.0
         self._failing_since: float | None = None
         self._pull_trouble: str | None = None
         self._dropped: list[str] = []
-        self._mirrors: list[Mirror] = []
-        self._workdir: Mirror | None = None
+        self._mirrors: dict[str, Mirror] = {}
         if workdir:
             skips = scanning.skips_in_workdir(settings.volumes, os.path.expanduser("~"))
-            self._workdir = Mirror(workdir, skips, store, lambda name: f"{WORKDIR}/{name}")
-            self._mirrors.append(self._workdir)
+            layout = Layout(f"{settings.workdir}/")
+            self._mirrors[layout.prefix] = Mirror(workdir, skips, store, layout, pod)
         if run_folder:
             self._run_folder = run_folder
+            layout = Layout("", lambda name: not _LOCKSTEPS_OWN.match(name), self._name_in_run)
             skips = scanning.skips_in_run_folder(run_folder)
-            self._mirrors.append(Mirror(run_folder, skips, store, self._name_in_run))
+            self._mirrors[layout.prefix] = Mirror(run_folder, skips, store, layout, pod)
         self._requests: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]
         self._requests = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="results", daemon=True).start()
@@ -87,37 +89,37 @@ class ResultsSync:
 
     @property
     def has_files(self) -> bool:
-        """Whether the script has written to its working directory."""
-        return self._workdir is not None and self._workdir.has_files
+        """Whether the store has, or is about to have, files of this pod that a new one needs."""
+        return self._marker is not None and self._has_written
 
-    def look(self) -> Future[None]:
-        """Brings `has_files` up to date."""
-
-        def look() -> None:
-            if self._workdir:
-                self._workdir.look()
-
-        return self._request(look)
+    @property
+    def _has_written(self) -> bool:
+        return any(mirror.has_files for mirror in self._mirrors.values())
 
     def push(self, patience: float) -> Future[None]:
         """Sends all that has been written. A store that fails is tried again for that long."""
 
         def push() -> None:
-            self.trouble = self._insist(self._push_everything, patience) or self._lasting_trouble()
+            cause = self._insist(lambda: self._push(everything=True), patience)
+            self.trouble = cause or self._lasting_trouble()
 
         return self._request(push)
 
+    def share(self) -> Future[None]:
+        """As `push`, before the other workers pull. It is quick if they would get nothing."""
+
+        def share() -> None:
+            for mirror in self._mirrors.values():
+                mirror.look()
+            if self._has_written:
+                self._insist(lambda: self._push(everything=True), PATIENCE_SECONDS * self.has_files)
+
+        return self._request(share)
+
     def pull(self) -> Future[None]:
-        """Fills the working directory with what earlier pods, and other workers, wrote to it."""
-
-        def pull() -> None:
-            if (workdir := self._workdir) and (
-                cause := self._insist(lambda: workdir.pull(WORKDIR), PULL_SECONDS)
-            ):
-                self._pull_trouble = f"a pod started without the files of earlier ones: {cause}"
-                self.trouble = self._pull_trouble
-
-        return self._request(pull)
+        """Fetches what earlier pods, and other workers, have written."""
+        self.needs_pull = True
+        return self._request(self._pull_or_move_aside)
 
     def _request(self, work: Callable[[], None]) -> Future[None]:
         done = Future[None]()
@@ -131,49 +133,71 @@ class ResultsSync:
                 work, done = self._requests.get(timeout=pause)
             except queue.Empty:
                 began = time.thread_time()
-                self._push_in_background()
-                pause = min(max(_LOOK_SECONDS, (time.thread_time() - began) / _LOOK_SHARE), 30)
+                if not self._insist(lambda: self._push(everything=False), 0):
+                    self.trouble = self._lasting_trouble()
+                affordable = (time.thread_time() - began) / _LOOK_SHARE
+                pause = min(max(_LOOK_SECONDS, affordable), _LONGEST_LOOK_SECONDS)
             else:
                 if done.set_running_or_notify_cancel():
                     work()
                     done.set_result(None)
 
     def _insist(self, work: Callable[[], None], patience: float) -> str | None:
-        """Returns the cause if it still fails after that long."""
-        failing_since = None
+        """Returns the cause if it still fails after that long, or when the next request comes."""
+        until = None
         while True:
             try:
                 work()
             except Exception as error:  # the stores' libraries have no common base
-                failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since >= patience:
-                    return str(error).strip().partition("\n")[0] or type(error).__name__
-                time.sleep(_RETRY_SECONDS)
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
             else:
+                self._failing_since = None
                 return None
-
-    def _push_in_background(self) -> None:
-        if cause := self._insist(lambda: self._push(everything=False), 0):
-            self._failing_since = self._failing_since or time.monotonic()
-            if time.monotonic() - self._failing_since >= _QUIET_SECONDS:
+            now = time.monotonic()
+            self._failing_since = self._failing_since or now
+            if now - self._failing_since >= _QUIET_SECONDS:
                 self.trouble = cause
-        else:
-            self._failing_since = None
-            self.trouble = self._lasting_trouble()
+            until = until or now + patience
+            if now >= until or not self._requests.empty():
+                return cause
+            time.sleep(_RETRY_SECONDS)
 
-    def _push_everything(self) -> None:
-        self._push(everything=True)
+    def _pull_or_move_aside(self) -> None:
+        """A script that starts without its checkpoint must not overwrite that later."""
+
+        def pull() -> None:
+            if self._has_written:
+                self._push(everything=True)  # or a new results pod would seem to have removed them
+            for mirror in self._mirrors.values():
+                mirror.pull()
+            if self._has_written:
+                self._claim()
+
+        cause = self._insist(pull, PATIENCE_SECONDS)
+        if cause and not self._requests.empty():
+            return  # its round is over
+        self.needs_pull = False
+        if cause:
+            aside = f"{WORKDIR}-{self._job_uid[:8]}-{self._pod}/"
+            for prefix, mirror in self._mirrors.items():
+                mirror.move_to(aside if prefix else f"{aside}run/")
+            self._pull_trouble = (
+                f"a pod started without its files ({cause}); its own are in {aside}"
+            )
+            self.trouble = self._pull_trouble
 
     def _push(self, *, everything: bool) -> None:
-        has_news = any([mirror.look() for mirror in self._mirrors])  # noqa: C419
+        mirrors = self._mirrors.values()
+        news = [mirror.look() for mirror in mirrors]
         is_due = everything or time.monotonic() - self._checked_at >= _CHECK_SECONDS
-        if not (has_news or (is_due and self._marker)) or not self._claim():
+        has_copies = self._marker or self._has_written
+        if not (any(news) or (is_due and has_copies)) or not self._claim():
             return
-        is_complete = all([one.push(everything=everything) for one in self._mirrors])  # noqa: C419
-        stored = {name for mirror in self._mirrors for name in mirror.stored_names}
+        are_complete = [mirror.push(everything=everything) for mirror in mirrors]
+        stored = {name for mirror in mirrors for name in mirror.stored_names}
         dropped = (name.removeprefix(f"{DROPPED}/") for name in self._store.versions(DROPPED))
         self._dropped = sorted(stored.intersection(dropped))
-        if everything and not is_complete:
+        if everything and not all(are_complete):
             raise OSError("files are still being written")
 
     def _claim(self) -> bool:
@@ -181,32 +205,36 @@ class ResultsSync:
         markers = self._store.versions(fences.DIRECTORY)
         self._checked_at = time.monotonic()
         generation = self.generation
-        if any(int(m[1]) > generation for m in map(self._markers.fullmatch, markers) if m):
+        pattern = re.compile(rf".*/files_generation-(\d+)_pod-.*_job-{re.escape(self._job_uid)}")
+        if any(int(found[1]) > generation for found in map(pattern.fullmatch, markers) if found):
             return False
         if self._marker and self._marker not in markers:
-            for mirror in self._mirrors:
+            for mirror in self._mirrors.values():
                 mirror.forget_copies()
-        marker = f"{fences.DIRECTORY}/files_generation-{generation}_{self._suffix}"
+        name = f"files_generation-{generation}_pod-{self._pod}_job-{self._job_uid}"
+        marker = f"{fences.DIRECTORY}/{name}"
         if marker not in markers:
             self._store.put(marker, io.BytesIO(), 0, None)
-            earlier, self._marker = self._marker, marker
-            if earlier in markers:
-                self._store.remove_file(earlier)
-        self._marker = marker
+        earlier, self._marker = self._marker, marker
+        if earlier != marker and earlier in markers:
+            self._store.remove_file(earlier)
         return True
 
     def _lasting_trouble(self) -> str | None:
+        mirrors = self._mirrors.values()
         if self._dropped:
             more = f" and {len(self._dropped) - 1} more" * (len(self._dropped) > 1)
             return (
                 f"the results pod had no room for {self._dropped[0]}{more}: set spec.storage, or"
                 " raise the chart's results.size"
             )
-        if crowded := [folder for mirror in self._mirrors for folder in mirror.crowded]:
+        if crowded := [folder for mirror in mirrors for folder in mirror.crowded]:
             return (
                 f"{crowded[0]} has more than {scanning.MAX_FILES} files, and is not kept: pack"
                 " them into an archive, or write them to a mounted claim"
             )
+        if unreadable := [name for mirror in mirrors for name in mirror.unreadable]:
+            return f"{min(unreadable)} cannot be read: check its permissions"
         return self._pull_trouble
 
     def _name_in_run(self, name: str) -> str:

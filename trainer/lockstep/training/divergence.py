@@ -46,9 +46,10 @@ def _message(finding: str) -> str:
     return f"training has diverged: {finding}; check the data, or try a lower learning rate"
 
 
-def first_broken_tensor(model: nn.Module) -> str | None:
+def first_broken_tensor(model: nn.Module, *, only_buffers: bool = False) -> str | None:
     """Infinities count in a variance only: masks and quantization observers hold them by design."""
-    for name, whole in (*model.named_parameters(), *model.named_buffers()):
+    parameters = () if only_buffers else model.named_parameters()
+    for name, whole in (*parameters, *model.named_buffers()):
         tensor = packing.local(whole)
         if tensor.dtype in _FLOATS and packing.is_dense(tensor) and tensor.numel():
             largest = tensor.detach().max().item()

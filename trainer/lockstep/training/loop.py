@@ -158,6 +158,9 @@ class Loop:
             self._replicas.run()
         # Weights that give no usable gradient must not push the last sound checkpoint out.
         save = (save or self._checkpointer.is_due(counters.step)) and not self._skipped_in_a_row
+        if save and (broken := self._broken_tensor(only_buffers=True)):  # no gradient shows that
+            warn(f"{broken} is not finite, so the last sound checkpoint is left as it is")
+            save = False
         if save:
             self._agree_on_stop()
         is_due = plan.evaluates_after(counters, is_last=self._is_over())
@@ -200,8 +203,9 @@ class Loop:
         if self._monitor:
             self._monitor.report()
 
-    def _broken_tensor(self) -> str | None:
-        found = self._group.gather(divergence.first_broken_tensor(self._state.exported_model))
+    def _broken_tensor(self, *, only_buffers: bool = False) -> str | None:
+        model = self._state.exported_model
+        found = self._group.gather(divergence.first_broken_tensor(model, only_buffers=only_buffers))
         return next(filter(None, found), None)
 
     def _write_evaluation(

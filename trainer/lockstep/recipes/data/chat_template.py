@@ -8,6 +8,7 @@ into an answer to mark it, since templates rewrite answers.
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -65,8 +66,8 @@ class ChatTemplate:
         self._special = sorted({*special, *self._stops}, key=len, reverse=True)
         self.used_stops: set[str] = set()
         """Those that end some answer."""
-        self.drops_reasoning: str | None = None
-        """The first chat whose reasoning is no target."""
+        self.omissions: dict[str, str] = {}
+        """What the template has left out of training, each with the first such chat."""
         self._has_parts = self._has_text_arguments = False
         self._has_parts = _ANSWERED not in self._try([_QUESTION, _ANSWER])
         calling = self._try(_calling(), tools=_tools())
@@ -74,7 +75,7 @@ class ChatTemplate:
         self._lacks = self._find_what_it_lacks()
         after = self._try([_QUESTION, _ANSWER]).rpartition(_ANSWERED)[2]
         end = _end_of_first(after, self._stops) or _end_of_first(after, self._special)
-        self._closes_turns = end is not None
+        self._closer = self._last_token(after[:end]) if end else None
         self._trailer = after[end:] if end else after
         """What it writes after the last answer's own end."""
         longer = self._try([_QUESTION, _ANSWER, _QUESTION]).rpartition(_ANSWERED)[2]
@@ -88,10 +89,22 @@ class ChatTemplate:
         except _Refused as error:
             raise BadInput(f"{chat.where}: the model's chat template refuses it: {error}") from None
         taught = "".join(text[start:stop] for text, spans in rendered for start, stop in spans)
-        for index in chat.answers:
-            if _reasoning_of(chat.messages[index])[:40].strip() not in taught:
-                self.drops_reasoning = self.drops_reasoning or chat.where
+        for answer in (chat.messages[index] for index in chat.answers if index):
+            self._note_omissions(answer, taught, chat.where)
+        systems = [one for one in chat.messages[: max(chat.answers)] if one["role"] == "system"]
+        if not all(any(_start_of(one["content"]) in r.text for r in rendered) for one in systems):
+            self.omissions.setdefault("a system message", chat.where)
         return rendered
+
+    def _note_omissions(self, answer: Message, taught: str, where: str) -> None:
+        names = Counter(call["function"]["name"] for call in answer.get("tool_calls", ()))
+        is_there = {
+            "an answer's reasoning": _start_of(_reasoning_of(answer)) in taught,
+            "an answer's text": _start_of(_after_reasoning(answer)) in taught,
+            "a tool call": all(taught.count(name) >= count for name, count in names.items()),
+        }
+        for what in (what for what, is_taught in is_there.items() if not is_taught):
+            self.omissions.setdefault(what, where)
 
     def _find_what_it_lacks(self) -> set[str]:
         system = {"role": "system", "content": _OTHER}
@@ -132,8 +145,13 @@ class ChatTemplate:
             if index not in chat.answers:
                 continue
             answer = text[start:stop]
-            last = self._closes_turns and self._last_token(answer.rstrip())
+            last = self._closer and self._last_token(answer.rstrip())
             if not last or _lost_indentation(chat.messages[index], answer):
+                return None
+            # Another token may also end the reasoning, and must then not stop generation.
+            if last != self._closer and not (
+                last in self._stops or "tool_calls" in chat.messages[index]
+            ):
                 return None
             self.used_stops.add(last)
             spans.append((start, stop))
@@ -179,7 +197,7 @@ class ChatTemplate:
     def _ended(self, answer: str, chat: Chat, index: int) -> str:
         """Without what follows its end, and with a token that stops generation."""
         answer = answer.removesuffix(self._trailer)
-        if self._closes_turns and (stop := self._last_token(answer.rstrip())):
+        if self._closer and (stop := self._last_token(answer.rstrip())):
             answer = answer.rstrip()
         else:
             answer += (stop := self._next_opener(chat, index) or self._tokenizer.eos_token)
@@ -270,9 +288,18 @@ def _reasoning_of(message: Message) -> str:
     return str(message.get("reasoning_content") or inline).strip()
 
 
+def _after_reasoning(message: Message) -> str:
+    return str(message["content"].rpartition("</think>")[2])
+
+
+def _start_of(text: str) -> str:
+    """Short enough to be found again, though a template may tidy white space."""
+    return text.strip().partition("\n")[0][:40].strip()
+
+
 def _lost_indentation(message: Message, answer: str) -> tuple[int, str] | None:
     """Where the template has trimmed it off, and what it was."""
-    if not (found := _INDENTATION.match(content := message["content"])):
+    if not (found := _INDENTATION.match(content := _after_reasoning(message))):
         return None
     place = answer.rfind(content.strip())
     indentation = found[0].lstrip("\n")

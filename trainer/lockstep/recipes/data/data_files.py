@@ -1,5 +1,6 @@
 """Finds the files of a text data set, and tells its splits and its data from its papers."""
 
+import posixpath
 import re
 from typing import NamedTuple
 
@@ -18,10 +19,13 @@ TABLES = ".parquet", ".arrow"
 TEXT = ".txt", ".md"
 _KNOWN = (*JSON, *CSV, *TABLES, *TEXT)
 _COMPRESSED = ".gz", ".bz2", ".xz"
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.]\w+)?(\.(md|txt|cff))?"
-    r"|(dataset_(infos?|dict)|state)\.json|cache-\w+\.arrow|_success|.*\.(py|ya?ml|lock)"
+_METADATA = re.compile(
+    r"readme|licen[cs]e|copying|notice|_success|(dataset_(infos?|dict)|state)\.json"
+    r"|cache-\w+\.arrow|.*\.(py|ya?ml|lock|cff)"
 )
+_PAPER = re.compile(r"(readme([-_.][-\w]+)?|licen[cs]e|copying|notice|changelog)\.(md|txt)")
+_PAPER_OF_RECORDS = re.compile(r".*\.md|(requirements|licen[cs]e|citation|notes?)\b.*\.txt")
+_ONLY_A_SPLIT = re.compile(r"(?i)(^|\.)(train|val|valid|validation|dev|test)[-_\d]*(\.|$)")
 
 
 class File(NamedTuple):
@@ -61,16 +65,12 @@ def find(places: list[str], field: str) -> Splits:
         store = store_of(place)
         path = store._strip_protocol(place) if "://" in place else place
         held_out: list[str] = []
-        if store.isdir(path):
-            root = store._strip_protocol(path).rstrip("/") + "/"
-            names = [one.removeprefix(root) for one in store.find(path)]
-            visible = [name for name in names if "/." not in f"/{name}"]
-            kept, held_out = _split(_data_among(visible, field), field)
-            found, held_out = ([root + name for name in some] for some in (kept, held_out))
-        elif store.exists(path):
+        if store.exists(path) and not store.isdir(path):
             found = [_named(path, field)]
         else:
-            found = _data_among(list(filter(store.isfile, store.glob(path))), field)
+            root, names = _listing(store, path)
+            kept, held_out = _split(_data_among(names, field), field)
+            found, held_out = ([root + name for name in some] for some in (kept, held_out))
         if not found:
             raise BadInput(
                 f"{field}: there is no {', '.join(_KNOWN)} file at {place}: check the path,"
@@ -97,8 +97,19 @@ def _named(path: str, field: str) -> str:
     return path
 
 
+def _listing(store: fsspec.AbstractFileSystem, path: str) -> tuple[str, list[str]]:
+    """The files of a folder or a pattern, by their names below the folder that they share."""
+    if store.isdir(path):
+        root = store._strip_protocol(path).rstrip("/") + "/"
+        names = [one.removeprefix(root) for one in store.find(path)]
+        return root, [name for name in names if "/." not in f"/{name}"]
+    paths = list(filter(store.isfile, store.glob(path)))
+    root = posixpath.commonpath(map(posixpath.dirname, paths)).rstrip("/") + "/" if paths else ""
+    return root, [one.removeprefix(root) for one in paths]
+
+
 def _data_among(names: list[str], field: str) -> list[str]:
-    names = [n for n in names if not _ABOUT_THE_DATA.fullmatch(_plain_name(n).rpartition("/")[2])]
+    names = [n for n in names if not _METADATA.fullmatch(_plain_name(posixpath.basename(n)))]
     known = [name for name in names if _plain_name(name).endswith(_KNOWN)]
     if unknown := sorted(set(names) - set(known)):
         if not known:
@@ -107,16 +118,41 @@ def _data_among(names: list[str], field: str) -> list[str]:
                 " them, or rename those that are plain text to .txt"
             )
         warn(f"{field}: not reading {listed(unknown)}, which are none of {', '.join(_KNOWN)}")
-    return known
+    has_records = not all(map(_is_text, known))
+    papers = [name for name in known if _is_paper(name, has_records=has_records)]
+    if papers:
+        notice(f"{field}: not training on {listed(sorted(papers))}, which describe the data")
+    return sorted(set(known) - set(papers))
+
+
+def _is_text(name: str) -> bool:
+    return _plain_name(name).endswith(TEXT)
+
+
+def _is_paper(name: str, *, has_records: bool) -> bool:
+    """Beside records, more names are taken for papers than in a collection of documents."""
+    plain = _plain_name(posixpath.basename(name))
+    return bool(_PAPER.fullmatch(plain) or (has_records and _PAPER_OF_RECORDS.fullmatch(plain)))
 
 
 def _split(names: list[str], field: str) -> tuple[list[str], list[str]]:
     """The files to train on, and those to validate on. A test split is for neither."""
-    training = split_names.for_training(names)
-    others = split_names.for_validation(names) if training else []
-    # In a collection of documents, such words in a few names mean nothing.
-    if not others or len(training) + len(others) < len(names) / 2:
+    others = {name: part for name in names if (part := _other_split_in(name))}
+    if len(others) in (0, len(names)):
         return names, []
     notice(f"{field}: not training on {listed(sorted(others))}, since they are of other splits")
-    validation = [name for name in others if not re.search("(?i)test|tst", name)]
-    return sorted(set(names) - set(others)), validation
+    validation = [name for name, part in others.items() if not re.search("(?i)test|tst", part)]
+    return [name for name in names if name not in others], validation
+
+
+def _other_split_in(name: str) -> str | None:
+    """The part of its path that puts it in another split than `train`. The innermost decides."""
+    for part in reversed(name.split("/")):
+        # A document may be called anything, so only a split's own name counts for it.
+        if _is_text(name) and not _ONLY_A_SPLIT.search(part):
+            continue
+        if split_names.for_training([part]):
+            return None
+        if split_names.for_validation([part]):
+            return part
+    return None

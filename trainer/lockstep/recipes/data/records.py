@@ -103,8 +103,14 @@ class Reader:
         if chat := self._chat(rest, where):
             found = chat
             switch = _switch_off(rest, _SWITCHES, where)
+        elif (
+            _first(rest, _PROMPTS + _ANSWERS)
+            and _first(record, _PROMPTS)
+            and _first(record, _ANSWERS)
+        ):
+            raise BadInput(f"{where}: its prompt or its answer is empty: fill it in, or remove it")
         elif "text" in record:
-            found = Text(where, _text(rest.pop("text", None), where, '"text"'))
+            found = Text(where, _text(rest.pop("text", ""), where, '"text"'))
             # A document's label is its class.
             switch = _switch_off(rest, ("weight", "train"), where)
         else:
@@ -140,7 +146,7 @@ class Reader:
         elif _first(rest, _PROMPTS) and (key := _first(rest, _ANSWERS)):
             turns = _prompt(rest, where)
             first_answer = len(turns)
-            answer = rest.pop(key)
+            answer = _turns_or_text(rest.pop(key))
             reasoning = {name: rest.pop(name) for name in _REASONING if name in rest}
             alone = [{"role": "assistant", "content": answer, **reasoning}]
             turns += _turns(answer if isinstance(answer, list) else alone, where, key)
@@ -178,7 +184,7 @@ class Reader:
             calls = calls if isinstance(calls, list) else [calls]
             message["tool_calls"] = [_call(call, where, what) for call in calls]
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content = "".join(_text(part.get("text"), where, "each part") for part in content)
+            content = "".join(_text_of_part(part, where) for part in content)
         elif message["role"] == "tool" and content is not None and not isinstance(content, str):
             content = json.dumps(content, ensure_ascii=False)
         content = "" if calls and content is None else content
@@ -216,13 +222,33 @@ def _decoded(value: Any) -> Any:
         return value
 
 
+def _turns_or_text(value: Any) -> Any:
+    if type(value) in (int, float):
+        return str(value)
+    turns = _decoded(value) if isinstance(value, str) and '"role"' in value else None
+    is_chat = isinstance(turns, list) and all(isinstance(t, dict) and "role" in t for t in turns)
+    return turns if is_chat else value
+
+
+def _text_of_part(part: dict[str, Any], where: str) -> str:
+    if (kind := part.get("type") or "text") not in ("text", "input_text", "output_text"):
+        raise BadInput(
+            f"{where}: a part has the type {kind!r:.40}, and only text is supported: put reasoning"
+            ' in "reasoning_content"'
+        )
+    return _text(part.get("text"), where, "each part")
+
+
 def _switch_off(rest: dict[str, Any], keys: tuple[str, ...], where: str) -> str | None:
     """The key that marks it as not to be trained on, if any does."""
     off = None
     for key in (key for key in keys if key in rest):
         truth = _TRUTH.get(str(rest[key]).strip().lower())
-        if truth is None and key == "weight":
-            raise BadInput(f"{where}: 'weight' must be 0 or 1, not {rest[key]!r:.40}")
+        if truth is None and key in ("weight", "label"):
+            raise BadInput(
+                f"{where}: {key!r} must be 0 or 1, false or true, not {rest[key]!r:.40}: if it does"
+                " not say whether to train on this, remove the key"
+            )
         if truth is not None:
             off = off if truth else key
             del rest[key]
@@ -238,10 +264,12 @@ def _turns(value: Any, where: str, key: str) -> list[dict[str, Any]]:
 def _prompt(rest: dict[str, Any], where: str) -> list[dict[str, Any]]:
     """With Alpaca's `input` and `history`, and Dolly's `context`."""
     key = str(_first(rest, _PROMPTS))
-    if isinstance(prompt := rest.pop(key), list):
+    if isinstance(prompt := _turns_or_text(rest.pop(key)), list):
         return _turns(prompt, where, key)
     parts = [_text(prompt, where, f'"{key}"')]
-    parts += [_text(rest.pop(k), where, f'"{k}"') for k in ("input", "context") if k in rest]
+    further = [_text(rest.pop(k), where, f'"{k}"') for k in (*_PROMPTS, "context") if k in rest]
+    # A prompt that is formatted already often stands beside its raw parts.
+    parts += [part for part in further if key != "prompt" or part not in parts[0]]
     history = _decoded(rest.pop("history", []))
     if not (
         isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history)

@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import lzma
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +32,7 @@ def read(file: File, reader: Reader) -> Iterator[Text | Chat]:
         else:
             records = (_csv if file.is_one_of(data_files.CSV) else _json)(file.url)
         yield from filter(None, (reader.read(record, where) for record, where in records))
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise BadInput(f"cannot read {file.url}: {error}") from None
 
 
@@ -128,11 +130,15 @@ def _table(file: File) -> Records:
         try:
             if file.is_one_of((".parquet",)):
                 batches = pyarrow.parquet.ParquetFile(stream).iter_batches(_ROWS_AT_ONCE)
+            elif stream.read(6) == b"ARROW1":  # as Feather has it; `datasets` writes a stream
+                batches = pyarrow.ipc.open_file(stream).read_all().to_batches()
             else:
+                stream.seek(0)
                 batches = pyarrow.ipc.open_stream(stream)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield _without_nulls(row), f"{file.url}, row {number}"
+                record = {name: _without_nulls(cell) for name, cell in row.items()}
+                yield record, f"{file.url}, row {number}"
         except pyarrow.ArrowException as error:
             cure = "download it again, with git lfs if it is from a repository"
             raise BadInput(f"cannot read {file.url} ({error}): {cure}") from None

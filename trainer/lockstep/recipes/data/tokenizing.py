@@ -52,8 +52,8 @@ class Tokenizing:
             chats = plural(len(self._cut), "chat")
             first = next(iter(self._cut))
             yield f"answers are cut off in {chats}, first in {first}: raise max_length"
-        if self._has_chats and (where := self._template.drops_reasoning):
-            yield f"the model's chat template makes no target of the reasoning, first in {where}"
+        for what, where in self._template.omissions.items() if self._has_chats else ():
+            yield f"the model's chat template leaves {what} out of training, first in {where}"
 
     def sequences(self, records: Iterable[Text | Chat]) -> Iterator[Sequence]:
         pairs = ((record, one) for record in records for one in self._render(record))
