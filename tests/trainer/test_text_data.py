@@ -134,9 +134,10 @@ PAIR = [{"role": "user", "content": "a, b; é\nc"}, {"role": "assistant", "conte
         ("a.csv", 'prompt,completion\n"a, b; é\nc","  ""d"""\n', "utf-8"),
         ("a.CSV", ',Prompt , Completion\r\n0,"a, b; é\r\nc","  ""d"""\r\n,,\r\n', "utf-8-sig"),
         ("a.csv", '\nquestion;answer\n"a, b; é\nc";"  ""d"""', "utf-8"),
+        ("a.csv", 'prompt, completion\n"a, b; é\nc", "  ""d"""\n', "utf-8"),
         ("a.tsv", 'input\toutput\n"a, b; é\nc"\t"  ""d"""\n', "utf-16"),
     ],
-    ids=["clean", "Excel", "semicolons", "tabs"],
+    ids=["clean", "Excel", "semicolons", "spaces", "tabs"],
 )
 def test_a_spreadsheet_is_read_by_its_columns(tmp_path, name, text, encoding):
     assert read(tmp_path / name, text.encode(encoding)) == [PAIR]

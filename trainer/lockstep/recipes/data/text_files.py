@@ -99,7 +99,10 @@ def _csv(url: str) -> Records:
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         raise BadInput(f"{url}: two columns are called {repeated[0]!r}: rename one")
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    rows = csv.reader((line for _, line in _lines(url)), delimiter=delimiter, strict=True)
+    # A space after the separator is layout only if the header has one too. Else it is indentation.
+    is_spaced = f"{delimiter} " in header
+    lines = (line for _, line in _lines(url))
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     filled = (row for row in rows if any(map(str.strip, row)))
     cure = "put quotes around a cell that holds a separator or a quote, and double its own"
     try:
