@@ -35,7 +35,7 @@ def test_a_results_pod_holds_no_gpu_and_takes_a_claim_if_there_is_a_default_clas
         kube.call("DELETE", f"{CLASSES}/a")
     (claim,) = namespace.list("persistentvolumeclaims")
     assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
-    pod_status.set_status(kube, pod, phase="Running", podIP="127.77.1.1")
+    pod_status.run(kube, pod, ip="127.77.1.1")
     job.wait_status(runFolder=f"pvc://{claim['metadata']['name']}/run")
 
 

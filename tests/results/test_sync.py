@@ -12,7 +12,7 @@ import pytest
 from lockstep.results import scanning, server
 from lockstep.results.client import ResultsClient
 from lockstep.results.disk import Disk
-from lockstep.results.stores import FolderStore
+from lockstep.results.folder_store import FolderStore
 from lockstep.results.sync import ResultsSync
 from lockstep_api.results import ResultsSettings
 from tests.harness.projects import write_tree

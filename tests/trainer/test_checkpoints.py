@@ -115,7 +115,7 @@ def test_a_job_never_resumes_from_the_checkpoints_of_a_later_one(folder, saved):
     fences.put_up(folder, Author("later", 1, 1), 2)
     assert catalog.resumable(folder, "later")
     with pytest.raises(BadInput, match="another job has taken over"):
-        newest(folder)
+        catalog.resumable(folder, "uid")
 
 
 def test_a_model_without_checkpoints_is_not_overwritten(folder):

@@ -55,7 +55,7 @@ def results_pod_of(pod: Object) -> Worker | None:
     metadata, status = pod["metadata"], pod.get("status", {})
     if not (incarnation := metadata.get("labels", {}).get(names.RESULTS_LABEL, "")).isdecimal():
         return None
-    is_running = status.get("phase") == "Running"
+    is_running = any("running" in one["state"] for one in status.get("containerStatuses", ()))
     has_ended = status.get("phase") in ("Failed", "Succeeded")
     conditions = {one["type"]: one["status"] for one in status.get("conditions", ())}
     return Worker(

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from urllib.parse import quote
 
 from lockstep.results.stores import TooLarge
-from lockstep.storage.folder import Version
+from lockstep.storage.version import Version
 
 SIZE_HEADER = "Lockstep-Size"
 WRITTEN_HEADER = "Lockstep-Written-At"

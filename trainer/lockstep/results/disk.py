@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lockstep.results.stores import TooLarge
-from lockstep.storage.folder import Version
+from lockstep.storage.version import Version
 from lockstep_api.results import DROPPED, UPLOADS
 
 

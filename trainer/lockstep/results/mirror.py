@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 from lockstep.results import scanning
 from lockstep.results.scanning import DRAFT_SUFFIX, LINK_SUFFIX, Skips, Stamp, folders_of
 from lockstep.results.stores import Store, TooLarge
-from lockstep.storage.folder import Version
+from lockstep.storage.version import Version
 from lockstep_api.results import DROPPED, INCOMPLETE_MARK
 
 # While the script runs, a file waits until it is at rest. A log never is, so it waits a little.

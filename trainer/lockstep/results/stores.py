@@ -1,10 +1,9 @@
-"""The places that a worker's files are copied to."""
+"""What a worker needs of the place that its files are copied to."""
 
-import contextlib
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from lockstep.storage.folder import Folder, Version
+from lockstep.storage.version import Version
 
 
 class TooLarge(Exception):
@@ -22,18 +21,3 @@ class Store(Protocol):
 
     def download(self, name: str, target: Path) -> None: ...
     def remove_file(self, name: str) -> None: ...
-
-
-class FolderStore(Folder):
-    """The job's own storage."""
-
-    def put(self, name: str, source: BinaryIO, size: int, written_at: float | None) -> Version:
-        self.upload(name, source)
-        return self.version(name)
-
-    def remove_file(self, name: str) -> None:
-        """With the folders that this leaves empty, as in an object store."""
-        super().remove_file(name)
-        with contextlib.suppress(OSError):
-            for parent in () if self.is_remote else Path(name).parents[:-2]:
-                Path(self.url(str(parent))).rmdir()

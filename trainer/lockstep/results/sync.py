@@ -13,8 +13,9 @@ from typing import Self
 
 from lockstep.results import scanning
 from lockstep.results.client import ResultsClient
+from lockstep.results.folder_store import FolderStore
 from lockstep.results.mirror import Layout, Mirror
-from lockstep.results.stores import FolderStore, Store
+from lockstep.results.stores import Store
 from lockstep.storage import fences, history
 from lockstep_api.results import DROPPED, PATIENCE_SECONDS, UPLOADS, WORKDIR, ResultsSettings
 

@@ -6,33 +6,16 @@ import io
 import os
 import shutil
 import uuid
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import fsspec
 
 from lockstep.storage import object_stores
+from lockstep.storage.version import Version
 from lockstep_api.stores import scheme_of
 
 _PIECE_BYTES = 16 * 1024 * 1024
-
-
-@dataclass(frozen=True)
-class Version:
-    """Tells one content of a file from another, without reading it."""
-
-    size: int
-    tag: str
-    modified: str = field(default="", compare=False)
-    """Sorts by time. A store may round it in one answer and not in another."""
-
-    @classmethod
-    def of(cls, info: dict[str, Any]) -> Self:
-        """From fsspec's details of a file, whose keys differ from store to store."""
-        modified = info.get("mtime") or info.get("LastModified") or info.get("last_modified")
-        tag = info.get("ETag") or info.get("etag") or modified
-        return cls(info["size"], str(tag).strip('"'), str(modified))
 
 
 class Folder:

@@ -9,7 +9,7 @@ import fsspec
 from lockstep.errors import BadInput
 from lockstep.notices import notice, warn
 from lockstep.recipes.data import split_names
-from lockstep.storage.folder import Version
+from lockstep.storage.version import Version
 from lockstep_api.stores import A_URL, scheme_of
 from lockstep_api.text import listed
 
