@@ -86,9 +86,14 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
         *scraped, loss = (float(series["value"][1]) for series in answer(both))
         operator = answer("lockstep_operator_leader == 1")[0]["metric"]["instance"].split(":")[0]
 
-    job.wait_for(lambda: job.step() > max(scraped) + 20, "the history")
-    namespace.lockstep("download", "job", "--only=history.jsonl", cwd=tmp_path)
-    history = map(json.loads, (tmp_path / "job/history.jsonl").read_text().splitlines())
+    def history_with_scraped_steps():
+        """The results pod's copy trails the worker's by some seconds."""
+        namespace.lockstep("download", "job", "--only=history.jsonl", "--force", cwd=tmp_path)
+        lines = (tmp_path / "job/history.jsonl").read_text().splitlines()
+        entries = [json.loads(line) for line in lines]
+        return entries if entries and entries[-1]["step"] > max(scraped) else None
+
+    history = job.wait_for(history_with_scraped_steps, "the history")
     assert loss == max(e["loss"] for e in history if e["step"] in scraped and "loss" in e)
     for host in ("127.0.0.1", operator):
         promtool("check", "metrics", input=scrape(first, host))

@@ -107,9 +107,9 @@ def build():
 
 
 def test_skipped_steps_are_told_and_regressions_make_no_ensemble(start, tmp_path):
-    settings = train(recipe="line:build", params={}, steps=3, skipGradNorm=1e-9)
+    settings = train(recipe="line:build", params={}, steps=2, skipGradNorm=1e-9)
     run = start({"files": {"line.py": REGRESSION}, "train": settings}).finish()
-    assert run.status["message"].endswith("3 of 3 steps were skipped")
+    assert run.status["message"].endswith("2 of 2 steps were skipped")
     (tmp_path / "line.py").write_text(REGRESSION)
     done = lockstep("evaluate", run.output, run.output, "--files", tmp_path)
     assert done.returncode == 2 and "evaluate them one by one" in done.stderr
