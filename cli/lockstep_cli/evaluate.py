@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from lockstep import BadInput
+from lockstep import BadInput, notices
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep_api.text import printable
 from lockstep_cli import errors
@@ -27,6 +27,7 @@ def evaluate(options: argparse.Namespace) -> int:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     from lockstep.training.ensemble import evaluate_runs
 
+    notices.send_to(lambda text: print(printable(text), file=sys.stderr))
     sys.path.insert(0, str((options.files or Path.cwd()).absolute()))
     try:
         metrics = evaluate_runs(options.runs, options.weights, options.average, params)

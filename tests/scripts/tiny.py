@@ -1,4 +1,4 @@
-"""A loop that is small enough to keep its checkpoints in `tests/stored`. Leave its model as it is."""
+"""A loop whose checkpoints are in `tests/stored`, so leave its model as it is."""
 
 import os
 import sys

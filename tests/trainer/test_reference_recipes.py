@@ -69,7 +69,7 @@ def test_written_puzzles_read_back_as_the_generated_ones(tmp_path):
     command = [
         sys.executable,
         "-m",
-        "lockstep.recipes.data.puzzle_maker",
+        "lockstep.data.puzzle_maker",
         tmp_path,
         "--train=3",
         "--val=2",

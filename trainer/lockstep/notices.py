@@ -3,11 +3,9 @@
 import sys
 from collections.abc import Callable
 
-from lockstep_api.text import printable
-
 
 def _print(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    print(text, file=sys.stderr)
 
 
 _send: Callable[[str], None] = _print

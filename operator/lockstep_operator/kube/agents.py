@@ -1,7 +1,6 @@
 """How a pod gets its agent: a `train` image has one, and a script's pod copies one in."""
 
 from lockstep_api.job import Job
-from lockstep_api.spec import Spec
 from lockstep_api.stores import scheme_of
 from lockstep_operator.kube import volumes
 from lockstep_operator.kube.client import Object
@@ -21,12 +20,15 @@ _FILES = (
 )
 
 
-def command_of(spec: Spec) -> list[str]:
+def command_of(job: Job) -> list[str]:
+    spec = job.spec
     if not spec.command:
         return ["python3", "-P", "-m", "lockstep.agent", *_FILES]
     if not spec.has_agent:
         return spec.command
-    return [*PYTHON, "-m", "lockstep.launcher", *_FILES, "--scratch=/dev/shm", "--", *spec.command]
+    # A job keeps the agent that it began with, and that of release eaccb92 has another name.
+    module = "lockstep.agent" if job.status.bookkeeping.has_secret else "lockstep.launcher"
+    return [*PYTHON, "-m", module, *_FILES, "--scratch=/dev/shm", "--", *spec.command]
 
 
 def add_starter(trainer: Object, job: Job) -> None:

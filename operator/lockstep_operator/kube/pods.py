@@ -56,7 +56,7 @@ def build_pod(
         _set_threads(trainer_of(pod), job.spec.processes)
         _set_termination_bytes(pod, job)
         _yield_to_privileges(trainer_of(pod))
-        is_replaced = trainer_of(pod).get("command") != agents.command_of(job.spec)
+        is_replaced = trainer_of(pod).get("command") != agents.command_of(job)
         if job.spec.copies_agent:
             agents.size_init_container(pod["spec"], trainer_of(pod), job)
         if job.spec.needs_setup:
@@ -226,7 +226,7 @@ def _container(job: Job, settings: Settings) -> Object:
     container: Object = {
         "name": CONTAINER,
         "image": job.status.image,
-        "command": agents.command_of(spec),
+        "command": agents.command_of(job),
         "resources": resources,
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
         "securityContext": {"allowPrivilegeEscalation": False},

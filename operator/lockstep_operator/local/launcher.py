@@ -121,20 +121,19 @@ class Launcher:
     def _agent_command(
         self, folder: Path, script: list[str], agent: int, http: int, lifeline: int
     ) -> list[str]:
-        for_script = [f"--scratch={folder}", "--"]
-        module = "lockstep.launcher" if script else "lockstep.agent"
         # As in a pod, a script's requirements are none of its agent's.
         is_apart = script and self._workdir.packages
         python = (sys.executable, "-E", "-u") if is_apart else (self._workdir.python,)
         return [
-            *(*python, "-P", "-m", module, "--quiet"),
+            *(*python, "-P", "-m", "lockstep.agent", "--quiet"),
             f"--job={self._scratch / 'job.json'}",
             f"--roster={folder / 'roster'}",
             f"--report={folder / 'report'}",
             f"--agent-socket={agent}",
             f"--http-socket={http}",
             f"--lifeline={lifeline}",
-            *(for_script + script if script else ()),
+            f"--scratch={folder}",
+            *(["--", *script] if script else ()),
         ]
 
     def _variables(self, index: int, incarnation: int) -> dict[str, str]:

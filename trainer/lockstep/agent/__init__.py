@@ -1,7 +1,6 @@
-"""Process 1 of a worker. It runs no user code and never loads torch.
+"""Process 1 of a worker, for recipes and scripts alike. It runs no user code and loads no torch.
 
-Its decisions are three state machines with an injected clock and no I/O: a `RankSupervisor` for
-each rank, the `Worker` that owns them, and on the worker that is given the roster, the `Leader`.
-`agent`, `recipe_ranks` and `leader.connections` connect those to sockets and processes.
-For a script, `lockstep.launcher` takes the place of `recipe_ranks` and the supervisors.
+Its decisions are state machines with an injected clock and no I/O: the `Worker`, the `Supervisor`
+of its ranks, and on the worker that is given the roster, the `Leader`. `agent` connects those to
+`processes`, to the `snapshot_cache`, to the `run_folder` and to the other agents.
 """

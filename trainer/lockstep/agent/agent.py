@@ -2,22 +2,28 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from lockstep import web
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.connections import Connections
 from lockstep.agent.metrics import WorkerMetrics
+from lockstep.agent.ports import Results, World
 from lockstep.agent.probes import keep_probing
+from lockstep.agent.processes.host import ProcessHost
 from lockstep.agent.roster_file import watch_roster
-from lockstep.agent.worker import Results, State, Supervisor, Worker
+from lockstep.agent.run_folder import RunFolder
+from lockstep.agent.services import Services
+from lockstep.agent.snapshot_cache import SnapshotCache
+from lockstep.agent.worker import State, Worker
 from lockstep.protocol.messages import MAX_LINE_BYTES
+from lockstep.protocol.rank_messages import Notice
 from lockstep_api.job import Assignment
 from lockstep_api.report import Report
 from lockstep_api.roster import WorkerId
@@ -39,33 +45,49 @@ class Settings:
     node: str
     secret: bytes = field(repr=False)
     results: Results | None
-
-
-class Ranks(Protocol):
-    """The worker's training processes."""
-
-    def supervise(self, worker: Worker) -> Sequence[Supervisor]: ...
-
-    async def serve(self) -> None:
-        """Does their I/O until it is cancelled."""
+    command: list[str]
+    """A script's. It is empty for a recipe."""
+    scratch: Path
 
 
 class Agent:
     """The I/O of process 1. It decides nothing."""
 
-    def __init__(self, settings: Settings, ranks: Ranks) -> None:
-        self._settings, job, id = settings, settings.assignment, settings.worker
-        self._changed, self._ranks = asyncio.Event(), ranks
-        self._worker = Worker(
-            job,
-            id,
-            ranks.supervise,
-            time.monotonic,
-            self._changed.set,
-            settings.node,
-            settings.results,
-        )
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
         self._connections: Connections | None = None
+        job = settings.assignment
+        host = settings.agent_socket.getsockname()[0]
+        cache = SnapshotCache("" if host in ("::", "0.0.0.0") else host, self._note_change)
+        location = os.environ["LOCKSTEP_RUN_DIR"]
+        folder = RunFolder(location, job, cache, self._notice, self._note_change)
+        self._processes = ProcessHost(
+            job,
+            settings.command,
+            settings.scratch,
+            Services(cache, folder),
+            self._notice,
+            self._note_change,
+        )
+        job.processes = self._processes.ranks
+        world = World(self._processes, cache, folder, settings.results)
+        self._worker = Worker(
+            job, settings.worker, world, time.monotonic, self._note_change, settings.node
+        )
+        self._processes.supervisor = self._worker.supervisor
+
+    def _soon(self, action: Callable[[], None]) -> None:
+        """From any thread, even one that outlives the loop."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(action)
+
+    def _note_change(self) -> None:
+        self._soon(self._changed.set)
+
+    def _notice(self, text: str) -> None:
+        self._soon(lambda: self._worker.hear(Notice(text)))
 
     async def run(self) -> Report:
         loop, worker = asyncio.get_running_loop(), self._worker
@@ -78,7 +100,7 @@ class Agent:
             self._follow, sock=self._settings.agent_socket, limit=MAX_LINE_BYTES
         )
         async with asyncio.TaskGroup() as tasks:
-            work = self._ranks.serve(), self._lead(tasks), keep_probing(worker)
+            work = self._processes.serve(), self._lead(tasks), keep_probing(worker)
             chores = [tasks.create_task(one) for one in work]
             await self._beat()
             if self._connections:

@@ -1,4 +1,4 @@
-"""A connection that carries protocol messages."""
+"""A connection between two agents."""
 
 import asyncio
 import contextlib
@@ -27,13 +27,11 @@ async def connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWri
 
 
 class Channel:
-    """Either end of a connection between two agents, or between an agent and a rank."""
+    """Either end of it."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        connection = writer.get_extra_info("socket")
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     @classmethod
     async def dial(cls, address: str) -> Self:
@@ -44,10 +42,6 @@ class Channel:
         shake = handshake.as_caller if is_caller else handshake.as_listener
         async with asyncio.timeout(seconds):
             await shake(self._reader, self._writer, secret)
-
-    @classmethod
-    async def over(cls, connection: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=connection, limit=MAX_LINE_BYTES))
 
     def send(self, message: AnyMessage | bytes) -> None:
         """Never blocks or fails: the receiving side notices what is wrong with a connection."""

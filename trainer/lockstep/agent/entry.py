@@ -1,4 +1,4 @@
-"""The command line that every agent has, and its life from there to its exit code."""
+"""The agent's command line, and its life from there to its exit code."""
 
 import argparse
 import asyncio
@@ -6,11 +6,10 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from lockstep import web
-from lockstep.agent.agent import Agent, Ranks, Settings
+from lockstep.agent.agent import Agent, Settings
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep.results.sync import ResultsSync
 from lockstep_api import AGENT_PORT, METRICS_PORT, SECRET_VARIABLE
@@ -34,7 +33,8 @@ def read_assignment(file: Path, devices: Path = Path("/dev")) -> Assignment:
     return assignment
 
 
-def new_parser() -> argparse.ArgumentParser:
+def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The options, and a script's command, which follows `--`."""
     parser = argparse.ArgumentParser("lockstep.agent")
     parser.add_argument("--job", type=Path, required=True)
     parser.add_argument("--roster", type=Path, required=True)
@@ -43,10 +43,14 @@ def new_parser() -> argparse.ArgumentParser:
     parser.add_argument("--http-socket", type=int)
     parser.add_argument("--lifeline", type=int, help="a pipe whose closing stops the agent")
     parser.add_argument("--quiet", action="store_true")
-    return parser
+    parser.add_argument("--scratch", type=Path, default="/dev/shm", help="for the ranks' socket")
+    end = words.index("--") if "--" in words else len(words)
+    # A newer operator may pass options that this version does not know.
+    return parser.parse_known_args(words[:end])[0], words[end + 1 :]
 
 
-def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
+def main() -> int:
+    options, command = _parse(sys.argv[1:])
     level = logging.CRITICAL if options.quiet else logging.INFO
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
     logging.getLogger("lockstep").setLevel(level)
@@ -66,10 +70,12 @@ def run(options: argparse.Namespace, ranks: Callable[[Settings], Ranks]) -> int:
         node=os.environ.get("LOCKSTEP_NODE", ""),
         secret=secret,
         results=ResultsSync.from_environment(secret, is_script=assignment.is_script),
+        command=command,
+        scratch=options.scratch,
     )
 
     async def serve() -> Report:
-        return await Agent(settings, ranks(settings)).run()
+        return await Agent(settings).run()
 
     report = asyncio.run(serve())
     options.report.write_text(report.termination_message(termination_bytes(os.environ)))

@@ -1,4 +1,4 @@
-"""Tells a hung rank from one that is only waiting."""
+"""Tells a hung rank from one that is only waiting. Pure functions."""
 
 from typing import NamedTuple
 
@@ -14,28 +14,55 @@ ABORT_SECONDS = 10
 COPY_SECONDS = 30
 # A hung rank gets this long to begin its hand-over. It cannot, if it hangs within a commit.
 HUNG_HANDOVER_SECONDS = 3
+# A script is looked at four times a second, unless one of its threads holds the interpreter.
+_SEEN_SECONDS = 1
 
 
 class Vitals(NamedTuple):
     """What the agent can see of a rank from outside."""
 
     activity: Activity
-    step: int
-    silent_seconds: float
-    stopped_seconds: float
+    silent_seconds: float = 0
+    stopped_seconds: float = 0
 
 
-def hang(vitals: Vitals, timeout: int) -> str | None:
-    """What is wrong with the rank, if it is to blame."""
+class JobProgress(NamedTuple):
+    """What is known of a script's rank 0, since the other ranks need not report anything."""
+
+    has_begun: bool = False
+    """Whether it has taken a step in this round."""
+    beat_at: float | None = None
+    """Its last sign of progress. None after its last step."""
+
+
+def vitals_of(beat: Heartbeat | None, job: JobProgress, now: float, stopped: float) -> Vitals:
+    """A process with no heartbeat waits for others, as a shell does for its commands."""
+    if beat is None:
+        return Vitals(Activity.WAITING_FOR_PEERS, now - (job.beat_at or now), stopped)
+    activity = Activity(beat.activity)
+    beat_at = beat.beat_at
+    if activity == Activity.BUILDING and job.has_begun:
+        activity = Activity.WORKING
+        if not beat.beats:
+            beat_at = job.beat_at or now
+    if beat.seen_waiting_at and now - beat.seen_waiting_at < _SEEN_SECONDS:
+        is_training = activity == Activity.WORKING or (beat.beats and activity == Activity.BUILDING)
+        return Vitals(Activity.WAITING_FOR_PEERS, now - beat_at if is_training else 0, stopped)
+    return Vitals(activity, now - beat_at, stopped)
+
+
+def hang(vitals: Vitals, step: int, timeout: int) -> str | None:
+    """What is wrong with the rank, if it is to blame. Before any step, it may take its time."""
+    activity, silent, stopped = vitals
     if not timeout:
         return None
-    if vitals.stopped_seconds >= min(timeout, STOPPED_SECONDS):
-        return f"stopped by a signal for {vitals.stopped_seconds:.0f} s"
-    if vitals.step and vitals.activity == Activity.WORKING and vitals.silent_seconds >= timeout:
-        return f"no progress for {vitals.silent_seconds:.0f} s after step {vitals.step}"
-    building = vitals.activity == Activity.BUILDING
-    if vitals.step and building and vitals.silent_seconds >= max(timeout, BUILD_SECONDS):
-        return f"still building the recipe after {vitals.silent_seconds:.0f} s"
+    if stopped >= min(timeout, STOPPED_SECONDS):
+        return f"stopped by a signal for {stopped:.0f} s"
+    if step and activity == Activity.WORKING and silent >= timeout:
+        return f"no progress for {silent:.0f} s after step {step}"
+    is_starting = activity in (Activity.BUILDING, Activity.RESTORING)
+    if step and is_starting and silent >= max(timeout, BUILD_SECONDS):
+        return f"not ready to train {silent:.0f} s after its restart"
     return None
 
 
@@ -46,10 +73,12 @@ def missed_abort(beat: Heartbeat, now: float, owed_since: float) -> bool:
     return max(blocked, now - (beat.abort_began_at or now)) >= ABORT_SECONDS
 
 
-def missed_handover(beat: Heartbeat, now: float, asked_at: float, *, is_hung: bool) -> bool:
+def missed_handover(
+    beat: Heartbeat, activity: Activity, now: float, asked_at: float, *, is_hung: bool
+) -> bool:
     """A rank that is at work may be in a long commit, which the hand-over waits for."""
-    if beat.copied_at:
+    if beat.copied_at >= asked_at:
         return now - beat.copied_at >= COPY_SECONDS
     if is_hung:
         return now - asked_at >= HUNG_HANDOVER_SECONDS
-    return beat.activity != Activity.WORKING and now - max(asked_at, beat.beat_at) >= COPY_SECONDS
+    return activity != Activity.WORKING and now - max(asked_at, beat.beat_at) >= COPY_SECONDS

@@ -61,7 +61,7 @@ class WorkerMetrics(Collector):
         self._families = Families(worker.job.namespace, worker.job.name)
 
     def collect(self) -> Iterator[Metric]:
-        summary, ranks, families = self._worker.summary, self._worker.ranks, self._families
+        summary, families = self._worker.summary, self._families
         for name, meaning, value in _rows(summary):
             if value is not None:
                 yield families.single(name, meaning, value)
@@ -79,7 +79,8 @@ class WorkerMetrics(Collector):
             yield from families.of(metrics.progress)
             meaning = "Recent time per step in each phase."
             yield families.by("phase", "phase_seconds", meaning, metrics.phase_seconds)
-        work = {str(one.rank): one.work_seconds for one in ranks if one.work_seconds}
+        ranks = self._worker.supervisor.work_seconds
+        work = {str(rank): seconds for rank, seconds in ranks.items() if seconds}
         yield families.by("rank", "rank_step_seconds", "A rank's recent work per step.", work)
-        slow = {str(one.rank): float(one.rank == summary.straggler) for one in ranks}
+        slow = {str(rank): float(rank == summary.straggler) for rank in ranks}
         yield families.by("rank", "straggler", "1 for a rank that holds the others up.", slow)

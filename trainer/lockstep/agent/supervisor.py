@@ -1,483 +1,539 @@
-"""Keeps one rank running, and its state alive, through one process after another.
+"""Keeps a worker's ranks running, and their state alive, through one round after another.
 
-    BUILDING -> READY -> IN_ROUND -> ABORTING -> READY                        in place
-                                  -> HANDING_OVER -> HANDED_OVER -> EXITING   hand-over
-                                     (with no state handed over)              checkpoint
-    EXITING -> BACKING_OFF -> BUILDING
+    BUILDING -> READY -> IN_ROUND -> BUILDING, or READY again
 
-A rank that does not come back from ABORTING goes on to HANDING_OVER, and one that does not finish
-that goes on to EXITING. A hung one passes through HUNG first, where its stack is read.
+To the leader, all of a worker's ranks are one member. A recipe's ranks are built before their
+round, and may stay for the next. A script's are started in each round, and never outlive it.
 """
 
-import enum
-import logging
-from typing import Protocol
+import dataclasses
+from concurrent.futures import Future
 
-from lockstep.agent import hangs
-from lockstep.agent.incidents import Incidents, cause_of_death
+from lockstep.agent import failures, hangs
+from lockstep.agent.failures import Exit, FailureCause, Failures
+from lockstep.agent.handover import Handover
+from lockstep.agent.participation import Participation
+from lockstep.agent.ports import Owner, Process, World
+from lockstep.agent.rank import Rank, State, way_after
+from lockstep.agent.script_round import training_ranks
 from lockstep.agent.timing import Clock
-from lockstep.agent.ways import Participation, way_after
-from lockstep.protocol.heartbeat import Activity, Heartbeat
+from lockstep.protocol import rank_messages as said
+from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.messages import (
-    Aborted,
-    AnyMessage,
-    Command,
-    HandedOver,
-    Join,
-    Left,
+    GroupError,
+    MemberId,
+    MemberState,
+    MemberStatus,
+    Metrics,
     Order,
-    Raised,
-    RankId,
-    RankState,
-    RankStatus,
-    Restored,
-    Round,
-    Start,
-    StateOffer,
-    StateVersion,
-    StorageStatus,
+    Outcome,
+    SaveOrder,
+    Transfer,
 )
-from lockstep_api.job import Assignment
-from lockstep_api.ledger import Failure, Ledger, Way
+from lockstep.protocol.snapshots import StateVersion
+from lockstep_api.ledger import BAD_INPUT, DIVERGED
 from lockstep_api.roster import WorkerId
 
-log = logging.getLogger(__name__)
-
-# A rank that only seems hung, in a collective of the recipe's own, comes back once aborted.
-_LAST_CHANCE_SECONDS = {False: 0.5, True: 5}  # by whether it is on a GPU
-_MAX_BACK_OFF_SECONDS = 30
-_EXIT_SECONDS = 5
+# A script may answer the loss of a peer with an exit code. This is for the news of that loss.
+_SETTLE_SECONDS = 0.3
+_REFETCH_SECONDS = 1
 _SNAPSHOT_TRIES = 3
+_SECOND_SCRIPT = (
+    "two processes of one rank call lockstep.resume: remove mp.spawn, since Lockstep starts each"
+    " rank itself, or give each script of the command a job of its own"
+)
 
 
-class State(enum.Enum):
-    """Of a rank's current process."""
+@dataclasses.dataclass
+class _Stop:
+    """The worker is to exit."""
 
-    BACKING_OFF = enum.auto()
-    BUILDING = enum.auto()
-    READY = enum.auto()
-    IN_ROUND = enum.auto()
-    ABORTING = enum.auto()
-    HUNG = enum.auto()
-    HANDING_OVER = enum.auto()
-    HANDED_OVER = enum.auto()
-    EXITING = enum.auto()
-    STOPPED = enum.auto()
+    saves: bool
+    closing: Future[None] | None = None
 
 
-class Process(Protocol):
-    """The rank's current process. It reports back through `hear`, `got_stack` and `exited`."""
+class Supervisor:
+    """The state machine of a worker's ranks. Every method returns at once."""
 
-    @property
-    def heartbeat(self) -> Heartbeat: ...
-    def start(self, *, from_snapshot: bool) -> None: ...
-    def send(self, message: AnyMessage) -> None: ...
-    def kill(self) -> None: ...
-    def is_stopped(self) -> bool: ...
-    def request_stack(self) -> None: ...
-    def drop_snapshot(self) -> None: ...
-    def serve_snapshot(self) -> tuple[int, str]:
-        """The port and the token with which other ranks can read it."""
-
-
-class Owner(Protocol):
-    """The worker, which knows about the job as a whole."""
-
-    ledger: Ledger
-    hang_timeout: int
-    step: int
-
-    def hear(self, message: AnyMessage) -> None: ...
-    def changed(self) -> None: ...
-
-
-class RankSupervisor:
-    """One rank's state machine. Every method returns at once."""
-
-    def __init__(
-        self,
-        owner: Owner,
-        job: Assignment,
-        id: tuple[WorkerId, int],
-        process: Process,
-        clock: Clock,
-    ) -> None:
-        self._owner, self._job, self._process, self._clock = owner, job, process, clock
-        self._worker, self._index = id
-        self.state, self._since = State.BACKING_OFF, clock()
-        self._status = RankStatus()
+    def __init__(self, owner: Owner, id: WorkerId, world: World, clock: Clock) -> None:
+        self._owner = owner
+        self._job = owner.job
+        self._id = id
+        self._world = world
+        self._clock = clock
+        self.ranks: list[Rank] = []
+        self.failures = Failures(id[0])
+        self._handover = Handover(world.snapshots)
+        self._is_handed_over = True
         self._part: Participation | None = None
-        self._snapshot: StateVersion | None = None
-        self._offer: StateOffer | None = None
-        self._hang: str | None = None
-        self._stop_by: float | None = None
-        self._stops_once_ready = self._is_sharded = False
-        self._writer: tuple[float, int, int] | None = None
-        self._running_at = self._step_at = 0.0
-        self._failed_builds = 0
-        self.rank = self._worker[0] * job.processes + self._index
-        self.incidents = Incidents()
-        self.warm = False
-
-    def _enter(self, state: State) -> None:
-        self.state, self._since = state, self._clock()
-        self._owner.changed()
+        self._status = MemberStatus()
+        self._transfer: Transfer | None = None
+        self._fetch_at = 0.0
+        self._last_save: SaveOrder | None = None
+        self._stop: _Stop | None = None
+        self._start_at = 0.0
+        self._step_at = 0.0
+        self._furthest_failure = 0
+        self._failed_loads = 0
+        self._plain_exits: list[tuple[FailureCause, float]] = []
+        self._told: object = None
+        self.is_warm = False
+        """Whether the worker has ever been ready, or has a failure to tell of."""
+        world.processes.warm_up(id[0], self._job.spec.get("workers", 1))
 
     # From the leader.
 
     def obey(self, order: Order) -> None:
-        if order.offer != self._offer:
-            self._offer = order.offer
-            self._pass_on_offer()
-        me = RankId(self._worker, self._index, self._status.join_number)
-        if self.state is State.READY and order.round and me in order.ranks:
-            self._enter_round(order.round, order.ranks.index(me))
-        elif self._worker in order.idle and self.state is State.READY:
-            self._drop_state()
-        if (part := self._part) is None:
-            return
-        if (part.round.number, part.round.generation) != (order.running, order.generation):
-            self._end_round(part, order)
-        elif order.pause and not part.planned_end:
-            part.planned_end = True
-            self._process.send(Command(verb="pause"))
+        if order.transfer != self._transfer:
+            self._transfer = order.transfer
+            self._fetch_at = 0
+        if order.save and order.save != self._last_save:
+            self._save(order.save)
+        me = MemberId(self._id, self._status.join_number)
+        if order.round and me in order.members and self._is_ready:
+            self._enter_round(order, order.members.index(me))
+        elif order.round and not self._part:
+            self._world.run_folder.enter_round(order.round, is_writer=False)
+        if self._part:
+            self._part.obey(order)
+        if order.is_restored:
+            self._drop_stale_state(order)
+        self.advance()
 
-    def _pass_on_offer(self) -> None:
-        """Not after a failed build, whose cause may have been the memory that the state took."""
-        is_first_build = self.state is State.BUILDING and self._failed_builds == 1
-        if self._offer and is_first_build and not self._snapshot:
-            self._process.send(self._offer)
+    def relay(self, put: said.Put) -> None:
+        if self._part:
+            self._part.relay(put)
 
-    def _enter_round(self, round: Round, rank: int) -> None:
-        status, self._part, self.rank = self._status, Participation(round), rank
-        status.round, status.round_generation = round.number, round.generation
-        status.round_size, status.error, status.hang = round.size, None, None
-        status.rank = status.rank if round.transfer_only else rank
-        status.last_wrote = round.number if round.writer == rank else status.last_wrote
-        self._enter(State.IN_ROUND)
-        self._process.send(Start(round=round, rank=rank, writer=self._writer))
+    def _save(self, order: SaveOrder) -> None:
+        self._last_save = order
+        endpoint = self._world.snapshots.endpoint
+        own = [one for one in (order.plan.common, *order.plan.parts) if one.endpoint == endpoint]
+        self._world.run_folder.save(own, order.round, order.generation)
 
-    def _drop_state(self) -> None:
-        """Or a later round could prefer it to a newer checkpoint."""
-        if self._status.sections:
-            self._drop_sections()
-        elif self._status.version:
-            self._status.version = None
-            self._kill()
+    def _enter_round(self, order: Order, index: int) -> None:
+        assert order.round
+        round, status = order.round, self._status
+        if (results := self._world.results) and self._job.is_script and index != status.index:
+            results.needs_pull |= self._owner.ledger.has_files
+        status.index = index
+        status.round = round.number
+        status.round_generation = round.generation
+        status.round_size = round.size
+        status.step = 0
+        status.error = None
+        status.handed_over = False
+        if index == round.writer:
+            status.last_wrote = round.number, round.generation
+        self.ranks[:] = [rank for rank in self.ranks if rank.is_alive]
+        self._part = Participation(self._owner, self._world, order, index, self.ranks, self._clock)
 
-    def _drop_sections(self) -> None:
-        self._status.sections, self._writer = [], None
-        self._process.drop_snapshot()
-        self._owner.changed()
-
-    def _way(self, *, planned: bool) -> Way:
-        return way_after(self._job, planned=planned, is_sharded=self._is_sharded)
-
-    def _end_round(self, part: Participation, order: Order) -> None:
-        part.all_are_safe, part.all_present = order.unblock, order.all_present
-        way = self._way(planned=part.planned_end)
-        if order.final and way == "handover":
-            way = "inPlace"  # the process is about to exit, perhaps with a last checkpoint
-        if self.state is State.IN_ROUND:
-            if way == "checkpoint":
-                self._discard()
-            elif way == "handover":
-                self._hand_over()
-            elif part.join:
-                self._become_ready(part.join)
-            else:
-                self._abort()
-        self._break_off_if_allowed()
+    def _drop_stale_state(self, order: Order) -> None:
+        """Frees what earlier rounds have left, so that no later one prefers it to a checkpoint."""
+        running = order.running, order.generation
+        self._world.snapshots.drop(lambda one: one.version.origin != running)
+        if not (self._part or order.pause or self._id in order.released) and self._is_ready:
+            for rank in self.ranks:
+                if rank.version and rank.version.origin != running:
+                    rank.kill()
 
     def stop(self, *, save: bool) -> None:
-        is_writer = self._status.last_wrote == self._status.round
-        in_transit = self._snapshot or self.state is State.HANDING_OVER
-        is_failing = self.state is State.BACKING_OFF
-        self._stops_once_ready = bool(save and is_writer and in_transit and not is_failing)
-        if self._stops_once_ready:
-            return  # its next process writes the last checkpoint
-        self._stop_by = self._clock() + _EXIT_SECONDS
-        if self.state is State.BACKING_OFF:
-            self._enter(State.STOPPED)
-        elif self.state in (State.READY, State.IN_ROUND, State.ABORTING):
-            self._process.send(Command(verb="saveAndStop" if save else "stop"))
-            if self.state is State.IN_ROUND:
-                self._abort()
-        elif self.state not in (State.EXITING, State.STOPPED):
-            self._kill()
+        self._stop = _Stop(save)
+        if self._part:
+            self._part.stop()
+        self.advance()
 
-    # The three ways.
+    # From the processes.
 
-    def _abort(self) -> None:
-        self._enter(State.ABORTING)
-        self._process.send(Command(verb="abort"))
-        self._break_off_if_allowed()
+    def adopt(self, process: Process, number: int | None, round: int) -> bool:
+        """One that a script has started. False if its round is over."""
+        if not (self._part and self._part.script and self._part.round.number == round):
+            return False
+        rank = Rank(process, None, number, self._clock)
+        rank.enter_round(number)
+        self.ranks.append(rank)
+        self.advance()
+        return True
 
-    def _hand_over(self) -> None:
-        if self._stop_by is not None:
-            return  # it saves from a second thread, and is killed if it does not exit
-        is_planned = self._part is not None and self._part.planned_end and not self._hang
-        self._enter(State.HANDING_OVER)
-        self._process.send(Command(verb="saveAndHandOver" if is_planned else "handOver"))
+    def _rank_of(self, process: Process) -> Rank | None:
+        return next((one for one in self.ranks if one.process is process and one.is_alive), None)
 
-    def _discard(self) -> None:
-        """It is asked first, or the death that ended the round could pass for this kill."""
-        self._enter(State.HANDING_OVER)
-        self._process.send(Command(verb="discard"))
-
-    def _kill(self) -> None:
-        if self.state not in (State.BACKING_OFF, State.STOPPED):
-            self._enter(State.EXITING)
-            self._process.kill()
-
-    def _break_off_if_allowed(self) -> None:
-        """On NCCL an abort or a kill can harm a neighbour's state, so it waits for the leader."""
-        part = self._part
-        if part and self._job.uses_gpus and not part.all_are_safe:
-            return
-        if self.state is State.HANDED_OVER:
-            self._kill()
-        elif self.state is State.ABORTING and part and not part.unblocked:
-            if self._job.uses_gpus and not part.all_present:
-                self._hand_over()
-                return
-            part.unblocked, self._since = True, self._clock()
-            self._process.send(Command(verb="unblock"))
-
-    def _is_safe(self) -> bool:
-        part = self._part
-        if self.state is State.ABORTING:
-            return part is not None and part.acknowledged
-        return self.state in (State.HANDED_OVER, State.EXITING)
-
-    def _become_ready(self, join: Join) -> None:
-        status, self._part, self._hang = self._status, None, None
-        status.handed_over = self._snapshot is not None
-        status.version, status.holds, self._is_sharded = join.version, [], join.is_sharded
-        status.offer = join.offer
-        status.join_number += 1
-        self._failed_builds, self.warm = 0, True
-        if self._snapshot:
-            self._snapshot = None
-            self._process.drop_snapshot()
-        self._enter(State.READY)
-        if self._stops_once_ready:
-            self.stop(save=True)
-
-    # From the process.
-
-    def hear(self, message: AnyMessage) -> None:
-        if self.state is State.EXITING:
+    def hear(self, process: Process, message: said.RankMessage) -> None:
+        if (rank := self._rank_of(process)) is None:
             return
         match message:
-            case Join():
-                self._on_join(message)
-            case Raised():
-                self._on_raised(message)
-            case HandedOver():
-                self._on_handed_over(message)
-            case Restored():
-                self._on_restored(message)
-            case Left() if self._part:
-                self._part.has_left, self._status.error = True, message.error
-                self._owner.changed()
-            case Aborted() if self._part and message.round == self._part.round.number:
-                self._part.acknowledged = True
-                self._owner.changed()
-            case StorageStatus():
-                self._status.storage = message
-                self._owner.changed()
-            case _:
+            case said.Put() | said.Notice():
                 self._owner.hear(message)
-
-    def _on_join(self, join: Join) -> None:
-        if self.state is State.IN_ROUND and (part := self._part):
-            part.planned_end &= join.orderly
-            if self._way(planned=part.planned_end) != "inPlace":
-                part.join = join
                 return
-        if self.state in (State.BUILDING, State.IN_ROUND, State.ABORTING):
-            self._become_ready(join)
+            case said.Measured():
+                self._owner.hear(Metrics.model_validate(message.metrics))
+                return
+            case said.Reported():
+                rank.reported = message
+                if self._part and self._part.script:
+                    self._part.script.note_reports(self.ranks)
+                return
+            case said.Exiting():
+                self._on_exiting(rank, message)
+            case _ if rank.state is not State.EXITING:
+                self._on_news(rank, message)
+        self.advance()
 
-    def _on_raised(self, raised: Raised) -> None:
-        if not raised.blameless:
-            self._record(raised.reason, raised.message, 1)
+    def _on_news(self, rank: Rank, message: said.RankMessage) -> None:
+        match message:
+            case said.Join():
+                self._on_join(rank, message)
+            case said.Restored() if rank.state in (State.IN_ROUND, State.ABORTING):
+                rank.is_restored = True
+                rank.version = None if rank.is_sharded else message.version
+                self._failed_loads = 0
+            case said.Left():
+                rank.has_left = True
+                self._note_group_error(rank, message.error)
+            case said.Aborted() if self._part and message.round == self._part.round.number:
+                rank.has_acknowledged = True
+            case said.Raised():
+                self._on_error(rank, message)
+            case said.Frozen() if rank.state is State.FREEZING:
+                rank.version = message.version
+                rank.enter(State.FROZEN)
+                self._status.handed_over |= message.version is not None
+            case said.HandedOver():
+                rank.note_written()
+            case said.Finished(has_diverged=True):
+                self._owner.hear(Outcome(phase="Failed", reason=DIVERGED, message=message.message))
+            case said.Finished():
+                outcome = Outcome(phase="Succeeded", reason="Completed", message=message.message)
+                self._owner.hear(outcome)
+
+    def _on_join(self, rank: Rank, join: said.Join) -> None:
+        is_second = any(one.has_joined and one.number == rank.number for one in self.ranks)
+        rank.has_joined = True
+        rank.is_sharded = join.is_sharded
+        if self._part and self._part.script:
+            if is_second:
+                self._fail(rank, FailureCause(None, BAD_INPUT, None, _SECOND_SCRIPT))
+                self._part.has_failed = True
+            elif rank.state is State.IN_ROUND:
+                self._part.send_start(rank)
+        elif self._part and rank.is_in_round:
+            self._part.note_join(rank, join)
+        elif rank.state is State.BUILDING:
+            rank.become_ready(join)
+
+    def _on_error(self, rank: Rank, error: said.Raised) -> None:
+        if error.is_blameless:
+            self._note_group_error(rank, error.message)
         else:
-            self._status.error = raised.message or None
-        if raised.exiting:
-            self._enter(State.EXITING)
+            self._fail(rank, failures.of_error(rank, error), error.unprinted)
 
-    def _on_restored(self, restored: Restored) -> None:
-        status = self._status
-        status.version, status.holds, status.shards = (
-            restored.version,
-            restored.holds,
-            restored.shards,
-        )
-        # In any other state, its hand-over may be appending to the same memory.
-        if restored.holds and self.state is State.IN_ROUND:
-            self._drop_sections()
+    def _note_group_error(self, rank: Rank, message: str | None) -> None:
+        if message and (rank.suspected_hang or not self._status.error):
+            error = GroupError(rank=rank.number, message=message, hang=rank.suspected_hang)
+            self._status.error = error
 
-    def _on_handed_over(self, handed: HandedOver) -> None:
-        status = self._status
-        self._snapshot, status.version, status.holds = handed.version, handed.version, []
-        if handed.sections:
-            port, token = self._process.serve_snapshot()
-            served = (
-                one.model_copy(update={"port": port, "token": token}) for one in handed.sections
-            )
-            status.sections, self._writer = [*status.sections, *served], handed.writer
-        if self.state is State.HANDING_OVER:
-            self._enter(State.HANDED_OVER)
-            self._break_off_if_allowed()
-
-    def got_stack(self, stack: str) -> None:
-        if self.state is not State.HUNG:
+    def _on_exiting(self, rank: Rank, exiting: said.Exiting) -> None:
+        """A shell may go on after one of its commands has failed, unless that one held a state."""
+        rank.exiting = exiting
+        if rank.state is State.EXITING:
+            rank.process.send(said.Command("stop"))
             return
-        self._record("Hang", f"{stack}\n{self._hang}", None)
-        is_building = self._process.heartbeat.activity == Activity.BUILDING
-        if is_building or self._snapshot or self._way(planned=False) == "checkpoint":
-            self._kill()
+        counts = rank.local_rank is not None or rank.has_joined
+        if exiting.error and counts:
+            rank.is_excused = True
+            rank.has_left = rank.is_in_round
+            self._on_error(rank, exiting.error)
+        if not self._job.is_script:
+            rank.stop()  # a recipe's rank exits only if it has nothing to hand over
+        elif not rank.has_joined and not (exiting.error and counts):
+            rank.stop(None)
+        elif rank.state is State.IN_ROUND:
+            rank.freeze()
+
+    def disconnected(self, process: Process) -> None:
+        if rank := self._rank_of(process):
+            rank.has_hung_up = True
+            if rank.local_rank is None:
+                rank.note_exit(None)
+            self.advance()
+
+    def got_stack(self, process: Process, stack: str) -> None:
+        if (rank := self._rank_of(process)) is None or rank.state is not State.HUNG:
+            return
+        self._fail(rank, FailureCause(rank.number, "Hang", None, f"{stack}\n{rank.hang}"))
+        if rank.has_joined or self._job.is_script:
+            rank.freeze(keeps_state=way_after(self._job, planned=False) != "checkpoint")
         else:
-            self._hand_over()
+            rank.kill()
+        self.advance()
 
-    def exited(self, code: int, *, out_of_memory: bool, stack: str) -> None:
-        if self.state is not State.EXITING and self._stop_by is None:
-            reason, message = cause_of_death(code, out_of_memory=out_of_memory)
-            self._record(reason, f"{stack}\n{message}", code)
-        if self._failed_builds >= _SNAPSHOT_TRIES:
-            self._snapshot = None  # loading it may be what kills the process
-        status, self._part, self._hang = self._status, None, None
-        status.version, status.holds = self._snapshot, []
-        status.join_number += 1
-        if (storage := status.storage) and self._stop_by is None:
-            # If the state is sharded, no later process may be there to say why it is unsaved.
-            trouble = storage.trouble if status.sections else None
-            kept = {"begun_step": storage.saved_step, "busy": False, "trouble": trouble}
-            status.storage = storage.model_copy(update=kept)
-        if not (self._snapshot or status.sections):
-            self._process.drop_snapshot()  # it may have died half way through one
-        self._enter(State.BACKING_OFF if self._stop_by is None else State.STOPPED)
-        if self._stops_once_ready and (self._failed_builds or not self._snapshot):
-            self.stop(save=False)
-        self._start_if_due()
+    def exited(self, process: Process, exit: Exit) -> None:
+        if (rank := self._rank_of(process)) is None:
+            return
+        is_failure = bool(exit.code) or not self._job.is_script
+        if is_failure and not (rank.is_excused or self._stop):
+            self._judge(rank, exit)
+        if is_failure and self._part and rank.is_in_round:
+            self._part.has_failed = True
+        if exit.is_by_signal and not rank.is_excused and rank.beat.activity == Activity.RESTORING:
+            self._note_failed_load()
+        self._note_steps()
+        rank.note_exit(exit.code)
+        self._status.join_number += not self._part
+        self.advance()
 
-    def _record(self, reason: str, message: str, exit_code: int | None) -> None:
-        failure = Failure(
-            worker=self._worker[0],
-            rank=self.rank,
-            reason=reason,
-            exit_code=exit_code,
-            message=message,
+    def _judge(self, rank: Rank, exit: Exit) -> None:
+        if exit.is_by_signal or not self._job.is_script:
+            self._fail(rank, failures.of_exit(rank, exit))
+            return
+        ranks = training_ranks(self.ranks)
+        if rank in ranks:
+            cause: FailureCause | None = failures.of_exit(rank, exit)
+        else:
+            cause = failures.of_launcher_exit(rank, exit, ranks)
+        if cause:
+            self._plain_exits.append((cause, self._clock()))
+
+    def _judge_plain_exits(self, part: Participation) -> None:
+        """Such an exit can be a victim's, so it counts only if no worker turns out to be gone."""
+        if self._plain_exits and self._clock() - self._plain_exits[0][1] >= _SETTLE_SECONDS:
+            exits, self._plain_exits = self._plain_exits, []
+            for cause, _ in exits if part.order.all_present and not part.is_planned else ():
+                self._fail(None, cause)
+
+    def _note_failed_load(self) -> None:
+        """Gives up a snapshot if loading it may be what kills the process."""
+        self._failed_loads += 1
+        if self._failed_loads >= _SNAPSHOT_TRIES:
+            self._failed_loads = 0
+            self._world.snapshots.drop(lambda _: True)
+
+    def _fail(self, rank: Rank | None, cause: FailureCause, unprinted: str = "") -> None:
+        self._note_steps()
+        step = max(self._status.step, self._owner.step)
+        is_script = self._job.is_script
+        has_got_further = step > self._furthest_failure
+        if has_got_further if is_script else (rank and rank.has_joined):
+            self.failures.note_progress()
+        self._furthest_failure = max(step, self._furthest_failure)
+        is_in_round = self._part and (rank is None or rank.is_in_round)
+        self.failures.add(
+            cause,
+            None if is_script or not rank else rank.local_rank,
+            self._status.round if is_in_round else self._owner.ledger.round,
+            step if is_script or not rank else rank.beat.step,
+            has_trained=any(one.beat.has_updated for one in self.ranks),
         )
-        round = self._part.round.number if self._part else self._owner.ledger.round
-        self.incidents.add(failure, round, self._process.heartbeat.step)
-        self.warm = True  # or nobody would ever ask about the failure
+        # A script has printed its own traceback, unless every rank was about to print the same.
+        if not is_script or unprinted or cause.reason in ("Hang", "Killed"):
+            self.failures.log_once(unprinted or cause.message)
+        self._start_at = self._clock() + self.failures.back_off_seconds
+        self.is_warm = True  # or nobody would ever ask about the failure
         self._owner.changed()
 
     # From the clock.
 
     def tick(self) -> None:
-        """Call a few times a second."""
-        now = self._clock()
-        if self.state in (State.BACKING_OFF, State.STOPPED):
-            self._start_if_due()
-        elif self._stop_by is not None:
-            storage = self._status.storage
-            # A process that is on its way out limits its own saving and exit handlers.
-            is_exiting = self._process.heartbeat.activity == Activity.EXITING
-            if ((storage and storage.busy) or is_exiting) and not self._process.is_stopped():
-                self._stop_by = now + _EXIT_SECONDS
-            elif now >= self._stop_by:
-                self._kill()
-        elif self.state is State.EXITING:
-            if now - self._since >= _EXIT_SECONDS:
-                self._kill()  # an exit handler that holds the GIL keeps its own timer from firing
-        elif self.state not in (State.HUNG, State.HANDED_OVER):
-            self._running_at = self._running_at if self._process.is_stopped() else now
-            self._check_deadlines(now)
+        """Call it a few times a second."""
+        part = self._part
+        progress = part.job_progress() if part else hangs.JobProgress()
+        working = training_ranks(self.ranks) if self._job.is_script else self.ranks
+        for rank in [one for one in self.ranks if one.is_alive]:
+            if rank.local_rank is None and rank not in working:
+                continue
+            rank.look()
+            if rank.state is State.EXITING:
+                rank.check_exit(is_patient=self._stop is not None)
+                continue
+            vitals = rank.vitals(progress)
+            if rank.exiting or (self._job.is_script and rank not in working):
+                vitals = vitals._replace(activity=Activity.IDLE)
+            rank.check_progress(
+                vitals,
+                rank.beat.step or self._owner.step,
+                self._owner.hang_timeout,
+                may_abort=way_after(self._job, planned=False, is_sharded=rank.is_sharded)
+                == "inPlace",
+                on_gpu=self._job.uses_gpus,
+            )
+        self.advance()
 
-    def _start_if_due(self) -> None:
-        """After a failed build it also waits until that is counted, so the budget bounds tries."""
-        if self.state is not State.BACKING_OFF:
-            return
-        if failed := self._failed_builds:
-            delay = min(2 ** min(failed - 1, 16) - 1, _MAX_BACK_OFF_SECONDS)
-            if self.incidents.uncounted or self._clock() - self._since < delay:
-                return
-        self._failed_builds += 1  # until it joins
-        self._running_at = self._clock()
-        self._enter(State.BUILDING)
-        self._process.start(from_snapshot=self._snapshot is not None)
-        self._pass_on_offer()
+    # What follows from any of those.
 
-    def _check_deadlines(self, now: float) -> None:
-        beat, stopped = self._process.heartbeat, now - self._running_at
-        if self.state is State.HANDING_OVER:
-            if hangs.missed_handover(beat, now, self._since, is_hung=bool(self._hang)):
-                log.warning("rank %d could not hand its state over", self.rank)
-                self._kill()
-                return
-            if self._hang or (beat.copied_at and not stopped):
-                return
-        elif self.state is State.ABORTING and (part := self._part):
-            owed_since = self._since if part.unblocked or not part.acknowledged else now
-            if hangs.missed_abort(beat, now, owed_since):
-                log.warning("rank %d is stuck in an aborted collective: handing over", self.rank)
+    def advance(self) -> None:
+        if part := self._part:
+            part.advance()
+        self._hand_over()
+        if part:
+            self._judge_plain_exits(part)
+            if not self._plain_exits and part.is_done():
+                part.leave()
+                self._leave_round()
                 self._hand_over()
-                return
-        step = self._owner.step if beat.activity == Activity.BUILDING else beat.step
-        vitals = hangs.Vitals(Activity(beat.activity), step, now - beat.beat_at, stopped)
-        if problem := hangs.hang(vitals, self._owner.hang_timeout):
-            self._on_hang(problem, now - self._since, is_stopped=stopped >= 1)
+        if self._stop:
+            self._advance_stop(self._stop)
+        elif not self._job.is_script:
+            self._start_missing_ranks()
+        self._prefetch()
+        self.is_warm |= self._is_ready
+        if (news := self._news()) != self._told:
+            self._told = news
+            self._owner.changed()
 
-    def _on_hang(self, problem: str, waited: float, *, is_stopped: bool) -> None:
-        aborts = self._way(planned=False) == "inPlace"
-        if self.state is State.IN_ROUND and aborts and self._part and not is_stopped:
-            self._part.has_left, self._status.hang = True, problem
-            self._abort()
-        elif (
-            self.state is not State.ABORTING
-            or is_stopped
-            or waited >= _LAST_CHANCE_SECONDS[self._job.uses_gpus]
-        ):
-            self._hang = problem
-            self._enter(State.HUNG)
-            self._process.request_stack()
+    def _hand_over(self) -> None:
+        part, transfer = self._part, self._transfer
+        wanted = transfer.version if transfer and transfer.source == self._id else None
+        if self._stop and self._stop.saves and self._is_unsaved(version := self._version):
+            wanted = version
+        has_ended = any(r.has_joined and r.exiting and not r.exiting.error for r in self.ranks)
+        is_planned = part is None or part.is_planned or has_ended or self._stop is not None
+        stored = self._world.run_folder.stored_frozen
+        for_storage = is_planned and self._job.durable and self._is_writer
+        self._is_handed_over = self._handover.advance(
+            self.ranks, wanted, stored if for_storage else None, is_planned=is_planned
+        )
+        if not self._is_handed_over:
+            return
+        if part:
+            part.end_frozen_ranks()
+        for rank in self.ranks:
+            if rank.state is State.FROZEN and not rank.is_in_round:
+                rank.kill()
+
+    def _leave_round(self) -> None:
+        self._note_steps()
+        self._part = None
+        self._status.join_number += 1
+        if self._job.is_script:
+            self.ranks.clear()
+            if not self._stop:
+                self._world.processes.warm_up(self._status.index or 0, self._status.round_size)
+
+    def _start_missing_ranks(self) -> None:
+        """After a failed build it also waits until that is counted, so the budget bounds tries."""
+        missing = set(range(self._job.processes))
+        missing -= {rank.local_rank for rank in self.ranks if rank.is_alive}
+        has_failed_build = any(not (one.is_alive or one.has_joined) for one in self.ranks)
+        if self._clock() < self._start_at or (has_failed_build and self.failures.uncounted):
+            return
+        self.ranks[:] = [rank for rank in self.ranks if rank.is_alive]
+        for local_rank in sorted(missing):
+            index = self._id[0] if self._status.index is None else self._status.index
+            number = index * self._job.processes + local_rank
+            process = self._world.processes.start(local_rank, None)
+            self.ranks.append(Rank(process, local_rank, number, self._clock))
+        self.ranks.sort(key=lambda rank: rank.local_rank or 0)
+
+    def _prefetch(self) -> None:
+        """Not after a failed build, whose cause may have been the memory that the state took."""
+        transfer = self._transfer
+        if not (transfer and transfer.snapshot and self._id in transfer.receivers):
+            return
+        if self._clock() >= self._fetch_at and (self._is_ready or self.failures.in_a_row <= 1):
+            self._fetch_at = self._clock() + _REFETCH_SECONDS
+            self._world.snapshots.fetch(transfer.snapshot)
+
+    @property
+    def _is_writer(self) -> bool:
+        return self._status.last_wrote[0] == self._status.round > 0
+
+    def _is_unsaved(self, version: StateVersion | None) -> bool:
+        storage = self._world.run_folder.status
+        known = max(
+            storage.begun_step if storage else 0, self._owner.summary.report.saved_step or 0
+        )
+        return self._is_writer and version is not None and version.step > known
+
+    def _advance_stop(self, stop: _Stop) -> None:
+        if self._part or not self._is_handed_over or stop.closing:
+            return
+        for rank in self.ranks:
+            if rank.state is State.READY:
+                rank.stop()
+            elif rank.state is State.BUILDING:
+                rank.kill()
+        if any(rank.is_alive for rank in self.ranks):
+            return
+        folder, held = self._world.run_folder, self._handover.replicated
+        if stop.saves and held and self._is_unsaved(held.version):
+            folder.save([held], *self._status.last_wrote)
+        outcome = self._owner.summary.outcome
+        has_failed = outcome is not None and outcome.phase == "Failed"
+        stop.closing = folder.close(is_last_copy=stop.saves, has_failed=has_failed)
+        stop.closing.add_done_callback(lambda _: self._owner.changed())
 
     # To the leader.
 
-    def relay(self, message: AnyMessage) -> None:
-        if self.state is State.IN_ROUND:
-            self._process.send(message)
-
     @property
     def is_stopped(self) -> bool:
-        return self.state is State.STOPPED
+        return bool(self._stop and self._stop.closing and self._stop.closing.done())
 
     @property
-    def storage(self) -> StorageStatus:
-        return self._status.storage or StorageStatus()
+    def _is_ready(self) -> bool:
+        if self._part or self._stop:
+            return False
+        if self._job.is_script:
+            # A worker that is not warm would hold up the others, who could train without it.
+            return self._world.processes.is_warm and self._clock() >= self._start_at
+        ready = [rank for rank in self.ranks if rank.state is State.READY]
+        return len(ready) == self._job.processes
 
     @property
-    def work_seconds(self) -> float:
-        return self._process.heartbeat.work_seconds
+    def _version(self) -> StateVersion | None:
+        return max((r.version for r in self.ranks if r.version and not r.is_sharded), default=None)
 
-    def status(self) -> RankStatus:
-        beat, now, part = self._process.heartbeat, self._clock(), self._part
-        self._step_at = max(self._step_at, beat.step_at)
-        is_waiting = part is not None and beat.activity == Activity.WAITING_FOR_PEERS
-        idle = RankState.READY if self.state is State.READY else RankState.BUILDING
-        current = {
-            "state": RankState.IN_ROUND if part else idle,
-            "has_left": part is not None and (part.has_left or self.state is not State.IN_ROUND),
-            "aborted": part is not None and self._is_safe(),
-            "step": beat.step,
-            "work_seconds": beat.work_seconds,
-            "seconds_waiting": now - beat.beat_at if is_waiting else 0,
-            "seconds_waiting_for_storage": (
-                now - beat.beat_at if beat.activity == Activity.WAITING_FOR_STORAGE else 0
-            ),
-            "seconds_since_step": now - self._step_at if self._step_at else None,
+    @property
+    def _training_ranks(self) -> list[Rank]:
+        if self._job.is_script:
+            return training_ranks(self.ranks)
+        return [rank for rank in self.ranks if rank.is_in_round]
+
+    def _note_steps(self) -> None:
+        for rank in self.ranks if self._part else ():
+            self._status.step = max(self._status.step, rank.beat.step)
+            self._step_at = max(self._step_at, rank.beat.step_at)
+
+    def _news(self) -> dict[str, object]:
+        """The part of the status that the leader has to hear of at once."""
+        part, version = self._part, self._version
+        joined = [rank for rank in self.ranks if rank.has_joined and rank.is_in_round]
+        idle = MemberState.READY if self._is_ready else MemberState.BUILDING
+        have_it = [rank for rank in self.ranks if version and rank.version == version]
+        return {
+            "state": MemberState.IN_ROUND if part else idle,
+            "join_number": self._status.join_number,
+            "version": version,
+            "is_uniform": len(have_it) == self._job.processes,
+            "is_restored": bool(part and joined) and all(rank.is_restored for rank in joined),
+            "has_left": part is not None and (part.has_left or part.is_over),
+            "is_safe": part is not None and part.is_safe(is_handed_over=self._is_handed_over),
+            "finished": part.script.finished if part and part.script else None,
+            # Second copies come and go at every step, and matter only once the round is over.
+            "snapshots": [] if part and not part.is_over else self._world.snapshots.held,
         }
-        return self._status.model_copy(update=current)
+
+    def _seconds_waiting(self, activity: Activity) -> list[float]:
+        progress = self._part.job_progress() if self._part else hangs.JobProgress()
+        ranks = self._training_ranks or self.ranks
+        seen = [rank.vitals(progress) for rank in ranks if rank.is_alive and not rank.exiting]
+        return [one.silent_seconds if one.activity == activity else 0 for one in seen]
+
+    def status(self) -> MemberStatus:
+        self._note_steps()
+        now, part = self._clock(), self._part
+        waiting = min(self._seconds_waiting(Activity.WAITING_FOR_PEERS), default=0) if part else 0
+        current = {
+            "snapshots": self._world.snapshots.held,
+            "storage": self._world.run_folder.status,
+            "seconds_since_step": now - self._step_at if self._step_at else None,
+            "seconds_waiting": now - part.finished_at if part and part.finished_at else waiting,
+            "seconds_waiting_for_storage": max(
+                self._seconds_waiting(Activity.WAITING_FOR_STORAGE), default=0
+            ),
+            "work_seconds": self.work_seconds,
+        }
+        return self._status.model_copy(update=self._news() | current)
+
+    @property
+    def work_seconds(self) -> dict[int, float]:
+        ranks = list(self._training_ranks)
+        return {rank.number: rank.beat.work_seconds for rank in ranks if rank.number is not None}

@@ -7,29 +7,27 @@ WORKING -> LEAVING (on SIGTERM) -> STOPPING (its ranks exit) -> SENDING (its fil
 import enum
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
-from lockstep.agent.incidents import Incidents
 from lockstep.agent.job_log import JobLog
 from lockstep.agent.leader.leader import Leader
+from lockstep.agent.ports import World
+from lockstep.agent.supervisor import Supervisor
 from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import (
     AnyMessage,
-    Finished,
     Hello,
+    MemberState,
     Metrics,
-    Notice,
     Order,
     Outcome,
-    Put,
-    RankState,
-    RankStatus,
     StorageStatus,
     Summary,
     WorkerStatus,
 )
+from lockstep.protocol.rank_messages import Notice, Put
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import HEARTBEAT_TIMEOUT_SECONDS, Ledger
 from lockstep_api.report import MAX_NOTICES, Report
@@ -60,58 +58,29 @@ class Uplink(Protocol):
     def send(self, message: AnyMessage) -> None: ...
 
 
-class Supervisor(Protocol):
-    """What takes part in rounds: one rank of a `train` job, or all of a worker's script."""
-
-    rank: int
-    warm: bool
-    incidents: Incidents
-
-    @property
-    def is_stopped(self) -> bool: ...
-    @property
-    def storage(self) -> StorageStatus: ...
-    @property
-    def work_seconds(self) -> float: ...
-    def obey(self, order: Order) -> None: ...
-    def relay(self, message: Put) -> None: ...
-    def stop(self, *, save: bool) -> None: ...
-    def status(self) -> RankStatus: ...
-
-
-class Results(Protocol):
-    """Copies the files that would otherwise go with the pod. `results.sync` has the details."""
-
-    generation: int
-    needs_pull: bool
-    trouble: str | None
-
-    @property
-    def has_files(self) -> bool: ...
-    def share(self) -> Future[None]: ...
-    def push(self, patience: float) -> Future[None]: ...
-    def pull(self) -> Future[None]: ...
-
-
 class Worker:
-    """A worker's state machine. It owns its ranks' supervisors, and the leader if it leads."""
+    """A worker's state machine. It owns its ranks' supervisor, and the leader if it leads."""
 
     def __init__(
         self,
         job: Assignment,
         id: WorkerId,
-        supervise: Callable[["Worker"], Sequence[Supervisor]],
+        world: World,
         clock: Clock,
         changed: Callable[[], None],
         node: str = "",
-        results: Results | None = None,
     ) -> None:
         """`changed` asks for a call of `heartbeat` soon."""
-        self._node = node
-        self.results = results
+        self.job = job
+        self.id = id
+        self.node = node
+        self._world = world
+        self._results = world.results
+        self._clock = clock
+        self._changed = changed
         self._sending: Future[None] | None = None
-        self.job, self.id, self._clock, self.changed = job, id, clock, changed
-        self.state, self._since = State.WORKING, clock()
+        self.state = State.WORKING
+        self._since = clock()
         self.leader: Leader | None = None
         self.summary = Summary(report=Report(job_uid=job.uid, keeps_results=True))
         self.ledger = Ledger()
@@ -127,7 +96,10 @@ class Worker:
         self._notices: list[str] = []
         self._outcome: Outcome | None = None
         self._log = JobLog(clock)
-        self.ranks = supervise(self)
+        self.supervisor = Supervisor(self, id, world, clock)
+
+    def changed(self) -> None:
+        self._changed()
 
     @property
     def heartbeat_timeout(self) -> int:
@@ -148,9 +120,10 @@ class Worker:
     def advance(self) -> None:
         if self.state in (State.WORKING, State.LEAVING) and self._may_stop():
             self._enter(State.STOPPING)
-            for rank in self.ranks:
-                rank.stop(save=self.job.durable and (self._is_last_copy or not self._released))
-        if self.state is State.STOPPING and all(rank.is_stopped for rank in self.ranks):
+            self.supervisor.stop(
+                save=self.job.durable and (self._is_last_copy or not self._released)
+            )
+        if self.state is State.STOPPING and self.supervisor.is_stopped:
             self._enter(State.SENDING)
             self._send_results(0 if self._leaving_since else FAILURE_PATIENCE_SECONDS)
         if self.state is State.SENDING and not self._is_sending:
@@ -161,7 +134,7 @@ class Worker:
                 self._enter(State.DONE)
 
     def _send_results(self, patience: float) -> None:
-        self._sending = self.results.push(patience) if self.results else None
+        self._sending = self._results.push(patience) if self._results else None
 
     @property
     def _is_sending(self) -> bool:
@@ -173,10 +146,8 @@ class Worker:
             return bool(self.summary.outcome)
         if self._released or self._uplink:
             return self._released
-        statuses = [rank.status() for rank in self.ranks]
-        has_state = any(
-            one.version or one.sections or one.state == RankState.IN_ROUND for one in statuses
-        )
+        member = self.supervisor.status()
+        has_state = member.version or member.snapshots or member.state == MemberState.IN_ROUND
         return not (has_state and self._expects_successor())
 
     def _expects_successor(self) -> bool:
@@ -208,13 +179,11 @@ class Worker:
             self._released |= self.id in message.released
             self._is_last_copy = message.is_last_copy
             self.peers_to_probe = message.probe
-            if self.results:
-                self.results.generation = max(self.results.generation, message.generation)
-            for rank in self.ranks:
-                rank.obey(message)
+            if self._results:
+                self._results.generation = max(self._results.generation, message.generation)
+            self.supervisor.obey(message)
         elif isinstance(message, Put):
-            for rank in self.ranks:
-                rank.relay(message)
+            self.supervisor.relay(message)
         self.advance()
         return True
 
@@ -222,7 +191,10 @@ class Worker:
         for_me = (hello.job_uid, hello.to) == (self.job.uid, self.id)
         if not for_me or (self._hello and hello.generation < self._hello.generation):
             return
-        self._hello, self._uplink = hello, uplink
+        self._hello = hello
+        self._uplink = uplink
+        snapshots = self._world.snapshots
+        snapshots.endpoint = snapshots.endpoint._replace(host=hello.host)
         if self.leader and self.leader.generation < hello.generation:
             self.leader = None
         self.changed()
@@ -231,7 +203,7 @@ class Worker:
         if uplink is self._uplink:
             self._uplink = None
 
-    def hear(self, message: AnyMessage) -> None:
+    def hear(self, message: Metrics | Notice | Outcome | Put) -> None:
         """Takes what a rank says about the job as a whole."""
         if isinstance(message, Put):
             if self._uplink:
@@ -247,26 +219,25 @@ class Worker:
                 return  # the next heartbeat is soon enough
         elif isinstance(message, Notice) and message.text not in self._notices:
             self._notices = [*self._notices, message.text][-MAX_NOTICES:]
-        elif isinstance(message, Finished):
-            self._outcome = Outcome(
-                phase=message.phase, reason=message.reason, message=message.message
-            )
+        elif isinstance(message, Outcome):
+            self._outcome = message
             self._send_results(PATIENCE_SECONDS)
         self.changed()
 
     def heartbeat(self, *, routine: bool) -> None:
+        self.supervisor.advance()
         if self._uplink:
             self._uplink.send(self._status(routine))
         self.advance()
 
     def _status(self, routine: bool) -> WorkerStatus:
-        incidents = [one for rank in self.ranks for one in rank.incidents.take(self.ledger)]
+        incidents = self.supervisor.failures.take(self.ledger)
         leaving = None if self._leaving_since is None else self._clock() - self._leaving_since
-        self.ledger.has_files |= bool(self.results and self.results.has_files)
+        self.ledger.has_files |= bool(self._results and self._results.has_files)
         return WorkerStatus(
             routine=routine,
-            ranks=[rank.status() for rank in self.ranks],
-            node=self._node,
+            member=self.supervisor.status(),
+            node=self.node,
             leaving_seconds=math.inf if self._released else leaving,
             ledger=self.ledger.model_copy(),
             incidents=incidents,
@@ -275,11 +246,11 @@ class Worker:
             unreachable_peers=self.unreachable_peers,
             # Until its results are out of this pod, the loss of the pod must not end the job.
             outcome=self.summary.outcome or (None if self._is_sending else self._outcome),
-            results_trouble=self.results and self.results.trouble,
+            results_trouble=self._results and self._results.trouble,
         )
 
     def is_warm(self) -> bool:
-        return all(rank.warm for rank in self.ranks)
+        return self.supervisor.is_warm
 
     def is_steady(self) -> bool:
         return self._uplink is not None and self.summary.report.phase == "Training"
@@ -290,16 +261,17 @@ class Worker:
         report = self.summary.report
         is_silent = self._clock() - self._heard_at >= self.heartbeat_timeout
         # The last save may end after the leader has gone.
-        saved = max(report.saved_step or 0, *(rank.storage.saved_step for rank in self.ranks))
+        storage = self._world.run_folder.status or StorageStatus()
+        saved = max(report.saved_step or 0, storage.saved_step)
         if saved or not self.job.is_script:
             report = report.model_copy(update={"saved_step": saved})
-        if self.results and self.results.trouble:
-            report = report.model_copy(update={"results_trouble": self.results.trouble})
+        if self._results and self._results.trouble:
+            report = report.model_copy(update={"results_trouble": self._results.trouble})
         if self.summary.outcome:
             return report
         if self.state is State.DONE:
             report = report.model_copy(update={"phase": "Left", "reason": "Left", "message": ""})
-        trouble = next(filter(None, (rank.storage.trouble for rank in self.ranks)), None)
+        trouble = storage.trouble
         if trouble and self.state not in (State.WORKING, State.LEAVING):
             return report.model_copy(update={"reason": "StorageError", "message": trouble})
         if self.state is State.DONE:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep.collectives import waits
+from lockstep.collectives import frames, waits
 from lockstep.collectives.gloo import Gloo
 from lockstep.collectives.mesh import Mesh
 from lockstep.collectives.nccl import Nccl
@@ -17,9 +17,7 @@ from lockstep.collectives.signals import RoundSignals
 from lockstep.collectives.store import RelayedStore
 from lockstep.errors import Interrupted
 from lockstep.protocol.heartbeat import Activity, Heartbeat
-from lockstep.protocol.messages import Put
-
-_FRAME_BYTES = 512
+from lockstep.protocol.rank_messages import Put
 
 
 class Group:
@@ -52,17 +50,12 @@ class Group:
         is_from_nccl = self.on_gpu and isinstance(error, dist.DistError)
         return self.signals.aborted or self._is_forming or has_lost_peer or is_from_nccl
 
-    @property
-    def host(self) -> str:
-        """On CPUs, the address at which the other ranks reach this one. Otherwise empty."""
-        return self._backend.host if isinstance(self._backend, Gloo) else ""
-
     def mesh(self) -> Mesh:
         """On CPUs. All ranks call this together, since the first call makes the connections."""
         assert isinstance(self._backend, Gloo)
         if not (mesh := self._backend.mesh).is_connected:
             with self.waiting():
-                mesh.connect(self.host, self.rank, self.gather)
+                mesh.connect(self._backend.host, self.rank, self.gather)
         return mesh
 
     def aborted_on_device(self) -> torch.Tensor:
@@ -97,14 +90,8 @@ class Group:
         """Every rank's value, in the order of ranks. As JSON, so that no pickle is ever read."""
         if self.size == 1:
             return [value]
-        data = json.dumps(value).encode()
-        # Most values fit a frame, and then need one round trip.
-        framed = (len(data).to_bytes(4) + data)[:_FRAME_BYTES]
-        frames = self._all_gather(framed.ljust(_FRAME_BYTES))
-        longest = max(int.from_bytes(frame[:4]) for frame in frames)
-        if longest + 4 > _FRAME_BYTES:
-            return [json.loads(text) for text in self._all_gather(data.ljust(longest))]
-        return [json.loads(frame[4:]) for frame in frames]
+        gathered = frames.gather_bytes(json.dumps(value).encode(), self._all_gather)
+        return list(map(json.loads, gathered))
 
     def _all_gather(self, data: bytes) -> list[bytes]:
         with self.waiting():

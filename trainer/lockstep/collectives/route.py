@@ -21,19 +21,15 @@ class Route:
         # NCCL would make new connections for a send, which a fault could not interrupt.
         self._broadcasts = len(receivers) > 1 or group.on_gpu
 
-    @classmethod
-    def of_round(cls, group: Group) -> "Route":
-        return cls(group, group.signals.round.source, group.signals.round.receivers)
-
     @property
     def needs_this_rank(self) -> bool:
         ends = self._source, *self._receivers
         return bool(self._receivers) and (self._broadcasts or self._group.rank in ends)
 
-    def carry(self, tensor: Tensor, first_byte: int = 0) -> Tensor:
+    def carry(self, tensor: Tensor) -> Tensor:
         """Reads it on the source and fills it elsewhere. A meta tensor only passes the data on."""
         data = tensor.view(-1).view(torch.uint8)
-        for start in range(first_byte, len(data), PIECE_BYTES):
+        for start in range(0, len(data), PIECE_BYTES):
             self._carry_piece(data[start : start + PIECE_BYTES])
         return tensor
 

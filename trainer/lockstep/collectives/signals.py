@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from lockstep.errors import Interrupted
-from lockstep.protocol.messages import Start
+from lockstep.protocol.rank_messages import Start
 
 
 class RoundSignals:
@@ -13,7 +13,8 @@ class RoundSignals:
     peers. Once it is unblocked, all ranks know that, and the collectives may be broken off."""
 
     def __init__(self, start: Start, acknowledge: Callable[[], None] = lambda: None) -> None:
-        self.round, self.rank, self.writer = start.round, start.rank, start.writer
+        self.round = start
+        self.rank = start.rank
         self.paused = self.aborted = self._unblocked = False
         self.entries: dict[str, bytes] = {}
         self._acknowledge = acknowledge

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from lockstep.collectives.signals import RoundSignals
 from lockstep.errors import Interrupted
-from lockstep.protocol.messages import Put
+from lockstep.protocol.rank_messages import Put
 
 
 class RelayedStore(dist.Store):

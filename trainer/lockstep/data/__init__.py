@@ -1,1 +1,1 @@
-"""Only the home of the command `python -m lockstep.data.puzzle_maker`."""
+"""Commands that make data for the built-in recipes."""

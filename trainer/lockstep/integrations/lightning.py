@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from lockstep.errors import BadInput
+from lockstep.notices import warn
 from lockstep.reporting.client import report
-from lockstep.script import items, link
-from lockstep.script.state import ScriptState, fetch
+from lockstep.script import items, session
+from lockstep.script.state import ScriptState, join_round, refuse_if_sharded
 
 __all__ = ["resume"]
 
@@ -61,7 +62,7 @@ class _Reporter:
     """Reports each step's loss and learning rate, and whatever the module logs."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if agent := link.connect():
+        if agent := session.connect():
             if not agent.has_resumed:
                 agent.begin_at(trainer.global_step)
             # `estimated_stepping_batches` knows nothing of a module that steps by itself.
@@ -81,17 +82,17 @@ class _Reporter:
         report(trainer.global_step, **_logged(trainer.callback_metrics) | own)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if agent := link.current():
+        if agent := session.current():
             agent.beat_if_training()
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if (agent := link.current()) and not trainer.sanity_checking:
+        if (agent := session.current()) and not trainer.sanity_checking:
             agent.note({k: v for k, v in _logged(trainer.callback_metrics).items() if k != "loss"})
 
     on_test_end = on_validation_end
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if agent := link.current():
+        if agent := session.current():
             agent.note({"epoch": trainer.current_epoch})
             agent.end_training()
 
@@ -200,7 +201,7 @@ def _models_of_callbacks(trainer: Any) -> list[torch.nn.Module]:
 def _warn_of_checkpoint_hooks(owners: list[Any]) -> None:
     for owner in owners:
         if owner.on_load_checkpoint.__module__.partition(".")[0] not in _PACKAGES:
-            link.warn(
+            warn(
                 f"a recovery does not call {type(owner).__name__}.on_load_checkpoint: keep that"
                 " state in a buffer, in get_extra_state, or in a callback's state_dict"
             )
@@ -232,8 +233,9 @@ class _Committer:
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._saved = fetch(self._interval)
-        if self._saved:  # DDP need not broadcast weights that are about to be replaced
+        self._recovery = join_round(self._interval)
+        if self._recovery and self._recovery.peek():
+            # DDP need not broadcast weights that are about to be replaced.
             getattr(trainer.strategy, "_ddp_kwargs", {}).update(init_sync=False)
         process = trainer.strategy.process_dataloader
 
@@ -251,8 +253,8 @@ class _Committer:
         models = trainer.strategy.model, *_models_of_callbacks(trainer)
         tracked = items.named([*models, *trainer.optimizers])
         tracked["trainer"] = items.Item(_TrainerState(trainer, self._with_default_folder))
-        saved, self._saved = self._saved, None
-        self._state = ScriptState(tracked, saved, step=trainer.global_step)
+        refuse_if_sharded(tracked)
+        self._state = ScriptState(tracked, self._recovery, step=trainer.global_step)
         trainer.callbacks = [_as_callback(_BackUp, trainer)(self._state), *trainer.callbacks]
 
     def _commit_last(self, trainer: Any, module: Any) -> None:

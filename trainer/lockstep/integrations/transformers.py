@@ -14,9 +14,10 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
 from lockstep.errors import BadInput
+from lockstep.recovery.recovery import Recovery
 from lockstep.reporting.client import report
-from lockstep.script import items, link
-from lockstep.script.state import ScriptState, fetch
+from lockstep.script import items, session
+from lockstep.script.state import ScriptState, join_round, refuse_if_sharded
 
 __all__ = ["resume"]
 
@@ -34,7 +35,7 @@ def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None
         )
     if not (hasattr(trainer, "_run_epoch") and hasattr(trainer, "get_resumed_dataloader")):
         raise BadInput("lockstep's resume needs a newer transformers: install version 5.27")
-    committer = _Committer(trainer, fetch(checkpoint_every_seconds))
+    committer = _Committer(trainer, join_round(checkpoint_every_seconds))
     trainer.add_callback(committer)
     return committer.checkpoint()
 
@@ -60,7 +61,7 @@ class _Reporter(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # With `resume`, the true step is known only once that has restored it.
-        if agent := link.connect():
+        if agent := session.connect():
             agent.note({"total_steps": state.max_steps})
             if not agent.has_resumed:
                 agent.begin_at(state.global_step)
@@ -73,17 +74,17 @@ class _Reporter(TrainerCallback):
         report(step=state.global_step, epoch=state.epoch, loss=self._loss, learning_rate=rate)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if agent := link.current():
+        if agent := session.current():
             agent.beat_if_training()
 
     def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         logs = {_NAMES.get(name, name): value for name, value in objects["logs"].items()}
         own = {k: v for k, v in logs.items() if k not in ("step", "loss", "learning_rate", "epoch")}
-        if agent := link.current():
+        if agent := session.current():
             agent.note(own)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if agent := link.current():
+        if agent := session.current():
             agent.end_training()
 
 
@@ -136,8 +137,10 @@ class _Committer(TrainerCallback):
 
     _state: ScriptState
 
-    def __init__(self, trainer: Any, saved: items.Tree | None) -> None:
-        self._trainer, self._saved = trainer, saved
+    def __init__(self, trainer: Any, recovery: Recovery | None) -> None:
+        self._trainer = trainer
+        self._recovery = recovery
+        self._saved = recovery.peek() if recovery else None
 
     def checkpoint(self) -> str | None:
         if self._saved is None:
@@ -171,13 +174,13 @@ class _Committer(TrainerCallback):
             raise BadInput(
                 "pass on what resume returns: trainer.train(resume_from_checkpoint=resume(trainer))"
             )
-        self._begin(saved)
+        self._begin()
         if saved:
             self._folder.cleanup()
             self._finish_step(saved["trainer"])
         return trainer.control
 
-    def _begin(self, saved: items.Tree | None) -> None:
+    def _begin(self) -> None:
         trainer = self._trainer
         # Last, so that it commits what the other callbacks have changed.
         trainer.callback_handler.callbacks = sorted(
@@ -191,7 +194,8 @@ class _Committer(TrainerCallback):
         }
         if scaler := trainer.accelerator.scaler:
             tracked["scaler"] = items.Item(scaler)
-        self._state = ScriptState(tracked, saved, step=trainer.state.global_step)
+        refuse_if_sharded(tracked)
+        self._state = ScriptState(tracked, self._recovery, step=trainer.state.global_step)
         trainer.args.ignore_data_skip = False
         trainer.get_resumed_dataloader = lambda loader, _: loader
         trainer._run_epoch = functools.partial(self._run_epoch, trainer._run_epoch)

@@ -1,1 +1,5 @@
-"""What ranks, agents and the leader tell each other: messages, and a rank's heartbeat."""
+"""What ranks, agents and the leader say to each other, and how a snapshot travels.
+
+All but `messages`, which is between agents, runs in a user's Python too. So it needs only the
+standard library of Python 3.10.
+"""

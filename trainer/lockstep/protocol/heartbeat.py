@@ -1,24 +1,32 @@
-"""A rank's signs of life, in memory that it shares with its agent.
+"""A process's signs of life, in memory that it shares with its agent.
 
-Writing them costs no system call, and reading them works when the rank is stopped or dead.
+Writing them costs no system call, and reading them works when the process is stopped or dead.
 """
 
 import ctypes
 import enum
+import mmap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lockstep.protocol.archive import SharedFile
+
+STACKS_OFFSET = 4096
+"""From here on, the heartbeat's file takes faulthandler's dumps. A full pipe would block those."""
+
 
 class Activity(enum.IntEnum):
-    """What a rank is doing. Only `WORKING` and `BUILDING` can be its own hang."""
+    """What a rank is doing. Only `WORKING`, `BUILDING` and `RESTORING` can be its own hang."""
 
     IDLE = 0
     WORKING = 1
     WAITING_FOR_PEERS = 2
     WAITING_FOR_STORAGE = 3
     BUILDING = 4
-    EXITING = 5
+    """A recipe is being built, or a script has not yet come to its first step."""
+    RESTORING = 5
+    EXITING = 6
 
 
 class Heartbeat(ctypes.Structure):
@@ -26,23 +34,37 @@ class Heartbeat(ctypes.Structure):
 
     activity: int
     beat_at: float
+    beats: int
+    """How often a script has reported anything, or taken a batch."""
+    seen_waiting_at: float
+    """When a script was last seen in one of its own collectives."""
     step: int
     step_at: float
+    has_updated: bool
+    """Whether one of torch's optimizers has taken a step in a script."""
     work_seconds: float
+    """What a step takes this rank, without the wait for its peers."""
     abort_began_at: float
     """While an abort of NCCL is under way; otherwise 0."""
     copied_at: float
-    """When a hand-over last made progress. 0 until one has begun."""
+    """When the writing of a snapshot last made progress."""
 
     _fields_ = (
         ("activity", ctypes.c_int64),
         ("beat_at", ctypes.c_double),
+        ("beats", ctypes.c_int64),
+        ("seen_waiting_at", ctypes.c_double),
         ("step", ctypes.c_int64),
         ("step_at", ctypes.c_double),
+        ("has_updated", ctypes.c_bool),
         ("work_seconds", ctypes.c_double),
         ("abort_began_at", ctypes.c_double),
         ("copied_at", ctypes.c_double),
     )
+
+    @classmethod
+    def in_file(cls, file: SharedFile) -> "Heartbeat":
+        return cls.from_buffer(mmap.mmap(file.descriptor, ctypes.sizeof(cls)))
 
     def beat(self, activity: Activity = Activity.WORKING) -> None:
         # In this order, or a reader could take the end of a long wait for a long hang.
@@ -50,12 +72,17 @@ class Heartbeat(ctypes.Structure):
         self.activity = activity
 
     def commit(self, step: int, work_seconds: float) -> None:
-        self.step, self.step_at, self.work_seconds = step, time.monotonic(), work_seconds
+        self.step = step
+        self.step_at = time.monotonic()
+        self.work_seconds = work_seconds
 
     @contextmanager
     def during(self, activity: Activity) -> Iterator[None]:
+        """Afterwards the rank is at work, or goes on building or restoring."""
+        is_starting = self.activity in (Activity.BUILDING, Activity.RESTORING)
+        after = Activity(self.activity) if is_starting else Activity.WORKING
         self.beat(activity)
         try:
             yield
         finally:
-            self.beat()
+            self.beat(after)

@@ -1,7 +1,7 @@
-"""What ranks, agents and the leader say to each other: one JSON object a line.
+"""What the agents and their leader say to each other: one JSON object a line.
 
-Between agents the messages state how things are, not what changed. So a new leader needs no
-history, and a lost connection loses nothing. Where a field has an alias, that is its key in JSON.
+The messages state how things are, not what changed. So a new leader needs no history, and a lost
+connection loses nothing.
 """
 
 import enum
@@ -10,6 +10,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
+from lockstep.protocol.rank_messages import Put
+from lockstep.protocol.snapshots import RestorePlan, Snapshot, StateVersion
 from lockstep_api.base import Record
 from lockstep_api.ledger import Failure, Ledger, Limits
 from lockstep_api.report import Report
@@ -20,93 +22,39 @@ from lockstep_api.text import Message
 MAX_LINE_BYTES = 4 * 1024 * 1024
 
 
-class StateVersion(NamedTuple):
-    """Names a training state: equal versions have equal bits, and the larger one is further."""
-
-    step: int
-    evaluated: bool
-    round: int
-    generation: int = 0
-
-
-class RankId(NamedTuple):
-    """One process of one worker. The join number changes each time that it leaves a round."""
+class MemberId(NamedTuple):
+    """A worker's ranks as they offer to train. The number changes whenever that offer ends."""
 
     worker: WorkerId
-    process: int
     join_number: int
 
 
-class Section(Record):
-    """A piece of a sharded state, in a file that an agent serves."""
-
-    step: int
-    evaluated: bool | None = None
-    round: int = 0
-    generation: int = 0
-    shard: int | None = None
-    """None for what all ranks hold alike."""
-    shards: int
-    is_replayed: bool = False
-    """It is a second copy that was kept up to date from gradients."""
-    is_primary: bool = False
-    """Of all that hold this shard, its rank is the one that saves it."""
-    has_next_step: bool = False
-    """It has the gradients with which a reader can take it one step further."""
-    trusts_replay: bool = False
-    """Its rank has seen only the optimizer change the shards."""
-    offset: int = 0
-    nbytes: int
-    host: str = ""
-    port: int = 0
-    token: str = ""
-
-
-class Supply(Record):
-    """Where the ranks of a round find a whole sharded state."""
-
-    version: StateVersion
-    common: list[Section]
-    """One for each member of the round."""
-    parts: list[Section]
-    """One for each shard."""
-    is_saved: bool = False
-    """Whether it has a checkpoint."""
-
-
-class StateOffer(Record):
-    """Where a process that is still building can prefetch the state of a rank that waits for it."""
-
-    kind: Literal["stateOffer"] = "stateOffer"
-    address: tuple[str, int]
-    token: str
-
-
 class Round(Record):
-    """One process group, from its forming to its end. `source`, `receivers`, `writer` are ranks."""
+    """One process group, from its forming to its end."""
 
     number: int
     generation: int
     size: int
-    source: int
-    receivers: list[int]
+    """In workers."""
     writer: int
-    """Writes the run's folder and reports the metrics."""
+    """The place among them of the one that writes the run's folder."""
     follows: int | None = None
     """The round before, if the same leader ordered it. Otherwise others may lie in between."""
-    resume: bool = False
-    """Nobody holds a state, so the source first reads the run's folder."""
-    transfer_only: Annotated[bool, Field(alias="farewell")] = False
-    """Send the state on and save it, but do not train. This lets a worker leave."""
     host: str
     """Where rank 0 can be reached."""
-    source_host: str = ""
-    hosts: list[str] = Field(default=[])
-    """Where each rank can be reached, if they read a checkpoint together."""
-    supply: Supply | None = None
-    """For a sharded state, in place of `source`."""
-    saves: bool = False
-    """Begin with a checkpoint, since a worker has left without one."""
+    plan: RestorePlan | None = None
+    """Where the state is, unless every rank holds it already."""
+    resumes: bool = False
+    """Nobody holds a state, so the round goes on from a checkpoint, or from the start."""
+    saved_step: int = 0
+
+
+class SaveOrder(Record):
+    """A checkpoint for workers that leave. Each agent uploads the snapshots that are its own."""
+
+    plan: RestorePlan
+    round: int
+    generation: int
 
 
 class Outcome(Record):
@@ -117,73 +65,9 @@ class Outcome(Record):
     message: Message
 
 
-# From a rank to its agent.
-
-
-class Join(Record):
-    """The rank is ready for a round, and offers this state to it."""
-
-    kind: Literal["join"] = "join"
-    version: Annotated[StateVersion | None, Field(alias="mark")] = None
-    orderly: bool = True
-    """Whether its last round ended at a step boundary."""
-    error: Message | None = None
-    """What the process group said, if it broke."""
-    is_sharded: bool = False
-    """No rank holds the whole state, so this process takes part in one round only."""
-    offer: StateOffer | None = None
-
-
-class Restored(Record):
-    """The rank has the round's state. If that is sharded, all ranks have."""
-
-    kind: Literal["restored"] = "restored"
-    version: StateVersion | None = None
-    holds: list[int] = Field(default=[])
-    """Its own shard, and those of which it keeps a second copy."""
-    shards: int = 0
-
-
-class Left(Record):
-    """The rank has stopped working in its round, which ends the round."""
-
-    kind: Literal["left"] = "left"
-    error: Message | None = None
-
-
-class Raised(Record):
-    """The rank's own code failed."""
-
-    kind: Literal["raised"] = "raised"
-    reason: str
-    message: Message
-    exiting: bool = False
-    blameless: bool = False
-    """A peer was lost while this rank was changing its state. The message is what it saw."""
-
-
-class Aborted(Record):
-    """The rank accepts nothing more from its peers in this round."""
-
-    kind: Literal["aborted"] = "aborted"
-    round: int
-
-
-class HandedOver(Record):
-    """This state is in shared memory, and the process may be killed. None: it had none."""
-
-    kind: Literal["handedOver"] = "handedOver"
-    version: StateVersion | None = None
-    sections: list[Section] = Field(default=[])
-    """In place of a version, if the state is sharded."""
-    writer: tuple[float, int, int] | None = None
-    """With those, what its next process needs to go on as the writer."""
-
-
 class Metrics(Record):
     """The writer's account of training."""
 
-    kind: Literal["figures"] = "figures"
     round: int
     first_step: int
     """The step from which the round went on."""
@@ -200,64 +84,12 @@ class Metrics(Record):
 
 
 class StorageStatus(Record):
-    """The writer's account of its checkpoints."""
+    """An agent's account of its checkpoints."""
 
-    kind: Literal["saves"] = "saves"
     begun_step: int = 0
     saved_step: int = 0
     saved_at: float | None = None
-    busy: bool = False
     trouble: Message | None = None
-
-
-class Notice(Record):
-    """Something to tell the user once."""
-
-    kind: Literal["notice"] = "notice"
-    text: Message
-
-
-class Finished(Record):
-    """Training is over, and its results are durable."""
-
-    kind: Literal["finished"] = "finished"
-    phase: Literal["Succeeded", "Failed"] = "Succeeded"
-    reason: str = "Completed"
-    message: Message
-
-
-# From an agent to one of its ranks.
-
-
-class Start(Record):
-    """Take part in this round."""
-
-    kind: Literal["start"] = "start"
-    round: Round
-    rank: int
-    writer: tuple[float, int, int] | None = None
-    """As its last process handed it over."""
-
-
-Verb = Literal[
-    "pause", "abort", "unblock", "handOver", "saveAndHandOver", "discard", "stop", "saveAndStop"
-]
-
-
-class Command(Record):
-    """Ends the rank's round, or its process, in one way or another."""
-
-    kind: Literal["command"] = "command"
-    verb: Verb
-
-
-class Put(Record):
-    """An entry of the rendezvous store. The leader passes it on to every rank."""
-
-    kind: Literal["put"] = "put"
-    round: int
-    key: str
-    value: str
 
 
 # From an agent to the leader.
@@ -273,68 +105,75 @@ class Incident(Record):
     """Set for a script whose optimizer has taken a step, even if it reports none."""
 
 
-class RankState(enum.StrEnum):
+class GroupError(Record):
+    """What a rank saw of its process group's end, through no known fault of its own."""
+
+    rank: int | None
+    message: Message
+    hang: str | None = None
+    """Why its agent aborted the round, if it did so of its own accord."""
+
+
+class MemberState(enum.StrEnum):
     """As far as the leader needs to know it."""
 
     BUILDING = "building"
     READY = "ready"
-    IN_ROUND = "seated"
+    IN_ROUND = "inRound"
 
 
-class RankStatus(Record):
-    """One rank, as its agent sees it."""
+class MemberStatus(Record):
+    """A worker's ranks and snapshots, as its supervisor sees them."""
 
-    state: RankState = RankState.BUILDING
-    join_number: Annotated[int, Field(alias="ticket")] = 0
-    version: Annotated[StateVersion | None, Field(alias="mark")] = None
-    """The state in its process, or in the shared memory that its next process will load."""
-    offer: StateOffer | None = None
+    state: MemberState = MemberState.BUILDING
+    join_number: int = 0
+    version: StateVersion | None = None
+    """The furthest replicated state in one of its processes."""
+    is_uniform: bool = False
+    """All of its ranks have that state."""
+    snapshots: list[Snapshot] = Field(default=[])
     handed_over: bool = False
-    """That state came through shared memory."""
-    sections: list[Section] = Field(default=[])
-    """What its agent holds of a sharded state."""
-    holds: list[int] = Field(default=[])
-    """While it trains a sharded state: the shards that it has, out of `shards`."""
-    shards: int = 0
-    error: str | None = None
-    hang: str | None = None
-    """Why its agent aborted its last round, if it did so of its own accord."""
-    rank: int | None = None
-    """In the last round in which it trained."""
+    """Since its last round began, a process has been replaced that held a state."""
+    error: GroupError | None = None
+    index: int | None = None
+    """Its place in the last round."""
     round: int = 0
     round_generation: int = 0
     round_size: int = 0
+    is_restored: bool = False
+    """None of its ranks needs the snapshots that the round began with any more."""
     has_left: bool = False
-    aborted: bool = False
-    """Nothing that the other ranks do can harm its state any more."""
-    last_wrote: int = 0
-    """The last round in which it was the writer."""
+    is_safe: bool = False
+    """Nothing that the other workers do can harm its state any more."""
+    last_wrote: tuple[int, int] = (0, 0)
+    """The last round in which it was the writer, and that round's generation."""
     step: int = 0
     seconds_since_step: float | None = None
     seconds_waiting: float = 0
-    """How long it has been waiting for its peers."""
+    """For how long all of its ranks have been waiting for their peers."""
     seconds_waiting_for_storage: float = 0
-    work_seconds: float = 0
-    """What a step takes it, without the wait for its peers."""
-    storage: Annotated[StorageStatus | None, Field(alias="saves")] = None
+    work_seconds: dict[int, float] = Field(default={})
+    """By rank: what a step takes it, without the wait for its peers."""
+    storage: StorageStatus | None = None
+    """None until a rank has asked anything of the run's folder."""
     finished: Message | None = None
-    """Set once a worker's script has exited with code 0, to any reservation about that."""
+    """Set once a script has exited with code 0, to any reservation about that."""
 
 
 class WorkerStatus(Record):
     """An agent's heartbeat."""
 
-    kind: Literal["standing"] = "standing"
+    kind: Literal["workerStatus"] = "workerStatus"
     routine: bool = False
     """It has no news. The leader looks at those together, at its own next heartbeat."""
-    ranks: list[RankStatus]
+    member: MemberStatus
     node: str = ""
     leaving_seconds: float | None = None
     """Set once it has been told to stop."""
     ledger: Ledger
     incidents: list[Incident] = Field(default=[])
-    metrics: Annotated[Metrics | None, Field(alias="figures")] = None
-    notices: list[str] = Field(default=[])
+    metrics: Metrics | None = None
+    notices: list[Message] = Field(default=[])
     unreachable_peers: list[WorkerId] = Field(default=[])
     """Those of `Order.probe` that it could not connect to."""
     outcome: Outcome | None = None
@@ -352,6 +191,19 @@ class Hello(Record):
     generation: int
     leader: WorkerId
     to: WorkerId
+    host: str = ""
+    """At which the others reach that worker."""
+
+
+class Transfer(Record):
+    """Between rounds: how a replicated state gets to the workers that lack it."""
+
+    version: StateVersion
+    source: WorkerId | None = None
+    """While there is no snapshot of it: the worker that is to write one."""
+    snapshot: Snapshot | None = None
+    receivers: list[WorkerId] = Field(default=[])
+    """They fetch it at once, while their ranks may still be building."""
 
 
 class Order(Record):
@@ -369,29 +221,22 @@ class Order(Record):
     """A member that the leader cannot reach may still be in a collective. An abort of NCCL could
     make it commit garbage, so the others hand over instead."""
     round: Round | None = None
-    members: Annotated[list[RankId], Field(alias="seats")] = Field(default=[])
-    """Those that hold the state once the round has started, in the order of their ranks."""
-    sources: list[RankId] = Field(default=[])
-    """Those that supply it. None, if it comes from storage."""
-    offer: StateOffer | None = None
-    """While no round can start: from the rank that will probably be the next one's source."""
+    members: list[MemberId] = Field(default=[])
+    """In the order of their ranks."""
+    is_restored: bool = False
+    """The round has its state, so every worker drops what it holds of earlier rounds."""
+    transfer: Transfer | None = None
+    save: SaveOrder | None = None
     pause: bool = False
-    """End the round at the next step boundary."""
+    """End the round between two steps."""
     released: list[WorkerId] = Field(default=[])
     """Leaving workers that are no longer needed."""
-    idle: list[WorkerId] = Field(default=[])
-    """Spares. Training has left any state of theirs behind, so they drop it."""
     is_last_copy: bool = False
-    """Only those hold the state, so the writer keeps trying to save it before it exits."""
+    """Only those hold the state, so they keep trying to save it before they exit."""
     probe: list[Member] = Field(default=[])
     """Set while ranks are stuck: each agent checks which of these it can reach."""
     final: bool = False
     """The job is over."""
-
-    @property
-    def ranks(self) -> list[RankId]:
-        """The process group: the members, and then the sources that are not members."""
-        return self.members + [source for source in self.sources if source not in self.members]
 
 
 class Summary(Record):
@@ -400,19 +245,14 @@ class Summary(Record):
     kind: Literal["summary"] = "summary"
     report: Report
     limits: Limits | None = None
-    metrics: Annotated[Metrics | None, Field(alias="figures")] = None
-    storage: Annotated[StorageStatus | None, Field(alias="saves")] = None
+    metrics: Metrics | None = None
+    storage: StorageStatus | None = None
     ranks: int = 0
     straggler: int | None = None
     outcome: Outcome | None = None
 
 
-AnyMessage = (
-    (Join | Restored | Left | Raised | Aborted | HandedOver)
-    | (Metrics | StorageStatus | Notice | Finished)
-    | (Start | Command | Put | StateOffer)
-    | (WorkerStatus | Hello | Order | Summary)
-)
+AnyMessage = WorkerStatus | Hello | Order | Summary | Put
 
 
 @functools.cache
@@ -421,7 +261,7 @@ def _adapter() -> TypeAdapter[AnyMessage]:
 
 
 def encode(message: AnyMessage) -> bytes:
-    return message.to_json().encode() + b"\n"
+    return _adapter().dump_json(message, exclude_none=True) + b"\n"
 
 
 def decode(line: bytes) -> AnyMessage:

@@ -1,1 +1,1 @@
-"""The entry point of a training process: it builds the loop, and gives it to `Recovery`."""
+"""A recipe's training process: it builds the loop, and takes it through its rounds."""

@@ -1,85 +1,76 @@
-"""`lockstep run --debug`: the only rank, with no agent, so that a debugger has the terminal."""
+"""`lockstep run --debug`: the only rank, unsupervised, so that a debugger has the terminal."""
 
-import base64
 import bdb
+import os
+import socket
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
 
-import torch
-
 from lockstep import BadInput, notices
-from lockstep.collectives.gpu import Gpu
-from lockstep.collectives.group import Group
-from lockstep.collectives.signals import RoundSignals
-from lockstep.protocol.heartbeat import Heartbeat
-from lockstep.protocol.messages import AnyMessage, Finished, Metrics, Notice, Put, Round, Start
+from lockstep.agent.run_folder import RunFolder
+from lockstep.agent.services import Services
+from lockstep.agent.snapshot_cache import SnapshotCache
+from lockstep.protocol.messages import Metrics
+from lockstep.protocol.rank_messages import Command, Finished, Measured, Notice, Start
+from lockstep.protocol.wire import Wire
 from lockstep.rank import lifetime
-from lockstep.rank.main import set_environment
-from lockstep.recovery.checkpointer import Checkpointer
-from lockstep.recovery.client import ActiveRound
-from lockstep.recovery.restore import Restorer
-from lockstep.training import kernels
-from lockstep.training.build import build
-from lockstep.training.loop import BuiltInLoop
+from lockstep.rank.main import prepare
+from lockstep.recovery.link import Link
 from lockstep_api.job import Assignment
 from lockstep_api.text import printable
 
+_HOST = "127.0.0.1"
 _LINE_SECONDS = 2
 
 
-class _Log:
-    """Prints what a rank would tell its agent."""
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
-    def __init__(self) -> None:
-        self._line_due = 0.0
 
-    def write(self, message: AnyMessage) -> None:
+def _serve(wire: Wire, services: Services) -> None:
+    """Takes the agent's place, and prints what the rank would tell that."""
+    line_due = 0.0
+    for message, file in wire.messages():
+        if services.handle(message, file, wire.send):
+            continue
         if isinstance(message, Notice):
             notices.notice(message.text)
         elif isinstance(message, Finished):
-            print(printable(f"Succeeded: {message.message}"))
-        elif isinstance(message, Metrics) and time.monotonic() >= self._line_due:
-            self._line_due = time.monotonic() + _LINE_SECONDS
-            print(printable(message.progress.line()))
+            print(
+                printable(f"{'Failed' if message.has_diverged else 'Succeeded'}: {message.message}")
+            )
+            wire.send(Command("pause"))
+        elif isinstance(message, Measured) and time.monotonic() >= line_due:
+            line_due = time.monotonic() + _LINE_SECONDS
+            print(printable(Metrics.model_validate(message.metrics).progress.line()))
 
 
 def _train(job: Assignment) -> None:
     """An exception is not retried, and reaches the caller."""
-    roles = {"source": 0, "receivers": [], "writer": 0, "resume": True}
-    round = Round.model_validate(
-        {"number": 1, "generation": 1, "size": 1, "host": "127.0.0.1", **roles}
-    )
-    signals, log = RoundSignals(Start(round=round, rank=0)), _Log()
-
-    def tell(message: AnyMessage) -> None:
-        if isinstance(message, Put):
-            signals.put(message.key, base64.b64decode(message.value))
-        elif isinstance(message, Finished):
-            signals.pause()
-        log.write(message)
-
-    kernels.configure(train := job.train())
-    device = Gpu(0).device if job.uses_gpus else torch.device("cpu")
-    built, group = build(train, device), Group(signals, device, Heartbeat())
-    group.form(tell)
-    loop = BuiltInLoop(built.in_group(group))
-    checkpointer = Checkpointer(loop.registry, loop.frozen, job, group.heartbeat, tell)
+    cache = SnapshotCache(_HOST, lambda: None)
+    folder = RunFolder(os.environ["LOCKSTEP_RUN_DIR"], job, cache, notices.notice, lambda: None)
+    ours, agents = socket.socketpair()
+    link, wire = Link(ours, can_abort=True), Wire(agents)
+    threading.Thread(target=_serve, args=[wire, Services(cache, folder)], daemon=True).start()
+    rounds = prepare(link, job, local_rank=0)
+    wire.send(Start(1, 1, rank=0, size=1, host=_HOST, endpoint=cache.endpoint, resumes=True))
+    signals = link.next_round()
+    assert signals
+    group = rounds.group_for(signals)
     try:
-        checkpointer.enter(group)
-        Restorer(loop, checkpointer, job.uid, notices.notice).restore(group)
-        checkpointer.begin(loop.position.step)
-        loop.train(ActiveRound(group, checkpointer, checkpointer.writer, tell))
+        rounds.take_part(group)
     finally:
-        checkpointer.close(is_last_copy=False)
-        checkpointer.leave()
+        folder.close(is_last_copy=False, has_failed=False).result()
         group.drop()
 
 
 def main() -> int:
     job = Assignment.model_validate_json(Path(sys.argv[1]).read_bytes())
-    set_environment(job, worker=0, local_rank=0)
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    notices.send_to(_say)
     try:
         _train(job)
     except BadInput as error:

@@ -1,56 +1,89 @@
-"""A rank's connection to its agent."""
+"""A process's connection to its agent."""
 
 import base64
 import contextlib
+import dataclasses
+import faulthandler
+import itertools
+import json
 import os
 import queue
 import signal
 import socket
 import threading
-import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 from lockstep.collectives.signals import RoundSignals
-from lockstep.protocol import messages
-from lockstep.protocol.messages import (
-    Aborted,
-    AnyMessage,
-    Command,
-    HandedOver,
-    Notice,
-    Put,
-    Raised,
-    Start,
-    StateOffer,
-    Verb,
-)
-from lockstep.recovery.prefetch import Prefetch
-
-# The training thread gets this long to come out of its round and save by itself.
-_OWN_SAVE_SECONDS = 1
+from lockstep.protocol import rank_messages as said
+from lockstep.protocol.archive import SharedFile
+from lockstep.protocol.heartbeat import STACKS_OFFSET, Activity, Heartbeat
+from lockstep.protocol.rank_messages import AGENT_VARIABLE, RankMessage, Reply
+from lockstep.protocol.wire import Wire
 
 
-class AgentLink:
+def settings() -> dict[str, Any] | None:
+    """None in a process that has no agent."""
+    return json.loads(os.environ[AGENT_VARIABLE]) if AGENT_VARIABLE in os.environ else None
+
+
+class Link:
     """Listens on a thread of its own, so that a command arrives whatever training is doing."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._sending = threading.Lock()
+    def __init__(self, connection: socket.socket, *, can_abort: bool) -> None:
+        """Unless it `can_abort` its process group, a rank just waits for its end after a fault."""
+        self._can_abort = can_abort
+        self._wire = Wire(connection)
+        self._file = SharedFile.in_memory()
+        os.ftruncate(self._file.descriptor, STACKS_OFFSET)
+        self.heartbeat = Heartbeat.in_file(self._file)
+        self.heartbeat.beat(Activity.BUILDING)
+        self.saves: said.Saves | None = None
+        """On the writer: the agent's latest word on checkpoints."""
+        self.on_handover: Callable[[said.Command | said.WriteSnapshot], None] = (
+            self._hand_nothing_over
+        )
         self._rounds: queue.SimpleQueue[RoundSignals | None] = queue.SimpleQueue()
         self._current: RoundSignals | None = None
-        self.save_at_exit = False
-        self.prefetch = Prefetch()
-        self.on_handover: Callable[[bool], HandedOver] = lambda _: HandedOver()
-        self.on_last_save: Callable[[], None] = lambda: None
-        threading.Thread(target=self._listen, name="agent-link", daemon=True).start()
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, Future[Reply]] = {}
+        threading.Thread(target=self._listen, name="lockstep", daemon=True).start()
 
-    def send(self, message: AnyMessage) -> None:
-        line = messages.encode(message)
-        with self._sending, contextlib.suppress(OSError):
-            self._connection.sendall(line)
+    @classmethod
+    def connect(cls, given: dict[str, Any], *, can_abort: bool) -> "Link":
+        """From now on the agent can see this process's stacks, even after a crash."""
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(given["socket"])
+        link = cls(connection, can_abort=can_abort)
+        os.lseek(link._file.descriptor, STACKS_OFFSET, os.SEEK_SET)
+        faulthandler.enable(link._file.descriptor)
+        faulthandler.register(signal.SIGURG, link._file.descriptor)
+        rank = os.environ.get("RANK", "")
+        hello = said.Hello(os.getpid(), int(rank) if rank.isdecimal() else None, given["round"])
+        link.send(hello, link._file)
+        os.register_at_fork(after_in_child=link._disown)
+        return link
+
+    def _disown(self) -> None:
+        """In a forked child, which must not keep the connection open, or add to the stacks."""
+        if (descriptor := self._wire.socket.detach()) >= 0:
+            os.close(descriptor)
+            self._wire = Wire(self._wire.socket)  # another thread may have held its lock
+            faulthandler.enable(2)
+
+    def send(self, message: RankMessage, file: SharedFile | None = None) -> None:
+        with contextlib.suppress(OSError):
+            self._wire.send(message, file)
 
     def notice(self, text: str) -> None:
-        self.send(Notice(text=text))
+        self.send(said.Notice(text))
+
+    def request(self, request: said.Request) -> "Future[Reply]":
+        number = next(self._numbers)
+        reply = self._replies[number] = Future()
+        self.send(dataclasses.replace(request, number=number))
+        return reply
 
     def next_round(self) -> RoundSignals | None:
         """None when it is time to exit."""
@@ -59,42 +92,41 @@ class AgentLink:
     def _listen(self) -> None:
         try:
             with contextlib.suppress(OSError):
-                for line in self._connection.makefile("rb"):
-                    self._handle(messages.decode(line))
+                for message, _ in self._wire.messages():
+                    self._handle(message)
         finally:
-            # The agent is dead. Nobody else would ever end this process or its loaders.
+            # The agent is dead, or its round is over. Nobody else would end this one's children.
             os.killpg(0, signal.SIGKILL)
 
-    def _handle(self, message: AnyMessage) -> None:
+    def _handle(self, message: RankMessage) -> None:
         current = self._current
-        if isinstance(message, Start):
-            aborted = Aborted(round=message.round.number)
-            self._current = RoundSignals(message, lambda: self.send(aborted))
-            self._rounds.put(self._current)
-        elif isinstance(message, Put) and current and message.round == current.round.number:
-            current.put(message.key, base64.b64decode(message.value))
-        elif isinstance(message, StateOffer):
-            self.prefetch.start(message)
-        elif isinstance(message, Command):
-            self._obey(message.verb)
+        match message:
+            case said.Start():
+                aborted = said.Aborted(message.number)
+                self._current = RoundSignals(message, lambda: self.send(aborted))
+                self._rounds.put(self._current)
+            case said.Put() if current and message.round == current.round.number:
+                current.put(message.key, base64.b64decode(message.value))
+            case Reply():
+                self._replies.pop(message.number).set_result(message)
+                if current:
+                    current.wake()
+            case said.Saves():
+                self.saves = message
+            case said.WriteSnapshot():
+                self.on_handover(message)
+            case said.Command():
+                self._obey(message, current)
 
-    def _obey(self, verb: Verb) -> None:
-        if current := self._current:
-            {"pause": current.pause, "unblock": current.unblock}.get(verb, current.abort)()
-        if verb in ("stop", "saveAndStop"):
-            self.save_at_exit = verb == "saveAndStop"
+    def _obey(self, command: said.Command, current: RoundSignals | None) -> None:
+        if current and (self._can_abort or command.verb == "pause"):
+            {"pause": current.pause, "unblock": current.unblock}.get(command.verb, current.abort)()
+        if command.verb == "stop":
             self._rounds.put(None)
-            if self.save_at_exit:
-                threading.Timer(_OWN_SAVE_SECONDS, self.on_last_save).start()
-        elif verb == "discard":
-            self.send(HandedOver())
-        elif verb in ("handOver", "saveAndHandOver"):
-            arguments = [verb == "saveAndHandOver"]
-            threading.Thread(target=self._hand_over, args=arguments, daemon=True).start()
+        elif command.verb == "discard":
+            self.send(said.Frozen())
+        elif command.verb == "freeze":
+            self.on_handover(command)
 
-    def _hand_over(self, is_planned: bool) -> None:
-        try:
-            self.send(self.on_handover(is_planned))
-        except Exception:
-            self.send(Raised(reason="Exception", message=traceback.format_exc()))
-            self.send(HandedOver())
+    def _hand_nothing_over(self, command: said.Command | said.WriteSnapshot) -> None:
+        self.send(said.Frozen() if isinstance(command, said.Command) else said.HandedOver())

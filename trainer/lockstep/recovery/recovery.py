@@ -1,117 +1,282 @@
-"""A rank's way through faults: join a round, restore the state, train, leave, and join the next.
+"""The one object that a training loop holds in order to survive faults.
 
-The rank never chooses how to recover. If its agent lets it abort the process group, it goes round
-this loop again (in place). If the agent asks for its state instead, another thread saves that, and
-a new process starts here. With no state anywhere, a round reads a checkpoint.
+    recovery.track(state)                 once: the agent can now ask for that state
+    recovery.enter(peers)                 in each round
+    recovery.restore()
+    recovery.begin()
+    ...                                   after each commit:
+    recovery.vote()                           takes the second copy of a sharded state
+    recovery.replicas.run()                   if that is due
+    recovery.save()                           the same
+
+The loop never chooses how to recover. Its agent may let it abort its process group and enter
+another round, if it can. Otherwise another thread hands the state over, and a new process begins.
 """
 
-import contextlib
-import os
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch
-
-from lockstep.collectives.gpu import Gpu
-from lockstep.collectives.group import Group
-from lockstep.errors import BadInput, Interrupted
-from lockstep.protocol.heartbeat import Activity, Heartbeat
-from lockstep.protocol.messages import Join, Left, Raised
+from lockstep.notices import warn
+from lockstep.protocol.heartbeat import Activity
+from lockstep.protocol.rank_messages import BeginRun, Restored
+from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery.checkpointer import Checkpointer
-from lockstep.recovery.client import ActiveRound, Client
-from lockstep.recovery.link import AgentLink
-from lockstep.recovery.replicas import FaultyReplica
-from lockstep.recovery.restore import NeedsFreshProcess
-from lockstep.recovery.tracebacks import describe
+from lockstep.recovery.context import Peers, RoundContext, Tracked
+from lockstep.recovery.handover import LINEAGE, Handover, Offer
+from lockstep.recovery.link import Link
+from lockstep.recovery.outputs import Outputs
+from lockstep.recovery.replicas import ReplicaCheck
+from lockstep.recovery.restore import CannotLoad, Restorer
+from lockstep.recovery.second_copy import SecondCopy
+from lockstep.recovery.snapshots import SnapshotWriter
+from lockstep.state.snapshot import Tree
+
+# Steps that are shorter than half of this are not all copied, since a copy has a fixed cost.
+_COPY_SECONDS = 0.2
+_LONGEST_VOTE_SECONDS = 10
+_UNPROTECTED = "with no second copy and no spec.storage, training starts over after any fault"
+
+
+class Options(NamedTuple):
+    """The user's choices."""
+
+    checkpoint_every_seconds: float
+    check_replicas_every_steps: int
+    second_copy: bool
+
+
+class Vote(NamedTuple):
+    """What all ranks have agreed to do before their next step."""
+
+    save: bool = False
+    pause: bool = False
 
 
 class Recovery:
-    """Runs a client's loop in one round after another. A subclass restores and hands over."""
+    """Restores a loop's state, and keeps it safe. All ranks call its methods at the same points."""
 
-    _checkpointer: Checkpointer | None = None
+    round: RoundContext
+    replicas: ReplicaCheck
+    outputs: Outputs | None
+    """On the one rank that writes the run's folder."""
 
-    def __init__(self, link: AgentLink, heartbeat: Heartbeat, gpu: Gpu | None) -> None:
-        self._link, self._heartbeat, self._gpu = link, heartbeat, gpu
-        self._device = gpu.device if gpu else torch.device("cpu")
+    def __init__(self, link: Link, options: Options) -> None:
+        self.link = link
+        self._options = options
+        self._second_copy: SecondCopy | None = None
+        self._copy_error: Exception | None = None
 
-    def _offer(self, join: Join) -> Join:
-        raise NotImplementedError
+    def track(self, tracked: Tracked, before_handover: Callable[[], None] = lambda: None) -> None:
+        self._tracked = tracked
+        self._handover = Handover(self.link, tracked, before_handover)
 
-    def _restore(self, group: Group) -> tuple[Client, ActiveRound]:
-        """Forms the group, and gives this rank the round's state."""
-        raise NotImplementedError
+    # The start of a round.
 
-    def _can_go_on(self) -> bool:
-        """After an error: whether this process has anything left to offer."""
-        return True
+    def enter(self, peers: Peers) -> None:
+        self.round = RoundContext(self.link, peers)
+        self.outputs = Outputs(self.round) if self.round.is_writer else None
+        self._restorer = Restorer(self.round)
 
-    def _before_exit(self) -> None:
-        pass
+    def peek(self) -> Tree | None:
+        """The state that `restore` will load, without its tensors. It needs no `track` yet."""
+        return self._restorer.outline()
 
-    def run(self) -> None:
-        join = Join()
-        while True:
-            self._heartbeat.beat(Activity.IDLE)
-            self._link.send(self._offer(join))
-            if (signals := self._link.next_round()) is None:
-                break
-            group = Group(signals, self._device, self._heartbeat)
-            try:
-                self._take_part(group)
-                join = Join()
-            except (Exception, Interrupted) as error:
-                join = self._after_error(error, group)
-            self._leave(group, join)
-        self._heartbeat.beat(Activity.EXITING)
-        self._before_exit()
-        if self._checkpointer:
-            self._checkpointer.close(is_last_copy=self._link.save_at_exit)
+    def restore(self, *, learns_frozen: bool) -> Tree | None:
+        """Returns what it has loaded: nothing at the start of a run, or if this rank had the state.
 
-    def _form(self, group: Group) -> None:
-        round = group.signals.round
-        group.form(self._link.send)
-        if self._gpu and not round.transfer_only and (line := self._gpu.announce(round.size)):
-            self._link.notice(line)
+        `learns_frozen` is for a loop whose ranks have each built their frozen weights themselves.
+        """
+        round, tracked = self.round, self._tracked
+        shard = tracked.registry.shard_of(round.place).rank
+        self._shards = round.peers.gather(shard) if self._is_sharded else [0] * round.place.ranks
+        self._writer = SnapshotWriter(tracked, self.link.heartbeat, round.place, self._shards)
+        held, plan = self._handover.note_busy(), round.start.plan
+        if round.start.resumes or (plan and plan.version != held):
+            loaded = self._load()
+            lineage = loaded.get(LINEAGE, "") if loaded and plan else ""
+            has_state = bool(loaded) or not plan
+        else:
+            loaded, lineage, has_state = None, self.replicas.lineage, True
+        every = self._options.check_replicas_every_steps
+        self.replicas = ReplicaCheck(
+            tracked.registry, tracked.position, round.peers, every, lineage
+        )
+        self._is_from_checkpoint = round.start.resumes and loaded is not None
+        if learns_frozen and tracked.frozen:
+            if has_state and not round.start.resumes:
+                self._offer_state()  # the other ranks may turn out to need it
+            self._restorer.compare_frozen(tracked.frozen, has_state=has_state)
+        if not has_state:
+            raise CannotLoad
+        return loaded
 
-    def _take_part(self, group: Group) -> None:
-        round = group.signals.round
-        os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), MASTER_ADDR=round.host)
-        client, active = self._restore(group)
-        step, checkpointer = client.position.step, active.checkpointer
-        checkpointer.begin(step)
-        if round.transfer_only or round.saves:
-            checkpointer.save_if_durable(step)
-        if not round.transfer_only:
-            client.train(active)
+    def _load(self) -> Tree | None:
+        self._restorer.locate()
+        self._handover.withdraw_offer()  # only now that this worker has a further state
+        with self.link.heartbeat.during(Activity.RESTORING):
+            if self.round.start.plan:
+                return self._restorer.from_snapshots(self._tracked)
+            return self._restorer.from_checkpoint(self._tracked)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return not self._tracked.registry.is_replicated
+
+    def begin(self, *, is_finished: bool = False, best_step: int | None = None) -> None:
+        """Once all ranks have the round's state, whether restored or new."""
+        round, start = self.round, self.round.start
+        step = self.link.heartbeat.step = self._tracked.position.step
+        is_sharded = self._is_sharded
+        saved_step = step if start.resumes or start.saved_step == step else -1
+        seconds = self._options.checkpoint_every_seconds
+        self._checkpointer = Checkpointer(
+            round, self._writer, seconds, saved_step, is_sharded=is_sharded
+        )
+        if round.is_writer:
+            self.link.send(
+                BeginRun(
+                    start.number,
+                    start.generation,
+                    step,
+                    round.place.ranks,
+                    self._is_from_checkpoint,
+                    is_finished,
+                    best_step,
+                )
+            )
+        self._next_vote = step + 1
+        self._last_vote = step, time.monotonic()
+        if is_sharded and self._options.second_copy:
+            self._second_copy = SecondCopy(round, self._writer, self._shards)
+        elif is_sharded and not self._checkpointer.can_save:
+            warn(_UNPROTECTED)
+
+    def protect(self) -> None:
+        """From now on this rank can give its state to others, so their snapshots may go."""
+        self._offer_state()
+        restored = Restored(self.round.version(self._tracked.position.step, False))
+        if copy := self._second_copy:
+            copy.on_complete(lambda: self.link.send(restored))
+            self._copy(copy, keeps_last=False)
+            self.wait_for_copies()
+        else:
+            self.link.send(restored)
+
+    def _offer_state(self) -> None:
+        replicas = self.replicas
+        origin = self.round.start.number, self.round.start.generation
+        self._handover.make_offer(Offer(origin, self._writer, lambda: replicas.lineage))
+
+    # Between two steps.
+
+    def votes_after(self, step: int) -> bool:
+        """Whether `vote` will then need all ranks."""
+        return step >= self._next_vote
+
+    @property
+    def has_second_copy(self) -> bool:
+        return self._second_copy is not None
+
+    def vote(self, *, on_saves: bool = True) -> Vote:
+        """Every few steps the ranks agree on a checkpoint, on a pause, and on the next copy.
+
+        Call `save` next if they have agreed on that.
+        """
+        step, now = self._tracked.position.step, time.monotonic()
+        if not self.votes_after(step):
+            return Vote()
+        last_step, last_time = self._last_vote
+        steps = max(step - last_step, 1)
+        due_in = min(
+            self._checkpointer.seconds_until_due() if on_saves else math.inf,
+            2 * _LONGEST_VOTE_SECONDS,
+        )
+        mine = (
+            (now - last_time) / steps,
+            due_in,
+            self.round.peers.signals.paused,
+            self._copy_state(),
+        )
+        paces, dues, pauses, copies = zip(*self.round.peers.gather(mine), strict=True)
+        seconds = _COPY_SECONDS if self._is_sharded else min(dues) / 2
+        self._next_vote = step + max(min(int(seconds / max(*paces, 1e-6)), 2 * steps), 1)
+        self._last_vote = step, now
+        if not (saves := min(dues) <= 0):
+            self._copy_if_complete(copies)
+        return Vote(saves, pause=self._is_sharded and any(pauses))
+
+    def _copy_state(self, *, waits: bool = False) -> str:
+        if (copy := self._second_copy) is None:
+            return "none"
+        self.wait_for_copies()
+        if copy.sent is None:
+            return "unwritten"
+        return "complete" if copy.is_complete(waits=waits) else "sending"
+
+    def _copy_if_complete(
+        self, states: Sequence[str], checkpoint: Checkpointer | None = None
+    ) -> None:
+        """Training never waits for the network: while a copy is on its way, steps go uncopied."""
+        copy = None if "sending" in states else self._second_copy
+        self._copy(copy, checkpoint, keeps_last="unwritten" not in states)
+
+    def is_save_overdue(self) -> bool:
+        """On the writer, for a loop that has a collective of its own to carry that wish."""
+        return self._checkpointer.seconds_until_due() <= 0
+
+    def save(self) -> None:
+        """Takes a checkpoint of this step. Compare the replicas first."""
+        checkpointer, step = self._checkpointer, self._tracked.position.step
+        if step <= checkpointer.saved_step or not checkpointer.can_save:
             return
-        with contextlib.suppress(Interrupted):
-            checkpointer.wait_for_parts()
-            group.barrier()
+        self.wait_for_copies()
+        has_share = checkpointer.begin(step)
+        self._next_vote = max(self._next_vote, step + 1)
+        # The second copy must not stay behind a checkpoint, or a fault would go through storage.
+        states = self.round.peers.gather(self._copy_state(waits=True)) if self._second_copy else []
+        self._copy_if_complete(states, checkpointer if has_share else None)
 
-    def _leave(self, group: Group, join: Join) -> None:
-        self._link.send(Left(error=join.error))
-        self._heartbeat.beat(Activity.WAITING_FOR_PEERS)
-        if self._checkpointer:
-            self._checkpointer.leave()
-        group.drop()
-        if self._gpu:
-            self._gpu.show_warnings()
-            self._gpu.probe()  # NCCL reports a broken context as it would a lost peer
+    def _copy(
+        self, copy: SecondCopy | None, checkpoint: Checkpointer | None = None, *, keeps_last: bool
+    ) -> None:
+        """Copies the state to host memory, beside the next forward and backward pass."""
+        if not (copy or checkpoint):
+            return
+        registry = self._tracked.registry
+        state = registry.export_committed()
+        version = self.round.version(*self._tracked.step_of(state))
+        common, own = self._writer.pieces(
+            state | ({LINEAGE: self.replicas.lineage} if copy else {})
+        )
+        if copy and not copy.begin(version, keeps_last=keeps_last):
+            copy = None
 
-    def _after_error(self, error: BaseException, group: Group) -> Join:
-        """Raises if this process is of no further use."""
-        if isinstance(error, FaultyReplica):
+        def write() -> None:
+            try:
+                written = copy.write(common, own, version) if copy and own else []
+                written += checkpoint.write(common, own, version) if checkpoint else []
+                if registry.is_intact():
+                    for message, file in written:
+                        self.link.send(message, file)
+                    if copy:
+                        copy.send()
+            except Exception as error:
+                self._copy_error = error
+
+        registry.hold_while(write)
+
+    def wait_for_copies(self) -> None:
+        """Until those in host memory are complete. Raises what has gone wrong with one."""
+        self._tracked.registry.wait_for_readers()
+        error, self._copy_error = self._copy_error, None
+        if error:
             raise error
-        # After an abort, code on a GPU may have run on partial data, and failed for that.
-        is_own = isinstance(error, BadInput) and not (group.on_gpu and group.signals.aborted)
-        by_peer = isinstance(error, Interrupted) or (not is_own and group.explains(error))
-        can_go_on = self._can_go_on()
-        text = str(error) if isinstance(error, Interrupted) else describe(error)
-        if (by_peer and not can_go_on) or isinstance(error, NeedsFreshProcess):
-            self._link.send(Raised(reason="", message=text, exiting=True, blameless=True))
-            raise SystemExit(1) from None
-        if by_peer:
-            return Join(orderly=group.signals.paused, error=text or None)
-        # After a CUDA error the context is of no further use.
-        if not can_go_on or isinstance(error, BadInput | torch.AcceleratorError):
-            raise error
-        self._link.send(Raised(reason="Exception", message=text))
-        return Join(orderly=False)
+
+    # The end of a round, for a loop that can join another.
+
+    def leave(self) -> StateVersion | None:
+        """The state that this rank can offer to the next round. Call it while the group exists."""
+        self._tracked.registry.wait_for_readers()
+        return self._handover.note_idle()

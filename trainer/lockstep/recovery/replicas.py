@@ -2,30 +2,26 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.collectives.group import Group
-from lockstep.errors import BadInput, Interrupted
+from lockstep.errors import BadInput, FaultyReplica, Interrupted
 from lockstep.notices import warn
-from lockstep.recovery.client import Position
+from lockstep.recovery.context import Peers, Position
 from lockstep.state import fingerprint
 from lockstep.state.registry import Registry
-from lockstep_api.text import listed, plural
 
 # Between unlike machines only the tensors' norms are compared, to this relative tolerance.
 _ROUNDING = 1e-3
 _CAUSES = (
     "The likely cause is code that changes it from a rank's own batch, rank or random numbers:"
-    " initialisation from the first batch, an Embedding with max_norm, or an update in on_step or"
-    " score. Make that change the same on all ranks. If there is none, suspect the hardware."
+    " initialisation from the first batch, an Embedding with max_norm, an update in on_step or"
+    " score, or in a script a forward pass past DistributedDataParallel or a last one inside"
+    " no_sync. Make that change the same on all ranks. If there is none, suspect the hardware."
 )
-
-
-class FaultyReplica(Exception):
-    """This rank alone disagrees with the others. Its next process takes their state."""
 
 
 class Mismatch(NamedTuple):
@@ -35,8 +31,12 @@ class Mismatch(NamedTuple):
     camps: list[list[int]]
 
     def describe(self) -> str:
-        camps = (f"rank{'s' * (len(c) > 1)} {listed(list(map(str, c)))}" for c in self.camps[:4])
+        camps = (f"rank{'s' * (len(c) > 1)} {_first_few(c)}" for c in self.camps[:4])
         return f"{self.name} differs between {' and '.join(camps)}"
+
+
+def _first_few(things: Sequence[object]) -> str:
+    return ", ".join(map(str, things[:8])) + ", ..." * (len(things) > 8)
 
 
 def mismatches(
@@ -55,13 +55,13 @@ def mismatches(
     return found
 
 
-def outlier(found: list[Mismatch], copies: Collection[int] = ()) -> int | None:
+def outlier(found: list[Mismatch], lineages: Sequence[str]) -> int | None:
     """The one rank against which a majority agrees on everything, if there is one.
 
-    The ranks in `copies` shared one unchecked state, so their agreement counts as one vote.
+    Ranks of one lineage have shared an unchecked state, so their agreement counts as one vote.
     """
     majority, *others = found[0].camps
-    votes = {None if rank in copies else rank for rank in majority}
+    votes = {lineages[rank] for rank in majority}
     is_one = len(votes) > 1 and len(others) == 1 and len(others[0]) == 1
     return others[0][0] if is_one and all(one.camps == found[0].camps for one in found) else None
 
@@ -75,13 +75,19 @@ def _is_close(first: float, second: float) -> bool:
 class ReplicaCheck:
     """One round's checks. All ranks call them at the same points, and reach the same verdict."""
 
-    def __init__(self, registry: Registry, position: Position, group: Group, every: int) -> None:
-        self._registry, self._position, self._group, self._every = registry, position, group, every
+    def __init__(
+        self, registry: Registry, position: Position, group: Peers, every: int, lineage: str = ""
+    ) -> None:
+        """`lineage` is that of the state which this rank has kept or loaded."""
+        self._registry = registry
+        self._position = position
+        self._group = group
+        self._every = every
         self._due_at = position.step + 1
-        self._checked: tuple[int, bool] | None = None
-        round = group.signals.round
-        is_checked = round.resume or position.checked_step == position.step
-        self._copies = set() if is_checked else {round.source, *round.receivers}
+        self._checked: object = None
+        is_checked = position.checked_step == position.step
+        self.lineage = lineage if lineage and not is_checked else uuid.uuid4().hex
+        """The same on ranks that have copied one another since the last check."""
 
     def is_due(self) -> bool:
         """After a round's first step, and then at intervals."""
@@ -106,7 +112,8 @@ class ReplicaCheck:
                 )
         with self._registry.commit():
             position.checked_step = position.step
-        self._checked, self._copies = (position.step, position.evaluated), set()
+        self._checked = position.step, position.evaluated
+        self.lineage = uuid.uuid4().hex
         if position.step >= self._due_at:
             self._due_at = (position.step // self._every + 1) * self._every
 
@@ -115,7 +122,7 @@ class ReplicaCheck:
         if len(kinds := set(group.gather(_hardware(group.device)))) == 1:
             return mismatches(group.gather(table), int.__eq__)
         warn(
-            f"the ranks compute on different hardware ({listed(sorted(kinds))}) and round"
+            f"the ranks compute on different hardware ({_first_few(sorted(kinds))}) and round"
             " differently: only the norms of their tensors are compared, and recovery is not exact"
         )
         values = {name: fingerprint.values_of(tensor) for name, tensor in tensors.items()}
@@ -127,15 +134,16 @@ class ReplicaCheck:
     def _judge(self, found: list[Mismatch]) -> None:
         if not found:
             return
-        position, step, odd = self._position, self._position.step, outlier(found, self._copies)
+        position, step = self._position, self._position.step
+        odd = outlier(found, self._group.gather(self.lineage))
         first = min(position.checked_step + 1, step)
-        more = f" (and {plural(len(found) - 1, 'more tensor')})" if found[1:] else ""
+        more = f" (and {len(found) - 1} more)" if found[1:] else ""
         facts = f"{found[0].describe()}{more} after step {step}"
         # A fault of the machine does not come back with the next process, as one of the code does.
         last = position.repaired
         is_back = last is not None and (last[0] == odd or step - last[2] <= self._every)
         if odd is None or is_back:
-            self._registry.spoil()
+            self._registry.invalidate()
             self._meet()
             again = f", although rank {last[0]} was replaced after step {last[2]}" if last else ""
             since = f"They were last alike after step {first - 1}"
@@ -146,7 +154,7 @@ class ReplicaCheck:
             f" It may have affected steps {first} to {step}"
         )
         if odd == self._group.rank:
-            self._registry.spoil()
+            self._registry.invalidate()
             self._meet()
             raise FaultyReplica(report)
         with self._registry.commit():
@@ -171,5 +179,5 @@ def _fingerprints(values: dict[str, Any]) -> dict[str, int]:
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_properties(device).name)
-    threads = plural(torch.get_num_threads(), "thread")
+    threads = f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
     return f"{torch.backends.cpu.get_cpu_capability()} with {threads}"

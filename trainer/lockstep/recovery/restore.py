@@ -1,138 +1,147 @@
-"""Gives all ranks of a new round one state: a source's, a checkpoint's, or the initial one."""
+"""Gives a rank its round's state: from the workers' snapshots, or from a checkpoint."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import functools
+from typing import NamedTuple
 
-from torch import Tensor
-
-from lockstep.collectives.group import Group
-from lockstep.collectives.place import Place
-from lockstep.collectives.route import Route
-from lockstep.errors import Interrupted
+from lockstep.errors import Damaged, Interrupted, TransferFailed
+from lockstep.notices import warn
+from lockstep.protocol import transport
+from lockstep.protocol.archive import Archive
+from lockstep.protocol.checkpoint_files import part_path
 from lockstep.protocol.heartbeat import Activity
-from lockstep.recovery import prefetch
-from lockstep.recovery.checkpointer import Checkpointer
-from lockstep.recovery.client import Client
-from lockstep.recovery.prefetch import NOTHING, Prefetched
-from lockstep.state import transfer
-from lockstep.state.frozen import Checksums, checksum
+from lockstep.protocol.rank_messages import Download, Fetch, OpenRun, Withdrawn
+from lockstep.protocol.snapshots import Snapshot
+from lockstep.protocol.wire import from_json, to_json
+from lockstep.recovery.context import RoundContext, Tracked
+from lockstep.state import formats
+from lockstep.state.frozen import Frozen
 from lockstep.state.placement import on_host
-from lockstep.storage.catalog import Damaged
+from lockstep.state.snapshot import Tree
+from lockstep.state.stored import StoredState
 
 
-class NeedsFreshProcess(Exception):
-    """The run starts from its beginning, and this process no longer has the initial state."""
+class CannotLoad(Exception):
+    """This process cannot take the round's state. A new one may, from another snapshot."""
+
+
+class _Source(NamedTuple):
+    common: Snapshot
+    """At this worker's own agent."""
+    checkpoint: str | None = None
 
 
 class Restorer:
-    """Does the part of a round that comes between forming the group and training."""
+    """All ranks of a round call the same methods."""
 
-    def __init__(
-        self,
-        client: Client,
-        checkpointer: Checkpointer,
-        job_uid: str,
-        notice: Callable[[str], None],
-    ) -> None:
-        self._client, self._registry, self._checkpointer = client, client.registry, checkpointer
-        self._frozen, self._job_uid, self._notice = client.frozen, job_uid, notice
-        self.restored_in: tuple[int, int] | None = None
-        """The number and generation of the last round whose state this rank took."""
+    def __init__(self, round: RoundContext) -> None:
+        self._round = round
+        self._damaged: dict[str, str] = {}
 
-    def restore(self, group: Group, prefetched: Prefetched = NOTHING) -> None:
-        round, received = group.signals.round, None
-        if not round.resume:
-            received = self._from_source(group, prefetched)
-        elif not self._from_checkpoint(group):
-            self._from_scratch(group)
-        # In one commit, or a hand-over could find the new state under its old version.
-        with self._registry.commit():
-            if received:
-                self._registry.load(received)
-            self._client.position.begin_job(self._job_uid)
-            self.restored_in = round.number, round.generation
-
-    def _from_source(self, group: Group, prefetched: Prefetched) -> dict[str, Any] | None:
-        round, registry = group.signals.round, self._registry
-        state = registry.export() if group.rank == round.source and round.receivers else {}
-        shared = self._frozen_on_all(group, state, round.receivers)
-        skip = prefetch.on_all_receivers(group, prefetched)
-        if not Route.of_round(group).needs_this_rank:
+    @functools.cached_property
+    def _source(self) -> _Source | None:
+        """The writer chooses a checkpoint, and the other workers get it from the writer's agent."""
+        round = self._round
+        if plan := round.start.plan:
+            return _Source(self._fetch(plan.common))
+        found = None
+        if round.is_writer:
+            reply = round.insist(OpenRun(round.peers.size, self._damaged))
+            found = reply.snapshot and [to_json(reply.snapshot), reply.paths[0]]
+        if (found := round.peers.gather(found)[round.writer]) is None:
             return None
-        if group.rank == round.source:
-            transfer.send(group, self._frozen.leave_out(state, shared), skip)
-        elif group.rank not in round.receivers:
-            transfer.receive(group, transfer.nowhere, skip)
-        else:
-            allocate = on_host if self.restored_in else registry.receiving_in_place()
-            received = transfer.receive(group, prefetched.before(allocate, skip), skip)
-            return self._frozen.put_back(received, shared, _never)
+        return _Source(self._fetch(from_json(Snapshot, found[0])), found[1])
+
+    def _fetch(self, snapshot: Snapshot) -> Snapshot:
+        round = self._round
+        reply = round.wait(round.link.request(Fetch(snapshot)), Activity.WAITING_FOR_PEERS)
+        if reply.snapshot is None:
+            raise TransferFailed(reply.error)
+        return reply.snapshot
+
+    def _download(self, path: str) -> Snapshot:
+        reply = self._round.insist(Download(path), lambda error: warn(f"{error}: trying again"))
+        assert reply.snapshot
+        return reply.snapshot
+
+    def locate(self) -> None:
+        """Waits until this worker has what all ranks hold alike, if there is a state at all."""
+        _ = self._source
+
+    def outline(self) -> Tree | None:
+        """The state without its tensors. None at the start of a run."""
+        if self._source is None:
+            return None
+        with transport.opened(self._source.common) as archive:
+            return formats.open_state(archive).outline
+
+    def _read(self, source: _Source, tracked: Tracked) -> Tree:
+        registry, plan = tracked.registry, self._round.start.plan
+        with contextlib.ExitStack() as connections, contextlib.ExitStack() as last_frozen:
+
+            def open_snapshot(snapshot: Snapshot) -> Archive:
+                return connections.enter_context(transport.opened(snapshot))
+
+            def open_part(shard: int) -> Archive:
+                if plan:
+                    return open_snapshot(plan.parts[shard])
+                return open_snapshot(self._download(part_path(source.checkpoint or "", shard)))
+
+            def open_frozen(path: str) -> Archive:
+                last_frozen.close()  # there may be hundreds
+                return last_frozen.enter_context(transport.opened(self._download(path)))
+
+            stored = StoredState(open_snapshot(source.common), open_part, open_frozen)
+            allocate = registry.receiving_in_place() if registry.is_replicated else on_host
+            common, read = stored.read_common(
+                registry.rows, is_per_rank=registry.is_per_rank, allocate=allocate
+            )
+            common = tracked.frozen.put_back(common, stored.read_frozen)
+            state = registry.join(common, self._round.place, read)
+        return {key: value for key, value in state.items() if key != "parts"}
+
+    def _load(self, state: Tree, tracked: Tracked) -> None:
+        tracked.registry.assign(self._round.place)
+        tracked.load(state)
+
+    def from_checkpoint(self, tracked: Tracked) -> Tree | None:
+        """If any rank finds its part damaged, all try an older one. Returns what was loaded."""
+        while (source := self._source) and source.checkpoint:
+            try:
+                state, damage = self._read(source, tracked), None
+            except Damaged as error:
+                state, damage = {}, str(error)
+            if not (damage := next(filter(None, self._round.peers.gather(damage)), None)):
+                self._load(state, tracked)
+                return state
+            self._damaged[source.checkpoint] = damage
+            del self._source
         return None
 
-    def _frozen_on_all(
-        self, group: Group, state: dict[str, Any], receivers: Sequence[int]
-    ) -> Checksums:
-        """The frozen weights of the source's state that every receiver holds already."""
-        frozen, source = self._frozen, group.signals.round.source
-        if not frozen or group.size == 1:
-            return {}
-        if group.rank == source:
-            mine = {name: checksum(tensor) for name, tensor in frozen.in_state(state).items()}
-        else:
-            mine = frozen.current() if group.rank in receivers else {}
-        # As lists, since the names would be most of the message.
-        names = list(frozen.as_built)
-        said = group.gather([list(map(mine.get, names)), list(frozen.as_built.values())])
-        held, built = zip(*said, strict=True)
+    def from_snapshots(self, tracked: Tracked) -> Tree | None:
+        """None if it lacks frozen weights that this process has not built alike."""
+        assert self._source
+        try:
+            state = self._read(self._source, tracked)
+        except Damaged as error:
+            warn(f"{error}: ignoring the state that was handed over")
+            self._round.link.send(Withdrawn(self._source.common.id))
+            return None
+        self._load(state, tracked)
+        return state
+
+    def compare_frozen(self, frozen: Frozen, *, has_state: bool) -> None:
+        """Learns which frozen weights every process builds alike, so snapshots can do without.
+
+        If a rank turns out to lack some, the round ends, and the next snapshot has them all.
+        """
+        peers = self._round.peers
+        # As a list, since the names would be most of the message.
+        said = peers.gather(list(frozen.as_built.values()) if has_state else None)
         frozen.rebuildable = {
             name: total
             for index, (name, total) in enumerate(frozen.as_built.items())
-            if all(theirs[index] == total for theirs in built)
+            if peers.size > 1 and all(theirs and theirs[index] == total for theirs in said)
         }
-        return {
-            name: total
-            for index, (name, total) in enumerate(zip(names, held[source], strict=True))
-            if total is not None and all(held[rank][index] == total for rank in receivers)
-        }
-
-    def _from_checkpoint(self, group: Group) -> bool:
-        """The writer chooses one. If any rank finds its own part damaged, all try an older one."""
-        place, damaged = Place(group.rank, group.size), dict[str, str]()
-        why_ended = self._client.why_ended
-        while common := self._share(group, self._checkpointer.newest(why_ended, damaged)):
-            try:
-                with group.heartbeat.during(Activity.WAITING_FOR_STORAGE):
-                    read = self._checkpointer.part_reader(common)
-                    saved, damage = self._registry.join(common, place, read), None
-            except Damaged as error:
-                saved, damage = {}, f"rank {group.rank}'s part: {error}"
-            if damage := next(filter(None, group.gather(damage)), None):
-                damaged[common["path"]] = damage
-                continue
-            self._registry.assign(place)
-            self._registry.load(saved)
-            for text in self._client.notices() if self._checkpointer.writer else ():
-                self._notice(text)
-            return True
-        return False
-
-    def _from_scratch(self, group: Group) -> None:
-        # Together, or those that are still fresh would change their state while the others restart.
-        if any(group.gather(self._registry.is_modified)):
-            raise NeedsFreshProcess if self._registry.is_modified else Interrupted
-        self._registry.initialise(
-            Place(group.rank, group.size),
-            group.rank == group.signals.round.source,
-            lambda: self._client.load_initial_weights(group),
-            lambda state: self._share(group, state),
-        )
-
-    def _share(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
-        shared = self._frozen_on_all(group, state, range(group.size))
-        allocate = self._registry.receiving_in_place()
-        received = transfer.share(group, self._frozen.leave_out(state, shared), allocate)
-        return self._frozen.put_back(received, shared, _never)
-
-
-def _never(name: str, _: int) -> Tensor:
-    raise AssertionError(f"{name} was left out, though this rank lacks it")
+        if has_state and None in said:
+            raise Interrupted

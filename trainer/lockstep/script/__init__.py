@@ -1,6 +1,6 @@
 """What runs inside a user's script under `restartStrategy: InPlace`.
 
 The image may have any Python from 3.10 and no Lockstep, so this imports nothing but the standard
-library and the script's own torch. `forkserver` starts the script, `hooks` and `link` tell the
-agent how it is doing, and `state` keeps what `lockstep.resume` was given ready for a hand-over.
+library and the script's own torch. `main` starts the script, `hooks` and `session` tell the agent
+how it is doing, and `state` gives what `lockstep.resume` was given to `Recovery`.
 """

@@ -52,15 +52,14 @@ def resume(
 
     Call it on every rank, once the process group exists. In a job with `restartStrategy: InPlace`
     the state comes from a surviving rank or a checkpoint. Elsewhere training starts afresh.
-    `second_copy` keeps each shard of a `fully_shard` model on a second rank too.
+    `second_copy` keeps each shard of a `fully_shard` model on another node too.
     """
     from lockstep.script import items, state
 
-    named, seconds = items.named(objects), checkpoint_every_seconds
-    if state.is_sharded(named):
-        reply = state.ask_agent(seconds, is_sharded=True)
-        tracked = state.ScriptState(named, state.Sharding(reply, second_copy))
-    else:
-        tracked = state.ScriptState(named, state.fetch(seconds))
+    named = items.named(objects)
+    recovery = state.join_round(
+        checkpoint_every_seconds, is_sharded=state.is_sharded(named), second_copy=second_copy
+    )
+    tracked = state.ScriptState(named, recovery)
     tracked.watch_optimizers()
     return Run(tracked)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from lockstep.errors import BadInput
-from lockstep.script import link, peers
+from lockstep.notices import warn
+from lockstep.recovery import link
+from lockstep.script import peers
 from lockstep.script.items import Item, Model, Optimizer
-from lockstep.state import fingerprint, packing
+from lockstep.state import packing
 
 
 def one_group() -> None:
@@ -57,26 +59,7 @@ def has_scheduler(items: Mapping[str, Item], optimizers: Sequence[Optimizer]) ->
     is_scheduled = any("initial_lr" in one.target.param_groups[0] for one in optimizers)
     others = [item for item in items.values() if not isinstance(item, Model | Optimizer)]
     if is_scheduled and not any("Scaler" not in type(one.target).__name__ for one in others):
-        link.warn(
+        warn(
             "the optimizer has a scheduler that was not given to lockstep.resume, so a restart"
             " would begin its schedule again: pass it too"
         )
-
-
-def replicas_agree(models: Sequence[Model], step: int) -> bool:
-    """A recovery gives one rank's weights to the others, which would hide a difference."""
-    pairs = (pair for model in models for pair in model.target.named_parameters())
-    named = [pair for pair in pairs if not packing.is_dtensor(pair[1])]
-    sums = fingerprint.of_tensors(parameter for _, parameter in named)
-    first, *others = map(peers.decode, peers.gather(sums))
-    for rank, theirs in enumerate(others, 1):
-        if theirs != first:
-            rows = zip(named, first, theirs, strict=False)
-            name = next((name for (name, _), a, b in rows if a != b), "the model")
-            link.warn(
-                f"{name} differs between rank 0 and rank {rank} after step {step}, and a recovery"
-                " keeps only one rank's weights: check that every forward pass goes through"
-                " DistributedDataParallel, and that the last one before a step is outside no_sync"
-            )
-            return False
-    return True

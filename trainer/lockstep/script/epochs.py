@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from lockstep.script import link
+from lockstep.notices import warn
 from lockstep.script.state import ScriptState
 
 _NO_COMMIT = (
@@ -39,7 +39,7 @@ class Epoch:
             raise
         else:
             if position.batch and not first_batch and position.step == first_step:
-                link.warn(_NO_COMMIT)
+                warn(_NO_COMMIT)
         finally:
             state.begin_epoch(position.epoch + 1)
         state.back_up_weights()

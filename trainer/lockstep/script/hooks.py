@@ -1,6 +1,5 @@
 """What every Python process of an InPlace job gets, with no line of the script changed."""
 
-import faulthandler
 import functools
 import importlib
 import os
@@ -13,9 +12,12 @@ import traceback
 from types import TracebackType
 from typing import Any
 
-from lockstep.errors import BadInput
+from lockstep import notices
+from lockstep.errors import BadInput, FaultyReplica, Interrupted, TransferFailed
+from lockstep.protocol.rank_messages import Raised
+from lockstep.recovery.link import settings
 from lockstep.reporting import client
-from lockstep.script import link
+from lockstep.script import session
 from lockstep.script.imports import watcher
 from lockstep.text import shortened
 
@@ -35,14 +37,15 @@ _is_unprinted = False
 
 @functools.cache
 def install() -> None:
-    if link.settings() is None:
+    if settings() is None:
         return
     sys.meta_path.insert(0, watcher)
     client.send_to(_report)
+    notices.send_to(_notice)
     sys.excepthook = _on_error
     # Before `atexit` and the wait for other threads, which may both take long.
     threading._register_atexit(_on_exit)  # type: ignore[attr-defined]
-    watcher.after("torch", lambda _: link.connect())
+    watcher.after("torch", lambda _: session.connect())
     watcher.after("torch.optim.optimizer", _watch_updates)
     watcher.after("torch.distributed.distributed_c10d", _watch_groups)
     watcher.after("torch.distributed.rendezvous", _hasten_rendezvous)
@@ -53,13 +56,17 @@ def install() -> None:
 def begin_rank() -> None:
     global _rank_pid
     _rank_pid = os.getpid()
-    faulthandler.enable(2)
-    link.connect()
+    session.connect()
 
 
 def _report(step: Any, metrics: dict[str, Any]) -> None:
-    if agent := link.connect():
+    if agent := session.connect():
         agent.report(step, metrics)
+
+
+def _notice(text: str) -> None:
+    if agent := session.connect():
+        agent.link.notice(text)
 
 
 def _add_reporting(integration: str, module: Any) -> None:
@@ -76,7 +83,8 @@ def _add_reporting(integration: str, module: Any) -> None:
 
 def _watch_updates(optimizer: Any) -> None:
     def note(*_: Any) -> None:
-        link.Link.has_updated = True
+        if agent := session.current():
+            agent.link.heartbeat.has_updated = True
 
     optimizer.register_optimizer_step_post_hook(note)
 
@@ -87,8 +95,8 @@ def _watch_groups(c10d: Any) -> None:
     def update_and_note(group: Any) -> None:
         update(group)
         if group is not None:
-            link.Link.group_size = max(link.Link.group_size, group.size())
-            link.connect()  # in a process that the script has forked
+            session.Session.group_size = max(session.Session.group_size, group.size())
+            session.connect()  # in a process that the script has forked
 
     c10d._update_default_pg = update_and_note
 
@@ -115,6 +123,8 @@ def _is_from_peer(error: BaseException | None) -> bool:
     for _ in range(10):
         if error is None:
             break
+        if isinstance(error, Interrupted | TransferFailed):
+            return True
         is_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
         if is_store or (isinstance(error, RuntimeError) and _PEER_ERROR.search(str(error))):
             return True
@@ -128,27 +138,24 @@ def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackT
     for _ in range(frames.index("_run_script") + 1 if "_run_script" in frames else 0):
         trace = trace.tb_next if trace else None
     _error = error.with_traceback(trace)
-    if link.current() and _is_from_peer(error):
+    if session.current() and _is_from_peer(error):
         print("lockstep: a collective failed, as another rank is gone", file=sys.stderr)
-    elif isinstance(error, BadInput):
+    elif isinstance(error, BadInput | FaultyReplica):
         print(f"lockstep: {error}", file=sys.stderr)
-    elif os.getpid() == _rank_pid and (agent := link.current()) and not agent.has_trained:
+    elif os.getpid() == _rank_pid and (agent := session.current()) and not agent.has_trained:
         _is_unprinted = True  # every rank is about to say the same, on every try
     else:
         sys.__excepthook__(kind, error, trace)
 
 
 def _on_exit() -> None:
-    if (agent := link.current()) is None:
-        return
-    if _error is None:
-        agent.say_goodbye()
-    elif isinstance(_error, BadInput):
-        agent.say_goodbye(cause="badInput", message=str(_error))
-    else:
-        text = "".join(traceback.format_exception(_error))
-        agent.say_goodbye(
-            cause="peer" if _is_from_peer(_error) else "exception",
-            message=shortened(text, 500, 1300),
-            unprinted=shortened(text, 50_000, 50_000) if _is_unprinted else "",
-        )
+    if agent := session.current():
+        agent.report_exit(None if _error is None else _describe(_error))
+
+
+def _describe(error: BaseException) -> Raised:
+    if isinstance(error, BadInput | FaultyReplica):
+        return Raised("BadInput" if isinstance(error, BadInput) else "ReplicaMismatch", str(error))
+    text = "".join(traceback.format_exception(error))
+    unprinted = shortened(text, 50_000, 50_000) if _is_unprinted else ""
+    return Raised("Exception", shortened(text, 500, 1300), _is_from_peer(error), unprinted)

@@ -8,19 +8,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from lockstep.recovery.preload import is_installed
+
 Action = Callable[[Any], object]
-
-
-def is_installed(spec: ModuleSpec | None) -> bool:
-    """Whether it is a third party's or the standard library's, and so not the script's own code."""
-    if spec is None:
-        return False
-    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-    standard = os.path.dirname(os.__file__) + os.sep
-    return all(
-        "site-packages" in place or "dist-packages" in place or place.startswith(standard)
-        for place in map(str, places)
-    )
 
 
 class _Loader(importlib.abc.Loader):

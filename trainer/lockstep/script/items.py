@@ -41,8 +41,11 @@ class Item:
         return self._remembered
 
     def load_state_dict(self, saved: Any) -> None:
-        # A tensor that the target kept would keep the whole mapped file in memory.
-        self.target.load_state_dict(copied(saved))
+        self.target.load_state_dict(saved)
+
+    def replicated(self) -> Tree:
+        """What every rank must hold alike."""
+        return {}
 
 
 class Model(Item):
@@ -97,8 +100,9 @@ class Model(Item):
         detached: Tree = packing.map_tensors(state, lambda _, tensor: tensor)
         return detached
 
-    def load_state_dict(self, saved: Any) -> None:
-        self.target.load_state_dict(copied(saved) if self.has_extra_state else saved)
+    def replicated(self) -> Tree:
+        """Buffers may differ, as batch norm's do without DDP's broadcast."""
+        return dict(self.target.named_parameters())
 
 
 class OwnBuffers(Item):
@@ -111,7 +115,7 @@ class OwnBuffers(Item):
         return {name: model.committed_buffers() for name, model in self.target.items()}
 
     def load_state_dict(self, saved: Any) -> None:
-        for name, model in self.target.items():
+        for name, model in self.target.items() if saved else ():
             for key, buffer in model.buffers().items():
                 buffer.copy_(saved[name][key])
 
@@ -147,6 +151,9 @@ class Optimizer(Item):
     def load_state_dict(self, saved: Any) -> None:
         super().load_state_dict(saved)
         self.target._opt_called = True  # or a scheduler that steps first would warn
+
+    def replicated(self) -> Tree:
+        return {"state": self.target.state_dict()["state"]}
 
 
 def item_for(target: Any) -> Item:

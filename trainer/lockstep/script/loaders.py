@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep.script import link, seeds
+from lockstep.notices import warn
+from lockstep.script import seeds
 from lockstep.script.seeds import Seeds
 
 _END = object()
@@ -129,7 +130,7 @@ def rest_of_epoch(
     else:
         start = 0
         if getattr(loader, "persistent_workers", False):
-            link.warn(_PERSISTENT)
+            warn(_PERSISTENT)
     batches = iter(loader)
     for number in itertools.count(start):
         if not isinstance(getattr(loader, "dataset", None), _Dataset):

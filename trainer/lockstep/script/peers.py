@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import io
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lockstep.collectives import frames
+from lockstep.collectives.signals import RoundSignals
 from lockstep.state import packing
 
 
@@ -39,16 +42,37 @@ def _host_group() -> Any:
     return dist.new_group(backend="gloo") if "gloo" not in str(dist.get_backend()) else None
 
 
+def _all_gather(data: bytes) -> list[bytes]:
+    mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    parts = [torch.empty_like(mine) for _ in range(size())]
+    dist.all_gather(parts, mine, _host_group())
+    return list(map(packing.raw_bytes, parts))
+
+
+def _gather_bytes(data: bytes) -> list[bytes]:
+    return frames.gather_bytes(data, _all_gather) if size() > 1 else [data]
+
+
+class DefaultGroup:
+    """The script's process group, as `Recovery` uses it. Its errors stay torch's own."""
+
+    def __init__(self, signals: RoundSignals) -> None:
+        self.rank = rank()
+        self.size = size()
+        self.signals = signals
+        self.device = torch.device("cpu")
+
+    def gather(self, value: Any) -> list[Any]:
+        return list(map(json.loads, _gather_bytes(json.dumps(value).encode())))
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+
 def gather(value: Any) -> list[Tensor]:
-    """Every rank's value as bytes, for `decode`."""
-    mine = torch.frombuffer(bytearray(packing.to_bytes(value)), dtype=torch.uint8)
-    if size() == 1:
-        return [mine]
-    lengths = [torch.zeros(1, dtype=torch.int64) for _ in range(size())]
-    dist.all_gather(lengths, torch.tensor([len(mine)]), _host_group())
-    parts = [mine.new_empty(max(map(int, lengths))) for _ in lengths]
-    dist.all_gather(parts, nn.functional.pad(mine, (0, len(parts[0]) - len(mine))), _host_group())
-    return [part[: int(length)] for part, length in zip(parts, lengths, strict=True)]
+    """Every rank's value as bytes, for `decode`. It may hold tensors."""
+    gathered = _gather_bytes(packing.to_bytes(value))
+    return [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in gathered]
 
 
 def decode(data: Tensor) -> Any:

@@ -22,6 +22,12 @@ class Position:
     seeds: list[list[int]] = dataclasses.field(default_factory=list)
     loaders: list[Tensor] = dataclasses.field(default_factory=list)
     """Each rank's state of a stateful loader, as `peers.gather` gives it."""
+    checked_step: int = 0
+    repaired: tuple[int, int, int] | None = None
+
+    @property
+    def evaluated(self) -> bool:
+        return self.left_epoch
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -4,62 +4,69 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lockstep.errors import BadInput
+from lockstep.notices import warn
+from lockstep.protocol.rank_messages import Join, Left
+from lockstep.recovery.context import Tracked
+from lockstep.recovery.handover import LINEAGE
+from lockstep.recovery.recovery import Options, Recovery
 from lockstep.reporting import client
-from lockstep.script import checks, hooks, link, loaders, peers, seeds
+from lockstep.script import checks, hooks, loaders, peers, seeds, session
 from lockstep.script.buffers import BufferSync
-from lockstep.script.handover import Handover
 from lockstep.script.items import Item, Model, Optimizer, OwnBuffers, Tree
 from lockstep.script.position import Position
-from lockstep.script.shards import Shards
 from lockstep.script.updates import Updates
+from lockstep.script.work_clock import WorkClock
 from lockstep.state.dtensors import DTensorRows
+from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import PerRank, Replicated, Sharded
-from lockstep.state.registry import Registry
-from lockstep.state.sections import COPIES_STATE
+from lockstep.state.registry import Agreement, Registry
 
 CHECK_REPLICAS_EVERY_STEPS = 500
-_BUFFERS = "ownBuffers"
+_BUFFERS, _FROZEN = "ownBuffers", "frozenChecksums"
+_LOCKSTEPS_OWN = {"position", "onGpu", _BUFFERS, _FROZEN, LINEAGE}
 
 
-def fetch(checkpoint_every_seconds: float) -> Tree | None:
-    """The state to go on from: a survivor's, or a checkpoint's. None at the start of a run."""
-    path = ask_agent(checkpoint_every_seconds, is_sharded=False).get("path")
-    saved: Tree | None = path and torch.load(path, "cpu", weights_only=True, mmap=True)
-    return saved
-
-
-def ask_agent(checkpoint_every_seconds: float, *, is_sharded: bool) -> link.Message:
-    """Where the state is. Empty outside an InPlace job."""
+def join_round(
+    checkpoint_every_seconds: float, *, is_sharded: bool = False, second_copy: bool = True
+) -> Recovery | None:
+    """On every rank, once the process group exists. None outside an InPlace job."""
     if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
         raise BadInput("lockstep.resume: checkpoint_every_seconds must be a number above 0")
     hooks.install()
-    if (agent := link.connect()) is None:
+    if (agent := session.connect()) is None:
         if client.VARIABLE in os.environ:
-            link.warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
-        return {}
+            warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
+        return None
     if agent.has_resumed:
         raise BadInput("lockstep.resume was called twice: pass all objects to a single call")
     agent.has_resumed = True
-    wishes = {"checkpointEverySeconds": checkpoint_every_seconds, "isSharded": is_sharded}
-    return wishes | agent.ask("resume", **wishes)
+    checks.one_group()
+    agent.link.send(Join(is_sharded=is_sharded))
+    signals = agent.link.next_round()
+    assert signals
+    options = Options(checkpoint_every_seconds, CHECK_REPLICAS_EVERY_STEPS, second_copy)
+    recovery = Recovery(agent.link, options)
+    recovery.enter(peers.DefaultGroup(signals))
+    return recovery
 
 
 def is_sharded(items: Mapping[str, Item]) -> bool:
     return any(isinstance(item, Model) and item.sharded for item in items.values())
 
 
-class Sharding(NamedTuple):
-    """In place of a saved state, which a rank can read only once it knows its own shards."""
-
-    reply: link.Message
-    second_copy: bool
+def refuse_if_sharded(items: Mapping[str, Item]) -> None:
+    if is_sharded(items):
+        raise BadInput(
+            "the one-line resume needs the whole model on every rank, and this one is sharded:"
+            " remove it and use the framework's checkpoints, or write a loop with fully_shard"
+        )
 
 
 class _Remembering:
@@ -82,18 +89,13 @@ class _Remembering:
 class ScriptState:
     """One rank's registry, and its way through the data. Outside a job it only counts and seeds."""
 
-    def __init__(
-        self, items: Mapping[str, Item], saved: Tree | Sharding | None, step: int = 0
-    ) -> None:
+    def __init__(self, items: Mapping[str, Item], recovery: Recovery | None, step: int = 0) -> None:
         """`step` is where a framework stands by itself, which counts if nothing was saved."""
-        checks.one_group()
-        if is_sharded(items) and not isinstance(saved, Sharding):
-            raise BadInput(
-                "the one-line resume needs the whole model on every rank, and this one is sharded:"
-                " remove it and use the framework's checkpoints, or write a loop with fully_shard"
-            )
-        self._agent, self.position = link.connect(), Position(step)
-        self._items, self._committed = dict(items), Item(self.position)
+        self._agent = session.connect()
+        self._recovery = recovery
+        self.position = Position(step)
+        self._items = dict(items)
+        self._committed = Item(self.position)
         self._models = [item for item in items.values() if isinstance(item, Model)]
         self.optimizers = [item for item in items.values() if isinstance(item, Optimizer)]
         self._registry = self._new_registry({**items, "position": self._committed})
@@ -103,35 +105,26 @@ class ScriptState:
         self._loader: Any = None
         self._loader_states: list[torch.Tensor] = []
         self._first_step_hook: Any = None
-        self._uses_batches = self._may_have_ended = False
-        self._replicas_agree = True
+        self._uses_batches = False
+        self._may_have_ended = False
+        self._owes_vote = False
+        self._clock = WorkClock([p for one in self._models for p in one.parameters if recovery])
         self._own_seeds = seeds.Seeds()
-        self._shards: Shards | None = None
-        sharding = saved if isinstance(saved, Sharding) else None
-        tree = self._read_shards(saved) if isinstance(saved, Sharding) else saved
-        copies_state = bool(tree and tree.pop(COPIES_STATE, False))
-        if tree:
-            self._restore(tree)
+        if recovery:
+            self._restore(recovery)
         self._first_step = self.position.step
         self._share_seeds()
         self._find_wrappers()
-        if self._agent:
+        if recovery and self._agent:
             checks.has_scheduler(items, self.optimizers)
-            Handover(self._agent, self._registry, self._updates, self._shards)
+            self._agent.before_exit = self._updates.give_up
             self._agent.begin_at(self.position.step)
-        if self._agent and self._shards and sharding:
-            # The agents drop the state that was restored, so this one counts as committed.
+            recovery.begin()
+        if recovery and not self._registry.is_replicated:
+            # So that a second fault before the first step finds copies on two nodes again.
             self._updates.lock()
             self._updates.commit()
-            self._agent.commit(self.position.step)
-            self._shards.begin(second_copy=sharding.second_copy, copies_state=copies_state)
-
-    def _read_shards(self, sharding: Sharding) -> Tree | None:
-        if not self._agent:
-            return None
-        optimizers = {n: item for n, item in self._items.items() if isinstance(item, Optimizer)}
-        self._shards = Shards(self._agent, self._registry, optimizers, self._device)
-        return self._shards.read(sharding.reply)
+            recovery.protect()
 
     @property
     def _device(self) -> torch.device:
@@ -145,14 +138,26 @@ class ScriptState:
         sharded = {name: model.sharded for name, model in models.items() if model.sharded}
         layout = Sharded(DTensorRows(sharded)) if sharded and self._agent else Replicated()
         for name, item in items.items():
-            registry.add(name, item, layout)
+            registry.add(name, item, layout, compared=item.replicated)
         if sharded:
             registry.add(_BUFFERS, OwnBuffers({name: models[name] for name in sharded}), PerRank())
         return registry
 
-    def _restore(self, saved: Tree) -> None:
+    def _restore(self, recovery: Recovery) -> None:
+        def step_of(state: Tree) -> tuple[int, bool]:
+            return state["position"]["step"], state["position"]["left_epoch"]
+
+        frozen = Frozen({n: one.target for n, one in self._items.items() if isinstance(one, Model)})
+        self._registry.add(_FROZEN, frozen, Replicated(), Agreement.NONE)
+        tracked = Tracked(self._registry, frozen, self.position, step_of, self._load)
+        recovery.round.peers.device = self._device
+        recovery.track(tracked, before_handover=self._updates.warn_if_changed)
+        # DDP has made the ranks' frozen weights alike, so that says nothing of a new process's.
+        recovery.restore(learns_frozen=False)
+
+    def _load(self, saved: Tree) -> None:
         cure = "undo your change to the script, or use a new folder"
-        if (had := sorted(saved.keys() - {"position", "onGpu", _BUFFERS})) != sorted(self._items):
+        if (had := sorted(saved.keys() - _LOCKSTEPS_OWN)) != sorted(self._items):
             raise BadInput(
                 f"the saved state has {', '.join(had)}, but lockstep.resume was given"
                 f" {', '.join(sorted(self._items))}: {cure}"
@@ -170,7 +175,7 @@ class ScriptState:
             position.seeds = list(map(peers.decode, peers.gather(self._own_seeds.bases)))
         if before not in (0, ranks):
             position.batch, position.loaders = position.batch * before // ranks, []
-            link.warn(
+            warn(
                 f"the state is from {before} ranks, and there are now {ranks}: the script's global"
                 f" batch size may differ, and epoch {position.epoch} may repeat or miss samples"
             )
@@ -197,6 +202,7 @@ class ScriptState:
         if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
             with self._registry.backing_up():
                 last["left_epoch"] = True
+        self._vote_if_owed()
         position.epochs_cut_short += 1
         self.back_up_weights()
 
@@ -214,6 +220,7 @@ class ScriptState:
         position = self.position
         self._loader = loader if loaders.is_stateful(loader) else None
         saved = peers.decode(position.loaders[peers.rank()]) if position.loaders else None
+        self._clock.restart()  # the last epoch's evaluation is no part of a step
         for batch in loaders.rest_of_epoch(
             loader, self.seeds, position.epoch, position.batch, saved
         ):
@@ -222,6 +229,7 @@ class ScriptState:
                 self._agent.beat()
             yield batch
             self._updates.check_committed()
+            self._vote_if_owed()
 
     # A step.
 
@@ -235,10 +243,6 @@ class ScriptState:
             self._first_step_hook = register_optimizer_step_pre_hook(check)
             for item in self.optimizers:
                 item.target.register_step_pre_hook(functools.partial(self._on_step, item))
-                if shards := self._shards:
-                    item.target.register_step_post_hook(
-                        lambda *_: shards.second_copy.after_update()
-                    )
 
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._uses_batches:
@@ -250,14 +254,7 @@ class ScriptState:
             is_second_step = self.position.step == self._first_step + 1 and self._updates.is_idle
             if is_second_step:
                 self._updates.warn_if_changed()
-            copy = self._shards.second_copy if self._shards and self._updates.is_idle else None
-            if copy:
-                copy.before_update()
-            elif self._shards:
-                self._shards.second_copy.doubt()  # a second step before the commit
             self._updates.before_step(optimizer)
-            if copy:
-                copy.update_copies()
 
     def back_up_weights(self) -> None:
         if self._agent:
@@ -272,48 +269,59 @@ class ScriptState:
 
     def commit(self, step: int | None = None) -> None:
         """`step` is for a framework that counts its steps in its own way."""
-        position, updates = self.position, self._updates
+        position, updates, recovery = self.position, self._updates, self._recovery
         is_first = position.step == self._first_step
-        if self._agent:
+        if recovery:
             updates.note_collectives()
-            copy = self._shards.second_copy if self._shards and updates.is_idle else None
-            if copy:  # a gradient scaler has skipped the optimizer's step
-                copy.before_update(is_skipped=True)
             updates.lock()
-            if copy:
-                copy.update_copies()
             if is_first:
                 self._share()  # the first of several optimizers has taken the lock early
             position.loaders = self._loader_states if self._loader is not None else []
         position.step = position.step + 1 if step is None else step
-        if self._agent:
+        if recovery:
             updates.commit()
+            recovery.link.heartbeat.work_seconds = self._clock.end_step()
             if is_first:
                 self._check_first_step()
-            if self._shards:
-                self._shards.second_copy.after_commit(can_replay=not updates.needs_backups)
-            self._agent.commit(position.step)
-            if self._shards:
-                self._shards.save_if_due(position.step)
-            if is_first or position.step % CHECK_REPLICAS_EVERY_STEPS == 0:
-                self._check_replicas()
+            if is_first and self._registry.is_replicated:
+                # Until now the agent kept what was restored, which the script may have changed.
+                recovery.protect()
+            if recovery.replicas.is_due():
+                recovery.replicas.run()
+            # In a loop over `batches` that waits until it is known whether a `break` follows.
+            self._owes_vote = self._uses_batches and not self._owes_vote
+            if not self._owes_vote:
+                self._vote(recovery)
         self.seeds.apply(seeds.STEP, position.step)
+
+    def _vote_if_owed(self) -> None:
+        if self._recovery and self._owes_vote and self._updates.is_idle:
+            self._owes_vote = False
+            self._vote(self._recovery)
+
+    def _vote(self, recovery: Recovery) -> None:
+        if not recovery.votes_after(self.position.step):
+            return
+        vote = recovery.vote()
+        if vote.save:
+            recovery.replicas.run()
+            recovery.save()
+        if vote.pause:
+            recovery.link.send(Left())
+            recovery.round.peers.signals.wait_until(lambda: False)
+        self._clock.restart()
 
     def _check_first_step(self) -> None:
         if self._first_step_hook:
             self._first_step_hook.remove()
         if self._may_have_ended:
-            link.warn(
+            warn(
                 f"the script had left its loop at step {self._first_step}, but is training again"
                 " after the restart. To stop at that step, also check run.step before each epoch"
             )
         checks.can_be_restored(self._items)
         if self._loader is not None:
             checks.can_be_restored({"loader": _remembered(self._loader)})
-
-    def _check_replicas(self) -> None:
-        if self._replicas_agree and peers.size() > 1:
-            self._replicas_agree = checks.replicas_agree(self._models, self.position.step)
 
     def learning_rate(self) -> dict[str, Any]:
         with contextlib.suppress(LookupError):

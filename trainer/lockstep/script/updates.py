@@ -12,7 +12,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lockstep.errors import BadInput
-from lockstep.script import link, peers
+from lockstep.notices import warn
+from lockstep.script import peers
 from lockstep.script.items import Copies, Model, Optimizer, copied
 from lockstep.state.packing import local, raw_bytes
 from lockstep.state.registry import Registry
@@ -117,7 +118,7 @@ class Updates:
             if is_followed and optimizer not in self._need_backup:
                 self._need_backup.add(optimizer)
                 if optimizer is last:
-                    link.warn(_COLLECTIVE)
+                    warn(_COLLECTIVE)
 
     def commit(self) -> None:
         assert self._lock
@@ -152,7 +153,7 @@ class Updates:
         changed: list[torch.Tensor] = [p for p, version in versions if p._version != version]
         changed += [p for p, sample in samples if raw_bytes(_sample(p)) != raw_bytes(sample)]
         if any(id(parameter) not in self._backups for parameter in changed):
-            link.warn(_CHANGED)
+            warn(_CHANGED)
 
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,14 @@ Only checksums decide what is left out. So a frozen parameter that does change, 
 average, is saved and sent like any other.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lockstep.protocol.checkpoint_files import FROZEN
 from lockstep.state import fingerprint, packing
 
 Tree = dict[str, Any]
@@ -24,6 +26,11 @@ def checksum(tensor: Tensor) -> int:
     return fingerprint.of_value(
         (fingerprint.of_tensors([tensor]), tuple(tensor.shape), tensor.dtype)
     )
+
+
+def path_of(name: str, total: int) -> str:
+    """In the run's folder. The file is a `torch.save` of the tensor with that checksum."""
+    return f"{FROZEN}/{hashlib.sha256(name.encode()).hexdigest()[:16]}-{total:08x}.pt"
 
 
 class Frozen:
@@ -73,10 +80,11 @@ class Frozen:
 
         return dict(packing.map_tensors(tree, visit)) | {LEFT_OUT: listed}
 
-    def put_back(self, tree: Tree, own: Checksums, fetch: Callable[[str, int], Tensor]) -> Tree:
-        """From this process's parameters, whose checksums are `own`, or else from `fetch`."""
+    def put_back(self, tree: Tree, fetch: Callable[[str, int], Tensor]) -> Tree:
+        """From this process's parameters if they are the same, or else from `fetch`."""
         if not (listed := tree.pop(LEFT_OUT, None)):
             return tree
+        own = self.current()
         found = {
             first: self._parameters[first].detach()
             if own.get(first) == total

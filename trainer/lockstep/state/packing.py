@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import io
-import json
 import pickle
 import sys
 from collections import OrderedDict
@@ -139,53 +138,16 @@ def pack(tree: dict[str, Any], *, inline_bytes: int = 0) -> tuple[bytes, dict[st
     return to_bytes(map_tensors(tree, once_if_tied(take_out))), tensors
 
 
-def pack_compactly(tree: dict[str, Any]) -> tuple[bytes, list[Tensor]]:
-    """For memory and the network. torch's safe unpickler takes 0.1 ms for each tensor in `pack`."""
-    tensors: list[Tensor] = []
-    numbers, table, stand_in = dict[object, int](), [], torch.empty(0, device="meta")
-
-    def take_out(name: str, tensor: Tensor) -> Tensor:
-        if not is_dense(tensor):
-            return cpu_copy(name, tensor)
-        number = numbers.setdefault(identity(tensor), len(tensors)) if tensor.numel() else -1
-        if number == len(tensors):
-            tensors.append(tensor)
-        table.append((number, tensor.shape, str(tensor.dtype).removeprefix("torch.")))
-        return stand_in
-
-    outline = map_tensors(tree, take_out)
-    return to_bytes({"outline": outline, "table": json.dumps(table)}), tensors
-
-
-def unpack_compact(skeleton: bytes, fetch: Visit) -> dict[str, Any]:
-    """Calls `fetch` for each tensor that `pack_compactly` took out, in the same order."""
-    packed, fetched = _load(skeleton), dict[int, Tensor]()
-    table = iter(json.loads(packed["table"]))
-
-    def put_back(name: str, tensor: Tensor) -> Tensor:
-        if not tensor.is_meta:
-            return tensor
-        number, shape, dtype = next(table)
-        like = torch.empty(
-            shape, dtype=getattr(torch, dtype), device="cpu" if number < 0 else "meta"
-        )
-        if number >= 0 and number not in fetched:
-            fetched[number] = fetch(name, like)
-        return fetched.get(number, like)
-
-    return dict(map_tensors(packed["outline"], put_back))
-
-
 def unpack(skeleton: bytes, fetch: Visit) -> dict[str, Any]:
     """Calls `fetch` for each tensor that `pack` took out, in the same order."""
 
     def put_back(name: str, tensor: Tensor) -> Tensor:
         return fetch(name, tensor) if tensor.is_meta else tensor
 
-    return dict(map_tensors(_load(skeleton), once_if_tied(put_back)))
+    return dict(map_tensors(from_bytes(skeleton), once_if_tied(put_back)))
 
 
-def _load(skeleton: bytes) -> Any:
+def from_bytes(skeleton: bytes) -> Any:
     try:
         return torch.load(io.BytesIO(skeleton), weights_only=True)
     except pickle.UnpicklingError:

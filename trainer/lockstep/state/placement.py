@@ -14,8 +14,7 @@ _OPTIMIZER = "optimizer/"
 
 
 def on_host(name: str, like: Tensor) -> Tensor:
-    """New memory, so that a rank's own state stays intact if the source dies half way."""
-    return torch.empty(like.shape, dtype=like.dtype)
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu")
 
 
 class Placement:
@@ -46,16 +45,14 @@ class Placement:
         return dict(packing.map_tensors(saved, lambda n, t: t.to(device) if n in names else t))
 
     def in_place(self, before_overwriting: Callable[[], None]) -> packing.Visit:
-        """On CPUs an aborted transfer may write at any later time, so that gets new memory."""
-        if not self._on_gpu:
-            return on_host
+        """Gives a module's own tensors where they fit, so that it is never in memory twice."""
         own = packing.tensors_of({path: m.state_dict() for path, m in self._modules.items()})
 
         def allocate(name: str, like: Tensor) -> Tensor:
             tensor = own.get(name, like)
             fits = (tensor.shape, tensor.dtype) == (like.shape, like.dtype)
-            fits = fits and not packing.is_dtensor(tensor)
-            if fits and tensor.is_cuda and tensor.is_contiguous() and self._is_copied_into(name):
+            is_plain = type(tensor) is Tensor and packing.is_dense(tensor) and not tensor.is_meta
+            if fits and is_plain and tensor.is_contiguous() and self._is_copied_into(name):
                 before_overwriting()
                 return tensor
             # Unless it is fused, an optimizer keeps its step counts on the host.

@@ -9,7 +9,7 @@ import enum
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -45,15 +45,6 @@ class Agreement(enum.Enum):
     NONE = enum.auto()
 
 
-class Shares(NamedTuple):
-    """One rank's contribution to a checkpoint. Both share their tensors with the live state."""
-
-    common: Tree | None
-    """What is saved once. Only the writer has it."""
-    own: Tree | None
-    """What no other rank holds, if there is any such thing."""
-
-
 class Registry:
     """Owns the items, their layouts, and the lock under which they change."""
 
@@ -64,6 +55,7 @@ class Registry:
         self._items: dict[str, Stateful] = {}
         self._layouts: dict[str, Layout] = {}
         self._agreements: dict[str, Agreement] = {}
+        self._compared: dict[str, Callable[[], Any]] = {}
         self._rollback, self._lock = rollback, threading.RLock()
         self._placement, self._stream = Placement(device, modules), CommitStream(device)
         self.is_modified = False
@@ -72,11 +64,21 @@ class Registry:
         """False from the start of a change to its end. A state that stays so is of no use."""
 
     def add(
-        self, name: str, item: Stateful, layout: Layout, agreement: Agreement = Agreement.REQUIRED
+        self,
+        name: str,
+        item: Stateful,
+        layout: Layout,
+        agreement: Agreement = Agreement.REQUIRED,
+        compared: Callable[[], Any] | None = None,
     ) -> None:
-        """Items are loaded in the order in which they were added."""
-        self._items[name], self._layouts[name] = item, layout
+        """Items are loaded in the order in which they were added.
+
+        `compared` gives the part of its state to which `agreement` applies, if that is not all.
+        """
+        self._items[name] = item
+        self._layouts[name] = layout
         self._agreements[name] = agreement
+        self._compared[name] = compared or item.state_dict
 
     @contextlib.contextmanager
     def commit(self) -> Iterator[None]:
@@ -107,7 +109,7 @@ class Registry:
         with self._lock:
             self._stream.committed()
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """From now on this state is neither saved nor offered to another rank."""
         with self._lock:
             self.is_consistent, self.is_modified = False, True
@@ -115,24 +117,24 @@ class Registry:
     def replicated(self) -> tuple[Tree, Tree]:
         """By name: the tensors that all ranks must hold alike, and the values that they should."""
         required, expected = {}, {}
-        for name, item in self._items.items():
+        for name, compared in self._compared.items():
             layout, agreement = self._layouts[name], self._agreements[name]
             if agreement is Agreement.NONE or isinstance(layout, PerRank):
                 continue
-            for path, value in fingerprint.leaves(item.state_dict(), name):
+            for path, value in fingerprint.leaves(compared(), name):
                 if not (isinstance(value, Tensor) and agreement is Agreement.REQUIRED):
                     expected[path] = value
                 elif not (isinstance(layout, Sharded) and layout.rows.total(value)):
                     required[path] = value
         return required, expected
 
-    def can_restore_others(self) -> bool:
-        """Whether this rank alone holds all that another needs."""
-        return self.is_consistent and self.is_replicated
-
     @property
     def is_replicated(self) -> bool:
         return all(isinstance(layout, Replicated) for layout in self._layouts.values())
+
+    @property
+    def is_per_rank(self) -> bool:
+        return any(isinstance(layout, PerRank) for layout in self._layouts.values())
 
     @property
     def rows(self) -> Rows | None:
@@ -147,26 +149,49 @@ class Registry:
         tree = {name: item.state_dict() for name, item in self._items.items()}
         return tree | self._placement.describe(tree)
 
-    def export_per_rank(self) -> Tree:
-        own = (name for name, layout in self._layouts.items() if isinstance(layout, PerRank))
-        return {name: self._items[name].state_dict() for name in own}
+    def export_committed(self) -> Tree:
+        """The same, with copies in the place of what a step changes before its commit."""
+        return self._rollback.committed(self.export())
 
-    def read_committed(
-        self, copy: Callable[[Tree], None], *, freeze: bool, waits: bool = True
-    ) -> bool:
+    def hold_while(self, read: Callable[[], None]) -> None:
+        """Reads the committed state on another thread, beside the next forward and backward pass.
+
+        Nothing is committed until that is over. Call it between steps.
+        """
+        has_lock = threading.Event()
+
+        def run() -> None:
+            with self._lock:
+                has_lock.set()
+                with self._stream.beside_training():
+                    read()
+
+        threading.Thread(target=run, name="lockstep-snapshot", daemon=True).start()
+        has_lock.wait()
+
+    def wait_for_readers(self) -> None:
+        """Before code that changes the weights for a while, outside of a commit."""
+        with self._lock:
+            pass
+
+    def is_intact(self) -> bool:
+        """After a read beside training: whether that saw nothing but the committed state."""
+        return self._rollback.is_reversible()
+
+    def read_committed(self, copy: Callable[[Tree], None], *, freeze: bool) -> bool:
         """From any thread, once the round is aborted: copies the last committed state.
 
         False if there is none from which a rank could go on. With `freeze`, nothing can be
-        committed afterwards. Unless it `waits`, it is also False while a commit is under way.
+        committed afterwards.
         """
-        while self._lock.acquire(waits):
+        while self._lock.acquire():
             with contextlib.ExitStack() as stack:
                 stack.callback(self._lock.release)
                 if not self.is_consistent:
                     break
                 if self._stream.is_quiet():
                     with self._stream.beside_training():
-                        copy(self._rollback.committed(self.export()))
+                        copy(self.export_committed())
                         is_reversible = self._rollback.is_reversible()
                     if not is_reversible:
                         break
@@ -183,7 +208,7 @@ class Registry:
 
     def receiving_in_place(self) -> packing.Visit:
         """Where to put incoming tensors, for a state that is not worth keeping. Load them next."""
-        return self._placement.in_place(self.spoil)
+        return self._placement.in_place(self.invalidate)
 
     def assign(self, place: Place) -> None:
         """Shapes the shards for this rank. Call it before `load`."""
@@ -192,15 +217,11 @@ class Registry:
                 with self.commit():
                     layout.rows.assign(place)
 
-    def split(self, place: Place, *, is_writer: bool) -> Shares:
-        if self.is_replicated:
-            return Shares(self.export() if is_writer else None, None)
-        common, own = resharding.split(self.export(), self._layouts, place)
-        return Shares(common if is_writer else None, own)
-
-    def split_in_memory(self, tree: Tree, place: Place) -> tuple[Tree, Tree]:
+    def split(self, tree: Tree, place: Place) -> resharding.Split:
         """An exported state, as what all ranks hold alike and what this one holds alone."""
-        return resharding.split(tree, self._layouts, place, for_storage=False)
+        if self.is_replicated:
+            return resharding.Split(tree, {}, {})
+        return resharding.split(tree, self._layouts, place)
 
     def join(self, common: Tree, place: Place, read: resharding.ReadPart) -> Tree:
         """This rank's state, from the shares of any number of ranks."""
@@ -221,11 +242,11 @@ class Registry:
         keeps_rows = any(isinstance(layout, Sharded) for layout in self._layouts.values())
         if is_source or keeps_rows:
             prepare()
-        shares = self.split(place, is_writer=is_source)
-        common = share(shares.common or {})
+        mine = self.split(self.export(), place)
+        per_rank = {name: item for name, item in mine.own.items() if name not in mine.rows}
+        common = share(mine.common | per_rank if is_source else {})
         if not is_source:
-            own = shares.own if keeps_rows and shares.own else {}
-            self.load(self.join(common, place, lambda *_: own))
+            self.load(self.join(common, place, lambda *_: mine.own if keeps_rows else {}))
 
 
 class Named:

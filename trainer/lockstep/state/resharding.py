@@ -11,10 +11,11 @@ from lockstep.collectives.place import Place
 from lockstep.errors import BadInput
 from lockstep.state import packing
 from lockstep.state.layouts import Layout, PerRank, Rows, Sharded
+from lockstep.state.snapshot import RowRange
 
 Tree = dict[str, Any]
 
-# Rows are filed in blocks, so that after a resize a rank reads little more than its own.
+# A recipe's checkpoints of formats 1 and 2 have their rows in blocks of this size.
 _BLOCK_ROWS = 16384
 
 
@@ -36,33 +37,39 @@ def rows_of(layouts: Mapping[str, Layout]) -> Rows | None:
     return next((one.rows for one in layouts.values() if isinstance(one, Sharded)), None)
 
 
-def split(
-    tree: Tree, layouts: Mapping[str, Layout], place: Place, *, for_storage: bool = True
-) -> tuple[Tree, Tree]:
-    """The common state has an empty tensor for each shard.
+class Split(NamedTuple):
+    """One rank's state, in two. Both share their tensors with it."""
 
-    For storage it keeps the writer's per-rank items too, and the part has its rows in blocks.
-    """
+    common: Tree
+    """What all ranks hold alike, with an empty tensor for each shard."""
+    own: Tree
+    rows: dict[str, RowRange]
+    """Of the shards in `own`."""
+
+
+def split(tree: Tree, layouts: Mapping[str, Layout], place: Place) -> Split:
     own = {name: tree[name] for name, layout in layouts.items() if isinstance(layout, PerRank)}
-    tree = {name: item for name, item in tree.items() if for_storage or name not in own}
+    common = {name: item for name, item in tree.items() if name not in own}
+    parts: Tree = {"ranks": place.ranks, "perRank": list(own)}
+    ranges: dict[str, RowRange] = {}
     if (rows := rows_of(layouts)) is None:
-        return tree | {"parts": {"ranks": place.ranks}}, own
+        return Split(common | {"parts": parts}, own, ranges)
     rows.check(None)
     place = rows.among(place)
-    options = {"perRank": list(own), "chunked": rows.is_chunked, "unblocked": not for_storage}
-    parts: Tree = {"ranks": place.ranks, "rows": {}} | {k: v for k, v in options.items() if v}
+    parts |= {"ranks": place.ranks, "rows": {}, "chunked": rows.is_chunked, "unblocked": True}
 
     def take_rows(name: str, tensor: Tensor) -> Tensor:
         if not (total := rows.total(tensor)):
             return tensor
-        parts["rows"][name], shard = total, packing.local(tensor).detach()
-        blocks = _blocks(parts, place.rank, name)
-        for block in blocks:
-            own[block.key] = shard[block.rows.start - blocks[0].rows.start :][: len(block.rows)]
+        parts["rows"][name] = total
+        shard = packing.local(tensor).detach()
+        for block in _blocks(parts, place.rank, name):
+            own[name] = shard[: len(block.rows)]
+            ranges[name] = RowRange(block.rows.start, total)
         return shard[:0]
 
     sharded = {name: tree[name] for name, one in layouts.items() if isinstance(one, Sharded)}
-    return tree | packing.map_tensors(sharded, take_rows) | {"parts": parts}, own
+    return Split(common | packing.map_tensors(sharded, take_rows) | {"parts": parts}, own, ranges)
 
 
 def as_one_part(tree: Tree, whole: Mapping[str, Tensor]) -> Tree:
@@ -82,11 +89,10 @@ def join(common: Tree, layouts: Mapping[str, Layout], place: Place, read: ReadPa
         return common
     rows = rows_of(layouts)
     place = rows.among(place) if rows else place
-    earlier_rank = place.rank % parts["ranks"]
     if "rows" not in parts:
         # Where every rank must now hold the same, all take the writer's.
         is_per_rank = any(isinstance(layout, PerRank) for layout in layouts.values())
-        return common | read(earlier_rank) if is_per_rank else common
+        return common | read(place.rank % parts["ranks"]) if is_per_rank else common
     if rows:
         rows.check(set(parts["rows"].values()))
     elif not parts.get("chunked"):
@@ -94,6 +100,12 @@ def join(common: Tree, layouts: Mapping[str, Layout], place: Place, read: ReadPa
             "the checkpoint has sharded weights, and the model has none:"
             " restore the recipe's code, or use a new folder"
         )
+    return put_rows_together(common, rows, place, read)
+
+
+def put_rows_together(common: Tree, rows: Rows | None, place: Place, read: ReadPart) -> Tree:
+    """With no `rows`, each tensor is whole."""
+    parts = common["parts"]
     share = (place.chunk_of if rows.is_chunked else place.rows_of) if rows else range
     found = _read_rows(common, {name: share(n) for name, n in parts["rows"].items()}, read)
 
@@ -104,7 +116,10 @@ def join(common: Tree, layouts: Mapping[str, Layout], place: Place, read: ReadPa
 
     tree = dict(packing.map_tensors(common, put_rows))
     if names := parts.get("perRank"):
-        part = read(earlier_rank, lambda name: name.partition("/")[0] in names and name[-1] != "]")
+        part = read(
+            place.rank % parts["ranks"],
+            lambda name: name.partition("/")[0] in names and name[-1] != "]",
+        )
         tree |= {name: part[name] for name in names if name in part}
     return tree
 

@@ -1,77 +1,129 @@
-"""The format in which a process hands a state over: a skeleton, and then the tensors' bytes."""
+"""The one format of a state: for a hand-over, a second copy and a checkpoint.
 
-import io
-import os
-from collections.abc import Callable
-from typing import Any, BinaryIO
+    8 bytes    the header's length, little-endian
+    header     JSON: {"skeletonBytes": N, "chunks": [...]}
+    skeleton   `torch.save` of the state, with a meta tensor in the place of each chunk
+    data       the chunks' bytes, in row-major order
 
+A chunk is a tensor, or this rank's block of one: it has a `name`, a `dtype`, the whole tensor's
+`shape`, the block's `offset` and `size`, and where in the data it `begins`.
+Tied tensors begin at the same place.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
 
+from lockstep.protocol.archive import Appender, Fill, read_bytes
 from lockstep.state import packing
 from lockstep.state.placement import on_host
 
 Tree = dict[str, Any]
-Fill = Callable[[int, list[memoryview]], None]
-"""Fills the memories, one after another, with a snapshot's bytes from that offset on."""
+Only = Callable[[str], bool]
 
-_LENGTH_BYTES = 8
-
-
-def append(file: BinaryIO, state: Tree, after_tensor: Callable[[], None]) -> tuple[int, int]:
-    """Returns its offset and size. With plain copies: a GPU that is stuck may run no kernel."""
-    skeleton, tensors = packing.pack_compactly(state)
-    offset = file.seek(0, os.SEEK_END)
-    file.write(len(skeleton).to_bytes(_LENGTH_BYTES, "big") + skeleton)
-    for tensor in tensors:
-        copy = tensor.cpu().contiguous()
-        file.write(packing.memory_of(copy))
-        after_tensor()
-    file.flush()
-    return offset, file.tell() - offset
+LENGTH_BYTES = 8
 
 
-def write(file: BinaryIO, state: Tree, after_tensor: Callable[[], None]) -> None:
-    file.truncate(0)
-    append(file, state, after_tensor)
+def everything(_: str) -> bool:
+    return True
 
 
-def read(file: io.BufferedRandom, allocate: packing.Visit) -> Tree:
-    def fill(offset: int, memories: list[memoryview]) -> None:
-        file.seek(offset)
-        if any(file.readinto(memory) != len(memory) for memory in memories):
-            raise EOFError("the state that was handed over is incomplete")
+class RowRange(NamedTuple):
+    """Where a shard lies in its tensor."""
 
-    return Reader(fill).read(allocate=allocate)
+    first: int
+    total: int
+
+
+def write(
+    out: Appender, state: Tree, rows: Mapping[str, RowRange], on_progress: Callable[[], None]
+) -> bytes:
+    """Returns the skeleton. It makes plain copies, since a GPU that is stuck may run no kernel."""
+    stand_in = torch.empty(0, device="meta")
+    chunks: list[dict[str, Any]] = []
+    tensors: list[Tensor] = []
+    beginnings: dict[object, int] = {}
+    end = 0
+
+    def take_out(name: str, tensor: Tensor) -> Tensor:
+        nonlocal end
+        if not packing.is_dense(tensor):
+            return packing.cpu_copy(name, tensor)
+        if (key := packing.identity(tensor)) not in beginnings:
+            beginnings[key] = end
+            end += tensor.nbytes
+            tensors.append(tensor)
+        chunks.append(_describe(name, tensor, rows.get(name), beginnings[key]))
+        return stand_in
+
+    skeleton = packing.to_bytes(packing.map_tensors(state, take_out))
+    header = json.dumps({"skeletonBytes": len(skeleton), "chunks": chunks}).encode()
+    out.write(len(header).to_bytes(LENGTH_BYTES, "little") + header + skeleton)
+    for batch in packing.in_batches(tensors, lambda tensor: tensor.nbytes):
+        copies = [tensor.cpu().contiguous() for tensor in batch if tensor.numel()]
+        out.write_all(list(map(packing.memory_of, copies)))
+        on_progress()
+    return skeleton
+
+
+def _describe(name: str, tensor: Tensor, rows: RowRange | None, begins: int) -> dict[str, Any]:
+    size = list(tensor.shape)
+    return {
+        "name": name,
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "shape": [rows.total, *size[1:]] if rows else size,
+        "offset": [rows.first, *[0] * (len(size) - 1)] if rows else [0] * len(size),
+        "size": size,
+        "begins": begins,
+    }
 
 
 class Reader:
     """Reads a snapshot, or some of its tensors."""
 
-    def __init__(self, fill: Fill) -> None:
-        self._fill, self._offsets = fill, dict[object, int]()
-        length = int.from_bytes(self._bytes(0, _LENGTH_BYTES), "big")
-        self._end = _LENGTH_BYTES + length
-        self.outline = packing.unpack_compact(self._bytes(_LENGTH_BYTES, length), self._note_offset)
-        """With meta tensors."""
+    def __init__(
+        self, fill: Fill, skeleton: Any, chunks: Iterable[Mapping[str, Any]], data: int
+    ) -> None:
+        """The chunks are in the order of the skeleton's meta tensors, and begin from `data`."""
+        self._fill = fill
+        self._offsets: dict[object, int] = {}
+        known: dict[int, Tensor] = {}
+        remaining = iter(chunks)
 
-    def _bytes(self, offset: int, count: int) -> bytes:
-        self._fill(offset, [memory := memoryview(bytearray(count))])
-        return bytes(memory)
+        def describe(_: str, tensor: Tensor) -> Tensor:
+            if not tensor.is_meta:
+                return tensor
+            chunk = next(remaining)
+            size, dtype = chunk["size"], getattr(torch, chunk["dtype"])
+            if 0 in size:
+                return torch.empty(size, dtype=dtype, device="cpu")
+            like = known.setdefault(chunk["begins"], torch.empty(size, dtype=dtype, device="meta"))
+            self._offsets[packing.identity(like)] = data + chunk["begins"]
+            return like
 
-    def _note_offset(self, _: str, like: Tensor) -> Tensor:
-        self._offsets[packing.identity(like)] = self._end
-        self._end += like.nbytes
-        return like
+        self.outline: Tree = dict(packing.map_tensors(skeleton, describe))
+        """The state with meta tensors."""
 
-    def read(
-        self, only: Callable[[str], bool] = lambda _: True, allocate: packing.Visit = on_host
-    ) -> Tree:
+    @classmethod
+    def open(cls, fill: Fill) -> "Reader":
+        length = int.from_bytes(read_bytes(fill, 0, LENGTH_BYTES), "little")
+        header = json.loads(read_bytes(fill, LENGTH_BYTES, length))
+        start, size = LENGTH_BYTES + length, header["skeletonBytes"]
+        skeleton = packing.from_bytes(read_bytes(fill, start, size))
+        return cls(fill, skeleton, header["chunks"], start + size)
+
+    def read(self, only: Only = everything, allocate: packing.Visit = on_host) -> Tree:
+        """The tensors that are not asked for stay meta tensors."""
         # Tensors that follow one another are asked for together. Each run is keyed by its end.
         runs: dict[int, tuple[int, list[Tensor]]] = {}
 
         @packing.once_if_tied
         def fetch(name: str, like: Tensor) -> Tensor:
-            target, offset = allocate(name, like), self._offsets[packing.identity(like)]
+            target = allocate(name, like)
+            offset = self._offsets[packing.identity(like)]
             if not target.is_cpu:
                 self._fill(offset, [packing.memory_of(copy := on_host(name, like))])
                 return target.copy_(copy)

@@ -25,15 +25,20 @@ class CommitStream:
 
     def is_quiet(self) -> bool:
         """Whether the GPU has not begun a change that is queued."""
-        if self._on_gpu:
-            torch.cuda.set_device(self._device)  # or a new thread would open the first GPU too
+        self._choose_device()
         return self.gate is None or not self.gate.query()
+
+    def _choose_device(self) -> None:
+        """Keeps a new thread from opening the first GPU too."""
+        if self._on_gpu:
+            torch.cuda.set_device(self._device)
 
     @contextlib.contextmanager
     def beside_training(self) -> Iterator[None]:
         if not self._on_gpu:
             yield
             return
+        self._choose_device()
         self._stream.wait_event(self._commit)
         with torch.cuda.stream(self._stream):
             yield

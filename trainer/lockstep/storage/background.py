@@ -1,14 +1,33 @@
-"""A background thread that does one piece of storage work again and again until it succeeds."""
+"""Threads for work that may block for good, as on a hung mount. They do not hold up an exit."""
 
 import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 # A hung mount gives no error, so work that takes longer than this counts as failing until it ends.
 STALL_SECONDS = 10
 _SLOWEST_BYTES_PER_SECOND = 20e6
 _LOOK_SECONDS = 0.5
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Runs it once, on a thread of its own."""
+    result = Future[Result]()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
 
 
 class BackgroundQueue:
@@ -20,7 +39,6 @@ class BackgroundQueue:
         self._work, self._interval, self._changed = work, interval, changed
         self._news = threading.Condition()
         self._asked = self._done = 0
-        self._closed = False
         self._error: Exception | None = None
         self._began, self._allowed = 0.0, math.inf
         threading.Thread(target=self._run, name="storage", daemon=True).start()
@@ -54,17 +72,10 @@ class BackgroundQueue:
             while self.busy and not unless():
                 self._news.wait(_LOOK_SECONDS)
 
-    def close(self) -> None:
-        with self._news:
-            self._closed = True
-            self._news.notify_all()
-
     def _run(self) -> None:
         while True:
             with self._news:
-                self._news.wait_for(lambda: self.busy or self._closed, self._interval)
-                if self._closed and not self.busy:
-                    return
+                self._news.wait_for(lambda: self.busy, self._interval)
                 asked = self._asked
             self._began, self._allowed = time.monotonic(), STALL_SECONDS
             try:

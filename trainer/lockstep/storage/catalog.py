@@ -1,27 +1,16 @@
 """Which checkpoints a run's folder has. One exists once its manifest, the last file, does."""
 
-import errno
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.errors import BadInput
-from lockstep.storage import object_stores
+from lockstep.protocol.checkpoint_files import MANIFEST, STATE_FILES, part_path
 from lockstep.storage.fences import Fence, Term, is_followed, read_fences, term_name
 from lockstep.storage.folder import Folder
 
-FORMAT_VERSION = 2
 DIRECTORY = "checkpoints"
-_PART_PREFIX = "part-"
-MANIFEST, SKELETON = "manifest.json", "skeleton.pt"
-SCRIPT_STATE, SCRIPT_SHARD = "state.pt", "state.bin"
-# What a recipe, a script and a sharded script write just before the manifest.
-_LAST_FILES = SKELETON, SCRIPT_STATE, SCRIPT_SHARD
 _NAME = re.compile(r"step-(\d+)_run-(\d+)_generation-(\d+)_round-(\d+)")
-
-
-class Damaged(Exception):
-    """The store answered, and what it holds is not what was written."""
 
 
 class Checkpoint(NamedTuple):
@@ -57,7 +46,7 @@ def resumable(folder: Folder, job_uid: str) -> list[Checkpoint]:
         )
     if candidates := usable(folder, fences):
         return candidates
-    written = [one for name in _LAST_FILES for one in _having(name, folder, fences)]
+    written = [one for name in STATE_FILES for one in _having(name, folder, fences)]
     # This job's own writer may have died just before its first manifest.
     if written[1:] or (written and written[0].term[0] not in own_runs):
         raise BadInput(
@@ -72,24 +61,10 @@ def _having(name: str, folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     return [one for one in followed if folder.exists(f"{one.path}/{name}")]
 
 
-def part_path(checkpoint: str, rank: int) -> str:
-    return f"{checkpoint}/{_PART_PREFIX}{rank:05}"
-
-
 def has_part(folder: Folder, checkpoint: str, rank: int) -> bool:
     """By listing: NFS would remember for 30 s that a name was not there."""
     path = part_path(checkpoint, rank)
     return Path(path).name in folder.names(checkpoint) and MANIFEST in folder.names(path)
-
-
-def may_pass(error: Exception) -> bool:
-    """Whether the store is in trouble, as opposed to what it holds."""
-    lasting = (None, errno.ENOENT, errno.EINVAL)
-    return (
-        object_stores.is_from_a_library(error)
-        or (isinstance(error, OSError) and error.errno not in lasting)
-        or isinstance(error, PermissionError | ConnectionError | TimeoutError)
-    )
 
 
 def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> None:
@@ -115,11 +90,9 @@ def remove_unfinished(folder: Folder, before: Checkpoint) -> None:
             remove(folder, checkpoint.path)
 
 
-def remove(folder: Folder, path: str, *, with_parts: bool = True) -> None:
+def remove(folder: Folder, path: str) -> None:
     folder.remove(f"{path}/{MANIFEST}")
-    names = [] if with_parts else folder.names(path)
-    if not any(name.startswith(_PART_PREFIX) for name in names):
-        folder.remove(path)
+    folder.remove(path)
 
 
 def remove_from(folder: Folder, step: int, run: int) -> None:

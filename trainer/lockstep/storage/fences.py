@@ -5,9 +5,11 @@ beyond that step is a branch that the run did not follow.
 """
 
 import re
+import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lockstep.errors import BadInput
 from lockstep.storage.folder import Folder
 
 DIRECTORY = ".writers"
@@ -58,10 +60,40 @@ def term_of(folder: Folder, author: Author) -> Term:
     return run, author.generation, author.round
 
 
-def put_up(folder: Folder, author: Author, step: int) -> Fence:
+def write_fence(folder: Folder, author: Author, step: int) -> Fence:
     fence = Fence(term_of(folder, author), step, author.job_uid)
     folder.write(fence.file, b"")
     return fence
+
+
+class Tenure:
+    """One round's claim to be the folder's writer."""
+
+    def __init__(self, folder: Folder, author: Author, step: int) -> None:
+        self._folder = folder
+        self.author = author
+        self._step = step
+        self._lock = threading.Lock()
+        self._fence: Fence | None = None
+
+    def check(self) -> tuple[Fence, list[Fence]]:
+        """Its own fence, which it writes if that is missing, and all that there are."""
+        folder = self._folder
+        with self._lock:
+            ours = self._fence = self._fence or write_fence(folder, self.author, self._step)
+        found = read_fences(folder)
+        is_gone = ours not in found
+        last = found[-1] if found else ours
+        if last.term[0] > ours.term[0] or (is_gone and last.job_uid != ours.job_uid):
+            raise taken_over(folder)
+        if is_gone and last <= ours:
+            folder.write(ours.file, b"")
+            found.append(ours)
+        return ours, found
+
+
+def taken_over(folder: Folder) -> BadInput:
+    return BadInput(f"another job has taken over {folder.location}")
 
 
 def is_followed(term: Term, step: int, fences: list[Fence]) -> bool:

@@ -1,10 +1,10 @@
 """The files of a run that are replaced whole: `run.json`, `best.pt` and the results."""
 
-import os
+import io
 import threading
 from collections.abc import Callable
-from typing import BinaryIO
 
+from lockstep.protocol.archive import SharedFile
 from lockstep.storage import record
 from lockstep.storage.folder import Folder
 
@@ -12,19 +12,21 @@ BEST, MODEL, RESULT = "best.pt", "model.pt", "result.json"
 DIVERGED = "diverged.pt"
 """In place of `model.pt`, which nobody should take for a trained model then."""
 
-Content = bytes | BinaryIO
-"""A file on disk, for a model that does not fit in memory."""
+Content = bytes | SharedFile
 
 
 def _size(data: Content) -> int:
-    return len(data) if isinstance(data, bytes) else os.fstat(data.fileno()).st_size
+    return len(data) if isinstance(data, bytes) else data.size
 
 
 class Files:
     """Keeps each file's last content, so that one that is removed can be written again."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+    def __init__(self, folder: Folder, *, is_script: bool) -> None:
+        """A script's own file of the same name is never replaced or removed."""
+        self._folder = folder
+        self._is_script = is_script
+        self._lock = threading.Lock()
         self._contents: dict[str, Content] = {}
         self._unwritten: dict[str, Content] = {}
 
@@ -32,16 +34,33 @@ class Files:
         with self._lock:
             self._contents[name] = self._unwritten[name] = data
 
-    def is_unwritten(self, name: str) -> bool:
-        return name in self._unwritten
+    @property
+    def has_unwritten(self) -> bool:
+        return bool(self._unwritten)
+
+    def _is_foreign(self, name: str) -> bool:
+        return self._is_script and record.is_foreign(self._folder, name)
+
+    def _forget(self, name: str) -> None:
+        with self._lock:
+            self._contents.pop(name, None)
+            self._unwritten.pop(name, None)
+
+    def remove_result(self) -> None:
+        """The run is not finished after all."""
+        if RESULT not in self._unwritten:
+            self._forget(RESULT)
+        if not self._is_foreign(RESULT):
+            self._folder.remove(RESULT)
 
     def restore_damaged(self) -> list[str]:
         """Queues those that are gone or have another size. On the thread that calls `write`."""
         with self._lock:
             written = {n: data for n, data in self._contents.items() if n not in self._unwritten}
-        damaged = [name for name, data in written.items() if self._folder.size(name) != _size(data)]
+        changed = [name for name, data in written.items() if self._folder.size(name) != _size(data)]
+        damaged = [name for name in changed if not self._is_foreign(name)]
         with self._lock:
-            self._unwritten |= {name: self._contents[name] for name in damaged}
+            self._unwritten |= {name: self._contents[name] for name in changed}
         return damaged
 
     def write(self, before_each: Callable[[int], None]) -> None:
@@ -50,12 +69,11 @@ class Files:
         for name, data in files:
             before_each(_size(data))
             if name == record.FILE:
-                self._folder.remove(RESULT)  # the run is no longer finished
-            if isinstance(data, bytes):
-                self._folder.write(name, data)
-            else:
-                data.seek(0)
-                self._folder.upload(name, data)
+                self.remove_result()
+            if self._is_foreign(name):
+                self._forget(name)
+                continue
+            self._folder.upload(name, io.BytesIO(data) if isinstance(data, bytes) else data.open())
             with self._lock:
-                if self._unwritten[name] is data:
+                if self._unwritten.get(name) is data:
                     del self._unwritten[name]

@@ -22,7 +22,18 @@ Result = TypeVar("Result")
 
 
 def key_of(record: dict[str, Any]) -> Key:
-    return record["step"], "validationSamples" in record
+    """The step, and whether it is that step's evaluation."""
+    return record["step"], any(name.startswith("validation") for name in record)
+
+
+def is_foreign(folder: Folder) -> bool:
+    """Whether the file is a script's own. Each of Lockstep's lines has these keys."""
+    lines = (folder.read(FILE) or b"").splitlines(keepends=True)
+    try:
+        entries = [json.loads(line) for line in lines if line.endswith(b"\n") or not lines[1:]]
+        return not all({"step", "metrics"} <= entry.keys() for entry in entries)
+    except (ValueError, AttributeError):
+        return True
 
 
 def sortable_term(fence: Fence) -> str:

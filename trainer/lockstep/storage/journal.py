@@ -1,6 +1,5 @@
 """`history.jsonl` and TensorBoard's events: the two files that grow as a run goes on."""
 
-import io
 import json
 import time
 from collections import deque
@@ -8,17 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard.summary import image
-
-from lockstep.storage import history
+from lockstep.storage import history, tensorboard
 from lockstep.storage.fences import Fence
 from lockstep.storage.folder import Folder
 
-MAX_IMAGES = 64
 _POSITION = ("step", "totalSteps", "epoch", "etaSeconds", "validationSamples")
 # What a long outage of the store may cost in memory. The oldest entries give way.
 _MAX_WAITING = 100_000
@@ -58,6 +50,9 @@ class _GrowingFile:
         size = self._folder.size(self._name)
         return size is None or size < self._written
 
+    def was_written_by_others(self) -> bool:
+        return self._folder.size(self._name) not in (None, self._written)
+
     def restore(self) -> None:
         self._folder.write(self._name, bytes(self._content))
         self._written = len(self._content)
@@ -82,82 +77,89 @@ class _EventFiles:
             self._due = time.monotonic() + wait
 
 
-def _event(**fields: Any) -> bytes:
-    stream = io.BytesIO()
-    RecordWriter(stream).write(Event(wall_time=time.time(), **fields).SerializeToString())
-    return stream.getvalue()
-
-
-_Files = tuple[_GrowingFile | history.SegmentedHistory, _GrowingFile | _EventFiles]
+_Lines = _GrowingFile | history.SegmentedHistory
 
 
 class Journal:
-    """The training thread adds entries, and the writer's thread calls `flush`."""
+    """Any thread adds entries, and the writer's thread calls `flush`."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, is_script: bool) -> None:
+        """A script's own `history.jsonl` is left as it is, and only the events are written."""
         self._folder = folder
-        self._waiting: deque[dict[str, Any] | bytes] = deque(maxlen=_MAX_WAITING)
-        self._files: _Files | None = None
+        self._is_script = is_script
+        self._waiting: deque[tuple[dict[str, Any], bytes]] = deque(maxlen=_MAX_WAITING)
+        self._lines: _Lines | None = None
+        self._events: _GrowingFile | _EventFiles | None = None
         self._last = (0, False)
+        self._last_added = 0
 
-    def add(self, record: dict[str, Any]) -> None:
-        self._waiting.append(record)
+    def going_on_from(self, step: int) -> "Journal":
+        """For the next round: this one, or a new one if steps that were logged are done again."""
+        if step >= max(self._last_added, self._last[0]):
+            return self
+        successor = Journal(self._folder, is_script=self._is_script)
+        for entry, summary in list(self._waiting):
+            if entry["step"] <= step:
+                successor.add(entry, summary)
+        return successor
 
-    def add_images(self, step: int, images: torch.Tensor) -> None:
-        pixels = images[:MAX_IMAGES].detach().float().clamp(0, 1).cpu()
-        self._waiting.append(
-            _event(step=step, summary=image("samples", pixels, dataformats="NCHW"))
-        )
+    def add(self, entry: dict[str, Any], summary: bytes = b"") -> None:
+        """With a TensorBoard summary, such as images, only the entry's step is used."""
+        self._last_added = entry["step"]
+        self._waiting.append((entry, summary))
 
     def flush(self, fence: Fence) -> None:
-        lines, events = self._files = self._files or self._open(fence)
+        events = self._events = self._events or self._open(fence)
         while self._waiting:
-            entry = self._waiting.popleft()
-            if isinstance(entry, bytes):
-                events.add(entry)
+            entry, summary = self._waiting.popleft()
+            if summary:
+                events.add(tensorboard.summary(entry["step"], summary))
             elif history.key_of(entry) > self._last:
                 self._last = history.key_of(entry)
-                lines.add(json.dumps(entry).encode() + b"\n")
                 events.add(_scalars(entry))
-        lines.flush()
+                if self._lines:
+                    self._lines.add(json.dumps(entry).encode() + b"\n")
+        if self._lines:
+            self._lines.flush()
         events.flush()
 
     def complete(self, allow: Callable[[int], None]) -> None:
         """After the last flush. `allow` is told the number of files that this will take."""
-        lines, events = self._files or (None, None)
-        if isinstance(events, _EventFiles):
-            events.flush(now=True)
-        if isinstance(lines, history.SegmentedHistory):
-            lines.join(allow)
+        if isinstance(self._events, _EventFiles):
+            self._events.flush(now=True)
+        if isinstance(self._lines, history.SegmentedHistory) and not self._is_foreign():
+            self._lines.join(allow)
+
+    def _is_foreign(self) -> bool:
+        return self._is_script and history.is_foreign(self._folder)
 
     def restore_history(self) -> bool:
         """Whether it had to be written again."""
-        if not (self._files and self._files[0].is_damaged()):
+        lines = self._lines
+        if self._is_script and isinstance(lines, _GrowingFile) and lines.was_written_by_others():
+            lines = self._lines = None
+        if not (lines and lines.is_damaged()):
             return False
-        self._files[0].restore()
+        lines.restore()
         return True
 
-    def _open(self, fence: Fence) -> _Files:
+    def _open(self, fence: Fence) -> _GrowingFile | _EventFiles:
         """Drops what was logged beyond the step from which the run goes on."""
-        folder, term = self._folder, history.sortable_term(fence)
-        name = f"tensorboard/events.out.tfevents.{int(time.time())}.{term}"
-        restart = _event(step=fence.step + 1, session_log=SessionLog(status=SessionLog.START))
-        header = _event(file_version="brain.Event:2") + restart
+        folder = self._folder
+        name = f"tensorboard/events.out.tfevents.{int(time.time())}.{history.sortable_term(fence)}"
+        header = tensorboard.header(fence.step + 1)
         if folder.is_remote:
-            return history.SegmentedHistory(folder, fence), _EventFiles(folder, name, header)
-        history.join(folder, history.segments_of(folder))  # of a folder copied from a store
-        kept = [(key, line) for key, line in history.read(folder, []) if key[0] <= fence.step]
-        self._last = kept[-1][0] if kept else self._last
-        return (
-            _GrowingFile(folder, history.FILE, b"".join(line for _, line in kept), keeps=True),
-            _GrowingFile(folder, name, header, keeps=False),
-        )
+            self._lines = None if self._is_foreign() else history.SegmentedHistory(folder, fence)
+            return _EventFiles(folder, name, header)
+        if not self._is_foreign():
+            history.join(folder, history.segments_of(folder))  # of a folder copied from a store
+            kept = [(key, line) for key, line in history.read(folder, []) if key[0] <= fence.step]
+            self._last = kept[-1][0] if kept else self._last
+            content = b"".join(line for _, line in kept)
+            self._lines = _GrowingFile(folder, history.FILE, content, keeps=True)
+        return _GrowingFile(folder, name, header, keeps=False)
 
 
-def _scalars(record: dict[str, Any]) -> bytes:
-    metrics = {name: v for name, v in record.items() if name not in (*_POSITION, "metrics")}
-    values = [
-        Summary.Value(tag=name, simple_value=value)
-        for name, value in (metrics | record.get("metrics", {})).items()
-    ]
-    return _event(step=record["step"], summary=Summary(value=values))
+def _scalars(entry: dict[str, Any]) -> bytes:
+    named = {name: v for name, v in entry.items() if name not in (*_POSITION, "metrics")}
+    return tensorboard.scalars(entry["step"], named | entry.get("metrics", {}))

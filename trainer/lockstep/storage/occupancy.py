@@ -32,7 +32,8 @@ class Occupancy:
             if time.time() - self._renewed_at >= _RENEW_SECONDS:
                 self._folder.write(f"{DIRECTORY}/{self._name}", str(time.time()).encode())
                 self._renewed_at = time.time()
-        elif self._lock is None:
+        elif self._lock is None or not os.fstat(self._lock).st_nlink:
+            self.unlock()  # someone has removed its file
             path = Path(self._folder.url(DIRECTORY), self._name)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)

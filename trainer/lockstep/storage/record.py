@@ -21,8 +21,21 @@ def describe(job: Assignment, ranks: int) -> dict[str, Any]:
         "namespace": job.namespace,
         "uid": job.uid,
         "ranks": ranks,
-        "spec": job.spec | {"train": job.train().to_wire()},
+        "spec": job.spec if job.is_script else job.spec | {"train": job.train().to_wire()},
     }
+
+
+def kind_of(record: dict[str, Any]) -> str:
+    return "train" if "train" in record["spec"] else "script"
+
+
+def is_foreign(folder: Folder, name: str) -> bool:
+    """Whether a script has written a JSON file of its own under a name that Lockstep uses."""
+    text = folder.read(name)
+    try:
+        return text is not None and "formatVersion" not in json.loads(text)
+    except (ValueError, TypeError):
+        return True
 
 
 def read(folder: Folder) -> dict[str, Any] | None:
@@ -32,9 +45,10 @@ def read(folder: Folder) -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads(text)
         if record["formatVersion"] > FORMAT_VERSION:
             raise BadInput(f"{folder.url(FILE)} is from a newer Lockstep: upgrade")
-        # It lists every default, a later version's too.
-        train = Train.model_validate(record["spec"]["train"], extra="ignore")
-        record["spec"]["train"] = train.to_wire()
+        if kind_of(record) == "train":
+            # It lists every default, a later version's too.
+            train = Train.model_validate(record["spec"]["train"], extra="ignore")
+            record["spec"]["train"] = train.to_wire()
     except (ValueError, KeyError, TypeError):
         cure = "restore it, or use another folder"
         raise BadInput(f"{folder.url(FILE)} is not a Lockstep run's record: {cure}") from None
@@ -44,12 +58,14 @@ def read(folder: Folder) -> dict[str, Any] | None:
 def read_train(folder: Folder) -> Train:
     if (record := read(folder)) is None:
         raise BadInput(f"{folder.location} has no {FILE}: name the folder of a run")
+    if kind_of(record) == "script":
+        raise BadInput(f"{folder.location} holds the run of a script: name that of a train job")
     return Train.model_validate(record["spec"]["train"])
 
 
 def changes(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """What differs, in words. Refuses a difference that would make it another run."""
-    before, after = old["spec"]["train"], new["spec"]["train"]
+    before, after = old["spec"].get("train", {}), new["spec"].get("train", {})
     for field in _FIXED:
         if before.get(field) != after.get(field):
             raise BadInput(

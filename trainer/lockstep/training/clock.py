@@ -42,7 +42,7 @@ class PhaseClock:
             event.record()
             self._events.append((phase, event))
 
-    def end_step(self, *, is_saving: bool) -> float:
+    def end_step(self) -> float:
         """The step's wall time. A GPU's update is still queued, and counts towards the next."""
         while len(self._events) > 1 and self._events[1][1].query():
             (_, start), (phase, end) = self._events.popleft(), self._events[0]
@@ -50,8 +50,7 @@ class PhaseClock:
                 self._step[phase] += start.elapsed_time(end) / 1000
         self._steps += 1
         weight = max(_SMOOTHING, 1 / max(self._steps - 1, 1))
-        if not is_saving:  # the thread that writes a checkpoint slows this rank down
-            self._work += weight * (sum(self._step.values()) - self._step["reduction"] - self._work)
+        self._work += weight * (sum(self._step.values()) - self._step["reduction"] - self._work)
         for name, seconds in self._step.items():
             self.recent[name] += weight * (seconds - self.recent[name])
             self._step[name] = 0

@@ -12,8 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lockstep.collectives.group import Group
 from lockstep.collectives.place import Place
 from lockstep.collectives.route import Route
+from lockstep.protocol.archive import SharedFile
+from lockstep.recovery.outputs import Weights
 from lockstep.state import dtensors, packing
-from lockstep.storage.writer import Weights
 from lockstep.training.weights import without_compile_prefix
 
 
@@ -32,9 +33,11 @@ def gather_to_file(weights: dict[str, Any], group: Group) -> Weights:
                 on_host = rows.cpu().contiguous()
                 file.seek(offsets[name])
                 offsets[name] += file.write(packing.memory_of(on_host))
-    if file:
+    if file is None:
+        return {}
+    with file:
         file.flush()
-    return file or {}
+        return SharedFile(os.dup(file.fileno()))
 
 
 def _rows(tensor: Tensor, shard: Place, group: Group) -> Tensor:

@@ -171,16 +171,11 @@ class Counters:
         saved["figures"] = saved.pop("metrics")
         return saved
 
-    def read(self, saved: dict[str, Any]) -> counting.Counters:
-        counters, saved = counting.Counters(), dict(saved)
-        vars(counters).update(metrics=saved.pop("figures"), **saved)
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        counters, saved = self._learner.counters, dict(saved)
+        vars(counters).update(vars(counting.Counters()) | {"metrics": saved.pop("figures")} | saved)
         if "epoch" not in saved:  # format 1, in which all epochs are alike
             counters.epoch, done = divmod(counters.step, self._learner.plan.steps_per_epoch or 1)
             counters.epoch_began = counters.step - done
-        return counters
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        counters = self._learner.counters
-        vars(counters).update(vars(self.read(saved)))
         if self._settings.changed("precision"):
             counters.reset_loss_scale(self._learner.train.precision)

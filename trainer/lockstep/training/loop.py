@@ -12,14 +12,11 @@ from lockstep.collectives.group import Group
 from lockstep.errors import BadInput
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
-from lockstep.recovery.client import ActiveRound
-from lockstep.recovery.replicas import ReplicaCheck
+from lockstep.recovery.outputs import Weights
+from lockstep.recovery.recovery import Recovery
 from lockstep.state import packing
-from lockstep.state.replay import Replay
-from lockstep.state.sections import Version
-from lockstep.storage.files import BEST
-from lockstep.storage.writer import Writer
-from lockstep.training import divergence, evaluation, hooks, kernels, seeds
+from lockstep.storage.files import BEST, DIVERGED, MODEL, RESULT
+from lockstep.training import divergence, evaluation, hooks, seeds
 from lockstep.training.batches import open_batches
 from lockstep.training.batches.base import Batches
 from lockstep.training.monitor import Monitor
@@ -35,50 +32,27 @@ class _Paused(Exception):
     """All ranks have agreed to end the round here."""
 
 
-class BuiltInLoop:
-    """Lockstep's own loop, as a client of `Recovery`."""
-
-    def __init__(self, state: TrainingState) -> None:
-        self._state, self.registry, self.position = state, state.registry, state.counters
-        self.frozen = state.frozen
-        self.replay = Replay("optimizer", state.optimizer) if state.registry.rows else None
-
-    def version_of(self, saved: dict[str, Any]) -> Version:
-        return saved["books"]["step"], saved["books"]["evaluated"]
-
-    def why_ended(self, saved: dict[str, Any]) -> str | None:
-        return self._state.why_ended(saved)
-
-    def load_initial_weights(self, group: Group) -> None:
-        self._state.load_initial_weights(group)
-
-    def notices(self) -> list[str]:
-        return self._state.notices()
-
-    def train(self, round: ActiveRound) -> None:
-        with kernels.naming_nondeterminism(self._state.train):
-            Loop(self._state, round).run()
-
-
 class Loop:
     """The steps, evaluations and checkpoints of one round."""
 
-    def __init__(self, state: TrainingState, round: ActiveRound) -> None:
-        self._state, self._counters, self._plan = state, state.counters, state.plan
-        self._group, self._writer, self._tell = round.group, round.writer, round.tell
-        self._strategy, self._checkpointer = state.strategy, round.checkpointer
-        number = round.group.signals.round.number
-        self._monitor = round.writer and Monitor(state, round.writer, number, round.tell)
-        self._second_copy = round.second_copy
-        self._stepper = Stepper(state, round.group, round.second_copy)
-        every = state.train.check_replicas_every_steps
-        self._replicas = ReplicaCheck(state.registry, state.counters, round.group, every)
+    def __init__(self, state: TrainingState, group: Group, recovery: Recovery) -> None:
+        self._state = state
+        self._counters = state.counters
+        self._plan = state.plan
+        self._strategy = state.strategy
+        self._group = group
+        self._recovery = recovery
+        self._replicas = recovery.replicas
+        self._outputs = outputs = recovery.outputs
+        number = group.signals.round.number
+        self._monitor = outputs and Monitor(state, outputs, number, recovery.link.send)
+        self._stepper = Stepper(state, group)
         self._next_vote, self._evaluation_began = 0, 0.0
         self._is_stopped = False
         self._skipped_in_a_row = 0
-        self._profiler = Profiler(state.train.profile_at_step, round.group)
-        if self._writer and (weights := state.unwritten_best.weights):
-            self._writer.queue_weights(BEST, weights)
+        self._profiler = Profiler(state.train.profile_at_step, group)
+        if outputs and (weights := state.unwritten_best.weights):
+            outputs.write_weights(BEST, weights)
 
     def run(self) -> None:
         with contextlib.closing(self._stepper):
@@ -111,11 +85,10 @@ class Loop:
                     self._between_steps(check=False, save=False)
 
     def _step(self, batches: Batches) -> None:
-        stepper, checkpointer = self._stepper, self._checkpointer
-        with self._profiler.step(self._counters.step + 1):
-            result = stepper.step(
-                batches, wants_save=checkpointer.is_overdue(), is_saving=checkpointer.is_saving()
-            )
+        stepper, recovery, step = self._stepper, self._recovery, self._counters.step + 1
+        self._strategy.must_meet = recovery.has_second_copy and recovery.votes_after(step)
+        with self._profiler.step(step):
+            result = stepper.step(batches, wants_save=recovery.is_save_overdue())
         if self._monitor:
             self._monitor.stepped(result, stepper.clock.recent)
         if (agreed := result.agreed).pause:
@@ -125,7 +98,11 @@ class Loop:
         if agreed.in_step:
             self._agree_on_skips()
         check = agreed.in_step and self._replicas.is_due()
-        if self._between_steps(check=check, save=agreed.save):
+        was_busy = self._between_steps(check=check, save=agreed.save)
+        if self._strategy.must_meet:
+            recovery.vote(on_saves=False)  # that wish has travelled with the gradients
+            stepper.clock.lap("reduction")
+        if was_busy:
             stepper.clock.restart()
 
     def _is_over(self) -> bool:
@@ -140,8 +117,6 @@ class Loop:
         self._skipped_in_a_row = (
             own if self._strategy.sums_gradients else max(self._group.gather(own))
         )
-        if self._writer and not self._skipped_in_a_row:
-            self._writer.sound_step = self._counters.step - 1
 
     def _agree_on_stop(self) -> None:
         """A hook may have called `stop` on some ranks only."""
@@ -153,11 +128,13 @@ class Loop:
 
     def _between_steps(self, *, check: bool, save: bool) -> bool:
         """Safe to repeat after a fault. Says whether there was anything to do."""
-        counters, plan, writer = self._counters, self._plan, self._writer
+        counters, plan = self._counters, self._plan
         if check:
             self._replicas.run()
         # Weights that give no usable gradient must not push the last sound checkpoint out.
-        save = (save or self._checkpointer.is_due(counters.step)) and not self._skipped_in_a_row
+        every = self._state.train.checkpoint.every_steps
+        is_on_grid = bool(every and counters.step and counters.step % every == 0)
+        save = (save or is_on_grid) and not self._skipped_in_a_row
         if save and (broken := self._broken_tensor(only_buffers=True)):  # no gradient shows that
             warn(f"{broken} is not finite, so the last sound checkpoint is left as it is")
             save = False
@@ -167,15 +144,13 @@ class Loop:
         if evaluates := is_due and not counters.evaluated:
             self._evaluate()
             self._agree_on_stop()
-        is_sampler = writer or self._strategy.every_rank_scores
+        is_sampler = self._monitor or self._strategy.every_rank_scores
         if samples := is_sampler and plan.samples_after(counters, is_last=self._is_over()):
-            self._sample(writer)
+            self._sample()
         self._state.draw_order()
         if save:
             self._replicas.run()
-            self._checkpointer.save(counters.step)
-        else:
-            self._checkpointer.reserve_memory()
+            self._recovery.save()
         return bool(check or evaluates or samples or save)
 
     def _evaluate(self) -> None:
@@ -183,6 +158,7 @@ class Loop:
         if self._monitor:
             self._monitor.report()  # no step reports for a while, and a pause may end the round
         self._next_vote, self._evaluation_began = 0, time.monotonic()
+        state.registry.wait_for_readers()
         with self._strategy.one_model():
             shard = evaluation.score_shard(
                 state, group.rank, group.size, self._after_batch, group.keep_alive
@@ -198,8 +174,6 @@ class Loop:
             self._counters.commit_evaluation(scores.metrics, best)
             state.unwritten_best.weights = unwritten
             hooks.on_evaluate(state, group.rank)
-        if self._second_copy:
-            self._second_copy.after_evaluation()
         if self._monitor:
             self._monitor.report()
 
@@ -212,16 +186,16 @@ class Loop:
         self, scores: evaluation.Scores, *, is_best: bool
     ) -> dict[str, Any] | None:
         """Returns the best weights if storage has not taken them yet."""
-        group, writer = self._group, self._writer
+        group, outputs = self._group, self._outputs
         weights = self._strategy.exported_weights() if is_best else {}
-        if writer and self._monitor:
+        is_written = True
+        if outputs and self._monitor:
             self._monitor.log_evaluation(scores)
             if is_best:
-                writer.queue_weights(BEST, weights)
-            with group.heartbeat.during(Activity.WAITING_FOR_STORAGE):
-                writer.flush_files()
+                outputs.write_weights(BEST, weights)
+            is_written = outputs.flush()
         # No rank may count this evaluation as done while its results are only in one's memory.
-        if not any(group.gather(bool(writer and writer.has_unwritten_best))):
+        if all(group.gather(is_written)):
             return None
         if not isinstance(weights, dict):  # a file, too large for every rank to keep
             return None
@@ -242,7 +216,7 @@ class Loop:
         self._next_vote += max(1, int(_VOTE_SECONDS / max(*paces, 1e-6)))
         return not all(ends)
 
-    def _sample(self, writer: Writer | None) -> None:
+    def _sample(self) -> None:
         state = self._state
         if state.recipe.sample:
             seeds.seed_all(state.train.seed, seeds.SAMPLE)
@@ -255,35 +229,48 @@ class Loop:
                 images = self._strategy.with_weights(
                     partial(state.recipe.sample, state.exported_model)
                 )
-            if writer:
-                writer.log_images(self._counters.step, _as_batch(images))
+            if self._monitor:
+                self._monitor.log_images(_as_batch(images))
 
     def _finish(self) -> None:
         signals, heartbeat = self._group.signals, self._group.heartbeat
         self._replicas.run()
         findings = self._group.gather(divergence.at_the_end(self._state, self._broken_tensor()))
         diverged = next(filter(None, findings), None)
-        if self._writer and diverged:
-            self._writer.discard_from(self._counters.step - self._skipped_in_a_row)
-        elif self._writer:
-            self._writer.sound_step = self._counters.step
         if not diverged:
-            self._checkpointer.save(self._counters.step)
+            self._recovery.save()
+        elif self._outputs:
+            self._outputs.discard_from(self._counters.step - self._skipped_in_a_row)
+        self._state.registry.wait_for_readers()
         with self._strategy.one_model():
-            weights = self._strategy.exported_weights()
-            if self._writer and (monitor := self._monitor):
-                monitor.report()
-                with heartbeat.during(Activity.WAITING_FOR_STORAGE):
-                    self._writer.finish(weights, monitor.result(diverged), sleep=signals.sleep)
+            self._write_results(self._strategy.exported_weights(), diverged)
             if self._state.recipe.on_end and not diverged:
                 self._group.barrier()  # the results are durable
                 hooks.on_end(self._state, self._group.rank)
                 self._group.barrier()
             if self._monitor:
-                self._tell(self._monitor.finished(diverged))
+                self._recovery.link.send(self._monitor.finished(diverged))
         # Every rank keeps its state until the leader has heard that the results are durable.
         heartbeat.beat(Activity.IDLE)
         signals.wait_until(lambda: signals.paused)
+
+    def _write_results(self, weights: Weights, diverged: str | None) -> None:
+        """Waits for as long as it takes: the trained weights exist nowhere else."""
+        if not (self._outputs and self._monitor):
+            self._recovery.wait_for_copies()
+            return
+        self._monitor.report()
+        name = DIVERGED if diverged else MODEL
+        try:
+            self._recovery.wait_for_copies()
+            self._outputs.wait_until_written()
+        except BadInput:
+            self._outputs.write_weights(name, weights)  # even if the rest cannot be saved
+            self._outputs.flush()
+            raise
+        self._outputs.write_weights(name, weights)
+        self._outputs.write_json(RESULT, self._monitor.result(diverged))
+        self._outputs.wait_until_written()
 
 
 def _as_batch(images: Any) -> torch.Tensor:

@@ -5,21 +5,25 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from lockstep.errors import BadInput
 from lockstep.notices import warn
-from lockstep.protocol.messages import AnyMessage, Finished, Metrics
-from lockstep.storage.writer import Writer
+from lockstep.protocol.messages import Metrics
+from lockstep.protocol.rank_messages import Finished, Measured, RankMessage
+from lockstep.recovery.outputs import Outputs
 from lockstep.training import divergence
 from lockstep.training.evaluation import Scores
 from lockstep.training.state import TrainingState
 from lockstep.training.step import StepResult
 from lockstep.training.tokens import TokenRecipe, with_perplexity
-from lockstep_api.ledger import DIVERGED
 from lockstep_api.status import Progress
 
 _REPORT_SECONDS = 0.5
 _LOG_SECONDS = 2
 _PACE_SECONDS = 30
 _STEPS_WITHOUT_TARGET = 20
+MAX_IMAGES = 64
 
 
 def _named(metrics: dict[str, float], *columns: str) -> dict[str, Any]:
@@ -31,10 +35,16 @@ class Monitor:
     """Logs each step and evaluation, and reports to the agent twice a second."""
 
     def __init__(
-        self, state: TrainingState, writer: Writer, round: int, tell: Callable[[AnyMessage], None]
+        self,
+        state: TrainingState,
+        outputs: Outputs,
+        round: int,
+        tell: Callable[[RankMessage], None],
     ) -> None:
         self._state, self._counters, self._plan = state, state.counters, state.plan
-        self._writer, self._round, self._tell = writer, round, tell
+        self._outputs = outputs
+        self._round = round
+        self._tell = tell
         self._first_step = state.counters.step
         self._gradient_norm: float | None = None
         self._phases: dict[str, float] = {}
@@ -52,7 +62,7 @@ class Monitor:
             self._logged_at = now
             progress = self._progress(_named(self._step_metrics(), "loss", "accuracy"))
             progress.metrics["gradientNorm"] = result.gradient_norm
-            self._writer.log(progress.finite().to_wire())
+            self._outputs.log(progress.finite().to_wire())
         is_untrained = counters.skipped_steps == counters.step and not counters.skipped_in_a_row
         if is_untrained and (is_last or counters.step == _STEPS_WITHOUT_TARGET):
             warn("no batch has had a target to train on: check the labels, and Recipe.count")
@@ -63,7 +73,19 @@ class Monitor:
     def log_evaluation(self, scores: Scores) -> None:
         metrics = _named(scores.metrics, "validationLoss", "validationAccuracy")
         record = Progress.model_validate(self._position() | metrics).finite().to_wire()
-        self._writer.log(record | {"validationSamples": scores.samples})
+        self._outputs.log(record | {"validationSamples": scores.samples})
+
+    def log_images(self, images: torch.Tensor) -> None:
+        from torch.utils.tensorboard.summary import image  # which few recipes need
+
+        if images.dim() != 4 or images.shape[1] not in (1, 3):
+            shape = list(images.shape)
+            raise BadInput(
+                f"Recipe.sample must return NCHW images with 1 or 3 channels, not {shape}"
+            )
+        pixels = images[:MAX_IMAGES].detach().float().clamp(0, 1).cpu()
+        summary = image("samples", pixels, dataformats="NCHW")
+        self._outputs.log_summary(self._counters.step, summary.SerializeToString())
 
     def report(self) -> None:
         counters, now = self._counters, time.monotonic()
@@ -85,7 +107,7 @@ class Monitor:
             phase_seconds=self._phases,
             divergence=divergence.while_training(self._state),
         )
-        self._tell(metrics)
+        self._tell(Measured(metrics.model_dump()))
 
     def progress(self) -> Progress:
         metrics = self._step_metrics() | self._counters.validation
@@ -126,10 +148,7 @@ class Monitor:
             )
         if counters.skipped_steps:
             notes.append(f"{counters.skipped_steps} of {counters.step} steps were skipped")
-        message = "; ".join(filter(None, notes))
-        if diverged:
-            return Finished(phase="Failed", reason=DIVERGED, message=message)
-        return Finished(message=message)
+        return Finished("; ".join(filter(None, notes)), has_diverged=bool(diverged))
 
     def result(self, diverged: str | None) -> dict[str, Any]:
         counters, progress = self._counters, self.progress().finite().to_wire()

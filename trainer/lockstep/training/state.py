@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from lockstep.collectives.group import Group
+from lockstep.collectives.place import Place
 from lockstep.recipe import Recipe
+from lockstep.recovery.context import Tracked
+from lockstep.state import transfer
 from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Replicated
 from lockstep.state.registry import Agreement, Named, Registry
@@ -57,8 +60,7 @@ class TrainingState(Learner):
         registry.add("frozen", self.frozen, Replicated(), Agreement.NONE)
         registry.add("closures", self.closures, layout, Agreement.NONE)
         registry.add("sideEffects", self.side_effects, layout, Agreement.NONE)
-        self._counters = items.Counters(self, settings)
-        registry.add("books", self._counters, layout, Agreement.NONE)
+        registry.add("books", items.Counters(self, settings), layout, Agreement.NONE)
         registry.add("data", source, layout)
         registry.add("best", self.unwritten_best, Replicated(), Agreement.NONE)
         registry.add("strategy", _ByName({name: strategy}), Replicated())
@@ -66,7 +68,27 @@ class TrainingState(Learner):
     def in_group(self, group: Group) -> "TrainingState":
         return self
 
-    def load_initial_weights(self, group: Group) -> None:
+    def tracked(self) -> Tracked:
+        def step_of(saved: dict[str, Any]) -> tuple[int, bool]:
+            return saved["books"]["step"], saved["books"]["evaluated"]
+
+        return Tracked(self.registry, self.frozen, self.counters, step_of, self.registry.load)
+
+    def initialise(self, group: Group) -> None:
+        """At the start of a run all ranks take rank 0's state, in case builds differ."""
+        frozen, registry = self.frozen, self.registry
+
+        def share(state: dict[str, Any]) -> dict[str, Any]:
+            sent = frozen.leave_out(state, frozen.unchanged(state, frozen.rebuildable))
+            received = transfer.share(group, sent, registry.receiving_in_place())
+            return frozen.put_back(received, _never) if group.rank else state
+
+        place = Place(group.rank, group.size)
+        registry.initialise(
+            place, group.rank == 0, lambda: self._load_initial_weights(group), share
+        )
+
+    def _load_initial_weights(self, group: Group) -> None:
         self.strategy.align_replicas(group)
         if source := self.train.init_from:
             with self.registry.commit():
@@ -82,9 +104,9 @@ class TrainingState(Learner):
             with self.registry.commit(), self.closures.watching("Recipe.sampler"):
                 order.draw(epoch)
 
-    def why_ended(self, saved: dict[str, Any]) -> str | None:
-        """If a saved state leaves this job nothing to train."""
-        if (counters := self._counters.read(saved["books"])).stop:
+    def why_ended(self) -> str | None:
+        """If the state that was loaded leaves this job nothing to train: the cure."""
+        if (counters := self.counters).stop:
             return (
                 f"the recipe stopped the run at step {counters.step}; spec.train.initFrom takes"
                 " its weights to a new one"
@@ -95,6 +117,10 @@ class TrainingState(Learner):
         if self._settings.changed("optimizer"):
             return ["the optimizer is a different one, so its state starts afresh"]
         return []
+
+
+def _never(name: str, _: int) -> torch.Tensor:
+    raise AssertionError(f"{name} was left out, though this rank lacks it")
 
 
 class _ByName(Named):

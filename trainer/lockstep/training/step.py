@@ -5,7 +5,6 @@ from functools import partial
 from typing import NamedTuple
 
 from lockstep.collectives.group import Group
-from lockstep.state.second_copy import SecondCopy
 from lockstep.training import hooks, seeds
 from lockstep.training.batches.base import Batches, StepData
 from lockstep.training.clock import PhaseClock
@@ -34,20 +33,14 @@ class StepResult(NamedTuple):
 class Stepper:
     """Takes the steps of one round."""
 
-    def __init__(
-        self, state: TrainingState, group: Group, second_copy: SecondCopy | None = None
-    ) -> None:
+    def __init__(self, state: TrainingState, group: Group) -> None:
         self._state, self._train, self._group = state, state.train, group
         self._strategy = state.strategy
-        self._second_copy = second_copy if second_copy and second_copy.is_active else None
-        self._strategy.steps_together = self._second_copy is not None
         self._strategy.begin_round(group)
         self._update = update_for(state)
         self.clock = PhaseClock(state.device)
 
-    def step(
-        self, batches: Batches, *, wants_save: bool = False, is_saving: bool = False
-    ) -> StepResult:
+    def step(self, batches: Batches, *, wants_save: bool = False) -> StepResult:
         state, counters = self._state, self._state.counters
         step = counters.step + 1
         try:
@@ -58,15 +51,12 @@ class Stepper:
                 raise Stopped
             shared = state.side_effects.share(self._group) if reduced.share else None
             norm, skipped = self._scale_or_skip(reduced)
-            if copy := self._second_copy:
-                state.set_learning_rate(step)
-                copy.before_update(is_skipped=skipped)
-                self.clock.lap("reduction")
         except BaseException:
             self._roll_back()
             raise
 
         with state.registry.commit():
+            self.clock.lap("reduction")  # a snapshot may have held the lock, which is no slow rank
             rate = state.set_learning_rate(step)
             state.side_effects.adopt(reduced.buffers, shared)
             state.generators.align(self._train.seed, step)
@@ -80,13 +70,8 @@ class Stepper:
             if not skipped:
                 hooks.on_step(state, self._group.rank)
             self.clock.lap("update")
-            counters.kept_seconds += self.clock.end_step(is_saving=is_saving)
-            if not copy:
-                self._group.heartbeat.commit(step, self.clock.work_seconds)
-        if copy:
-            copy.after_commit()
+            counters.kept_seconds += self.clock.end_step()
             self._group.heartbeat.commit(step, self.clock.work_seconds)
-            self.clock.lap("reduction")
         return StepResult(norm, agreed)
 
     @property
@@ -177,15 +162,11 @@ class Stepper:
         return norm, skipped
 
     def _apply(self, reduced: Reduced, data: StepData, norm: float, *, is_skipped: bool) -> None:
-        state, counters, copy = self._state, self._state.counters, self._second_copy
-        if copy:
-            copy.update_copies()
+        state, counters = self._state, self._state.counters
         if is_skipped:
             state.side_effects.roll_back()
         else:
             self._update.apply(reduced)
-            if copy:
-                copy.after_update()
         if not self._update.divisor(reduced):
             return
         if self._train.precision == "fp16":
@@ -197,7 +178,7 @@ class Stepper:
     def _roll_back(self) -> None:
         state = self._state
         if not state.side_effects.is_reversible():
-            state.registry.spoil()
+            state.registry.invalidate()
         state.side_effects.roll_back()
         state.registry.cancel_queued()
 

@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-from lockstep.state.replay import step_on_shards
+from lockstep.optim.local_step import step_on_shards
 from lockstep.training import seeds
 from lockstep.training.state import TrainingState
 from lockstep.training.strategies.reducer import Gate, Reduced

@@ -5,7 +5,8 @@ import contextlib
 
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.leader import Leader
-from lockstep.protocol.messages import AnyMessage, Put, WorkerStatus, encode
+from lockstep.protocol.messages import AnyMessage, WorkerStatus, encode
+from lockstep.protocol.rank_messages import Put
 from lockstep_api.roster import Member, Roster, WorkerId
 
 _DIAL_SECONDS = 2

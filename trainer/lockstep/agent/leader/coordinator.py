@@ -5,17 +5,18 @@ LISTENING (until every member has been called once) -> LEADING -> FINISHED
 
 import enum
 
-from lockstep.agent.leader import shards, summary
+from lockstep.agent.leader import states, summary
 from lockstep.agent.leader.recoveries import Recoveries
 from lockstep.agent.leader.rounds import Phase, Rounds
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import (
+    GroupError,
     Incident,
+    MemberId,
     Metrics,
     Order,
     Outcome,
-    RankId,
     StorageStatus,
     Summary,
     WorkerStatus,
@@ -57,10 +58,10 @@ class Coordinator:
     def __init__(self, last: Summary, job: Assignment, clock: Clock) -> None:
         self.state, self.summary, self._clock = State.LISTENING, last, clock
         self._is_script, self._has_spares = job.is_script, bool(job.spec.get("spares"))
-        self._ranks_per_member = job.processes if job.is_script else 1
+        self._ranks_per_member = job.processes
         self._is_durable = job.durable
         self._first_step: int | None = None
-        self._rounds = Rounds(clock, durable=job.durable)
+        self._rounds = Rounds(job, clock)
         self._recoveries = Recoveries(last.report.last_recovery, clock)
         self._ledger = last.report.ledger.model_copy()
         self._last_failure = last.report.last_failure
@@ -114,7 +115,7 @@ class Coordinator:
             if self._is_training() and newest.progress.step > newest.first_step:
                 recoveries.stepped(newest, self._ledger)
         if self._is_training() or not self._rounds.is_running:
-            steps = (rank.step for rank in view.ranks.values() if rank.round == self._ledger.round)
+            steps = (one.step for one in view.members.values() if one.round == self._ledger.round)
             recoveries.step = max(recoveries.step or 0, *steps, 0)
 
     def _note_first_step(self, step: int, view: View) -> None:
@@ -125,14 +126,14 @@ class Coordinator:
 
     def _why_over(self, view: View) -> str:
         # Only a script that calls `resume` says anything about its storage.
-        if not any(rank.storage for rank in view.ranks.values()):
+        if not any(member.storage for member in view.members.values()):
             return _NO_RESUME
         return _NO_STATE + ("it had no checkpoint yet" if self._is_durable else NO_STORAGE)
 
     def _note_exits(self, view: View) -> None:
         """A script's job is over once it has exited with code 0 on every worker of one round."""
-        members = self._rounds.order.members
-        remarks = [view.ranks[id].finished if id in view.ranks else None for id in members]
+        members = list(map(view.status_of, self._rounds.order.members))
+        remarks = [member.finished if member else None for member in members]
         if members and None not in remarks:
             line = self._metrics.progress.line() if self._metrics else None
             notes = dict.fromkeys(filter(None, ["every rank exited with code 0", line, *remarks]))
@@ -156,16 +157,13 @@ class Coordinator:
         if is_inherited and not after.pause:
             recoveries.begin(view)
         elif before.running and after.running != before.running:
-            is_planned = before.pause or (before.round and before.round.transfer_only)
-            self._ended_by_fault = not is_planned
-            if not is_planned:
-                self._paused_at = None
+            self._ended_by_fault = not before.pause
+            self._paused_at = self._clock() if before.pause else None
+            if self._ended_by_fault:
                 recoveries.begin(view)
-            elif before.pause:
-                self._paused_at = self._clock()
         if after.round and after.running != before.running:
-            recoveries.round_started(view, after)
-            if after.round.resume and (loss := shards.what_is_lost(view)):
+            recoveries.round_started(view, after.round)
+            if after.round.resumes and (loss := states.what_is_lost(view)):
                 self._notices[loss] = None
             if self._last_order:
                 self._check_explained(view, self._last_order)
@@ -199,8 +197,16 @@ class Coordinator:
         if self._last_failure and self._last_failure.reason != failure.reason:
             self._notices[_OUT_OF_MEMORY.format(failure.headline)] = None
 
-    def _blame(self, view: View, order: Order, id: RankId, reason: str, message: str) -> None:
-        rank = order.ranks.index(id) * self._ranks_per_member
+    def _blame(
+        self,
+        view: View,
+        order: Order,
+        id: MemberId,
+        reason: str,
+        message: str,
+        rank: int | None = None,
+    ) -> None:
+        rank = order.members.index(id) * self._ranks_per_member if rank is None else rank
         failure = Failure(worker=id.worker[0], rank=rank, reason=reason, message=message)
         self._count(Incident(key=(order.running, 1), step=0, failure=failure), view)
 
@@ -209,8 +215,8 @@ class Coordinator:
         order, timeout = self._rounds.order, view.roster.limits.hang_timeout_seconds
         if not (timeout and self._recoveries.step and order.members):
             return False
-        ids = order.ranks
-        waits = [view.ranks[id].seconds_waiting if id in view.ranks else 0 for id in ids]
+        ids = order.members
+        waits = [member.seconds_waiting if member else 0 for member in map(view.status_of, ids)]
         if min(waits) < timeout:
             return False
         message = (
@@ -222,15 +228,15 @@ class Coordinator:
 
     def _check_explained(self, view: View, last: Order) -> None:
         """Ranks that cannot reach each other would otherwise try again for ever, in silence."""
-        now = {(id.worker, id.process): rank for id, rank in view.ranks.items()}
-        ranks = [now.get((id.worker, id.process)) for id in last.ranks]
-        errors = [(id, r.error) for id, r in zip(last.ranks, ranks, strict=True) if r and r.error]
-        is_explained = not all(ranks) or self._ledger.incident[0] >= last.running
+        members = {id: view.members.get(id.worker) for id in last.members}
+        errors = [(id, one.error) for id, one in members.items() if one and one.error]
+        is_explained = not all(members.values()) or self._ledger.incident[0] >= last.running
         if is_explained or not (errors or self._ended_by_fault):
             return
-        for id, rank in zip(last.ranks, ranks, strict=True):
-            if rank and rank.hang and rank.error:  # the abort freed it, and no peer was hung
-                self._blame(view, last, id, "Hang", f"{rank.error}\n{rank.hang}, {_ALONE}")
+        for id, error in errors:
+            if error.hang:  # the abort freed it, and no peer was hung
+                message = f"{error.message}\n{error.hang}, {_ALONE}"
+                self._blame(view, last, id, "Hang", message, error.rank)
                 return
         # Steps that are done again after a checkpoint are no progress.
         if (step := self._recoveries.step or 0) > self._unexplained_at:
@@ -238,15 +244,17 @@ class Coordinator:
         self._unexplained += 1
         if self._unexplained >= UNEXPLAINED_BREAKS:
             unknown = f"the process group broke {self._unexplained} times: check the network"
-            id, error = errors[0] if errors else (last.ranks[0], unknown)
-            self._blame(view, last, id, "GroupError", error)
+            id, error = (
+                errors[0] if errors else (last.members[0], GroupError(rank=None, message=unknown))
+            )
+            self._blame(view, last, id, "GroupError", error.message, error.rank)
 
     def _summarise(self, view: View) -> Summary:
         members = self._rounds.order.members
-        storage = view.ranks[view.last_writer(view.ranks)].storage if view.ranks else None
+        storage = view.members[view.last_writer([*view.members])].storage if view.members else None
         slow = summary.straggler(view, members) if self._is_training() else None
         phase, reason, message = self._describe(view, storage, slow)
-        saved = [rank.storage.saved_step for rank in view.ranks.values() if rank.storage]
+        saved = [one.storage.saved_step for one in view.members.values() if one.storage]
         known = self.summary.report.saved_step
         # What a script saves by itself is not known.
         saved_step = max([known or 0, *saved]) if saved or not self._is_script else known
@@ -263,7 +271,7 @@ class Coordinator:
                 "saved_step": saved_step,
                 "unreachable": view.unreachable,
                 "spares": len(self._rounds.spares(view)) if self._has_spares else None,
-                "survives_node_loss": shards.survives_node_loss(view),
+                "survives_node_loss": states.survives_node_loss(view),
                 "results_trouble": next(filter(None, troubles), None),
                 "notices": list(self._notices)[-MAX_NOTICES:],
             }
@@ -274,23 +282,22 @@ class Coordinator:
             metrics=self._metrics,
             storage=storage if storage and storage.saved_at else self.summary.storage,
             ranks=len(members) * self._ranks_per_member,
-            straggler=slow,
+            straggler=slow.rank if slow else None,
             outcome=self._outcome,
         )
 
     def _describe(
-        self, view: View, storage: StorageStatus | None, slow: int | None
+        self, view: View, storage: StorageStatus | None, slow: summary.Straggler | None
     ) -> summary.Words:
         if self._outcome:
             return self._outcome.phase, self._outcome.reason, self._outcome.message
         paused_at, metrics, rounds = self._paused_at, self._metrics, self._rounds
         trouble = summary.storage_trouble(view, storage)
         is_recent = paused_at is not None and self._clock() - paused_at < RESIZE_SECONDS
-        is_resizing = is_recent and len(view.stayers) >= max(view.roster.quorum, 1) and not trouble
+        is_resizing = is_recent and len(view.remaining) >= view.quorum and not trouble
         is_training = self._is_training()
         if metrics and (is_training or is_resizing) and not self._recoveries.is_under_way:
-            straggler = None if slow is None else (slow, rounds.order.members[slow])
-            return summary.while_training(trouble, metrics.divergence, straggler)
+            return summary.while_training(trouble, metrics.divergence, slow)
         if self._is_script and metrics is None and rounds.is_running:
             return summary.while_training(trouble, None, None)  # it may never report
         cause = "the first step" if is_training else rounds.waiting_for

@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Callable
 
-from lockstep.agent.leader import partitions
+from lockstep.agent.leader import partitions, planning
 from lockstep.agent.leader.coordinator import Coordinator
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import HEARTBEAT_SECONDS, Clock
@@ -69,7 +69,10 @@ class Leader:
 
     def greeting(self, worker: WorkerId) -> list[AnyMessage]:
         """The first messages on a new connection."""
-        hello = Hello(job_uid=self._uid, generation=self.generation, leader=self._me, to=worker)
+        host = planning.host_of(self.roster, worker)
+        hello = Hello(
+            job_uid=self._uid, generation=self.generation, leader=self._me, to=worker, host=host
+        )
         return [hello, self._order] if self._order else [hello]
 
     def receive(self, worker: WorkerId, status: WorkerStatus) -> bool:
@@ -110,7 +113,7 @@ class Leader:
 
     def _suspects_network(self, view: View) -> bool:
         is_partitioned = len(view.present) < len(self._statuses)
-        waits = (rank.seconds_waiting for rank in view.ranks.values())
+        waits = (member.seconds_waiting for member in view.members.values())
         is_stuck = max(waits, default=0) >= self.heartbeat_timeout
         return is_partitioned or is_stuck or self._coordinator.breaks_without_cause
 

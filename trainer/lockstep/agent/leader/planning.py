@@ -1,51 +1,20 @@
-"""Who is in the next round, and from whom they take the state. Pure functions of a `View`."""
+"""Who is in the next round, and how they get its state. Pure functions of a `View`."""
 
-from typing import NamedTuple
-
-from lockstep.agent.leader import shards
+from lockstep.agent.leader.states import Available
 from lockstep.agent.leader.view import View
-from lockstep.protocol.messages import Order, RankId, Round, StateOffer, StateVersion
-from lockstep_api.roster import WorkerId
+from lockstep.protocol.messages import MemberId, Order, Round, SaveOrder, Transfer
+from lockstep.protocol.snapshots import RestorePlan
+from lockstep_api.roster import Roster, WorkerId
 from lockstep_api.text import listed, plural
 
 
-class Lineup(NamedTuple):
-    """The ranks of a round."""
-
-    members: list[RankId]
-    sources: list[RankId]
-    transfer_only: bool = False
-    found: shards.Found | None = None
-    """A sharded state, in place of sources."""
-    saves: bool = False
-
-
-def for_training(view: View) -> Lineup:
-    position = {worker: index for index, worker in enumerate(_in_order(view))}
-    members = sorted(view.ranks_of(set(position)), key=lambda id: position[id.worker])
-    best = view.furthest(members)
-    return Lineup(members, [id for id in members if best and view.ranks[id].version == best][:1])
-
-
-def next_offer(view: View) -> StateOffer | None:
-    """That of the next round's source, provided that the workers keep their ranks."""
-    ready = view.ranks_of(view.ready)
-    best = view.furthest(ready)
-    holders = [view.ranks[id] for id in ready if view.ranks[id].version == best]
-    return min(holders, key=lambda status: status.rank or 0).offer if best else None
-
-
-def _in_order(view: View) -> list[WorkerId]:
-    """Workers keep the ranks that they had, where those still exist. The rest fill the gaps."""
-
-    def had(worker: WorkerId) -> int | None:
-        ranks = view.present[worker].ranks
-        return None if ranks[0].rank is None else ranks[0].rank // len(ranks)
-
-    by_claim = sorted(view.ready, key=lambda w: (-view.present[w].ranks[0].round, w))
+def next_members(view: View) -> list[WorkerId]:
+    """In the order of their ranks. Workers keep their places, and the rest fill the gaps."""
+    by_claim = sorted(view.ready, key=lambda worker: (-view.members[worker].round, worker))
     unplaced = by_claim[: view.wanted_workers]
-    size, placed = len(unplaced), dict[int, WorkerId]()
-    for wish in (had, lambda worker: worker[0]):
+    size = len(unplaced)
+    placed: dict[int, WorkerId] = {}
+    for wish in (lambda worker: view.members[worker].index, lambda worker: worker[0]):
         for worker in unplaced:
             if (position := wish(worker)) is not None and position < size:
                 placed.setdefault(position, worker)
@@ -55,48 +24,53 @@ def _in_order(view: View) -> list[WorkerId]:
     return [placed.get(position) or next(rest) for position in range(size)]
 
 
-def for_leavers(view: View, best: StateVersion, *, durable: bool) -> Lineup | None:
-    """Who must meet so that the state outlives the leavers, and has a checkpoint."""
-    staying = view.ready_among(view.ranks_of(view.stayers))
-    everyone = view.ready_among(view.ranks_of(view.present.keys() - view.released))
-    furthest = view.furthest(everyone)
-    holders = [id for id in everyone if view.ranks[id].version == furthest]
-    if staying and not view.at_step(view.ranks_of(view.stayers), best.step):
-        return Lineup([view.last_writer(staying)], holders[:1], transfer_only=True)
-    begun = (rank.storage.begun_step for rank in view.ranks.values() if rank.storage)
-    if durable and max(begun, default=0) < best.step:
-        writer = view.last_writer(view.at_step(staying, best.step) or holders)
-        return Lineup([writer], [writer], transfer_only=True)
-    return None
+def transfer(view: View, state: Available, *, needs_snapshot: bool) -> Transfer | None:
+    """For a replicated state. It is None if every likely member's ranks have that already."""
+    if state.plan and state.plan.parts:
+        return None
+    has_enough = len(view.previous_members) >= view.wanted_workers
+    likely = {*next_members(view), *(view.previous_members if has_enough else view.remaining)}
+    lacking = sorted(worker for worker in likely if not _has_all(view, worker, state))
+    if not (lacking or needs_snapshot):
+        return None
+    if state.plan:
+        return Transfer(version=state.version, snapshot=state.plan.common, receivers=lacking)
+    holders = [
+        worker
+        for worker, member in view.members.items()
+        if member.version == state.version and worker not in view.released
+    ]
+    # A worker that needs the snapshot itself is spared a transfer, and the writer can save it.
+    source = max(
+        holders,
+        key=lambda one: (one in view.remaining, one in lacking, view.members[one].last_wrote),
+    )
+    return Transfer(version=state.version, source=source)
 
 
-def can_spare_leavers(view: View, best: StateVersion, *, durable: bool) -> bool:
-    if view.at_step(view.ranks_of(view.stayers), best.step):
-        return True
-    return (durable and is_saved(view, best.step)) or not (view.stayers or view.expects_successor)
+def _has_all(view: View, worker: WorkerId, state: Available) -> bool:
+    member = view.members[worker]
+    return member.is_uniform and member.version == state.version
 
 
-def is_saved(view: View, step: int) -> bool:
-    saved = (rank.storage.saved_step for rank in view.ranks.values() if rank.storage)
-    return max(saved, default=0) >= step
-
-
-def has_state(view: View, best: StateVersion | None) -> bool:
-    """Whether a member of the next round has the furthest replicated state."""
-    return best is not None and bool(view.at_step(for_training(view).members, best.step))
+def save_order(view: View, plan: RestorePlan, last_round: int) -> SaveOrder:
+    """Under the last round's term, which keeps a newer round's writer in charge of the folder."""
+    terms = (one.last_wrote for one in view.members.values() if one.last_wrote[0] == last_round)
+    round, generation = max(terms, default=(last_round, view.roster.generation))
+    return SaveOrder(plan=plan, round=round, generation=generation)
 
 
 def obstacle(view: View, *, has_state: bool, is_patient: bool) -> str:
     """What training must wait for, if anything."""
-    building = view.stayers - view.ready
-    missing = max(view.roster.quorum, 1) - len(view.ready)
+    building = view.remaining - view.ready
+    missing = view.quorum - len(view.ready)
     is_short = len(view.ready) < view.wanted_workers
     would_shrink = is_patient and building - view.cold and is_short
     # A spare takes the place of a worker that is gone, not of one whose processes are restarting.
     would_displace = (
         is_patient
-        and building & view.veterans
-        and (len(view.ready & view.veterans) < view.wanted_workers)
+        and building & view.previous_members
+        and (len(view.ready & view.previous_members) < view.wanted_workers)
     )
     if building and (would_shrink or would_displace or missing > 0 or (is_short and not has_state)):
         return f"{names(building)} to start training processes"
@@ -110,34 +84,30 @@ def obstacle(view: View, *, has_state: bool, is_patient: bool) -> str:
     return ""
 
 
-def order_for(view: View, lineup: Lineup, number: int, follows: int | None) -> Order:
-    generation, (members, sources, transfer_only, found, saves) = view.roster.generation, lineup
-    order = Order(running=number, generation=generation, members=members, sources=sources)
-    ranks, best = order.ranks, view.furthest(sources)
-    # A script's agent can save only the pieces that it holds itself.
-    have_common = {id.worker for id, _ in found.common} if found and transfer_only else ()
-    writer = ranks.index(
-        view.last_writer([id for id in members if id.worker in have_common] or members)
-    )
-    source = ranks.index(sources[0]) if sources else writer
-    lacking = (r for r, id in enumerate(members) if not best or view.ranks[id].version != best)
-    order.round = Round(
+def order_for(
+    view: View, state: Available | None, number: int, follows: int | None, *, is_script: bool
+) -> Order:
+    """A script's writer is the worker of rank 0, whose reports make the history."""
+    workers = next_members(view)
+    generation = view.roster.generation
+    round = Round(
         number=number,
         generation=generation,
-        size=len(ranks),
-        source=source,
-        receivers=[rank for rank in lacking if rank != source],
-        writer=writer,
+        size=len(workers),
+        writer=0 if is_script else workers.index(view.last_writer(workers)),
         follows=follows,
-        resume=not (sources or found),
-        transfer_only=transfer_only,
-        host=view.host_of(ranks[0].worker),
-        source_host=view.host_of(ranks[source].worker),
-        hosts=[] if sources or found else [view.host_of(id.worker) for id in ranks],
-        supply=found and shards.supply(view, found, members),
-        saves=saves,
+        host=host_of(view.roster, workers[0]),
+        plan=state and state.plan,
+        resumes=state is None,
+        saved_step=view.saved_step,
     )
-    return order
+    members = [MemberId(worker, view.members[worker].join_number) for worker in workers]
+    return Order(running=number, generation=generation, round=round, members=members)
+
+
+def host_of(roster: Roster, worker: WorkerId) -> str:
+    address = next(member.address for member in roster.members if member.id == worker)
+    return address.rpartition(":")[0].strip("[]")
 
 
 def names(workers: set[WorkerId]) -> str:

@@ -2,7 +2,7 @@
 
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import Clock
-from lockstep.protocol.messages import Metrics, Order
+from lockstep.protocol.messages import Metrics, Round
 from lockstep_api.ledger import Ledger, Way
 from lockstep_api.status import Recovery, RecoveryPhase
 
@@ -19,7 +19,7 @@ class Recoveries:
         self._phase_began = 0.0
         self._way: Way = "inPlace"
         self._steps_lost = 0
-        self._has_resumed = False
+        self._may_go_back = False
 
     @property
     def is_under_way(self) -> bool:
@@ -27,7 +27,7 @@ class Recoveries:
 
     def begin(self, view: View) -> None:
         """A fault during a recovery only makes that one longer."""
-        pauses = [r.seconds_since_step for r in view.ranks.values() if r.seconds_since_step]
+        pauses = [m.seconds_since_step for m in view.members.values() if m.seconds_since_step]
         if self._seconds is None and pauses:
             self._seconds, self._phase, self._way, self._steps_lost = {}, "detect", "inPlace", 0
             self._phase_began = self._clock() - min(pauses)
@@ -38,20 +38,23 @@ class Recoveries:
             self._seconds[self._phase] = before + now - self._phase_began
             self._phase, self._phase_began = phase, now
 
-    def round_started(self, view: View, order: Order) -> None:
-        if order.round and order.round.supply:
-            self._way = "checkpoint" if self._way == "checkpoint" else "handover"
-        elif not order.sources:
-            self._way, self._has_resumed = "checkpoint", True
-        elif self._way == "inPlace" and any(view.ranks[id].handed_over for id in order.ranks):
+    def round_started(self, view: View, round: Round) -> None:
+        is_sharded = bool(round.plan and round.plan.parts)
+        self._may_go_back |= round.resumes or is_sharded
+        if round.resumes:
+            self._way = "checkpoint"
+        elif self._way == "inPlace" and (
+            is_sharded or any(m.handed_over for m in view.members.values())
+        ):
             self._way = "handover"
 
     def round_restored(self, first: Metrics, ledger: Ledger) -> None:
-        # Otherwise a step that only the dead rank had finished would count.
-        lost = max(0, (self.step or 0) - first.first_step) if self._has_resumed else 0
+        # Of a replicated state, a step that only the dead rank had finished does not count.
+        lost = max(0, (self.step or 0) - first.first_step) if self._may_go_back else 0
         ledger.steps_lost += lost
         self._steps_lost += lost
-        self.step, self._has_resumed = first.first_step, False
+        self.step = first.first_step
+        self._may_go_back = False
 
     def stepped(self, metrics: Metrics, ledger: Ledger) -> None:
         if self._seconds is None:

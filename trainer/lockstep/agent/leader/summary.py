@@ -1,9 +1,10 @@
 """Puts the job's situation into words."""
 
 import statistics
+from typing import NamedTuple
 
 from lockstep.agent.leader.view import View
-from lockstep.protocol.messages import RankId, StorageStatus
+from lockstep.protocol.messages import MemberId, StorageStatus
 from lockstep_api.ledger import DIVERGED
 from lockstep_api.report import Phase
 
@@ -18,27 +19,40 @@ Trouble = tuple[str, str]
 """A reason and a message."""
 
 
-def straggler(view: View, members: list[RankId]) -> int | None:
-    work = [view.ranks[id].work_seconds if id in view.ranks else 0 for id in members]
-    if len(work) < 2 or not all(work):
+class Straggler(NamedTuple):
+    """A rank that holds the others up."""
+
+    rank: int
+    worker: int
+
+
+def straggler(view: View, members: list[MemberId]) -> Straggler | None:
+    work = {
+        Straggler(rank, id.worker[0]): seconds
+        for id in members
+        if (member := view.status_of(id))
+        for rank, seconds in member.work_seconds.items()
+    }
+    if len(work) < 2 or not all(work.values()):
         return None
-    slowest, usual = max(work), statistics.median_low(work)
-    lags = slowest > STRAGGLER_RATIO * usual and slowest - usual > STRAGGLER_SECONDS
-    return work.index(slowest) if lags else None
+    slowest = max(work, key=work.__getitem__)
+    usual = statistics.median_low(work.values())
+    lags = work[slowest] > STRAGGLER_RATIO * usual and work[slowest] - usual > STRAGGLER_SECONDS
+    return slowest if lags else None
 
 
 def storage_trouble(view: View, storage: StorageStatus | None) -> Trouble | None:
     if storage and storage.trouble:
         return "StorageError", storage.trouble
-    for id, rank in view.ranks.items():
-        if rank.seconds_waiting_for_storage >= STORAGE_WAIT_SECONDS:
+    for worker, member in view.members.items():
+        if member.seconds_waiting_for_storage >= STORAGE_WAIT_SECONDS:
             waited = f"has waited over {STORAGE_WAIT_SECONDS} s for the run's folder"
-            return "WaitingForStorage", f"worker {id.worker[0]} {waited}"
+            return "WaitingForStorage", f"worker {worker[0]} {waited}"
     return None
 
 
 def while_training(
-    trouble: Trouble | None, divergence: str | None, slow: tuple[int, RankId] | None
+    trouble: Trouble | None, divergence: str | None, slow: Straggler | None
 ) -> Words:
     if trouble:
         return "Training", *trouble
@@ -47,7 +61,7 @@ def while_training(
     if slow is None:
         return "Training", "Training", ""
     slower = f"over {STRAGGLER_RATIO} times as long as the others"
-    return "Training", "Straggler", f"rank {slow[0]} (worker {slow[1].worker[0]}) takes {slower}"
+    return "Training", "Straggler", f"rank {slow.rank} (worker {slow.worker}) takes {slower}"
 
 
 def while_waiting(trouble: Trouble | None, cause: str, *, has_trained: bool) -> Words:

@@ -1,17 +1,9 @@
 """What the leader knows of the workers at one instant."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from lockstep.protocol.messages import (
-    Order,
-    RankId,
-    RankState,
-    RankStatus,
-    StateVersion,
-    WorkerStatus,
-)
+from lockstep.protocol.messages import MemberId, MemberState, MemberStatus, Order, WorkerStatus
 from lockstep_api.roster import Roster, WorkerId
 
 # How long a leaver that is still needed waits to hear of a successor, and then for it to be warm.
@@ -32,26 +24,37 @@ class View:
     released: frozenset[WorkerId] = frozenset()
 
     @cached_property
-    def ranks(self) -> dict[RankId, RankStatus]:
+    def members(self) -> dict[WorkerId, MemberStatus]:
         """In the order of the workers' indices."""
-        return {
-            RankId(worker, process, rank.join_number): rank
-            for worker in sorted(self.present)
-            for process, rank in enumerate(self.present[worker].ranks)
-        }
+        return {worker: self.present[worker].member for worker in sorted(self.present)}
+
+    def status_of(self, id: MemberId) -> MemberStatus | None:
+        """None if that worker is absent, or has withdrawn its offer since."""
+        member = self.members.get(id.worker)
+        return member if member and member.join_number == id.join_number else None
+
+    def in_state(self, state: MemberState) -> set[WorkerId]:
+        return {worker for worker, member in self.members.items() if member.state == state}
 
     @cached_property
-    def in_round(self) -> dict[RankId, RankStatus]:
-        return {id: rank for id, rank in self.ranks.items() if rank.state == RankState.IN_ROUND}
+    def in_round(self) -> list[MemberStatus]:
+        return [one for one in self.members.values() if one.state == MemberState.IN_ROUND]
 
     def all_are_safe(self, order: Order, last_round: int) -> bool:
         """Whether every rank whose round `order` ends is past harm from an abort or a kill."""
         running = order.running, order.generation
-        ended = [r for r in self.in_round.values() if (r.round, r.round_generation) != running]
+        ended = [one for one in self.in_round if (one.round, one.round_generation) != running]
         # One that has not heard of the last round may be entering it just now.
         last = last_round - bool(order.running)
         are_current = all(status.ledger.round >= last for status in self.present.values())
-        return are_current and all(rank.aborted for rank in ended)
+        return are_current and all(member.is_safe for member in ended)
+
+    def has_restored(self, order: Order) -> bool:
+        """Whether every member of that round has its state."""
+        members = list(map(self.status_of, order.members))
+        return bool(members) and all(
+            one and one.round == order.running and one.is_restored for one in members
+        )
 
     @cached_property
     def leavers(self) -> set[WorkerId]:
@@ -67,8 +70,8 @@ class View:
         Never when they alone hold the state: their grace period is then for saving it.
         """
         others = self.present.keys() - leaving - self.cold
-        ranks = (self.ranks[id] for id in self.ranks_of(others))
-        if not any(rank.version for rank in ranks):
+        members = [self.members[worker] for worker in others]
+        if not any(one.version or one.snapshots or one.is_restored for one in members):
             return set()
         relieved = {member.id for member in self.roster.members if member.relieved}
         in_time = [
@@ -77,64 +80,55 @@ class View:
             if (self.present[id].leaving_seconds or 0)
             < (OVERSTAY_SECONDS if id in relieved else SUCCESSOR_NEWS_SECONDS)
         ]
-        replaced, missing = {index for index, _ in others}, self.roster.quorum - len(others)
+        replaced = {index for index, _ in others}
+        missing = self.roster.quorum - len(others)
         in_time.sort(key=lambda id: (id[0] in replaced, id))
         return set(in_time[:missing]) if 0 < missing <= len(in_time) else set()
 
     @cached_property
     def cold(self) -> set[WorkerId]:
         """Newcomers that are still building for the first time."""
-        ranks = self.ranks.items()
-        return {id.worker for id, r in ranks if r.state == RankState.BUILDING and not r.round}
+        return {one for one in self.in_state(MemberState.BUILDING) if not self.members[one].round}
 
     @cached_property
-    def stayers(self) -> set[WorkerId]:
+    def remaining(self) -> set[WorkerId]:
+        """Those that are not leaving."""
         return self.present.keys() - self.leavers
 
     @cached_property
     def ready(self) -> set[WorkerId]:
-        """The stayers that could start a round now."""
-        ranks = self.ranks.items()
-        return self.stayers - {id.worker for id, rank in ranks if rank.state != RankState.READY}
+        """The remaining workers that could start a round now."""
+        return self.remaining & self.in_state(MemberState.READY)
 
     @cached_property
     def absent(self) -> list[WorkerId]:
         return [member.id for member in self.roster.members if member.id not in self.present]
 
-    @property
-    def holds_sections(self) -> bool:
-        return any(rank.sections for rank in self.ranks.values())
-
-    def has_restored(self, order: Order) -> bool:
-        """Whether every member of that round has its state."""
-        versions = (id in self.ranks and self.ranks[id].version for id in order.members)
-        return all(one and one[2:] == (order.running, order.generation) for one in versions)
-
     @cached_property
-    def veterans(self) -> set[WorkerId]:
-        """The stayers that were in the last round."""
-        last = max((rank.round for rank in self.ranks.values()), default=0)
-        return self.stayers & {id.worker for id, r in self.ranks.items() if r.round == last > 0}
+    def previous_members(self) -> set[WorkerId]:
+        """The remaining workers that were in the last round."""
+        last = max((member.round for member in self.members.values()), default=0)
+        return {one for one in self.remaining if self.members[one].round == last > 0}
 
     @property
     def wanted_workers(self) -> int:
         return self.roster.workers or len(self.roster.members)
 
-    def ranks_of(self, workers: set[WorkerId]) -> list[RankId]:
-        return [id for id in self.ranks if id.worker in workers]
+    @property
+    def quorum(self) -> int:
+        return max(self.roster.quorum, 1)
 
-    def ready_among(self, ids: Iterable[RankId]) -> list[RankId]:
-        return [id for id in ids if self.ranks[id].state == RankState.READY]
+    @property
+    def saved_step(self) -> int:
+        return max(
+            (one.storage.saved_step for one in self.members.values() if one.storage), default=0
+        )
 
-    def furthest(self, ids: Iterable[RankId]) -> StateVersion | None:
-        return max((version for id in ids if (version := self.ranks[id].version)), default=None)
+    @property
+    def begun_step(self) -> int:
+        return max(
+            (one.storage.begun_step for one in self.members.values() if one.storage), default=0
+        )
 
-    def at_step(self, ids: Iterable[RankId], step: int) -> list[RankId]:
-        return [id for id in ids if (v := self.ranks[id].version) and v.step == step]
-
-    def last_writer(self, ids: Iterable[RankId]) -> RankId:
-        return max(ids, key=lambda id: self.ranks[id].last_wrote)
-
-    def host_of(self, worker: WorkerId) -> str:
-        address = next(member.address for member in self.roster.members if member.id == worker)
-        return address.rpartition(":")[0].strip("[]")
+    def last_writer(self, workers: list[WorkerId]) -> WorkerId:
+        return max(workers, key=lambda worker: self.members[worker].last_wrote)

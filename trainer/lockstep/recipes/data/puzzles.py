@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import Dataset
 
+from lockstep.data.puzzle_maker import SIDE, make_puzzle
 from lockstep.errors import BadInput
-from lockstep.recipes.data.puzzle_maker import SIDE, make_puzzle
 
 CONTEXT = CANDIDATES = 8
 GENERATED = {"train": 100_000, "val": 1000}

@@ -88,7 +88,7 @@ class Bmuf(Strategy):
             or self._learner.plan.evaluates_after(self._learner.counters, is_last=False)
         )
         due = due or step == self._catch_up_to or (paused and step > self._catch_up_to)
-        if not (due or self.steps_together):
+        if not (due or self.must_meet):
             return Agreed(reduced.metrics, in_step=False)
         mine = {"step": step, "pause": paused, "save": wants_save, "sums": totals.to_host()}
         mine |= {"stop": self._learner.counters.stop, "moments": self._moment_names()}

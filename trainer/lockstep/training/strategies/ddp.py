@@ -3,8 +3,8 @@
 import contextlib
 
 from lockstep.collectives.place import guard_collectives
+from lockstep.recovery.outputs import Weights
 from lockstep.state.layouts import Sharded
-from lockstep.storage.writer import Weights
 from lockstep.training.learner import Learner
 from lockstep.training.strategies.reducer import Reducer
 from lockstep.training.strategies.sharded_head import ShardedHeads

@@ -12,10 +12,10 @@ from lockstep.collectives import waits
 from lockstep.collectives.group import Group
 from lockstep.collectives.place import guard_collectives
 from lockstep.errors import BadInput
+from lockstep.recovery.outputs import Weights
 from lockstep.state import packing
 from lockstep.state.dtensors import DTensorRows, ShardedModule
 from lockstep.state.layouts import Sharded
-from lockstep.storage.writer import Weights
 from lockstep.training import export
 from lockstep.training.learner import Learner
 from lockstep.training.strategies.reducer import Reducer

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lockstep.collectives.group import Group
 from lockstep.nn.sync_batch_norm import SyncBatchNorm
+from lockstep.recovery.outputs import Weights
 from lockstep.state.dtensors import ShardedModule
 from lockstep.state.layouts import Layout, Replicated
-from lockstep.storage.writer import Weights
 from lockstep.training.learner import Learner
 from lockstep.training.strategies.overlap import compile_in_buckets
 from lockstep.training.strategies.reducer import Reduced, Reducer
@@ -45,8 +45,8 @@ class Strategy:
     """The same in an evaluation."""
     every_rank_scores = False
     """The same for `Recipe.score` and `Recipe.sample`."""
-    steps_together = False
-    """Set while something else makes the ranks wait for each other after every step."""
+    must_meet = False
+    """Set for a step after which something else makes the ranks wait for each other."""
     views: Mapping[str, ShardedModule] = {}
     """By their paths: what gives the state dicts of modules that FSDP has sharded."""
     reducer: Reducer

@@ -1,0 +1,129 @@
+"""The agent's children: starting them, their exit codes, the end of their output, ending them."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TAIL_BYTES = 64 * 1024
+_KILL_SECONDS = 10
+
+
+class ErrorOutput:
+    """A pipe for standard error. It passes everything on, and remembers the end for the status."""
+
+    def __init__(self) -> None:
+        reading, self.descriptor = os.pipe()
+        self._tail = b""
+        threading.Thread(target=self._pass_on, args=[reading], daemon=True).start()
+
+    def _pass_on(self, reading: int) -> None:
+        with open(2, "wb", closefd=False) as ours:
+            while data := os.read(reading, _TAIL_BYTES):
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                with contextlib.suppress(OSError):
+                    ours.write(data)
+                    ours.flush()
+
+    def clear(self) -> None:
+        self._tail = b""
+
+    @property
+    def text(self) -> str:
+        return self._tail.decode(errors="replace")
+
+
+class Child(NamedTuple):
+    """A process whose parent the agent is."""
+
+    pid: int
+    exit: asyncio.Future[int]
+    """Its code, as a shell would give it."""
+
+
+class Children:
+    """Adopts orphans, which is how a fork server's ranks become the agent's own children."""
+
+    def __init__(self) -> None:
+        self._exits: dict[int, asyncio.Future[int]] = {}
+        self._started: dict[int, subprocess.Popen[bytes]] = {}
+        self._unclaimed: dict[int, int] = {}
+        self._forks = 0
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid = ended[0]
+                code = os.waitstatus_to_exitcode(ended[1])
+                if started := self._started.pop(pid, None):
+                    started.returncode = code
+                self._note_exit(pid, 128 - code if code < 0 else code)
+
+    def _note_exit(self, pid: int, code: int) -> None:
+        if (exit := self._exits.pop(pid, None)) and not exit.done():
+            exit.set_result(code)
+        elif self._forks:
+            self._unclaimed[pid] = code
+
+    def start(
+        self, command: Sequence[str], env: dict[str, str], errors: ErrorOutput, *inherit: int
+    ) -> Child:
+        process = subprocess.Popen(
+            command, env=env, stderr=errors.descriptor, pass_fds=inherit, process_group=0
+        )
+        self._started[process.pid] = process
+        return self.claim(process.pid)
+
+    @contextlib.contextmanager
+    def expecting_fork(self) -> Iterator[None]:
+        """Until it is claimed, since a process may have ended before its id is known."""
+        self._forks += 1
+        try:
+            yield
+        finally:
+            self._forks -= 1
+            if not self._forks:
+                self._unclaimed.clear()  # process ids are used again
+
+    def claim(self, pid: int) -> Child:
+        exit = self._exits[pid] = asyncio.get_running_loop().create_future()
+        if pid in self._unclaimed:
+            self._note_exit(pid, self._unclaimed.pop(pid))
+        return Child(pid, exit)
+
+
+def signal_group(pid: int, number: int) -> None:
+    """A child's process group has its data loaders too."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+
+
+def descendants(spared: Collection[int]) -> list[psutil.Process]:
+    """Also those in sessions of their own, as torchrun starts them."""
+    found: list[psutil.Process] = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            found += [] if child.pid in spared else [child, *child.children(recursive=True)]
+    return found
+
+
+def kill_and_wait(doomed: Collection[psutil.Process]) -> None:
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    until = time.monotonic() + _KILL_SECONDS
+    while any(process.is_running() for process in doomed) and time.monotonic() < until:
+        time.sleep(0.002)

@@ -1,0 +1,151 @@
+"""A script's process as its agent sees it: what it reports, and whether it is making progress."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.protocol.heartbeat import Activity
+from lockstep.protocol.rank_messages import AGENT_VARIABLE, Exiting, Imports, Raised, Reported
+from lockstep.recovery.link import Link, settings
+from lockstep.reporting.readings import Readings
+from lockstep.script.imports import watcher
+
+_SEND_SECONDS = 0.25
+_COLLECTIVES = (
+    "torch/distributed/",
+    "torch/nn/parallel/",
+    "torch/autograd/",
+    "lockstep/collectives/",
+)
+
+
+class Session:
+    """Sends the script's latest values a few times a second, whatever the script is doing."""
+
+    group_size = 0
+    """Of the largest default process group that this process has had."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._heartbeat = link.heartbeat
+        self._has_news = threading.Event()
+        self._readings = Readings()
+        self._first_step: int | None = None
+        self._gpu: int | None = None
+        self._has_told_imports = False
+        self.has_resumed = False
+        self.before_exit: Callable[[], None] = lambda: None
+        threading.Thread(target=self._keep_sending, name="lockstep", daemon=True).start()
+
+    def begin_at(self, step: int) -> None:
+        """The step from which the script goes on, if that is known before it reports one."""
+        self._first_step = self._heartbeat.step = step
+        self._has_news.set()
+
+    def report(self, step: Any, metrics: dict[str, Any]) -> None:
+        heartbeat = self._heartbeat
+        self._readings.note(step, metrics)
+        if (reached := metrics["step"]) is not None and int(reached) != heartbeat.step:
+            if self._first_step is None:
+                self._first_step = max(int(reached) - 1, 0)
+            is_first = not heartbeat.step_at
+            heartbeat.commit(int(reached), heartbeat.work_seconds)
+            if is_first:
+                self._has_news.set()
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+                self._gpu = torch.cuda.current_device()
+        self.beat()
+
+    def note(self, metrics: dict[str, Any]) -> None:
+        """Metrics that are no step, and do not arm hang detection."""
+        self._readings.note(self._heartbeat.step, metrics)
+        self.beat_if_training()
+
+    def beat_if_training(self) -> None:
+        if self._heartbeat.beats and self._heartbeat.activity != Activity.IDLE:
+            self.beat()
+
+    def beat(self) -> None:
+        heartbeat = self._heartbeat
+        heartbeat.beats += 1
+        heartbeat.beat(Activity.WORKING if heartbeat.step_at else Activity.BUILDING)
+
+    def end_training(self) -> None:
+        """Whatever the script does next may take as long as it likes."""
+        self._heartbeat.beat(Activity.IDLE)
+
+    @property
+    def has_trained(self) -> bool:
+        return self._heartbeat.has_updated or bool(self._heartbeat.step_at)
+
+    def _keep_sending(self) -> None:
+        while True:
+            self._has_news.wait(_SEND_SECONDS)
+            self._has_news.clear()
+            self._heartbeat.seen_waiting_at = time.monotonic() if self._is_waiting() else 0
+            self._send_values()
+            if self._heartbeat.step_at:
+                self._tell_imports()
+
+    def _send_values(self) -> None:
+        group_size = Session.group_size if "torch" in sys.modules else None
+        self.link.send(Reported(self._readings.numbers.copy(), self._first_step, group_size))
+
+    def _is_waiting(self) -> bool:
+        """Whether it is in a collective. On a GPU that shows wherever the host next waits."""
+        if self._heartbeat.activity not in (Activity.WORKING, Activity.BUILDING):
+            return False
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame and any(folder in frame.f_code.co_filename for folder in _COLLECTIVES):
+            return True
+        if self._gpu is None or time.monotonic() - self._heartbeat.beat_at < 1:
+            return False
+        with contextlib.suppress(RuntimeError):
+            return not sys.modules["torch"].cuda.default_stream(self._gpu).query()
+        return False
+
+    def _tell_imports(self) -> None:
+        if not self._has_told_imports:
+            self._has_told_imports = True
+            self.link.send(Imports(*watcher.loaded()))
+
+    def report_exit(self, error: Raised | None) -> None:
+        """Returns once the agent has taken the state, if it wants it."""
+        self.before_exit()
+        self._readings.finish()
+        self.end_training()
+        self._send_values()
+        self._tell_imports()
+        self.link.send(Exiting(error))
+        while self.link.next_round():
+            pass
+
+
+_session: Session | None = None
+_connecting = threading.Lock()
+
+
+def current() -> Session | None:
+    return _session
+
+
+def connect() -> Session | None:
+    """None outside an InPlace job, and in a fork server."""
+    global _session
+    if _session is None and (given := settings()) and given["round"]:
+        with _connecting:
+            _session = _session or Session(Link.connect(given, can_abort=False))
+    return _session
+
+
+def _forget_after_fork() -> None:
+    global _session
+    _session = None
+
+
+if AGENT_VARIABLE in os.environ:
+    os.register_at_fork(after_in_child=_forget_after_fork)
