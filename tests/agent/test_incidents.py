@@ -1,7 +1,7 @@
 """What the leader says of failures that it counts as one."""
 
 from lockstep.agent.leader.leader import Leader
-from lockstep.protocol.messages import Incident, RankStatus, Summary, WorkerStatus
+from lockstep.protocol.messages import Incident, MemberStatus, Summary, WorkerStatus
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Failure, Ledger
 from lockstep_api.report import Report
@@ -15,7 +15,7 @@ def test_a_survivor_that_runs_out_of_memory_is_named_beside_the_first_failure():
     leader.take(world.rosters[-1].roster)
     for worker, reason in enumerate(["Killed", "OOMKilled"]):
         incident = Incident(key=(1, 1), step=5, failure=Failure(worker=worker, reason=reason))
-        status = WorkerStatus(ranks=[RankStatus()], ledger=Ledger(), incidents=[incident])
+        status = WorkerStatus(member=MemberStatus(), ledger=Ledger(), incidents=[incident])
         leader.receive((worker, 0), status)
     leader.decide()
     report = leader.summary.report

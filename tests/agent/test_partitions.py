@@ -6,23 +6,17 @@ import pytest
 
 from lockstep.agent.leader.leader import Leader
 from lockstep.agent.leader.partitions import to_leave_out
-from lockstep.protocol.messages import (
-    Order,
-    RankState,
-    RankStatus,
-    StateVersion,
-    Summary,
-    WorkerStatus,
-)
+from lockstep.protocol.messages import MemberStatus, Order, Summary, WorkerStatus
+from lockstep.protocol.snapshots import StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
 from lockstep_api.report import Report
 from tests.policy.world import TRAIN, running
 
 
-def status(unreachable=(), **rank):
+def status(unreachable=(), **member):
     peers = [(index, 0) for index in unreachable]
-    return WorkerStatus(ranks=[RankStatus(**rank)], ledger=Ledger(), unreachable_peers=peers)
+    return WorkerStatus(member=MemberStatus(**member), ledger=Ledger(), unreachable_peers=peers)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +52,7 @@ def test_a_new_leader_waits_for_a_silent_worker_only_if_it_lacks_the_state(versi
         roster.members[1].awaited_until = datetime.now(UTC)
 
     leader, _ = leader_of(await_second, spares=1)
-    leader.receive((0, 0), status(state=RankState.READY, version=version))
+    leader.receive((0, 0), status(state="ready", version=version, is_uniform=True))
     (order,) = (one for one in leader.decide() if isinstance(one, Order))
     assert (order.round is not None) == (version is not None)
     assert leader.summary.report.unreachable == [(1, 0)]

@@ -5,54 +5,86 @@ from unittest import mock
 import pytest
 
 from lockstep.agent import hangs
-from lockstep.agent.supervisor import RankSupervisor, State
-from lockstep.agent.ways import way_after
+from lockstep.agent.failures import Exit
+from lockstep.agent.ports import World
+from lockstep.agent.rank import State, way_after
+from lockstep.agent.supervisor import Supervisor
+from lockstep.protocol import rank_messages as said
 from lockstep.protocol.heartbeat import Activity, Heartbeat
-from lockstep.protocol.messages import (
-    Aborted,
-    Command,
-    HandedOver,
-    Join,
-    Order,
-    Raised,
-    RankId,
-    Round,
-    StateOffer,
-    StateVersion,
-)
+from lockstep.protocol.messages import MemberId, Order, Round, Summary, Transfer
+from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
+from lockstep_api.report import Report
 
 VERSION = StateVersion(5, False, 1)
+SNAPSHOT = Snapshot("id", VERSION, 1)
+KILLED = Exit(137)
 
 
-def job(gpus, recovery):
-    spec = {"gpusPerWorker": gpus, "train": {"recovery": recovery}}
-    return Assignment(name="job", namespace="ns", uid="uid", processes=1, durable=True, spec=spec)
+def job(gpus=0, recovery="inPlace", ranks=1):
+    spec = {"gpusPerWorker": gpus} | ({"train": {"recovery": recovery}} if recovery else {})
+    return Assignment(
+        name="job", namespace="ns", uid="uid", processes=ranks, durable=True, spec=spec
+    )
 
 
 class InRound:
-    def __init__(self, gpus=0, recovery="inPlace"):
-        self.now, self.beat = 1, Heartbeat(activity=Activity.WAITING_FOR_PEERS, beat_at=1, step=5)
-        self.process = mock.Mock(heartbeat=self.beat, is_stopped=lambda: False)
-        owner = mock.Mock(ledger=Ledger(), hang_timeout=600, step=5)
-        self.rank = RankSupervisor(
-            owner, job(gpus, recovery), ((0, 0), 0), self.process, lambda: self.now
-        )
-        self.rank.tick()
-        self.rank.hear(Join())
-        round = Round(number=1, generation=0, size=1, source=0, receivers=[], writer=0, host="")
-        self.rank.obey(Order(running=1, round=round, members=[RankId((0, 0), 0, 1)]))
+    """A worker whose ranks are all waiting for their peers. With no `recovery`, of a script."""
+
+    def __init__(self, gpus=0, recovery="inPlace", ranks=1, *, is_sharded=False):
+        self.now, self.processes = 1, []
+        self.cache = mock.Mock(held=[], drop=self._drop)
+        processes = mock.Mock(start=self._start, count=ranks, is_warm=True, free_port=lambda: 1)
+        world = World(processes, self.cache, mock.Mock(status=None))
+        summary = Summary(report=Report(job_uid="uid"))
+        facts = {"ledger": Ledger(), "hang_timeout": 600, "step": 5, "summary": summary}
+        owner = mock.Mock(job=job(gpus, recovery, ranks), **facts)
+        self.supervisor = Supervisor(owner, (0, 0), world, lambda: self.now)
+        self.supervisor.tick()
+        self.hear_all(said.Join(is_sharded=is_sharded))
+        self.enter_round(1)
+        self.hear_all(said.Join(is_sharded=is_sharded)) if not recovery else None
+        self.process, self.beat = self.processes[0], self.processes[0].heartbeat
+
+    def _start(self, *_):
+        beat = Heartbeat(activity=Activity.WAITING_FOR_PEERS, beat_at=self.now, step=5)
+        self.processes.append(mock.Mock(heartbeat=beat, is_stopped=lambda: False))
+        return self.processes[-1]
+
+    def _drop(self, is_unwanted):
+        self.cache.held = [one for one in self.cache.held if not is_unwanted(one)]
+
+    def enter_round(self, number):
+        round = Round(number=number, generation=0, size=1, writer=0, host="")
+        me = MemberId((0, 0), self.supervisor.status().join_number)
+        self.supervisor.obey(Order(running=number, round=round, members=[me]))
+
+    def hear_all(self, message):
+        for process in self.processes[:]:
+            self.supervisor.hear(process, message)
+
+    def hand_over(self):
+        self.supervisor.hear(self.process, said.Frozen(VERSION))
+        self.cache.held = [SNAPSHOT]
+        self.supervisor.hear(self.process, said.HandedOver())
 
     def after(self, seconds):
         self.now += seconds
-        self.rank.tick()
-        return self.rank.state
+        self.supervisor.tick()
+        return self.supervisor.ranks[0].state
+
+    def sent(self, kind, process=None):
+        messages = [call.args[0] for call in (process or self.process).send.call_args_list]
+        return [message for message in messages if isinstance(message, kind)]
 
     @property
     def commands(self):
-        sent = [call.args[0] for call in self.process.send.call_args_list]
-        return [message.verb for message in sent if isinstance(message, Command)]
+        return [command.verb for command in self.sent(said.Command)]
+
+    @property
+    def writers(self):
+        return [bool(self.sent(said.WriteSnapshot, one)) for one in self.processes]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +97,7 @@ class InRound:
         ("handover", 1, "handover", "handover"),
         ("checkpoint", 0, "checkpoint", "inPlace"),
         ("checkpoint", 1, "checkpoint", "handover"),
+        (None, 0, "handover", "handover"),
     ],
 )
 def test_the_first_way(recovery, gpus, after_a_fault, after_a_pause):
@@ -74,99 +107,119 @@ def test_the_first_way(recovery, gpus, after_a_fault, after_a_pause):
 
 def test_in_place_falls_back_to_hand_over_and_that_to_the_checkpoint():
     one = InRound()
-    one.rank.obey(Order())
+    one.supervisor.obey(Order())
     assert one.after(hangs.ABORT_SECONDS - 1) is State.ABORTING
-    assert one.after(1) is State.HANDING_OVER
+    assert one.after(1) is State.FREEZING
+    one.supervisor.hear(one.process, said.Frozen(VERSION))
     one.beat.copied_at = one.now + 20
-    assert one.after(20 + hangs.COPY_SECONDS - 1) is State.HANDING_OVER
+    assert one.after(20 + hangs.COPY_SECONDS - 1) is State.FROZEN
     assert one.after(1) is State.EXITING
-    one.rank.exited(137, out_of_memory=False, stack="")
-    assert one.commands == ["abort", "unblock", "handOver"]
-    assert (one.rank.status().version, one.rank.incidents.uncounted) == (None, [])
+    one.supervisor.exited(one.process, KILLED)
+    assert one.commands == ["abort", "unblock", "freeze"]
+    assert (one.supervisor.status().version, one.supervisor.failures.uncounted) == (None, [])
 
 
 def test_a_rank_at_work_has_no_deadline_but_an_abort_that_blocks_has():
     one = InRound()
     one.beat.activity = Activity.WORKING
-    one.rank.obey(Order())
+    one.supervisor.obey(Order())
     assert one.after(100) is State.ABORTING
     one.beat.abort_began_at = one.now
-    assert one.after(hangs.ABORT_SECONDS) is State.HANDING_OVER
+    assert one.after(hangs.ABORT_SECONDS) is State.FREEZING
+
+
+@pytest.mark.parametrize("recovery", ["handover", None], ids=["recipe", "script"])
+def test_a_worker_keeps_one_copy_from_its_furthest_rank_that_can_write_it(recovery):
+    one = InRound(recovery=recovery, ranks=4)
+    one.supervisor.obey(Order())
+    for process, step in zip(one.processes, (4, 5, 5, 5), strict=True):
+        assert not any(one.writers)
+        one.supervisor.hear(process, said.Frozen(VERSION._replace(step=step)))
+    assert one.writers == [False, True, False, False]
+    one.supervisor.exited(one.processes[1], KILLED)
+    assert not any(process.kill.called for process in one.processes)
+    one.cache.held = [SNAPSHOT]
+    one.supervisor.hear(one.processes[2], said.HandedOver())
+    assert one.writers[:4] == [False, True, True, False]
+    assert [process.kill.called for process in one.processes[:4]] == [True, False, True, True]
+
+
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_a_sharded_rank_is_read_only_if_no_collective_can_hold_its_device(is_planned):
+    one = InRound(recovery="live", ranks=2, is_sharded=True)
+    one.supervisor.obey(Order(running=1, pause=is_planned))
+    one.supervisor.obey(Order())
+    one.hear_all(said.Frozen(VERSION))
+    asked = [
+        r.with_common for process in one.processes for r in one.sent(said.WriteSnapshot, process)
+    ]
+    assert asked == ([True, False] if is_planned else [])
 
 
 def test_only_the_first_try_at_building_prefetches_the_state():
-    one, offer = InRound(), StateOffer(address=("host", 1), token="token")
-    one.rank.obey(Order(offer=offer))
-    counts = []
+    one, counts = InRound(), []
+    transfer = Transfer(version=VERSION, snapshot=SNAPSHOT, receivers=[(0, 0)])
     for _ in range(2):
-        one.rank.exited(137, out_of_memory=True, stack="")
-        one.rank.incidents.uncounted.clear()
-        one.after(0)
-        one.rank.obey(Order(offer=offer, all_present=False))
-        counts.append(one.process.send.call_args_list.count(mock.call(offer)))
-    assert counts == [1, 1] and one.process.start.call_count == 3
-
-
-def test_a_snapshot_outlives_a_successor_that_dies_while_building():
-    one = InRound(recovery="handover")
-    one.rank.obey(Order())
-    one.rank.hear(HandedOver(version=VERSION))
-    for _ in range(2):
-        one.rank.exited(137, out_of_memory=False, stack="")
-        assert one.rank.status().version == VERSION
-    one.rank.incidents.uncounted.clear()
-    one.after(0)
-    assert one.process.start.call_args_list[1:] == [mock.call(from_snapshot=True)] * 2
-    assert not one.process.drop_snapshot.called
-    one.rank.hear(Join(version=VERSION))
-    assert one.process.drop_snapshot.called and one.rank.status().handed_over
+        one.supervisor.exited(one.processes[-1], Exit(137, is_out_of_memory=True))
+        one.supervisor.failures.uncounted.clear()
+        one.supervisor.obey(Order(transfer=transfer))
+        counts.append(one.cache.fetch.call_count)
+        one.supervisor.obey(Order())
+        one.after(5)
+    assert counts == [1, 1] and len(one.processes) == 3
 
 
 @pytest.mark.parametrize(("gpus", "at_once"), [(0, ["unblock"]), (1, [])])
 def test_on_nccl_only_the_leader_unblocks_even_a_rank_that_is_stopping(gpus, at_once):
     one = InRound(gpus)
-    one.rank.stop(save=True)
-    one.rank.obey(Order(unblock=False))
-    assert one.commands == ["saveAndStop", "abort", *at_once]
-    one.rank.obey(Order(unblock=True))
-    assert one.commands == ["saveAndStop", "abort", "unblock"]
+    one.supervisor.stop(save=True)
+    one.supervisor.obey(Order(unblock=False))
+    assert one.commands == ["abort", *at_once]
+    one.supervisor.obey(Order(unblock=True))
+    assert one.commands == ["abort", "unblock"]
 
 
-def test_on_nccl_no_rank_is_killed_until_all_have_handed_over():
-    one = InRound(1, "live")
-    one.rank.obey(Order(unblock=False))
-    one.rank.hear(Aborted(round=1))
-    assert not one.rank.status().aborted
-    one.rank.hear(HandedOver(version=VERSION))
-    assert one.rank.status().aborted and not one.process.kill.called
-    one.rank.obey(Order(unblock=True))
+@pytest.mark.parametrize("recovery", ["live", None], ids=["recipe", "script"])
+def test_on_nccl_no_rank_is_killed_until_all_have_handed_over(recovery):
+    one = InRound(1, recovery)
+    one.supervisor.obey(Order(unblock=False))
+    one.supervisor.hear(one.process, said.Aborted(round=1))
+    assert not one.supervisor.status().is_safe
+    one.hand_over()
+    assert one.supervisor.status().is_safe and not one.process.kill.called
+    one.supervisor.obey(Order(unblock=True))
     assert one.process.kill.called
 
 
 def test_nccl_is_not_aborted_while_a_worker_is_out_of_reach():
     one = InRound(1)
-    one.rank.obey(Order(all_present=False))
-    assert one.commands == ["abort", "handOver"]
+    one.supervisor.obey(Order(all_present=False))
+    assert one.commands == ["abort", "freeze"]
 
 
-def test_a_snapshot_that_keeps_killing_its_reader_is_given_up():
-    one = InRound(recovery="handover")
-    one.rank.obey(Order())
-    one.rank.hear(HandedOver(version=VERSION))
-    for _ in range(4):
-        one.rank.exited(137, out_of_memory=True, stack="")
-        one.rank.incidents.uncounted.clear()
+@pytest.mark.parametrize(
+    ("activity", "kept"), [(Activity.BUILDING, [1, 1, 1]), (Activity.RESTORING, [1, 1, 0])]
+)
+def test_a_snapshot_is_given_up_only_if_it_keeps_killing_its_reader(activity, kept):
+    one, held = InRound(recovery="handover"), []
+    one.supervisor.obey(Order())
+    one.hand_over()
+    one.supervisor.exited(one.process, KILLED)
+    for _ in kept:
+        one.processes[-1].heartbeat.activity = activity
+        one.supervisor.exited(one.processes[-1], Exit(137, is_out_of_memory=True))
+        one.supervisor.failures.uncounted.clear()
         one.after(60)
-    starts = [call.kwargs["from_snapshot"] for call in one.process.start.call_args_list[1:]]
-    assert (starts, one.rank.status().version) == ([True, True, True, False], None)
+        held.append(len(one.supervisor.status().snapshots))
+    assert held == kept
 
 
 @pytest.mark.parametrize("job_ends", [False, True])
 def test_a_rank_that_has_failed_gets_five_seconds_for_its_exit_handlers(job_ends):
     one = InRound()
-    one.rank.hear(Raised(reason="Exception", message="", exiting=True))
+    one.supervisor.hear(one.process, said.Exiting(said.Raised("Exception", "")))
     if job_ends:
-        one.rank.stop(save=True)
+        one.supervisor.stop(save=True)
     one.after(4)
     one.process.kill.assert_not_called()
     one.after(1)

@@ -55,7 +55,7 @@ def test_a_second_ctrl_c_kills_what_ignores_the_first(start, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_that_arrives_twice_still_saves(start, number):
-    run = start(paced(params={"seconds": 0.01, "save_seconds": 1}))
+    run = start(paced(params={"seconds": 0.01}, save_seconds=1))
     run.wait_for_step(3)
     for _ in range(2):
         run.process.send_signal(number)

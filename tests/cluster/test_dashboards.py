@@ -63,7 +63,7 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
             for name in (pod["metadata"]["name"] for pod in job.pods())
             if "lockstep_rank_step_seconds{" in scrape(name, "127.0.0.1")
         )
-        kill = "import os, psutil; [p.kill() for p in psutil.Process(1).children(True)[2:]]"
+        kill = "import psutil; [p.kill() for p in psutil.process_iter() if 'rank' in p.name()]"
         namespace.kubectl("exec", second, "--", "python", "-c", kill)
         job.wait_status(state="Running", failures=1)
 

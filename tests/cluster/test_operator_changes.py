@@ -60,7 +60,8 @@ def test_uninstalling_keeps_the_jobs_and_their_workers(kube, namespace, images):
     try:
         kube.run("helm", "uninstall", "lockstep", "--namespace=lockstep", "--wait")
         assert job.status()["state"] == "Running" and len(job.live_pods()) == 1
-        assert "this status is stale" in namespace.lockstep("status", "job").stdout
+        # If its rights went before it could give up its Lease, that has to run out first.
+        job.wait_for(lambda: "is stale" in namespace.lockstep("status", "job").stdout, "a warning")
         assert kube.get("/apis/rbac.authorization.k8s.io/v1/clusterroles/lockstep-edit")
     finally:
         install_chart(kube, images)

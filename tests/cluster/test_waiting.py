@@ -67,7 +67,7 @@ def test_a_45_second_save_completes_after_sigterm(cluster, kube, namespace, tmp_
     tmp_path.chmod(0o777)
     namespace.claim("runs", tmp_path)
     storage = {"claimName": "runs", "path": "my run"}
-    job = namespace.submit(manifest("saver", **paced(params={"save_seconds": 45}, storage=storage)))
+    job = namespace.submit(manifest("saver", **paced(save_seconds=45, storage=storage)))
     job.wait_for(job.step, "a step")
     before = job.step()
     namespace.delete_pod(job.pods()[0])

@@ -32,11 +32,17 @@ def source(name):
     return {f"{name}.py": (ROOT / f"tests/recipes/{name}.py").read_text()}
 
 
-def paced(steps=100_000, *, params=None, **spec):
+def paced(steps=100_000, *, params=None, save_seconds=None, **spec):
+    """With `save_seconds`, even 0, the job has `tests.recipes.slow_storage`."""
     settings = train(
         recipe="paced:build", params=params or {}, steps=steps, evaluate={"everySteps": 100}
     )
-    return {"files": source("paced"), "train": settings, **spec}
+    files = source("paced")
+    if save_seconds is not None:
+        files["sitecustomize.py"] = source("slow_storage")["slow_storage.py"]
+        variables = {"PYTHONPATH": ".:$(PYTHONPATH)", "SAVE_SECONDS": str(save_seconds)}
+        spec["env"] = [{"name": name, "value": value} for name, value in variables.items()]
+    return {"files": files, "train": settings, **spec}
 
 
 def load_job(*arguments):

@@ -226,7 +226,8 @@ class JobHandle:
             (p["metadata"]["name"], p["spec"].get("nodeName"), p["status"].get("phase"))
             for p in self.pods()
         ]
-        return f"{json.dumps(self.status(), indent=1)}\n{pods}"
+        events = "\n".join(f"{one['reason']}: {one['message']}" for one in self.events())
+        return f"{json.dumps(self.status(), indent=1)}\n{pods}\n{events}"
 
     def wait_for(self, check, what, timeout=120):
         return wait_for(check, f"{what} of {self.name}", timeout, self.describe)

@@ -106,7 +106,7 @@ class Run:
     def ranks(self, worker):
         with contextlib.suppress(psutil.Error, OSError, KeyError):
             family = self.agents()[worker].children(recursive=True)
-            return [process for process in family if os.getpgid(process.pid) == process.pid]
+            return [process for process in family if process.name().startswith("trainer-rank")]
         return []
 
     def kill_everything(self):

@@ -12,7 +12,7 @@ import torch
 from lockstep.collectives.group import Group
 from lockstep.collectives.signals import RoundSignals
 from lockstep.protocol.heartbeat import Heartbeat
-from lockstep.protocol.messages import Round, Start
+from lockstep.protocol.rank_messages import Start
 from lockstep.state import packing
 from lockstep.training import build
 from lockstep.training.batches import open_batches
@@ -26,9 +26,8 @@ _CONTEXT.set_forkserver_preload(["lockstep.rank.preload", "pytest"])
 
 
 def group_of(rank=0, size=1, device=CPU):
-    roles = {"source": 0, "receivers": [], "writer": 0}
-    round = Round(number=1, generation=1, size=size, host="127.0.0.1", **roles)
-    return Group(RoundSignals(Start(round=round, rank=rank)), device, Heartbeat())
+    start = Start(number=1, generation=1, rank=rank, size=size, host="127.0.0.1")
+    return Group(RoundSignals(start), device, Heartbeat())
 
 
 def _relay(puts, signals):

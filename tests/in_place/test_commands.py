@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from lockstep.launcher import command
+from lockstep.agent.processes import command
 from tests.harness.scripts import inline
 
 PYTHON = [sys.executable]

@@ -112,7 +112,7 @@ class Saboteur:
     @staticmethod
     def _heartbeat():
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        return next(f.f_locals["heartbeat"] for f in frames if f.f_code.co_name == "main")
+        return next(f.f_locals["link"].heartbeat for f in frames if f.f_code.co_name == "main")
 
     def _signal(self, number):
         self._log("struck")
@@ -136,17 +136,16 @@ class Saboteur:
         self._log("commits")
 
     def state_dict(self):
-        if _inside("read_committed"):
+        if _inside("read_committed") or _inside("note_idle"):
             self.reach("handing over")
+            self.reach("sending")
         elif _inside("save"):
             self.reach("saving")
-        elif _inside("_from_source"):
-            self.reach("sending")
         return {"step": self.step}
 
     def load_state_dict(self, state):
         self.step = state["step"]
-        if _inside("_restore") and not (_inside("_from_checkpoint") or _inside("_from_scratch")):
+        if _inside("from_snapshots"):
             self.reach("receiving")
 
 

@@ -1,21 +1,13 @@
-"""Frozen and tied weights are saved once, and sent only to a rank that lacks them."""
+"""Frozen and tied weights are saved once, and handed over only if a new process may lack them."""
 
+import re
 import shutil
 
 import pytest
-import torch
 
-from lockstep.collectives.route import Route
-from lockstep.recovery.restore import Restorer
-from lockstep.state import packing
-from lockstep.state.staging import Staging
-from lockstep.storage import checkpoints
-from lockstep.storage.folder import Folder
-from lockstep.training.loop import BuiltInLoop
 from tests.harness.jobs import train
 from tests.harness.local import same_bits
-from tests.harness.ranks import on_ranks, snapshot, state_of, take_steps
-from tests.recipes import adapters
+from tests.harness.scripts import inline
 from tests.recipes.adapters import BASE_BYTES
 
 
@@ -50,12 +42,27 @@ def test_checkpoints_share_one_copy_that_outlives_a_changed_base(start, tmp_path
     (tmp_path / "kill-11-0").write_text("2")
     run = start(job).finish()
     assert same_bits(run.weights(), weights)
-    assert "by hand-over at step 6" in run.log and "from storage at step 8" in run.log
-    assert "the frozen model/" in run.log
+    assert "by hand-over at step 6" in run.log and "by hand-over at step 10" in run.log
 
     shutil.rmtree(run.output / "frozen")
     refused = start(spec(tmp_path, 13, teacher=True), output=run.output).finish(2)
     assert "is missing or damaged" in refused.log
+
+
+@pytest.mark.parametrize("recovery", ["inPlace", "handover"])
+def test_a_changed_base_that_no_checkpoint_has_comes_from_a_survivor_if_any(
+    start, tmp_path, recovery
+):
+    (tmp_path / "seed").write_text("1")
+    job = spec(tmp_path, steps=3, recovery=recovery)
+    expected = start(job).finish().weights()
+    (tmp_path / "kill-2-0").write_text("2")
+    run = start(job).finish()
+    assert "the frozen model/" in run.log
+    assert same_bits(run.weights(), expected) == (recovery == "inPlace")
+    assert run.status["lastRecovery"]["way"] == (
+        "inPlace" if recovery == "inPlace" else "checkpoint"
+    )
 
 
 def test_a_base_that_no_two_processes_build_alike_is_handed_over_whole(start, tmp_path):
@@ -65,33 +72,29 @@ def test_a_base_that_no_two_processes_build_alike_is_handed_over_whole(start, tm
     assert (status["lastRecovery"]["way"], status["stepsLost"]) == ("handover", 0)
 
 
-def bytes_sent(group, folder):
-    carry, sent, found = Route.carry, [], []
-    Route.carry = lambda route, data, *at: sent.append(data.nbytes) or carry(route, data, *at)
-    group.signals.round.receivers = [1]
-    for differs in (False, True):
-        state = state_of(lambda: adapters.build(folder))
-        if group.rank == 0:
-            take_steps(state, 2, group.alone())
-        elif differs:
-            state.model[2].weight.data[5, 5] += 1
-        sent.clear()
-        Restorer(BuiltInLoop(state), None, "uid", print).restore(group)
-        found.append((sum(sent) // BASE_BYTES, snapshot(state)))
-    return found
+SCRIPT = """
+    import os, time, torch, lockstep
+
+    torch.manual_seed(1)
+    base = torch.nn.Linear(512, 512, bias=False).requires_grad_(False)
+    model = torch.nn.Sequential(base, torch.nn.Linear(512, 1))
+    if "OTHER_BASE" in os.environ:
+        base.weight.zero_()
+    optimizer = torch.optim.SGD(model[1].parameters(), 0.01)
+    run = lockstep.resume(model, optimizer, checkpoint_every_seconds=0.01)
+    while run.step < int(os.environ["STEPS"]):
+        model(torch.ones(512)).backward()
+        optimizer.step()
+        run.commit()
+        time.sleep(0.1)
+    print("base", base.weight.sum().item())
+"""
 
 
-def test_only_what_a_rank_lacks_is_sent(tmp_path):
-    (tmp_path / "seed").write_text("1")
-    source, receiver = on_ranks(2, bytes_sent, tmp_path)
-    assert [size for size, _ in source] == [0, 1]
-    assert all(same_bits(a, b) for (_, a), (_, b) in zip(source, receiver, strict=True))
-
-
-def test_a_tied_tensor_is_stored_once_and_found_under_either_name(tmp_path):
-    tied, folder = torch.randn(512, 512), Folder(str(tmp_path))
-    state = {"a": tied, "b": tied.detach(), "rows": tied[:2], "same": tied.clone()}
-    checkpoints.write(folder, "c", 1, Staging().copy(state))
-    assert size_of(tmp_path) // BASE_BYTES == 2
-    assert same_bits(packing.tensors_of(checkpoints.read(folder, "c")), state)
-    assert checkpoints.read(folder, "c", "b".__eq__)["b"].equal(tied)
+def test_so_do_a_scripts(start):
+    first = start(inline(SCRIPT), env={"STEPS": "9"}).finish()
+    sizes = [size_of(one) // BASE_BYTES for one in (first.output / "checkpoints").iterdir()]
+    assert sizes == [0, 0, 0] and size_of(first.output / "frozen") // BASE_BYTES == 1
+    env = {"STEPS": "10", "OTHER_BASE": "1"}
+    second = start(inline(SCRIPT), output=first.output, env=env).finish()
+    assert re.findall("base .*", second.log) == re.findall("base .*", first.log)

@@ -76,7 +76,8 @@ def test_a_lone_worker_counts_the_steps_that_it_loses(live):
     job = live(paced(params={"seconds": 0.02}))
     job.trains_on(1)
     reached = job.steps[-1]
-    (rank,) = psutil.Process(job.worker(0).process.pid).children(recursive=True)[2:]
+    family = psutil.Process(job.worker(0).process.pid).children()
+    (rank,) = (process for process in family if process.name() == "trainer-rank0")
     rank.kill()
     job.wait_for(lambda: job.metrics().value("lockstep_recoveries_total") == 1, "the recovery")
     assert job.metrics().value("lockstep_steps_lost_total") >= reached
@@ -115,7 +116,8 @@ def test_a_spare_takes_a_lost_workers_place_and_is_itself_replaced(live, kind):
     )
     job.trains_on(2, asking=spare.index)
     assert not is_training(job.worker(lost.index)) and is_training(spare)
-    assert (job.status.workers, job.status.steps_lost) == (2, 0) and job.steps == sorted(job.steps)
+    # With sharded state, the steps of a few tenths of a second are done again.
+    assert job.status.workers == 2 and job.status.steps_lost <= (0 if kind == "ddp" else 20)
     assert job.metrics(spare.index).value("lockstep_spares") == 1
     assert job.metrics(spare.index).value("lockstep_survives_node_loss") == 0  # one machine
 
@@ -145,4 +147,4 @@ def test_survivors_that_are_evicted_while_they_wait_save_first(live, kind, monke
     survivor.process.terminate(120)
     job.wait_for(lambda: survivor.process.exit, "the survivor's exit")
     (saved,) = tmp_path.glob("checkpoints/*/manifest.json")
-    assert json.loads(saved.read_text())["step"] >= step
+    assert json.loads(saved.read_text())["step"] >= step - (20 if kind == "fsdp" else 0)

@@ -115,8 +115,8 @@ def verdicts(group):
         try:
             ReplicaCheck(state.registry, state.counters, group, 1).run()
         except BadInput as error:
-            return str(error).split()[4], state.registry.can_restore_others()
-        return "alike", state.registry.can_restore_others()
+            return str(error).split()[4], state.registry.is_consistent
+        return "alike", state.registry.is_consistent
 
     return [
         verdict(lambda: recipe(FromTheFirstBatch(4, 4))),
@@ -147,7 +147,8 @@ def test_changes_outside_the_optimizer_stay_alike_or_the_tensor_is_named():
 )
 def test_who_is_an_outlier(values, copies, expected):
     tables = [dict(zip("xy", value, strict=True)) for value in values]
-    assert outlier(mismatches(tables, operator.eq), copies) == expected
+    lineages = ["copied" if rank in copies else str(rank) for rank in range(len(values))]
+    assert outlier(mismatches(tables, operator.eq), lineages) == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])

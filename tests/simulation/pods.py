@@ -1,28 +1,24 @@
 """A pod: a real `Worker`, connected to the simulation as `lockstep.agent.agent` connects it."""
 
-from lockstep.agent.supervisor import RankSupervisor
+from lockstep.agent.ports import World
 from lockstep.agent.timing import HEARTBEAT_SECONDS
 from lockstep.agent.worker import State, Worker
 from lockstep.protocol.messages import Order
+from lockstep.protocol.rank_messages import Put
 from tests.simulation.network import End, Pipe
-from tests.simulation.ranks import Processes
+from tests.simulation.services import Cache, Processes, RunFolder
 
 
 class Pod:
     def __init__(self, world, id):
         self.world, self.time, self.id = world, world.time, id
         self.is_alive, self.is_leaving, self.cut_off_until = True, False, 0
-        self.processes = [Processes(self, index) for index in range(world.job.processes)]
-        self.worker = Worker(world.job, id, self._supervise, self.time, self._changed)
+        self.processes, self.cache, self.folder = Processes(self), Cache(self), RunFolder(self)
+        parts = World(self.processes, self.cache, self.folder)
+        self.worker = Worker(world.job, id, parts, self.time, self._changed)
         self.ends, self._calls, self._leader, self._due = [], {}, None, set()
         self.rosters = Pipe(self.time)
         self.time.after(0, self._beat)
-
-    def _supervise(self, worker):
-        return [
-            RankSupervisor(worker, worker.job, (self.id, index), process, self.time)
-            for index, process in enumerate(self.processes)
-        ]
 
     @property
     def is_reachable(self):
@@ -47,12 +43,12 @@ class Pod:
             if self._leader:
                 self._tell_all([self._leader.summary])
             self.world.operator.read(self.worker.report())
-            self.die(closing=True)
+            with self.world.losing_nothing(self):
+                self.die(closing=True)
 
     def _beat(self):
         if self.is_alive:
-            for rank in self.worker.ranks:
-                rank.tick()
+            self.worker.supervisor.tick()
             self._decide()
             self._heartbeat(routine=True)
             self.time.after(HEARTBEAT_SECONDS, self._beat)
@@ -60,10 +56,8 @@ class Pod:
     def die(self, *, closing):
         """Without `closing` it is a node that loses power: nobody is told."""
         self.is_alive = False
-        for processes in self.processes:
-            if processes.current:
-                processes.current.end(137, by_lockstep=False)
-            processes.snapshot = None
+        for rank in self.processes.alive:
+            rank.end(137)
         for end in self.ends:
             end.close() if closing else setattr(end, "is_open", False)
 
@@ -110,7 +104,9 @@ class Pod:
             return
 
         def receive(_, status):
-            if leader.receive(id, status):
+            if isinstance(status, Put):
+                self._tell_all([status])
+            elif leader.receive(id, status):
                 self._soon(self._decide)
 
         end = self._calls[id] = End(self.time, self, receive, lambda _: self._lost(leader, id))

@@ -1,29 +1,21 @@
-"""Simulated training processes. They follow the protocol of `lockstep.recovery`."""
+"""Simulated training processes, of a recipe or a script. They act as `lockstep.recovery` does."""
 
+import itertools
 from typing import NamedTuple
 
+from lockstep.agent.failures import Exit
+from lockstep.protocol import rank_messages as said
 from lockstep.protocol.heartbeat import Activity, Heartbeat
-from lockstep.protocol.messages import (
-    Aborted,
-    Finished,
-    HandedOver,
-    Join,
-    Left,
-    Metrics,
-    Raised,
-    Restored,
-    Start,
-    StateVersion,
-    StorageStatus,
-)
-from lockstep_api.status import Progress
+from lockstep.protocol.snapshots import Snapshot, StateVersion
 from tests.simulation.network import Pipe
 
-STEP_SECONDS = 0.3
 GARBAGE = -1
+_ids = itertools.count()
 
 
 class Weights(NamedTuple):
+    """Of a sharded state, each shard has those of the whole."""
+
     step: int = 0
     bits: int = 0
 
@@ -32,105 +24,82 @@ class Weights(NamedTuple):
         return Weights(self.step + 1, bits)
 
 
-class Processes:
-    """What a `RankSupervisor` is given: one process after another, and their shared memory."""
-
-    def __init__(self, pod, index):
-        self.pod, self.index, self.world = pod, index, pod.world
-        self.heartbeat, self.current, self.snapshot = Heartbeat(), None, None
-
-    @property
-    def supervisor(self):
-        return self.pod.worker.ranks[self.index]
-
-    def start(self, *, from_snapshot):
-        assert self.current is None, "a second process for one rank"
-        self.current = Rank(self, self.snapshot if from_snapshot else None)
-        self.heartbeat = self.current.heartbeat
-
-    def send(self, message):
-        if self.current:
-            self.current.inbox.put(self.current.receive, message)
-
-    def kill(self):
-        if self.current:
-            self.current.end(137, by_lockstep=True)
-
-    def is_stopped(self):
-        return False
-
-    def request_stack(self):
-        self.current.outbox.put(self.supervisor.got_stack, "")
-
-    def drop_snapshot(self):
-        self.snapshot = None
-
-    def held(self):
-        """The committed weights that could still be had from here."""
-        if self.current and self.current.is_usable and self.current.version:
-            return self.current.weights
-        return self.snapshot and self.snapshot[1]
-
-
 class Rank:
-    def __init__(self, processes, snapshot):
-        self.processes, self.pod, self.world = processes, processes.pod, processes.world
+    def __init__(self, pod, local_rank):
+        self.pod, self.local_rank, self.world = pod, local_rank, pod.world
+        self.is_script, self.is_sharded = self.world.job.is_script, self.world.is_sharded
         self.time, self.heartbeat = self.world.time, Heartbeat()
         self.inbox, self.outbox = Pipe(self.time), Pipe(self.time)
-        self.weights, self.version, self.group, self.term = Weights(), None, None, None
-        self.is_alive, self.wrote_in, self.storage = True, 0, StorageStatus()
+        self.weights, self.origin, self.group, self.start = Weights(), None, None, None
+        self.is_alive, self.is_copied, self.slot = True, False, 0
         self.aborted = self.paused = self.unblocked = self.frozen = self.exiting = False
         self.has_left = self.is_stuck = self.hangs = self.cannot_hand_over = False
         self.beat(Activity.BUILDING)
-        self.time.after(self.world.random.uniform(0.05, 1), self._built, snapshot)
+        self.time.after(self.world.random.uniform(0.05, 1), self._built)
 
     @property
-    def is_usable(self):
-        return self.is_alive and not self.cannot_hand_over
+    def version(self):
+        """What it could give to others."""
+        return self.origin and StateVersion(self.weights.step, False, *self.origin)
+
+    @property
+    def is_working(self):
+        halted = self.aborted or self.frozen or self.has_left or self.hangs
+        return self.is_alive and self.group is not None and not halted
+
+    @property
+    def is_writer(self):
+        return self.start.rank == self.start.writer
 
     def beat(self, activity):
         if not self.hangs:
             self.heartbeat.activity, self.heartbeat.beat_at = activity, self.time.now
 
+    def _to_agent(self, action, *arguments):
+        self.outbox.put(lambda: self.pod.is_alive and action(*arguments))
+
     def tell(self, message):
         if self.is_alive:
-            self.outbox.put(self._deliver, self.processes.supervisor.hear, message)
+            self._to_agent(self.pod.worker.supervisor.hear, self, message)
 
-    def _deliver(self, action, *arguments, **options):
-        if self.pod.is_alive:
-            action(*arguments, **options)
-
-    def _built(self, snapshot):
-        if snapshot:
-            self.version, self.weights = snapshot
-            self.heartbeat.step = self.weights.step
+    def _built(self):
         self.beat(Activity.IDLE)
-        self.tell(Join(version=self.version))
+        self.tell(said.Join(is_sharded=self.is_sharded))
 
-    def end(self, code, *, by_lockstep):
+    # As the supervisor's `Process`.
+
+    def send(self, message):
+        self.inbox.put(self._receive, message)
+
+    def kill(self):
+        with self.world.losing_nothing(self.pod):
+            self.end(137)
+
+    terminate = kill
+
+    def is_stopped(self):
+        return False
+
+    def request_stack(self):
+        self._to_agent(self.pod.worker.supervisor.got_stack, self, "")
+
+    def end(self, code):
+        if self.is_alive:
+            self.is_alive = False
+            if self.group and code:
+                self.group.broken()
+            self._to_agent(self.pod.worker.supervisor.exited, self, Exit(code))
+
+    def _receive(self, message):
         if not self.is_alive:
             return
-        held, self.is_alive = self.processes.held(), False
-        if by_lockstep and held:
-            self.world.check_spared(self.pod, held)
-        elif held:
-            self.world.destroyed.append((self.time.now, held.step))
-        if self.group:
-            self.group.broken()
-        self.outbox.put(self._deliver, self._exited, code)
-
-    def _exited(self, code):
-        self.processes.current = None
-        self.processes.supervisor.exited(code, out_of_memory=False, stack="")
-
-    def receive(self, message):
-        if not self.is_alive:
-            return
-        if isinstance(message, Start):
+        if isinstance(message, said.Start):
             self.aborted = self.paused = self.unblocked = self.has_left = False
-            self.group = self.world.group_of(message.round)
+            self.start, self.group = message, self.world.group_of(message)
             self.beat(Activity.WAITING_FOR_PEERS)
-            self.group.add(message.rank, self)
+            self.group.add(self)
+        elif isinstance(message, said.WriteSnapshot):
+            self.time.after(self.time.delay(), self._hand_over, message)
         elif message.verb == "pause":
             self.paused = True
         else:
@@ -138,214 +107,169 @@ class Rank:
 
     def _obey(self, verb):
         self._abort()
-        if verb in ("handOver", "saveAndHandOver"):
+        if verb == "discard" or (verb == "freeze" and not self.cannot_hand_over):
             self.frozen = True
-            self.time.after(self.time.delay(), self._hand_over, verb == "saveAndHandOver")
-        elif verb == "discard":
-            self.frozen = True
-            self.tell(HandedOver())
-        elif verb == "unblock":
-            self._unblock()
-        elif verb in ("stop", "saveAndStop"):
-            self.exiting = verb
-            self._exit_if_idle()
-
-    def _abort(self):
-        if self.group and not self.aborted:
-            self.aborted = True
-            self.tell(Aborted(round=self.group.round.number))
-
-    def _unblock(self):
-        if self.group and not self.is_stuck:
+            self.tell(said.Frozen(self.version if verb == "freeze" else None))
+        elif verb == "unblock" and self.group and not self.is_stuck:
             self.unblocked = True
             self.group.abort_communicator()
             self.time.after(self.time.delay(), self.leave)
+        elif verb == "stop":
+            with self.world.losing_nothing(self.pod):
+                self.end(int(bool(self.exiting and self.exiting.error)))
 
-    def _hand_over(self, finishes_writes):
-        if not self.is_usable:
-            return
-        self.heartbeat.copied_at = self.time.now
-        if finishes_writes and self.storage.busy:
-            self.time.after(0.1, self._hand_over, True)
-            return
-        self.processes.snapshot = self.version and (self.version, self.weights)
-        self.tell(HandedOver(version=self.version))
+    def _abort(self):
+        if self.group and not (self.aborted or self.is_script):
+            self.aborted = True
+            self.tell(said.Aborted(self.start.number))
 
-    def leave(self, *, orderly=False):
-        """On NCCL it then waits until it may abort."""
+    # Snapshots.
+
+    def _pieces(self, *, with_common, slot=None):
+        shards = self.start.size * self.is_sharded
+        return [
+            Snapshot(
+                str(next(_ids) if slot is None else (self.origin, self.start.rank, shard, slot)),
+                self.version,
+                1,
+                shard,
+                shards,
+            )
+            for shard in [None] * with_common + [self.start.rank] * self.is_sharded
+        ]
+
+    def _hand_over(self, request):
+        if self.is_alive and not self.cannot_hand_over:
+            for piece in self._pieces(with_common=request.with_common) if self.version else ():
+                self._to_agent(self.pod.cache.add, piece, self.weights)
+            self.tell(said.HandedOver())
+
+    def copy(self, holder, then=lambda: None):
+        """The second copy, in the slot that does not have the last one."""
+        self.is_copied, self.slot, weights = False, 1 - self.slot, self.weights
+        pieces = self._pieces(with_common=not self.local_rank, slot=self.slot)
+
+        def write():
+            if self.is_alive:
+                for piece in pieces:
+                    self._to_agent(self.pod.cache.add, piece, weights)
+                self._to_agent(send)
+
+        def send():
+            if holder is None:
+                sent(True)
+            elif pieces[-1].id in self.pod.cache.entries:
+                self.pod.cache.replicate(pieces[-1].id, holder, sent)
+
+        def sent(has_arrived):
+            if has_arrived:
+                self.is_copied = True
+                then()
+            elif self.is_working:
+                self.time.after(0.3, send)
+
+        self._to_agent(self.pod.cache.drop, lambda one: one.id in {p.id for p in pieces})
+        self.time.after(self.time.delay(), write)
+
+    # A round.
+
+    def load(self, then):
+        """Through its own agent, as the round's plan says."""
+        plan = self.start.plan
+
+        def read(pull):
+            own = pull.result()
+            found = [own and self.pod.cache.read(one) for one in (own, *plan.parts)]
+            if not self.is_working or self.start.plan is not plan:
+                return
+            if not all(found):
+                self.leave()
+                return
+            assert len(set(found)) == 1, "the shards are of different states"
+            self.origin = None
+            then(found[0])
+
+        if self.version == plan.version:
+            then(self.weights)
+        else:
+            self.pod.cache.fetch(plan.common).add_done_callback(read)
+
+    def begin(self, weights, holder):
+        self.weights, self.heartbeat.step, self.first_step = weights, weights.step, weights.step
+        if self.is_writer:
+            self._to_agent(self.pod.folder.begin, self.start, weights.step)
+        self._report()
+        if self.is_sharded or not self.is_script:
+            self._protect(holder)
+
+    def _protect(self, holder=None):
+        self.origin = self.start.number, self.start.generation
+        restored = said.Restored(self.version)
+        if self.world.has_second_copy:
+            self.copy(holder, lambda: self.tell(restored))
+        else:
+            self.tell(restored)
+
+    def commit(self, weights):
+        self.weights, self.heartbeat.step = weights, weights.step
+        self.heartbeat.step_at = self.time.now
+        self.heartbeat.beats += self.is_script
+        self.beat(Activity.WAITING_FOR_PEERS)
+        if not self.origin:
+            self._protect()
+        self._report()
+        if weights.step % 10 == 0 and self.world.job.durable:
+            for piece in self._pieces(with_common=self.is_writer):
+                term = 1, self.start.generation, self.start.number
+                self._to_agent(self.pod.folder.upload, piece, weights, term)
+
+    def _report(self):
+        if self.is_script:
+            self.tell(said.Reported(first_step=self.first_step))
+        elif self.is_writer:
+            metrics = {"round": self.start.number, "first_step": self.first_step}
+            self.tell(said.Measured(metrics | {"progress": {"step": self.weights.step}}))
+
+    def finish(self):
+        self.beat(Activity.IDLE)
+        is_written = self.is_writer and self.world.storage.write_result(self)
+        if self.is_script:
+            self._exit(None)
+        elif is_written:
+            self.tell(said.Finished("done"))
+
+    def _exit(self, error):
+        self.has_left, self.exiting = True, said.Exiting(error)
+        self.tell(self.exiting)
+
+    def raise_error(self):
+        error = said.Raised("Exception", "a planned fault")
+        if self.is_working and self.is_script:
+            self._exit(error)
+        elif self.is_working:
+            self.tell(error)
+            self.leave()
+
+    def leave(self, *, is_orderly=False):
+        """A script exits or waits to be killed. A recipe on NCCL waits until it may abort."""
         if not (self.is_alive and self.group) or self.is_stuck or self.hangs:
             return
+        if self.is_script:
+            if is_orderly:
+                self.has_left = True
+                self.tell(said.Left())
+            elif not self.has_left:
+                self._exit(said.Raised("Exception", "a peer is gone", is_blameless=True))
+            return
         if not self.has_left:
-            self.has_left, self.orderly = True, orderly or self.paused
-            self.tell(Left())
+            self.has_left, self.is_orderly = True, is_orderly or self.paused
+            self.tell(said.Left())
             self._abort()
             self.beat(Activity.WAITING_FOR_PEERS)
-            self.group.broken()
+            if not is_orderly:
+                self.group.broken()
         if self.unblocked or not self.world.job.uses_gpus:
             self.group = None
             self.beat(Activity.IDLE)
-            self.tell(Join(version=self.version, orderly=self.orderly))
-            self._exit_if_idle()
-
-    def raise_error(self):
-        if self.is_working:
-            self.tell(Raised(reason="Exception", message="a planned fault"))
-            self.leave()
-
-    def _exit_if_idle(self):
-        if not self.exiting or self.group:
-            return
-        if self.exiting == "saveAndStop" and self.term and self.version:
-            self.save()
-        self.exiting = "stop"
-        if self.storage.busy:
-            self.time.after(0.1, self._exit_if_idle)
-        else:
-            self.end(0, by_lockstep=True)
-
-    @property
-    def is_working(self):
-        halted = self.aborted or self.frozen or self.has_left or self.hangs
-        return self.is_alive and self.group is not None and not halted
-
-    def take_part_as(self, round, rank):
-        if rank != round.writer or round.resume or self.wrote_in != round.follows:
-            self.term = None
-        self.wrote_in = round.number * (rank == round.writer)
-
-    def restore(self, round, rank, weights):
-        self.weights, self.heartbeat.step = weights, weights.step
-        self.version = StateVersion(weights.step, False, round.number, round.generation)
-        self.first_step = weights.step
-        self.tell(Restored(version=self.version))
-        if rank == round.writer and not self.term:
-            self.term = self.world.storage.become_writer(self, round, weights.step)
-            saved = weights.step * round.resume
-            self._report_storage(begun_step=saved, saved_step=saved)
-        if self.term and not round.transfer_only:
-            self._report(round)
-
-    def commit(self, round, weights):
-        self.weights, self.version = weights, self.version._replace(step=weights.step)
-        self.heartbeat.step, self.heartbeat.step_at = weights.step, self.time.now
-        self.beat(Activity.WAITING_FOR_PEERS)
-        if self.term:
-            self._report(round)
-            if weights.step % 10 == 0:
-                self.save()
-
-    def _report(self, round):
-        progress = Progress(step=self.weights.step)
-        self.tell(Metrics(round=round.number, first_step=self.first_step, progress=progress))
-
-    def _report_storage(self, **fields):
-        self.storage = self.storage.model_copy(update=fields)
-        self.tell(self.storage)
-
-    def save(self):
-        if self.world.job.durable and self.weights.step > self.storage.begun_step:
-            self._report_storage(begun_step=self.weights.step, busy=True)
-            self.time.after(self.world.random.uniform(0, 1), self._saved, self.term, self.weights)
-
-    def _saved(self, term, weights):
-        if self.is_alive:
-            self.world.storage.checkpoints.append((weights, term))
-            saved = max(self.storage.saved_step, weights.step)
-            self._report_storage(saved_step=saved, busy=saved < self.storage.begun_step)
-
-    def finish(self):
-        if self.term and self.world.storage.write_result(self):
-            self.tell(Finished(message="done"))
-
-
-class Group:
-    """The collectives of one round. They go on only while all its ranks work and are connected."""
-
-    def __init__(self, world, round):
-        self.world, self.round, self.ranks, self._is_broken = world, round, {}, False
-
-    def add(self, number, rank):
-        assert number not in self.ranks, "two processes have one rank"
-        self.ranks[number] = rank
-        rank.take_part_as(self.round, number)
-        if len(self.ranks) == self.round.size:
-            self._when_connected(self._restore)
-
-    def _members(self):
-        return [rank for rank in self.ranks.values() if rank.group is self and rank.is_working]
-
-    def _when_connected(self, action):
-        pods = {rank.pod for rank in self.ranks.values()}
-        healed_at = max(pod.cut_off_until for pod in pods) if len(pods) > 1 else 0
-        if len(self._members()) < self.round.size:
-            return
-        if healed_at > self.world.time.now and not self.world.spares_collectives:
-            self.world.time.after(healed_at - self.world.time.now, self._when_connected, action)
-        else:
-            action()
-
-    def _on_each(self, action, then):
-        """One after the other, so that a fault can find some done and others not."""
-        left = set(self.ranks)
-
-        def on(number, rank):
-            if rank in self._members():
-                action(number, rank)
-                left.remove(number)
-                if not left:
-                    then()
-
-        for number, rank in self.ranks.items():
-            self.world.time.after(self.world.time.delay(), on, number, rank)
-
-    def _restore(self):
-        round, world = self.round, self.world
-        weights = world.storage.newest() if round.resume else self.ranks[round.source].weights
-        assert weights.bits != GARBAGE, "a round started from garbage"
-        assert round.resume or self.ranks[round.source].version, "the source has no state"
-        for number, rank in self.ranks.items():
-            lacks = number in round.receivers or number == round.source
-            assert lacks or rank.weights == weights, "the replicas differ"
-        then = self._save_and_end if round.transfer_only else self._next_step
-        self._on_each(lambda number, rank: rank.restore(round, number, weights), then)
-
-    def _save_and_end(self):
-        self.ranks[self.round.writer].save()
-        self._end()
-
-    def _end(self):
-        self._on_each(lambda _, rank: rank.leave(orderly=True), lambda: None)
-
-    def _next_step(self):
-        self.world.time.after(STEP_SECONDS, self._when_connected, self._step)
-
-    def _step(self):
-        ranks = self.ranks.values()
-        pause = any(rank.paused for rank in ranks)
-        if self.ranks[0].weights.step >= self.world.steps:
-            for rank in ranks:
-                rank.beat(Activity.IDLE)
-            self.ranks[self.round.writer].finish()
-            self._end() if pause else self._next_step()
-            return
-        weights = self.ranks[0].weights.next(self.round.size)
-        then = self._end if pause else self._next_step
-        self._on_each(lambda _, rank: rank.commit(self.round, weights), then)
-
-    def broken(self):
-        """On gloo most ranks notice by themselves. On NCCL none does."""
-        if not (self._is_broken or self.world.job.uses_gpus):
-            self._is_broken = True
-            for rank in self._members():
-                if self.world.random.random() < 0.7:
-                    self.world.time.after(self.world.time.delay(), self._fail, rank)
-
-    def _fail(self, rank):
-        if rank.group is self:
-            rank.leave()
-
-    def abort_communicator(self):
-        """On NCCL that ends the others' collectives too, as if they had worked."""
-        for rank in self._members() if self.world.job.uses_gpus else ():
-            if rank.version and rank.version[2:] == (self.round.number, self.round.generation):
-                rank.commit(self.round, Weights(rank.weights.step + 1, GARBAGE))
+            kept = None if self.is_sharded else self.version
+            self.tell(said.Join(kept, self.is_orderly, is_sharded=self.is_sharded))

@@ -1,5 +1,6 @@
 """One schedule: a job, its faults, and the promises that must hold throughout."""
 
+import contextlib
 import logging
 import random
 
@@ -8,9 +9,10 @@ from lockstep.storage.fences import Fence, is_followed
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger, Limits
 from lockstep_api.roster import Member, Roster
+from tests.simulation.group import Group
 from tests.simulation.network import Time
 from tests.simulation.pods import Pod
-from tests.simulation.ranks import GARBAGE, Group, Weights
+from tests.simulation.ranks import GARBAGE, Weights
 
 FAULT_SECONDS, LIMIT_SECONDS = 10, 600
 LIMITS = Limits(backoff_limit=1000, fatal_exit_codes=[], hang_timeout_seconds=20)
@@ -21,19 +23,21 @@ class Storage:
 
     def __init__(self):
         self.fences, self.checkpoints, self.writers, self.result = [], [], {}, None
+        self.parts = set()
 
-    def become_writer(self, rank, round, step):
-        term = 1, round.generation, round.number
-        assert self.writers.setdefault(term, rank) is rank, "two writers have one term"
+    def write_fence(self, pod, start, step):
+        term = 1, start.generation, start.number
+        assert self.writers.setdefault(term, pod) is pod, "two writers have one term"
         self.fences.append(Fence(term, step, "uid"))
-        return term
 
     def newest(self):
         followed = (w for w, term in self.checkpoints if is_followed(term, w.step, self.fences))
         return max(followed, default=Weights())
 
     def write_result(self, rank):
-        if is_newest := rank.term == max(self.writers):
+        if is_newest := (1, rank.start.generation, rank.start.number) >= max(
+            self.writers, default=()
+        ):
             self.result = rank.weights
         return is_newest
 
@@ -107,7 +111,14 @@ class World:
         self.random = draw = random.Random(seed)
         self.time, self.storage, self.pods, self._groups = Time(draw), Storage(), {}, {}
         self.recovery = draw.choice(["live", "live", "inPlace", "handover", "checkpoint"])
-        spec = {"gpusPerWorker": draw.choice([0, 1]), "train": {"recovery": self.recovery}}
+        spec = {"gpusPerWorker": draw.choice([0, 1])}
+        if draw.random() < 0.4:
+            self.recovery = "handover"  # a script's only way
+        else:
+            spec["train"] = {"recovery": self.recovery}
+        self.is_sharded = draw.random() < 0.4
+        self.has_second_copy = self.is_sharded and self.recovery != "checkpoint"
+        self.faults = []
         shape = {"processes": draw.choice([1, 1, 2]), "durable": draw.random() < 0.6}
         self.job = Assignment(name="job", namespace="default", uid="uid", spec=spec, **shape)
         self.operator = Operator(self, draw.randint(1, 4), draw.choice([None, None, 1]))
@@ -124,8 +135,12 @@ class World:
     def add_pod(self, id):
         return self.pods.setdefault(id, Pod(self, id))
 
-    def group_of(self, round):
-        return self._groups.setdefault((round.generation, round.number), Group(self, round))
+    def group_of(self, start):
+        return self._groups.setdefault((start.generation, start.number), Group(self, start))
+
+    def can_transfer(self, *pods):
+        is_connected = self.spares_collectives or all(pod.is_reachable for pod in pods)
+        return all(pod.is_alive for pod in pods) and (is_connected or pods[0] is pods[1])
 
     def evict(self, pod):
         if not pod.is_leaving:
@@ -139,12 +154,13 @@ class World:
         if not alive:
             return
         pod = draw.choice(alive)
-        rank = draw.choice(pod.processes).current
-        match draw.choice(
-            ["kill", "kill", "raise", "stuck", "hang", "pod", "cut", "evict", "scale"]
-        ):
+        rank = draw.choice(pod.processes.alive or [None])
+        kinds = ["kill", "kill", "raise", "stuck", "hang", "pod", "cut", "evict", "scale"]
+        self.faults.append(draw.choice(kinds))
+        self.destroyed.append((self.time.now, self._furthest(self.pods.values())))
+        match self.faults[-1]:
             case "kill" if rank:
-                rank.end(137, by_lockstep=False)
+                rank.end(137)
             case "raise" if rank:
                 rank.raise_error()
             case "stuck" if rank and rank.is_working:
@@ -162,37 +178,45 @@ class World:
                 self.operator.workers = draw.randint(1, 4)
 
     def _furthest(self, pods):
-        held = (processes.held() for pod in pods if pod.is_alive for processes in pod.processes)
-        return max((weights.step for weights in held if weights), default=0)
+        """The step that these pods could go on from, by their processes or their snapshots."""
+        pods, steps, parts = [pod for pod in pods if pod.is_alive], [0], {}
+        for pod in pods:
+            usable = (one for one in pod.processes.alive if one.origin and not one.cannot_hand_over)
+            steps += [] if self.is_sharded else [rank.weights.step for rank in usable]
+            for one in pod.cache.held:
+                parts.setdefault((one.version, one.shards), set()).add(one.shard)
+        return max(steps + [v.step for (v, count), held in parts.items() if len(held) == count + 1])
 
     def check_order(self, leader, order):
-        """A training round starts from the furthest step that the leader could have reached."""
+        """A round starts from the furthest step that the leader could have reached."""
         round = order.round
-        if round.transfer_only or (round.generation, round.number) in self._orders:
+        if (round.generation, round.number) in self._orders:
             return
         self._orders.add((round.generation, round.number))
-        assert len({id.worker for id in order.members}) <= leader.roster.workers, "too many ranks"
+        assert round.size <= leader.roster.workers, "too many ranks"
         members = [self.pods[member.id] for member in leader.roster.members]
-        if round.resume:
-            reached = self._furthest(members)
-            assert reached <= self.storage.newest().step, f"fell back, with step {reached} alive"
+        if round.resumes:
+            reached, step = self._furthest(members), self.storage.newest().step
         else:
             reached = self._furthest(pod for pod in members if pod.id in leader._statuses)
-            ((worker, process, _),) = order.sources
-            step = leader._statuses[worker].ranks[process].version.step
-            assert step >= reached, f"went on from step {step}, with step {reached} alive"
+            step = (round.plan or leader._statuses[order.members[0].worker].member).version.step
+        # A second copy may arrive, or be written, after its agent has last listed its own.
+        assert step >= reached - self.is_sharded, f"went on from {step}, with step {reached} alive"
 
-    def check_spared(self, pod, weights):
-        """Lockstep itself ends no process whose step exists nowhere else."""
+    @contextlib.contextmanager
+    def losing_nothing(self, pod):
+        """Lockstep itself ends no process, and drops no snapshot, whose step is nowhere else."""
+        before = self._furthest(self.pods.values())
+        yield
         # A leaver that hears from neither leader nor operator cannot know that it is needed.
         is_abandoned = pod not in self.operator.members or (pod.is_leaving and pod.cut_off_until)
         if self.recovery == "checkpoint" or self.storage.result or is_abandoned:
             return
-        elsewhere = max(self._furthest(self.pods.values()), self.storage.newest().step)
+        left = max(self._furthest(self.pods.values()), self.storage.newest().step)
         if pod.is_leaving:  # the last other copy may have died while its release was on its way
             recent = (step for at, step in self.destroyed if self.time.now - at < 3)
-            elsewhere = max(elsewhere, *recent, 0)
-        assert elsewhere >= weights.step, f"lost step {weights.step}"
+            left = max(left, *recent, 0)
+        assert left >= before - self.is_sharded, f"lost step {before}, and has {left}"
 
 
 def simulate(seed):
@@ -206,4 +230,6 @@ def simulate(seed):
     reports = {pod.id: pod.worker.report().message for pod in world.pods.values() if pod.is_alive}
     assert outcome and outcome.phase == "Succeeded", f"it did not end: {reports}"
     assert result.step == world.steps and result.bits != GARBAGE, "a wrong result"
+    if set(world.faults) <= {"evict", "scale"} and not world.job.is_script:
+        assert not outcome.ledger.steps_lost, "a planned change has lost steps"
     return world

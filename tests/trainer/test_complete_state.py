@@ -63,7 +63,7 @@ def test_a_first_change_that_cannot_be_rolled_back_makes_the_state_unusable():
     state = fresh(changing.fills_a_queue_in_the_loss)
     with mock.patch.object(Reducer, "finish", side_effect=Interrupted), pytest.raises(Interrupted):
         take_steps(state, 1)
-    assert not state.registry.can_restore_others()
+    assert not state.registry.is_consistent
 
 
 def with_rank_1_replaced(group):

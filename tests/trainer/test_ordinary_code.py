@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from lockstep import BadInput
-from lockstep.training.clock import PhaseClock
 from lockstep.training.evaluation import validation_batches
 from tests.harness import plain
 from tests.harness.jobs import paced, with_recipe
@@ -114,17 +113,6 @@ def test_sigterm_to_every_process_of_a_worker_is_a_disruption_that_saves(start):
     status = run.finish(130).status
     assert (status["failures"], status["disruptions"], status.get("stepsLost", 0)) == (0, 1, 0)
     assert int(run.log.partition("from the checkpoint of step ")[2].split()[0]) >= step
-
-
-def test_steps_during_a_save_do_not_make_the_writer_a_straggler(monkeypatch):
-    now = 0
-    monkeypatch.setattr("time.perf_counter", lambda: now)
-    clock = PhaseClock(torch.device("cpu"))
-    for seconds, is_saving in [(1, False)] * 12 + [(9, True)] * 12:
-        now += seconds
-        clock.lap("forward")
-        clock.end_step(is_saving=is_saving)
-    assert clock.work_seconds == 1 < clock.recent["forward"]
 
 
 def test_an_optimizer_may_compute_its_own_learning_rate_but_not_under_a_schedule():

@@ -1,7 +1,7 @@
 """The registry alone, with items of each layout."""
 
-import tempfile
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -10,9 +10,8 @@ from torch import nn
 
 from lockstep import Recipe
 from lockstep.collectives.place import Place
-from lockstep.state import packing, snapshot
+from lockstep.state import packing
 from lockstep.state.layouts import PerRank, Replicated, Rows, Sharded
-from lockstep.state.placement import on_host
 from lockstep.state.registry import Registry
 from tests.harness.local import same_bits
 from tests.harness.ranks import CPU, state_of
@@ -48,14 +47,15 @@ def mixed(place):
 
 @pytest.mark.parametrize("ranks", [1, 2, 5])
 def test_all_three_layouts_in_one_state_load_at_another_size(ranks):
-    shares = [mixed(Place(r, 3))[0].split(Place(r, 3), is_writer=r == 0) for r in range(3)]
+    registries = [mixed(Place(rank, 3))[0] for rank in range(3)]
+    shares = [one.split(one.export(), Place(rank, 3)) for rank, one in enumerate(registries)]
     for rank in range(ranks):
         place = Place(rank, ranks)
         registry, items = mixed(Place())
         registry.load(registry.join(shares[0].common, place, lambda r, _=None: shares[r].own))
         expected = [[1, 1], list(place.rows_of(7)), [rank % 3]]
         assert [item.tensor.tolist() for item in items] == expected
-        assert not registry.can_restore_others()
+        assert not registry.is_replicated
 
 
 def with_batch_norm():
@@ -72,9 +72,16 @@ def test_a_hand_over_has_the_buffers_of_the_last_commit():
     committed = packing.tensors_of(packing.map_tensors(registry.export(), packing.cpu_copy))
     model(torch.randn(4, 3))
     model[0].running_var = torch.zeros(3)
-    with tempfile.TemporaryFile() as file:
-        assert registry.read_committed(lambda s: snapshot.write(file, s, lambda: None), freeze=True)
-        assert same_bits(packing.tensors_of(snapshot.read(file, on_host)), committed)
+    assert registry.read_committed((copies := []).append, freeze=True)
+    assert same_bits(packing.tensors_of(copies[0]), committed)
+
+
+def test_a_commit_waits_for_a_copy_beside_training():
+    (model, registry), seen = with_batch_norm(), []
+    registry.hold_while(lambda: time.sleep(0.2) or seen.append(model[0].weight.tolist()))
+    with registry.commit():
+        model[0].weight.data.fill_(7)
+    assert seen == [[1] * 3]
 
 
 def frozen_in_background(registry, copies):
@@ -116,16 +123,3 @@ def test_a_hand_over_waits_for_a_queued_update_only_if_the_gpu_has_reached_it(re
         registry.cancel_queued()
         thread.join()
         assert copies
-
-
-def test_per_rank_items_that_are_now_replicated_take_the_writers_values():
-    def with_layout(layout, value):
-        registry = Registry(CPU, {}, mock.Mock())
-        registry.add("model", Item(torch.tensor(value)), layout)
-        return registry
-
-    shares = [with_layout(PerRank(), r).split(Place(r, 2), is_writer=r == 0) for r in range(2)]
-    joined = with_layout(Replicated(), 9).join(
-        shares[0].common, Place(1, 2), lambda r: shares[r].own
-    )
-    assert joined["model"]["tensor"] == 0

@@ -10,7 +10,6 @@ from torch.utils.data import TensorDataset
 from lockstep import Recipe
 from lockstep.collectives.exchange import Exchange
 from lockstep.optim.optimizers import build_optimizer
-from lockstep.state.staging import Staging
 from lockstep.training import clock
 from lockstep.training.batches import open_batches
 from lockstep.training.objective import accuracies
@@ -108,13 +107,6 @@ def test_channels_last_is_kept_from_code_that_it_could_break(flatten, converted)
     assert model[0].weight.is_contiguous() != converted
 
 
-def test_staging_copies_large_tensors_of_any_shape_and_layout_in_threads(monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 3 * torch.get_num_threads())
-    state = {"row": torch.rand(1, 2**21), "transposed": torch.rand(1500, 1001).T}
-    staged = Staging().copy(state)
-    assert all(staged[name].equal(state[name]) and staged[name].is_contiguous() for name in state)
-
-
 @pytest.mark.parametrize("shape", [(50, 3), (50, 20), (4, 8, 5, 5)])
 def test_accuracies_leave_out_ignored_targets(shape):
     scores, targets = torch.randn(shape), torch.randint(shape[1], (shape[0], *shape[2:]))
@@ -127,15 +119,3 @@ def test_accuracies_leave_out_ignored_targets(shape):
     }
     assert found == pytest.approx(expected)
     assert accuracies(scores[:1], targets[:1])["accuracy"].isnan()
-
-
-def test_staging_reuses_memory_only_once_it_is_given_back():
-    staging, state = Staging(), {"a": torch.ones(3)}
-    first = staging.copy(state)
-    state["a"] += 1
-    second = staging.copy(state)
-    assert (first["a"].tolist(), second["a"].tolist()) == ([1] * 3, [2] * 3)
-    staging.give_back(first)
-    assert staging.copy(state)["a"].data_ptr() == first["a"].data_ptr()
-    staging.give_back(second)
-    assert staging.copy({"a": torch.zeros(1)})["a"].shape == (1,)

@@ -19,8 +19,8 @@ STEPS = 1500
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
 
-def spec():
-    result = paced(STEPS, params={"seconds": 0.2})
+def spec(**fields):
+    result = paced(STEPS, params={"seconds": 0.2}, **fields)
     result["train"]["checkpoint"] = {"everySeconds": 1, "keep": 1}
     return result
 
@@ -89,7 +89,7 @@ def test_a_stop_that_cannot_save_says_what_was_lost(on_a_full_disk):
 
 
 def test_a_slow_last_save_is_waited_for(start):
-    run = start(paced(params={"seconds": 0.01, "save_seconds": 8}))
+    run = start(paced(params={"seconds": 0.01}, save_seconds=8))
     run.wait_for_step(5)
     run.process.send_signal(signal.SIGINT)
     step = run.finish(130).status["progress"]["step"]
@@ -97,7 +97,7 @@ def test_a_slow_last_save_is_waited_for(start):
 
 
 def test_storage_that_blocks_is_reported_and_training_goes_on(start, tmp_path):
-    hang, hurry, job = tmp_path / "hang", tmp_path / "hurry", spec()
+    hang, hurry, job = tmp_path / "hang", tmp_path / "hurry", spec(save_seconds=0)
     job["train"] |= {"steps": 200, "checkpoint": {"everySteps": 5}, "evaluate": {"everySteps": 5}}
     run = start(job, env={"HANG": str(hang), "HURRY": str(hurry)})
     run.wait_for_step(6)

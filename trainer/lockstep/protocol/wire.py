@@ -42,9 +42,7 @@ def _rebuild(kind: Any, data: Any) -> Any:
         return data if typing.get_origin(kind) is dict else _rebuild(arguments[0], data)
     if isinstance(data, dict):
         kinds = _field_types(kind)
-        return kind(
-            **{name: _rebuild(kinds[name], v) for name, v in data.items()}
-        )
+        return kind(**{name: _rebuild(kinds[name], v) for name, v in data.items()})
     return kind(*data)
 
 

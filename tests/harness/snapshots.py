@@ -1,0 +1,46 @@
+"""Snapshots and checkpoints with no agent, for tests of their format."""
+
+import json
+
+import numpy as np
+
+from lockstep.protocol.archive import Archive, ArchiveWriter, SharedFile
+from lockstep.protocol.checkpoint_files import CHUNKS
+from lockstep.state import formats, snapshot
+from lockstep.storage import checkpoints
+from lockstep.storage.folder import Folder
+
+
+def file_of(state, rows=None):
+    archive = ArchiveWriter(SharedFile.in_memory())
+    with archive.entry(CHUNKS):
+        snapshot.write(archive, state, rows or {}, lambda: None)
+    archive.finish()
+    return archive.file
+
+
+def opened(file):
+    return formats.open_state(Archive.of(file))
+
+
+def read_checkpoint(path):
+    """Without its parts and its frozen weights."""
+    checkpoints.download(Folder(str(path.parent)), path.name, file := SharedFile.in_memory())
+    return opened(file).read()
+
+
+def assembled(checkpoint):
+    """Every tensor, whole, by nothing but what the manual says of the format."""
+    tensors = {}
+    for path in sorted(checkpoint.glob("**/chunks.bin")):
+        data = path.read_bytes()
+        length = int.from_bytes(data[:8], "little")
+        header = json.loads(data[8 : 8 + length])
+        start = 8 + length + header["skeletonBytes"]
+        for chunk in (one for one in header["chunks"] if 0 not in one["size"]):
+            count, offset = int(np.prod(chunk["size"])), start + chunk["begins"]
+            block = np.frombuffer(data, chunk["dtype"], count, offset).reshape(chunk["size"])
+            whole = tensors.setdefault(chunk["name"], np.zeros(chunk["shape"], chunk["dtype"]))
+            ranges = zip(chunk["offset"], chunk["size"], strict=True)
+            whole[tuple(slice(first, first + size) for first, size in ranges)] = block
+    return tensors
