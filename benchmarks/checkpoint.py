@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-import timeit
 from statistics import median
 
 import torch
@@ -12,8 +11,6 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks import contenders, workload
 from benchmarks.launch import spread
-from lockstep.storage import checkpoints
-from lockstep.storage.folder import Folder
 from tests.harness.local import Run
 
 MEGABYTES, SAVES, EVERY = 300, 6, 16
@@ -48,15 +45,6 @@ def async_saves(folder, **options):
     return stalls
 
 
-def cpu_seconds(folder, state):
-    def write():
-        checkpoints.write(Folder(str(folder)), "background", 1, {"state": state})
-        shutil.rmtree(folder / "background")
-
-    calls = write, lambda: blocking_save(folder, state)
-    return [median(timeit.repeat(call, timer=time.process_time, number=1)) for call in calls]
-
-
 def main(folder):
     """One rank, so that the background write has a core, as it would beside a GPU."""
     torch.set_num_threads(1)
@@ -84,5 +72,3 @@ def main(folder):
             f" Lockstep has {median(later) / median(theirs):.2f} of it"
         )
     stager.close()
-    ours, theirs = cpu_seconds(folder, state)
-    print(f"  CPU time to write it: {ours:.2f} s in the background; torch.save {theirs:.2f} s")

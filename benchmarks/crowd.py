@@ -12,15 +12,15 @@ from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.connections import Connections
 from lockstep.agent.leader.leader import Leader
 from lockstep.protocol.messages import (
+    MemberState,
+    MemberStatus,
     Order,
-    Put,
-    RankState,
-    RankStatus,
-    StateVersion,
     Summary,
     WorkerStatus,
     decode,
 )
+from lockstep.protocol.rank_messages import Put
+from lockstep.protocol.snapshots import StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
 from lockstep_api.report import Report
@@ -36,15 +36,16 @@ class Worker:
     """Joins, puts its address, and counts the others'. All share one core, so it parses little."""
 
     def __init__(self, index):
-        self.index, self.rank = index, RankStatus(state="ready")
+        self.index, self.member = index, MemberStatus(state="ready")
         self.addresses, self.changed = 0, asyncio.Event()
 
     def leave_round(self):
-        self.rank = RankStatus(
+        self.member = MemberStatus(
             state="ready",
-            round=self.rank.round,
-            join_number=self.rank.join_number + 1,
-            version=StateVersion(1, False, self.rank.round),
+            round=self.member.round,
+            join_number=self.member.join_number + 1,
+            is_uniform=True,
+            version=StateVersion(1, False, self.member.round),
         )
         self.addresses = 0
         self.changed.set()
@@ -54,7 +55,7 @@ class Worker:
             news = await next_heartbeat(self.changed)
             channel.send(
                 WorkerStatus(
-                    ranks=[self.rank], ledger=Ledger(round=self.rank.round), routine=not news
+                    member=self.member, ledger=Ledger(round=self.member.round), routine=not news
                 )
             )
 
@@ -66,21 +67,21 @@ class Worker:
             while data := await reader.read(1 << 20):
                 whole, _, rest = (rest + data).rpartition(b"\n")
                 for line in whole.split(b"\n"):
-                    if line.startswith(b'{"kind":"put"'):
+                    if line.endswith(b'"kind":"put"}'):
                         self.addresses += 1
                     elif line.startswith(b'{"kind":"order"'):
                         self.obey(decode(line), channel)
         beating.cancel()
 
     def obey(self, order: Order, channel):
-        if self.rank.state == RankState.IN_ROUND and self.rank.round != order.running:
+        if self.member.state == MemberState.IN_ROUND and self.member.round != order.running:
             self.leave_round()
         if (
-            self.rank.state == "ready"
-            and ((self.index, 0), 0, self.rank.join_number) in order.members
+            self.member.state == "ready"
+            and ((self.index, 0), self.member.join_number) in order.members
         ):
-            self.rank.state, self.rank.round = RankState.IN_ROUND, order.running
-            self.rank.round_generation = order.generation
+            self.member.state, self.member.round = MemberState.IN_ROUND, order.running
+            self.member.round_generation = order.generation
             channel.send(Put(round=order.running, key=str(self.index), value=ADDRESS))
             self.changed.set()
 

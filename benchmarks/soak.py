@@ -11,7 +11,7 @@ import psutil
 from tests.harness import chaos
 from tests.harness.local import Run, same_bits
 
-FAULTS = 300
+FAULTS, SPACING = 300, 10
 
 
 def holdings(run):
@@ -32,7 +32,8 @@ def holdings(run):
 
 def main(folder):
     seed = int(os.environ.get("SEED", 1))
-    faults, steps = chaos.plan(seed, FAULTS)
+    faults = chaos.plan(seed, chaos.KINDS, chaos.RANKS, SPACING, SPACING, FAULTS)
+    steps = faults[-1]["step"] + 2 * SPACING
     log, samples = folder / "faults", []
     with contextlib.closing(
         Run(folder / "disturbed", chaos.spec(steps), env=chaos.arm(log, faults))
@@ -58,10 +59,8 @@ def main(folder):
         ("kills and exceptions", False),
         ("SIGSTOP, with a 2 s hang timeout", True),
     ):
-        starts = {fault["step"] for fault in faults if (fault["step"] in stopped) == wanted} - {
-            steps
-        }
-        worst = [max(gaps.get(step + n, 0) for n in range(chaos.SPACING)) for step in starts]
+        starts = {fault["step"] for fault in faults if (fault["step"] in stopped) == wanted}
+        worst = [max(gaps.get(step + n, 0) for n in range(SPACING)) for step in starts]
         print(f"  stall at {name}: median {median(worst):.2f} s, worst {max(worst):.2f} s")
     quarter = len(samples) // 4
     names = [

@@ -161,6 +161,15 @@ def _add_evaluate(command: ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _add_export(command: ArgumentParser) -> None:
+    command.add_argument("run", metavar="RUN", help="a run's folder or its URL")
+    command.add_argument("--step", type=int, metavar="N", help="default: the newest checkpoint's")
+    command.add_argument(
+        "--output", type=Path, default="state.pt", metavar="FILE", help="default: state.pt"
+    )
+    command.add_argument("--force", action="store_true", help="replace a file that is there")
+
+
 _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "run": (_add_run, "run a TrainingJob or a script on this machine"),
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
@@ -168,6 +177,7 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "logs": (_add_logs, "print the logs of all workers, merged"),
     "download": (_add_download, "copy a run's folder from its claim or its bucket"),
     "evaluate": (_add_evaluate, "score one run, or several as an ensemble"),
+    "export": (_add_export, "write a checkpoint as one file that torch.load reads"),
     "convert": (_add_convert, "turn a Kubeflow job, a JobSet or a Job into a TrainingJob"),
     "doctor": (_add_doctor, "check that a cluster and a namespace can run jobs"),
     "completion": (_add_completion, "print shell code: source <(lockstep completion bash)"),

@@ -1,7 +1,7 @@
 """The job that the tests of recovery run."""
 
 from tests.gpu import machine
-from tests.harness import chaos, scripts
+from tests.harness import chaos
 from tests.harness.jobs import train
 
 STEPS = 14
@@ -25,10 +25,19 @@ def gpu_spec(**fields):
     return machine.placement() | limits | {"train": train(**settings | fields)}
 
 
-def script_spec(name):
-    spec, placement = scripts.spec(name, "--gpu"), machine.placement(scripts.RANKS)
-    env = spec["env"] + placement.get("env", [])
-    return spec | placement | {"processesPerWorker": None, "env": env}
+def on_gpus(spec):
+    """A job of `tests.harness.clients` as it runs on NCCL, and the environment for it."""
+    ranks, env = spec["workers"] * spec["processesPerWorker"], machine.environment()
+    placement = machine.placement(ranks)
+    moved = spec | placement | {"processesPerWorker": None}
+    moved["env"] = spec.get("env", []) + placement.get("env", [])
+    if "train" in spec:
+        moved["train"] = spec["train"] | {"deterministic": True}
+        # A new process needs seconds for its first step on a real GPU.
+        moved["hangTimeoutSeconds"] = max(spec["hangTimeoutSeconds"], 20 if machine.GPUS else 3)
+        env |= {"CUDA_VISIBLE_DEVICES": machine.devices(ranks)}
+        env |= machine.OVER_SOCKETS if 0 < len(machine.GPUS) < ranks else {}
+    return moved, env
 
 
 def events(folder, name):

@@ -1,4 +1,4 @@
-"""Where tensors end up: those of a batch, of a transfer, and of a state that is loaded."""
+"""Where tensors end up: those of a batch, of a hand-over, and of a state that is loaded."""
 
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
@@ -10,15 +10,13 @@ from torch import nn
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from lockstep import Recipe
-from lockstep.collectives import route
-from lockstep.state import packing, transfer
-from lockstep.state.staging import Staging
 from lockstep.training.batches import open_batches
 from lockstep.training.fetching import Batch
-from tests.gpu.machine import RANKS, on_gpus
+from tests.gpu.machine import on_gpus
 from tests.gpu.test_step import on_host, state_on
 from tests.harness.local import same_bits
 from tests.harness.ranks import snapshot, state_of, take_steps
+from tests.harness.snapshots import file_of, opened
 from tests.recipes.on_gpu import Digits, network
 
 
@@ -72,33 +70,27 @@ def test_batches_reach_the_gpu_in_their_own_types():
     assert on_gpus(misplaced_batches, ranks=1) == [[]]
 
 
-def transfer_memory(group, has_state):
-    """Rank 0 sends to rank 1. The peak of device memory over what each holds afterwards."""
+def memory_to_load(group, has_state):
+    """The peak of device memory over what a rank holds afterwards, in its largest tensors."""
     adam = {"name": "adam", "lr": 0.01}
-    state = state_on(group, lambda: network(full_size=True), optimizer=adam)
-    if group.rank != 1 or has_state:
-        take_steps(state, 1 + (group.rank == 0), group.alone())
-    group.signals.round.receivers = [1]
+    source, target = (
+        state_on(group, lambda: network(full_size=True), optimizer=adam) for _ in "12"
+    )
+    take_steps(source, 2, group)
+    take_steps(target, has_state, group)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    if group.rank == 0:
-        transfer.send(group, state.registry.export())
-    elif group.rank != 1:
-        transfer.receive(group, transfer.nowhere)
-    elif has_state:
-        state.registry.load(transfer.receive(group))
-    else:
-        state.registry.load(transfer.receive(group, state.registry.receiving_in_place()))
+    stored = opened(file_of(source.registry.export()))
+    target.registry.load(stored.read(allocate=target.registry.receiving_in_place()))
     extra = torch.cuda.max_memory_allocated() - max(before, torch.cuda.memory_allocated())
-    sums = {name: t.double().sum() for name, t in packing.pack(state.registry.export())[1].items()}
-    return extra / route.PIECE_BYTES, on_host(sums)
+    is_same = same_bits(*(on_host(snapshot(one)) for one in (source, target)))
+    return extra / max(one.nbytes for one in source.model.parameters()), is_same
 
 
 @pytest.mark.parametrize("has_state", [False, True], ids=["new rank", "lagging rank"])
-def test_a_transfer_takes_no_second_copy_of_the_state_on_the_gpu(has_state):
-    pieces, sums = zip(*on_gpus(transfer_memory, has_state), strict=True)
-    assert len(pieces) == RANKS and max(pieces) <= 1.25
-    assert same_bits(sums[1], sums[0]) and not same_bits(sums[2], sums[0])
+def test_a_hand_over_takes_no_second_copy_of_the_state_on_the_gpu(has_state):
+    ((tensors, is_same),) = on_gpus(memory_to_load, has_state, ranks=1)
+    assert is_same and tensors <= 1
 
 
 class Kept:
@@ -130,7 +122,7 @@ def places_after_loading(group):
     def loaded(saved_on, built_on):
         source = state_of(lambda: recipe(saved_on), saved_on)
         target = state_of(lambda: recipe(built_on), group.device)
-        target.registry.load(Staging().copy(source.registry.export()))
+        target.registry.load(opened(file_of(source.registry.export())).read())
         on_gpu = [name for name, t in snapshot(target).items() if t.is_cuda]
         return [name for name in on_gpu if "weight" not in name and "attributes" not in name]
 

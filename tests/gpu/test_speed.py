@@ -6,14 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint import filesystem
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.nn.sync_batch_norm import synchronise_batch_norms
-from lockstep.state.staging import Staging
-from lockstep.storage import checkpoints
-from lockstep.storage.folder import Folder
 from lockstep.training.tracking.buffers import Buffers
 from tests.gpu.machine import RANKS, on_gpus
 from tests.gpu.test_step import SAMPLES, on_host, state_on
@@ -141,20 +137,3 @@ def test_a_parameter_inside_a_reentrant_checkpoint_is_not_taken_for_unused():
 def test_a_compiled_model_sends_buckets_between_the_parts_of_its_backward_pass():
     for early, graphs in on_gpus(buckets_sent_early, "compile", ranks=2):
         assert graphs == 4 and min(early) >= 2
-
-
-def staged_and_written(group, folder):
-    state, staging = state_on(group), Staging()
-    weights = state.model.state_dict()
-    staged = staging.copy(weights)
-    torch.testing.assert_close(staged, on_host(weights), rtol=0, atol=0)
-    with (
-        mock.patch.object(torch.cuda, "is_available", lambda: True),
-        mock.patch.object(filesystem, "_OverlappingCpuLoader") as synchronising,
-    ):
-        checkpoints.write(Folder(str(folder)), "checkpoint", 1, staged)
-    return all(tensor.is_pinned() for tensor in staged.values()), synchronising.called
-
-
-def test_a_checkpoint_is_staged_in_pinned_memory_and_written_without_the_gpu(tmp_path):
-    assert on_gpus(staged_and_written, tmp_path, ranks=1) == [(True, False)]

@@ -1,4 +1,4 @@
-"""Seeded plans of faults for `tests.recipes.faulty`, and what a run of one must satisfy."""
+"""Seeded plans of faults, the job of `tests.recipes.faulty`, and the logs that faults leave."""
 
 import json
 import random
@@ -6,10 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tests.harness.jobs import train
-from tests.harness.local import same_bits
 
 RANKS = 4
-SPACING = 10
 # Each is a list of (when, how); the ranks are drawn at random, and differ within one.
 KINDS = [
     [("forward", "kill")],
@@ -32,12 +30,9 @@ IN_HAND_OVER = [
     [("forward", "kill"), ("handing over", "kill")],
     [("soon", "kill"), ("handing over", "stop")],
 ]
-# Losing a rank and the holder of its second copy at once is not covered, so pairs share a worker.
-OF_SHARDS = [
-    *(kind for kind in KINDS if len(kind) == 1),
-    [("forward", "kill"), ("forward", "kill")],
-    [("soon", "kill"), ("soon", "kill")],
-    [("forward", "kill"), ("receiving", "kill")],
+IN_A_SCRIPT = [
+    *([(when, "kill")] for when in ("forward", "update", "commit", "epoch", "soon")),
+    *([(when, "raise")] for when in ("forward", "update", "commit")),
 ]
 FEW = [[("commit", "kill")], [("soon", "kill")], [("validation", "kill")], [("backward", "raise")]]
 _TRANSFORMER = {
@@ -63,50 +58,19 @@ def fault(step, when, how, rank, **more):
     return {"step": step, "when": when, "how": how, "rank": rank, **more}
 
 
-def plan(seed, faults, kinds=KINDS, *, neighbours=False):
-    """Every kind once, and then every kind again, until there are that many faults."""
-    generator, chosen, step = random.Random(seed), [], 0
-    while len(chosen) < faults:
+def plan(seed, kinds, ranks, first, spacing, count=None):
+    """Every kind once, or again and again until there are `count` faults."""
+    generator, chosen, step = random.Random(seed), [], first
+    count = count or sum(map(len, kinds))
+    while len(chosen) < count:
         for kind in generator.sample(kinds, len(kinds)):
-            if len(chosen) >= faults:
+            if len(chosen) >= count:
                 break
-            step += SPACING
-            ranks = generator.sample(range(RANKS), 2)
-            ranks = [ranks[0], ranks[0] ^ 1] if neighbours else ranks
-            for (when, how), rank in zip(kind, ranks, strict=False):
+            for (when, how), rank in zip(kind, generator.sample(range(ranks), 2), strict=False):
                 whom = None if when in _FOR_WHOEVER_GETS_THERE else rank
-                delay = generator.uniform(0, 0.02)
-                chosen.append(
-                    {"step": step, "when": when, "how": how, "rank": whom, "delay": delay}
-                )
-    steps = step + 2 * SPACING
-    return [*chosen, {"step": steps, "when": "finish", "how": "kill", "rank": None}], steps
-
-
-def every_kind(recovery, seed=0):
-    kinds = KINDS + IN_HAND_OVER * (recovery == "handover")
-    return plan(seed, sum(map(len, kinds)), kinds)
-
-
-def for_shards(kinds=OF_SHARDS, seed=0):
-    return plan(seed, sum(map(len, kinds)), kinds, neighbours=True)
-
-
-def check(disturbed, uninterrupted, folder, recovery, *, copies_state=False):
-    def evaluations(run):
-        return [entry for entry in run.history() if "validationSamples" in entry]
-
-    assert fired(folder) == len(json.loads((folder / "faults.json").read_text())), disturbed.log
-    assert same_bits(disturbed.weights(), uninterrupted.weights())
-    assert same_bits(disturbed.weights("best.pt"), uninterrupted.weights("best.pt"))
-    # Where the whole state is copied, a step is finished only with that copy, after `on_step`.
-    again = set(redone(folder))
-    assert not any(step + 1 in again for step in again) if copies_state else not again
-    assert disturbed.status["stepsLost"] == 0
-    assert "resuming" not in disturbed.log
-    assert evaluations(disturbed) == evaluations(uninterrupted)
-    assert ("recovered in place" in disturbed.log) == (recovery == "inPlace")
-    assert "recovered by hand-over" in disturbed.log  # in either case, after a hang
+                chosen.append(fault(step, when, how, whom, delay=generator.uniform(0, 0.01)))
+            step += spacing
+    return chosen
 
 
 def spec(steps, *, workers=2, ranks=RANKS, **fields):

@@ -8,6 +8,7 @@ import torch
 from tests.harness import chaos, scripts
 from tests.harness.local import Run, same_bits
 from tests.harness.scripts import inline
+from tests.harness.snapshots import read_checkpoint
 
 SLOWLY = {"PAUSE": "0.5"}
 
@@ -51,12 +52,12 @@ def test_after_the_loss_of_everything_the_newest_sound_checkpoint_is_used(
     run.wait_for(lambda: len(saved()) > 1, "two checkpoints")
     run.kill_everything()
     *_, older, newest = saved()
-    state = torch.load(older / "state.pt", weights_only=True)
+    state = read_checkpoint(older)
     assert state["model"].keys() == expected.keys()
-    (newest / "state.pt").write_bytes((newest / "state.pt").read_bytes()[:-1] + b"?")
+    (newest / "chunks.bin").write_bytes((newest / "chunks.bin").read_bytes()[:-1] + b"?")
 
     log = start(job, output=run.output).finish().log
-    assert f"{newest.name}: state.pt fails its checksum" in log
+    assert f"{newest.name}: chunks.bin fails its checksum" in log
     assert f"resuming from the checkpoint of step {state['position']['step']}\n" in log
     assert same_bits(torch.load(tmp_path / "model.pt"), expected)
     assert len(saved()) <= 3
@@ -99,9 +100,9 @@ def test_a_sharded_script_is_saved_in_parts_and_goes_on_at_any_size(start, tmp_p
     *_, older, newest = saved()
     assert int(older.name[5:14]) > 20  # from an interval
     assert "step-000000045" in newest.name and len(list(newest.glob("part-*"))) == 2
-    (newest / "part-00001/state.bin").write_bytes(b"?")
+    (newest / "part-00001/chunks.bin").write_bytes(b"?")
     log = run(3, first.output).finish().log
-    assert f"{newest.name}: part 1: state.bin fails its checksum" in log
+    assert f"{newest.name}: part 1: chunks.bin fails its checksum" in log
     assert f"resuming from the checkpoint of step {int(older.name[5:14])}\n" in log
 
 
@@ -111,4 +112,4 @@ def test_checkpoints_that_have_lost_their_manifests_are_refused_and_kept(start):
     manifest.unlink()
     second = start(inline(LONE), output=first.output, env={"STEPS": "5"}).finish(2)
     assert "restore the manifests" in second.status["message"]
-    assert manifest.with_name("state.pt").exists()
+    assert manifest.with_name("chunks.bin").exists()

@@ -52,7 +52,6 @@ def test_what_would_lose_state_ends_the_job(start, old, new, message):
     ("old", "new", "workers", "message"),
     [
         (COMMIT, f"dist.all_reduce(loss.detach()); {COMMIT}", 2, "move it after the commit"),
-        ("model(inputs)", "net(inputs)", 2, "weight differs between rank 0 and rank 1"),
         (COMMIT, f"{COMMIT}; net.bias.detach().zero_()", 1, "make that change before the commit"),
         (COMMIT, f"{COMMIT}; net.bias.data.zero_()", 1, "or on a copy of the model"),
         ("dist.barrier()", "list(run.batches([1]))", 1, "only for the training data"),
@@ -62,6 +61,12 @@ def test_what_would_lose_state_ends_the_job(start, old, new, message):
 def test_what_is_slow_or_inexact_gets_one_warning(start, old, new, workers, message):
     log = start(changed(old, new, workers)).finish().log
     assert log.count(message) == log.count("warning: ") == 1
+
+
+def test_replicas_that_nothing_keeps_alike_end_the_job_unsaved(start):
+    run = start(changed("model(inputs)", "net(inputs)", workers=2)).finish(2)
+    assert "model/weight differs between rank 0 and rank 1 after step 1" in run.status["message"]
+    assert not list(run.output.glob("checkpoints/*"))
 
 
 def test_workers_that_share_no_group_cannot_resume(start):

@@ -103,7 +103,10 @@ class Saboteur:
         if how == "get stuck":
             with self._heartbeat().during(Activity.WAITING_FOR_PEERS):
                 threading.Event().wait()
-        number = signal.SIGKILL if how == "kill" else signal.SIGSTOP
+        if how == "lose worker":
+            self._log("struck")
+            os.killpg(os.getsid(0), signal.SIGKILL)  # its agent leads the session
+        number = signal.SIGSTOP if how == "stop" else signal.SIGKILL
         if fault["when"] in ("soon", "saving"):
             threading.Timer(fault.get("delay", 0), self._signal, [number]).start()
         else:

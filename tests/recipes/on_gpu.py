@@ -1,4 +1,4 @@
-"""A recipe for the GPU tests: several buckets, a transfer in pieces, and faults inside NCCL."""
+"""A recipe for the GPU tests: several buckets, and faults inside NCCL."""
 
 import contextlib
 import os
@@ -64,13 +64,12 @@ class Statistics:
 
 
 class Saboteur(faulty.Saboteur):
-    """Also strikes while the group forms and in the middle of a transfer, and logs aborts."""
+    """Also strikes while the group forms, and logs aborts."""
 
     def __init__(self):
         super().__init__()
-        self._broadcasts, self._abort_blocks = 0, False
+        self._abort_blocks = False
         self._after(dist, "init_process_group", self._forming)
-        self._after(dist, "broadcast", self._broadcasting)
         self._after(dist, "destroy_process_group", lambda: self.reach("leaving"))
 
     @staticmethod
@@ -80,7 +79,7 @@ class Saboteur(faulty.Saboteur):
 
     def _forming(self):
         self._log("formed")
-        self._broadcasts, kind = 0, type(dist.group.WORLD)
+        kind = type(dist.group.WORLD)
         if kind.abort.__name__ == "abort":
             abort = kind.abort
             kind.abort = lambda group: (self._aborting(), abort(group))
@@ -90,11 +89,6 @@ class Saboteur(faulty.Saboteur):
         self._log("aborted")
         if self._abort_blocks:
             threading.Event().wait()
-
-    def _broadcasting(self):
-        self._broadcasts += 1
-        if self._broadcasts == 6:
-            self.reach("transfer")
 
     def _strike(self, fault):
         if seconds := fault.get("unnoticed"):

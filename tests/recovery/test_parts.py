@@ -1,7 +1,5 @@
 """FSDP, a sharded head and BMUF: no rank holds the whole state."""
 
-import json
-
 import pytest
 import torch
 
@@ -12,46 +10,43 @@ from tests.harness.local import same_bits
 from tests.harness.s3 import S3Server
 
 
-@pytest.mark.parametrize("kind", ["fsdp", "head", "bmuf"])
-def test_faults_lose_no_step_and_change_no_bit(start, tmp_path, kind):
-    """`benchmarks/shard_soak.py` gives every kind of state every kind of fault."""
-    planned, steps = chaos.for_shards(chaos.OF_SHARDS if kind == "fsdp" else chaos.FEW)
-    spec = chaos.spec(steps, workers=2 if kind == "fsdp" else 1, **chaos.SHARDED[kind])
-    spec["hangTimeoutSeconds"], folder = 4 if kind == "fsdp" else 60, tmp_path / "faults"
-    uninterrupted = start(spec).finish()
-    disturbed = start(spec, env=chaos.arm(folder, planned)).finish()
-    copies_state = kind == "bmuf"
-    chaos.check(disturbed, uninterrupted, folder, "handover", copies_state=copies_state)
-    assert ("is copied at every step" in disturbed.log) == copies_state
-
-
 def fsdp(ranks, steps, params=(), **fields):
     settings = chaos.SHARDED["fsdp"] | fields
     settings["params"] = settings["params"] | dict(params)
     return chaos.spec(steps, workers=1, ranks=ranks, **settings) | {"hangTimeoutSeconds": 60}
 
 
-def test_a_hook_that_begins_to_change_the_shards_is_noticed(start, tmp_path):
-    spec = fsdp(3, 16, {"clamp_from": 6})
-    faults = [fault(6, "forward", "kill", 1), fault(11, "forward", "kill", 2)]
-    disturbed = start(spec, env=chaos.arm(tmp_path / "faults", faults)).finish()
-    assert same_bits(disturbed.weights(), start(spec).finish().weights())
-    # Only in the step after the first change are the copies of no use.
-    assert disturbed.log.count("every copy of shard 1 of 3 was lost at step 6") == 1
-    assert disturbed.status["lastRecovery"]["way"] == "handover"
+def test_with_steps_of_a_fifth_of_a_second_a_fault_redoes_one_at_most(start, tmp_path):
+    """A killed process leaves its shard with its agent, and a lost worker's is with another."""
+    spec = fsdp(3, 18, {"clamp_from": 6}) | {"workers": 3, "processesPerWorker": 1}
+    faults = [
+        fault(4, "forward", "kill", 0),
+        fault(8, "commit", "kill", 1),
+        fault(12, "backward", "lose worker", 2),
+        fault(16, "forward", "lose worker", 0),
+    ]
+    slow = fault(0, "forward", "slow", None, seconds=0.2)
+    run = start(spec, env=chaos.arm(tmp_path / "faults", [slow, *faults])).finish()
+    assert chaos.fired(tmp_path / "faults") == 4 and "resuming" not in run.log
+    again = set(chaos.redone(tmp_path / "faults"))
+    assert run.status["stepsLost"] <= 4 >= len(again)
+    assert not any(step + 1 in again for step in again)
+    assert same_bits(run.weights(), start(spec).finish().weights())
 
 
 @pytest.mark.parametrize(
-    ("fields", "ranks", "said"),
+    ("fields", "how", "ranks", "said"),
     [
-        ({}, [0, 1], "every copy of shard 0 of 3 was lost at step 8"),
-        ({"secondCopy": False}, [1], ""),
+        ({}, "lose worker", [0, 1], "every copy of shard 0 of 3 was lost"),
+        ({"secondCopy": False}, "kill", [1], ""),
     ],
     ids=["with its holder", "no second copy"],
 )
-def test_a_lost_shard_takes_training_back_to_the_checkpoint(start, tmp_path, fields, ranks, said):
-    spec, together = fsdp(3, 12, **fields), list(range(len(ranks)))
-    faults = [fault(8, "forward", "kill", rank, together=together) for rank in ranks]
+def test_a_lost_shard_takes_training_back_to_the_checkpoint(
+    start, tmp_path, fields, how, ranks, said
+):
+    spec = fsdp(3, 12, **fields) | {"workers": 3, "processesPerWorker": 1}
+    faults = [fault(8, "forward", how, rank, together=list(range(len(ranks)))) for rank in ranks]
     faults.append(fault(7, "forward", "await checkpoint", 2, saved=5))
     disturbed = start(spec, env=chaos.arm(tmp_path / "faults", faults)).finish()
     assert said in disturbed.log and "resuming from the checkpoint of step 5" in disturbed.log
@@ -97,11 +92,12 @@ def test_a_checkpoint_from_three_ranks_resumes_on_two_and_skips_a_damaged_part(s
     alone = start(margins(1, 12)).finish()
     three = start(margins(3, 6, checkpoint={"everySteps": 4})).finish()
     (part,) = three.output.glob("checkpoints/step-000000006*/part-00002")
-    damaged = json.loads((part / "manifest.json").read_text())
-    damaged["tensors"] = dict.fromkeys(damaged["tensors"], 0)
-    (part / "manifest.json").write_text(json.dumps(damaged))
+    (part / "chunks.bin").write_bytes((part / "chunks.bin").read_bytes()[:-1] + b"?")
     two = start(margins(2, 12), output=three.output).finish()
-    assert "rank 1's part" in two.log and "resuming from the checkpoint of step 4" in two.log
+    assert (
+        "part 2: chunks.bin fails" in two.log
+        and "resuming from the checkpoint of step 4" in two.log
+    )
     assert two.weights()["head.weight"].shape == (40_001, 4)
     torch.testing.assert_close(two.weights(), alone.weights(), rtol=1e-6, atol=1e-9)
 

@@ -13,7 +13,6 @@ from pathlib import Path
 FOLDER = Path(os.environ["FAULTS"]) if "FAULTS" in os.environ else None
 PLAN = json.loads((FOLDER / "faults.json").read_text()) if FOLDER else []
 RANK = int(os.environ.get("RANK", 0))
-_last_due = len(PLAN)
 
 
 def _log(name, step):
@@ -47,15 +46,9 @@ def _strike(number, how, step):
     os.kill(os.getpid(), signal.SIGSTOP if how == "stop" else signal.SIGKILL)
 
 
-def one_at_a_time():
-    """Call it before the ranks meet, or a late rank would count a fault of its own round."""
-    global _last_due
-    _last_due = len(list(FOLDER.glob("fired-*"))) if FOLDER else 0
-
-
 def at(when, step):
     """`step` is the one that is under way, or that has just been committed."""
-    for number, fault in enumerate(PLAN[: _last_due + 1]):
+    for number, fault in enumerate(PLAN):
         is_due = fault["rank"] == RANK and step >= fault["step"]
         if not is_due or (FOLDER / f"fired-{number}").exists():
             continue

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import faults
 import lockstep
 
-faults.one_at_a_time()  # or a rank and the holder of its second copy could be lost together
 EPOCHS, PASSES = int(os.environ.get("EPOCHS", 6)), 2
 device = torch.device("cpu")
 if "--gpu" in sys.argv:

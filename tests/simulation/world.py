@@ -206,7 +206,7 @@ class World:
     @contextlib.contextmanager
     def losing_nothing(self, pod):
         """Lockstep itself ends no process, and drops no snapshot, whose step is nowhere else."""
-        before = self._furthest(self.pods.values())
+        before = self._furthest([one for one in self.pods.values() if one in self.operator.members])
         yield
         # A leaver that hears from neither leader nor operator cannot know that it is needed.
         is_abandoned = pod not in self.operator.members or (pod.is_leaving and pod.cut_off_until)

@@ -6,19 +6,25 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from lockstep.storage import record
 from lockstep.storage.folder import Folder
 from lockstep.training.ensemble import evaluate_runs
 from lockstep_api.status import Status
 from lockstep_operator.policy.model import Create, Delete, Worker
+from tests.harness import scripts
 from tests.policy.world import World
 
 HERE = Path(__file__).parent
 
 
+def name_of(folder):
+    return f"{folder.parent.name}/{folder.name}"
+
+
 @pytest.mark.parametrize(
-    "folder", sorted(path.parent for path in HERE.glob("*/*/run.json")), ids=lambda path: path.name
+    "folder", sorted(path.parent for path in HERE.glob("*/*/best.pt")), ids=name_of
 )
 def test_a_stored_run_scores_as_it_did_and_resumes(start, tmp_path, folder):
     output = shutil.copytree(folder, tmp_path / "run")
@@ -31,6 +37,16 @@ def test_a_stored_run_scores_as_it_did_and_resumes(start, tmp_path, folder):
     assert "resuming from the checkpoint of step 5" in run.log and "afresh" not in run.log
     assert [entry["step"] for entry in run.history()] == [1, 5, 5, 6, 6]
     assert run.status["progress"]["validationLoss"] == pytest.approx(scores["validationLoss"], 0.2)
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("*/*script")), ids=name_of)
+def test_a_stored_script_goes_on_as_if_it_had_never_stopped(start, tmp_path, folder):
+    arguments = ["--sharded"] * folder.name.startswith("sharded")
+    spec = scripts.spec("tiny.py", *arguments, workers=2) | {"processesPerWorker": 1}
+    output = shutil.copytree(folder, tmp_path / "run")
+    resumed, whole = (start(spec, output=one, env={"STEPS": "8"}) for one in (output, None))
+    assert "resuming from the checkpoint of step 5" in resumed.finish().log
+    torch.testing.assert_close(resumed.weights(), whole.finish().weights())
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def open_as(s3, monkeypatch):
 
 
 def logged(folder, round, first, last, *, ends=False):
-    journal, fence = Journal(folder), Fence((1, 1, round), first, "uid")
+    journal, fence = Journal(folder, is_script=False), Fence((1, 1, round), first, "uid")
     for step in range(first + 1, last + 1):
         journal.add({"step": step, "loss": round})
         if step % 10 == 0:
