@@ -798,8 +798,8 @@ spec:
                   secondCopy:
                     type: boolean
                     default: true
-                    description: Keep each shard, or each rank's BMUF state, on a second rank too. It
-                      costs memory.
+                    description: Keep each shard, or each rank's BMUF state, in a second pod too. It costs
+                      host memory.
                 required:
                 - recipe
                 - batchSize

@@ -241,7 +241,7 @@ class Train(Input):
     recovery: Literal["live", "inPlace", "handover", "checkpoint"] = "live"
     """The first way to try after a fault. live is inPlace on CPUs and handover on GPUs."""
     second_copy: bool = True
-    """Keep each shard, or each rank's BMUF state, on a second rank too. It costs memory."""
+    """Keep each shard, or each rank's BMUF state, in a second pod too. It costs host memory."""
 
     rules = (
         exactly_one("epochs", "steps"),

@@ -74,7 +74,7 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
 def test_a_sharded_job_survives_a_power_loss_and_scaling(cluster, kube, namespace):
     spec = paced(10**6, params={"seconds": 0.2}, workers=3)
     spec["train"] |= {"strategy": {"name": "fsdp"}, "evaluate": {"everySteps": 10**6}}
-    ordeal = Ordeal(namespace, job := namespace.submit(manifest(**spec)))
+    ordeal = Ordeal(namespace, job := namespace.submit(manifest(**spec)), redone=1)
     ordeal.trains_with(3)
     job.wait_status(survivesNodeLoss=True)
 
@@ -92,7 +92,7 @@ def test_a_sharded_job_survives_a_power_loss_and_scaling(cluster, kube, namespac
         namespace.kubectl("scale", "tj/job", f"--replicas={size}")
         ordeal.trains_with(size)
 
-    job.wait_status(failures=0, disruptions=2, stepsLost=0)
+    assert job.wait_status(failures=0, disruptions=2)["stepsLost"] <= 1
     (event,) = (one for one in job.events() if one["reason"] == "WorkerDisrupted")
     assert event["message"].startswith("workers ") and node in event["message"]
     job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")

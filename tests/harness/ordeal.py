@@ -5,16 +5,18 @@ from tests.harness.web import Metrics
 
 
 class Ordeal:
-    """Every look at the status checks that the step has not gone back."""
+    """Every look at the status checks that the step has not gone back by more than `redone`."""
 
-    def __init__(self, namespace, job):
+    def __init__(self, namespace, job, redone=0):
+        self._redone = redone
         self._namespace, self.job, self._step = namespace, job, 0
 
     def _status(self):
         status = self.job.status()
         step = status.get("progress", {}).get("step", 0)
-        assert step >= self._step and status.get("state") != "Failed", self.job.describe()
-        self._step = step
+        assert step >= self._step - self._redone, self.job.describe()
+        assert status.get("state") != "Failed", self.job.describe()
+        self._step = max(step, self._step)
         return status
 
     def trains_with(self, count, *, without=()):

@@ -137,10 +137,6 @@ class Updates:
             lock.__exit__(RuntimeError, RuntimeError("the script has ended"), None)
 
     @property
-    def needs_backups(self) -> bool:
-        return bool(self._need_backup)
-
-    @property
     def is_idle(self) -> bool:
         return self._lock is None and not self._stepped
 

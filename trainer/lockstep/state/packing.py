@@ -75,13 +75,6 @@ def tensors_of(tree: Any) -> dict[str, Tensor]:
     return found
 
 
-def distinct(tree: Any) -> dict[str, Tensor]:
-    """The dense tensors, each under the first of its names."""
-    found: dict[str, Tensor] = {}
-    map_tensors(tree, once_if_tied(found.setdefault))
-    return {name: tensor for name, tensor in found.items() if is_dense(tensor)}
-
-
 def is_dense(tensor: Tensor) -> bool:
     """Whether its values are plain bytes, as those of sparse and quantized tensors are not."""
     return tensor.layout == torch.strided and not tensor.is_quantized

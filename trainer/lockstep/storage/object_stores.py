@@ -8,7 +8,6 @@ import fsspec
 from lockstep.errors import BadInput
 from lockstep_api.stores import STORES
 
-_LIBRARIES = "botocore", "aiohttp", "azure", "gcsfs", "google", "requests"
 # A store that does not answer must soon become an error that the status can show.
 _IMPATIENT: dict[str, dict[str, Any]] = {
     "s3fs": {
@@ -33,10 +32,6 @@ def connect(url: str, *, retries: bool) -> Any:
     if store.package == "s3fs" and not retries:
         file_system.retries = 1
     return file_system
-
-
-def is_from_a_library(error: Exception) -> bool:
-    return type(error).__module__.startswith(_LIBRARIES) or str(error).startswith("Forbidden: ")
 
 
 def is_refusal(error: Exception) -> bool:
