@@ -12,9 +12,10 @@ from lockstep_api.spec import Spec
 from lockstep_operator.kube.companions import further_ports
 from lockstep_operator.kube.gangs import PROVIDERS
 from lockstep_operator.kube.groups import with_gang_fields
+from lockstep_operator.kube.placement import results_placement
 from lockstep_operator.kube.pods import build_pod, trainer_of
 from lockstep_operator.kube.settings import Settings
-from lockstep_operator.policy.model import Create
+from lockstep_operator.policy.model import RESULTS_POD, Create
 from tests.harness.jobs import train
 from tests.harness.kube import env_of
 
@@ -88,6 +89,11 @@ def test_autoscalers_leave_a_worker_alone_and_understand_which_node_to_avoid():
     (terms,) = pod["spec"]["affinity"]["nodeAffinity"].values()
     heaviest = max(terms, key=lambda term: term["weight"])  # Karpenter reads no other at first
     assert heaviest["preference"]["matchExpressions"][0]["values"] == ["dead"]
+
+
+def test_no_other_wish_draws_a_results_pod_back_to_a_lost_node():
+    affinity = results_placement(job_of(), Create(RESULTS_POD, 1, avoid_node="dead"))["affinity"]
+    assert list(affinity) == ["nodeAffinity"]
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,7 @@ def trained(group, case, strategy):
     scores = evaluation.combine(state.recipe, group.gather(shard)).metrics
     weights = state.strategy.exported_weights()
     if not isinstance(weights, dict):
-        weights.seek(0)
-        weights = torch.load(weights, weights_only=True)
+        weights = torch.load(weights.open(), weights_only=True)
         assert weights["head.weight"].data_ptr() == weights["embed.weight"].data_ptr()
     held = sum(packing.local(weight).numel() for weight in state.model.parameters())
     return {"weights": dict(weights), "norms": norms, "scores": scores}, held

@@ -47,8 +47,8 @@ def results_placement(job: Job, create: Create) -> Object:
     """
     apart = {"weight": 50, "podAffinityTerm": _workers_of(job, {WORKER_LABEL: "0"})}
     affinity: Object = {"podAntiAffinity": {_PREFERRED: [apart]}}
-    if create.avoid_node:
-        affinity["nodeAffinity"] = {_PREFERRED: _avoid(create.avoid_node)}
+    if create.avoid_node:  # alone, since the scheduler would weigh the two wishes alike
+        affinity = {"nodeAffinity": {_PREFERRED: _avoid(create.avoid_node)}}
     tolerations = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _LOST_NODE]
     return {"affinity": affinity, "tolerations": tolerations}
 

@@ -75,6 +75,7 @@ def _review(plan: Plan, slot: ResultsSlot) -> None:
 def _renew(plan: Plan, slot: ResultsSlot, **changes: object) -> None:
     """Running workers send the new pod whatever went with the old one."""
     fresh = {"incarnation": slot.incarnation + 1, "seen": None, "waiting_since": None}
+    changes.setdefault("avoid_node", None)
     plan.bookkeeping.results = slot.model_copy(update=fresh | changes)
 
 
