@@ -47,7 +47,7 @@ def test_a_restarted_script_has_one_history_and_a_result(start):
     run = start(job(before=f"time.sleep(0.3)\n    {dies}")).finish()
     history = {entry["step"]: entry["loss"] for entry in run.history()}
     assert [entry["step"] for entry in run.history()] == sorted(history)
-    assert history[8] == 1 / 8 and min(history) < 4
+    assert history == {step: 1 / step for step in history} and min(history) < 4 and 8 in history
     events = EventAccumulator(str(run.output / "tensorboard")).Reload()
     (tag,) = (tag for tag in events.Tags()["scalars"] if tag.endswith("loss"))
     assert [event.step for event in events.Scalars(tag)] == sorted(history)

@@ -166,7 +166,7 @@ def build(kind, folder, log):
             mark.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         if (log / "pace").exists() and step > int((log / "pace").read_text() or 0):
-            time.sleep(0.3)
+            time.sleep(0.3 if step < 50 else 3)  # or a busy machine's resize would miss the epoch
 
     def on_step(context):
         model.step.fill_(context.step + 1)

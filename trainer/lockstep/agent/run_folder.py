@@ -107,10 +107,12 @@ class RunFolder:
         entry, logged = progress.finite().to_wire(), self._logged.finite().to_wire()
         scores = {name: entry.pop(name) for name in list(entry) if name.startswith("validation")}
         has_evaluated = any(logged.get(name) != value for name, value in scores.items())
-        if is_last or has_evaluated or time.monotonic() - self._logged_at >= _LOG_SECONDS:
-            self._logged = progress
+        is_due = is_last or has_evaluated or time.monotonic() - self._logged_at >= _LOG_SECONDS
+        if is_due and progress.step != self._logged.step:
             self._logged_at = time.monotonic()
             self.writer.log(entry)
+        if is_due:
+            self._logged = progress
         if has_evaluated:
             self.writer.log({"step": progress.step, **scores, "metrics": {}})
 

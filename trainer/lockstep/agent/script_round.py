@@ -111,8 +111,10 @@ class ScriptRound:
         if self._index == 0 and (metrics := self._metrics(ranks)):
             self._progress = metrics.progress
             self._owner.hear(metrics)
-            if metrics.progress.step > metrics.first_step:
-                self._world.run_folder.log_progress(metrics.progress)
+            # The status has the newest step, but the history needs the one that its values are of.
+            lowest = min(ranks, key=lambda one: one.number or 0)
+            if (read := progress_of(lowest.reported.numbers)).step > metrics.first_step:
+                self._world.run_folder.log_progress(read)
         if any(rank.beat.step_at for rank in ranks):
             self._check_group(processes)
         if any(one.beat.has_updated for one in processes):

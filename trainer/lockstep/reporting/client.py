@@ -79,7 +79,7 @@ class _Reporter:
         reported_at = self.readings.reported_at
         message = {
             "rank": os.environ.get("RANK", ""),
-            "figures": self.readings.numbers.copy(),
+            "figures": self.readings.numbers,
             "reportedAt": reported_at,
             "stack": self._stack() if time.monotonic() - reported_at > 0.5 else "",
             "last": last,

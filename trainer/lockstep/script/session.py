@@ -93,7 +93,7 @@ class Session:
 
     def _send_values(self) -> None:
         group_size = Session.group_size if "torch" in sys.modules else None
-        self.link.send(Reported(self._readings.numbers.copy(), self._first_step, group_size))
+        self.link.send(Reported(self._readings.numbers, self._first_step, group_size))
 
     def _is_waiting(self) -> bool:
         """Whether it is in a collective. On a GPU that shows wherever the host next waits."""
