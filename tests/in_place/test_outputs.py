@@ -73,18 +73,19 @@ def test_frozen_weights_are_stored_once(start):
     assert len(sizes) > 1 and max(sizes) < 200 * 200 * 4 < frozen.stat().st_size
 
 
-def test_a_flipped_bit_is_repaired_before_a_checkpoint_holds_it(start):
+def test_a_flipped_bit_is_repaired_at_the_next_check(start):
     flips = (
-        "if is_first_try and (rank, run.step) == (2, 7):"
+        "if is_first_try and (rank, run.step) == (2, 499):"
         " net[0].weight.data.view(torch.int32)[3, 1] ^= 1"
     )
-    run = start(job(after=flips, workers=3)).finish()
+    run = start(job(after=flips, workers=3), env={"STEPS": "502"}).finish()
     failure = run.status["lastFailure"]
     assert (failure["reason"], failure["rank"]) == ("ReplicaMismatch", 2)
     assert failure["message"].startswith("model/0.weight differs between ranks")
-    assert same_bits(run.weights(), start(job(workers=3)).finish().weights())
+    assert same_bits(run.weights(), start(job(workers=3), env={"STEPS": "502"}).finish().weights())
 
 
 def test_a_slow_rank_is_named(start):
     run = start(job(before="time.sleep(0.1 if rank == 1 else 0.01)"), env={"STEPS": "99999"})
-    run.wait_for(lambda: run.metrics().values("lockstep_straggler") == [0, 1], "the metric")
+    run.wait_for(lambda: run.report().get("reason") == "Straggler", "the reason")
+    assert "rank 1 (worker 1) takes over 2 times as long" in run.report()["message"]
