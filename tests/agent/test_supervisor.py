@@ -224,3 +224,26 @@ def test_a_rank_that_has_failed_gets_five_seconds_for_its_exit_handlers(job_ends
     one.process.kill.assert_not_called()
     one.after(1)
     one.process.kill.assert_called_once()
+
+
+def test_ranks_that_fail_to_load_a_snapshot_together_use_up_one_try():
+    one = InRound(recovery="handover", ranks=3)
+    one.cache.held = [SNAPSHOT]
+    one.hear_all(said.LoadFailed())
+    assert one.cache.held == [SNAPSHOT]
+
+
+def test_a_snapshot_that_arrives_after_a_later_round_has_its_state_is_dropped():
+    one = InRound()
+    one.supervisor.obey(Order(running=2, is_restored=True))
+    one.cache.held = [SNAPSHOT]
+    one.after(1)
+    assert one.cache.held == []
+
+
+def test_a_scripts_helpers_are_forgotten_once_they_have_ended():
+    one = InRound(recovery=None)
+    one.supervisor.adopt(helper := mock.Mock(heartbeat=Heartbeat()), 0, 1)
+    assert len(one.supervisor.ranks) == 2
+    one.supervisor.disconnected(helper)
+    assert [rank.process for rank in one.supervisor.ranks] == [one.process]

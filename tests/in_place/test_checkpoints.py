@@ -113,3 +113,30 @@ def test_checkpoints_that_have_lost_their_manifests_are_refused_and_kept(start):
     second = start(inline(LONE), output=first.output, env={"STEPS": "5"}).finish(2)
     assert "restore the manifests" in second.status["message"]
     assert manifest.with_name("chunks.bin").exists()
+
+
+def test_a_checkpoint_that_falls_due_at_a_break_remembers_it(start):
+    text = """
+    import time, torch, torch.distributed as dist, lockstep
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1)
+    run = lockstep.resume(model, checkpoint_every_seconds=0.01)
+    for _ in run.batches(range(9)) if run.epoch == 0 else ():
+        time.sleep(0.1)
+        run.commit()
+        if run.step == 3:
+            break
+    dist.barrier()
+    """
+    first = start(inline(text, workers=2)).finish()
+    again = start(inline(text, workers=2), output=first.output).finish()
+    assert "checkpoint of step 3" in again.log and again.status["progress"]["step"] == 3
+
+
+def test_a_lazy_model_can_be_tracked(start):
+    lazy = LONE.replace("Linear(1, ", "LazyLinear(").replace(
+        "run.commit()", "model(torch.ones(2)); run.commit()"
+    )
+    assert start(inline(lazy), env={"STEPS": "2"}).finish().status["progress"]["step"] == 2

@@ -115,7 +115,7 @@ class Participation:
 
     def obey(self, order: Order) -> None:
         self.order = order
-        if (order.running, order.generation) != (self.round.number, self.round.generation):
+        if not self._is_running:
             self.is_over = True
         elif order.pause and self._paused_at is None and not (self.is_over or self.has_left):
             self._paused_at = self._clock()
@@ -220,15 +220,12 @@ class Participation:
     @property
     def _may_harm_others(self) -> bool:
         """On NCCL an abort or a kill can spoil a neighbour's state, so it waits for the leader."""
-        return self._job.uses_gpus and not (
-            self.is_over and self.order.unblock and not self._is_running
-        )
+        return self._job.uses_gpus and (self._is_running or not self.order.unblock)
 
     @property
     def _is_running(self) -> bool:
         """As far as the leader has said."""
-        order = self.order
-        return (order.running, order.generation) == (self.round.number, self.round.generation)
+        return self.order.origin == (self.round.number, self.round.generation)
 
     @property
     def _is_out_of_time(self) -> bool:

@@ -28,7 +28,6 @@ from lockstep.protocol.messages import (
     Order,
     Outcome,
     SaveOrder,
-    Transfer,
 )
 from lockstep.protocol.snapshots import StateVersion
 from lockstep_api.ledger import BAD_INPUT, DIVERGED
@@ -67,14 +66,15 @@ class Supervisor:
         self._is_handed_over = True
         self._part: Participation | None = None
         self._status = MemberStatus()
-        self._transfer: Transfer | None = None
+        self._order = Order()
         self._fetch_at = 0.0
         self._last_save: SaveOrder | None = None
         self._stop: _Stop | None = None
         self._start_at = 0.0
         self._step_at = 0.0
         self._furthest_failure = 0
-        self._failed_loads = 0
+        self._failed_loads: set[int] = set()
+        """The join numbers of the rounds in which a rank could not load its state."""
         self._plain_exits: list[tuple[FailureCause, float]] = []
         self._told: object = None
         self.is_warm = False
@@ -84,9 +84,9 @@ class Supervisor:
     # From the leader.
 
     def obey(self, order: Order) -> None:
-        if order.transfer != self._transfer:
-            self._transfer = order.transfer
+        if order.transfer != self._order.transfer:
             self._fetch_at = 0
+        self._order = order
         if order.save and order.save != self._last_save:
             self._save(order.save)
         me = MemberId(self._id, self._status.join_number)
@@ -96,8 +96,6 @@ class Supervisor:
             self._world.run_folder.enter_round(order.round, is_writer=False)
         if self._part:
             self._part.obey(order)
-        if order.is_restored:
-            self._drop_stale_state(order)
         self.advance()
 
     def relay(self, put: said.Put) -> None:
@@ -129,11 +127,10 @@ class Supervisor:
 
     def _drop_stale_state(self, order: Order) -> None:
         """Frees what earlier rounds have left, so that no later one prefers it to a checkpoint."""
-        running = order.running, order.generation
-        self._world.snapshots.drop(lambda one: one.version.origin != running)
+        self._world.snapshots.drop(lambda one: one.version.origin != order.origin)
         if not (self._part or order.pause or self._id in order.released) and self._is_ready:
             for rank in self.ranks:
-                if rank.version and rank.version.origin != running:
+                if rank.version and rank.version.origin != order.origin:
                     rank.kill()
 
     def stop(self, *, save: bool) -> None:
@@ -185,7 +182,9 @@ class Supervisor:
             case said.Restored() if rank.state in (State.IN_ROUND, State.ABORTING):
                 rank.is_restored = True
                 rank.version = None if rank.is_sharded else message.version
-                self._failed_loads = 0
+                self._failed_loads.clear()
+            case said.LoadFailed():
+                self._note_failed_load()
             case said.Left():
                 rank.has_left = True
                 self._note_group_error(rank, message.error)
@@ -254,6 +253,9 @@ class Supervisor:
             rank.has_hung_up = True
             if rank.local_rank is None:
                 rank.note_exit(None)
+                # A loader may start new helpers in every epoch.
+                if not (training_ranks([rank]) or rank.beat.has_updated or rank.is_excused):
+                    self.ranks.remove(rank)
             self.advance()
 
     def got_stack(self, process: Process, stack: str) -> None:
@@ -301,10 +303,10 @@ class Supervisor:
                 self._fail(None, cause)
 
     def _note_failed_load(self) -> None:
-        """Gives up a snapshot if loading it may be what kills the process."""
-        self._failed_loads += 1
-        if self._failed_loads >= _SNAPSHOT_TRIES:
-            self._failed_loads = 0
+        """Gives up a snapshot if loading it may be what ends the process."""
+        self._failed_loads.add(self._status.join_number)
+        if len(self._failed_loads) >= _SNAPSHOT_TRIES:
+            self._failed_loads.clear()
             self._world.snapshots.drop(lambda _: True)
 
     def _fail(self, rank: Rank | None, cause: FailureCause, unprinted: str = "") -> None:
@@ -373,6 +375,8 @@ class Supervisor:
             self._advance_stop(self._stop)
         elif not self._job.is_script:
             self._start_missing_ranks()
+        if self._order.is_restored:
+            self._drop_stale_state(self._order)
         self._prefetch()
         self.is_warm |= self._is_ready
         if (news := self._news()) != self._told:
@@ -380,7 +384,7 @@ class Supervisor:
             self._owner.changed()
 
     def _hand_over(self) -> None:
-        part, transfer = self._part, self._transfer
+        part, transfer = self._part, self._order.transfer
         wanted = transfer.version if transfer and transfer.source == self._id else None
         if self._stop and self._stop.saves and self._is_unsaved(version := self._version):
             wanted = version
@@ -425,7 +429,7 @@ class Supervisor:
 
     def _prefetch(self) -> None:
         """Not after a failed build, whose cause may have been the memory that the state took."""
-        transfer = self._transfer
+        transfer = self._order.transfer
         if not (transfer and transfer.snapshot and self._id in transfer.receivers):
             return
         if self._clock() >= self._fetch_at and (self._is_ready or self.failures.in_a_row <= 1):

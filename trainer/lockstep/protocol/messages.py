@@ -238,6 +238,11 @@ class Order(Record):
     final: bool = False
     """The job is over."""
 
+    @property
+    def origin(self) -> tuple[int, int]:
+        """Of the states that the running round trains."""
+        return self.running, self.generation
+
 
 class Summary(Record):
     """The leader's heartbeat. With it any worker can speak for the job."""

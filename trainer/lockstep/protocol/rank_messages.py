@@ -37,10 +37,13 @@ class Join(RankMessage):
     """The replicated state that it has kept from its last round."""
     is_orderly: bool = True
     """Whether that round ended between two steps."""
-    error: str | None = None
-    """What the process group said, if it broke."""
     is_sharded: bool = False
     """No rank holds the whole state, so this process takes part in one round only."""
+
+
+@dataclass(frozen=True)
+class LoadFailed(RankMessage):
+    """Loading a snapshot has raised an error that may be the snapshot's doing."""
 
 
 @dataclass(frozen=True)

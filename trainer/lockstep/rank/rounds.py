@@ -64,7 +64,7 @@ class Rounds:
             except (Exception, Interrupted) as raised:
                 is_orderly, error = self._after_error(raised, group)
             version = self._recovery.leave() if self._state else None
-            join = Join(version, is_orderly, error, self._is_sharded)
+            join = Join(version, is_orderly, self._is_sharded)
             self._leave(group, error)
         self._link.heartbeat.beat(Activity.EXITING)
 

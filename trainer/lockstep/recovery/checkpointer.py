@@ -31,10 +31,14 @@ class Checkpointer:
         self._begun_at = -math.inf
         self._answered: Saves | None = None
         self.saved_step = saved_step
+        self.is_spoilt = False
+        """The next pass changed the state while it was being copied, so another is due."""
         self.can_save = round.start.can_save and (round.start.is_folder_shared or not is_sharded)
 
     def seconds_until_due(self) -> float:
         """Only the writer's clock counts."""
+        if self.is_spoilt:
+            return 0
         saves = self._round.link.saves
         if not (saves and self._round.is_writer and self.can_save):
             return math.inf
@@ -47,6 +51,7 @@ class Checkpointer:
     def begin(self, step: int) -> bool:
         """Waits for the last checkpoint, to use its memory again. Says if this rank has a share."""
         self.saved_step = step
+        self.is_spoilt = False
         if not self._has_share:
             return False
         reply = self._round.ask_storage(AwaitCheckpoints(step))

@@ -68,9 +68,11 @@ class Recovery:
         self._second_copy: SecondCopy | None = None
         self._copy_error: Exception | None = None
 
-    def track(self, tracked: Tracked, before_handover: Callable[[], None] = lambda: None) -> None:
+    def track(self, tracked: Tracked, check_unchanged: Callable[[], None] = lambda: None) -> None:
+        """`check_unchanged` is called on another thread, whenever that reads the state."""
         self._tracked = tracked
-        self._handover = Handover(self.link, tracked, before_handover)
+        self._check_unchanged = check_unchanged
+        self._handover = Handover(self.link, tracked, check_unchanged)
 
     # The start of a round.
 
@@ -223,7 +225,7 @@ class Recovery:
         self._copy(copy, checkpoint, keeps_last="unwritten" not in states)
 
     def is_save_overdue(self) -> bool:
-        """On the writer, for a loop that has a collective of its own to carry that wish."""
+        """For a loop that has a collective of its own to carry that wish."""
         return self._checkpointer.seconds_until_due() <= 0
 
     def save(self) -> None:
@@ -257,11 +259,15 @@ class Recovery:
             try:
                 written = copy.write(common, own, version) if copy and own else []
                 written += checkpoint.write(common, own, version) if checkpoint else []
+                if checkpoint:
+                    self._check_unchanged()
                 if registry.is_intact():
                     for message, file in written:
                         self.link.send(message, file)
                     if copy:
                         copy.send()
+                elif checkpoint:
+                    checkpoint.is_spoilt = True
             except Exception as error:
                 self._copy_error = error
 

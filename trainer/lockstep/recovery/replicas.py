@@ -110,7 +110,7 @@ class ReplicaCheck:
                     f"{mismatch.name} differs between the ranks. If training depends on it, a"
                     " recovery is not exact: make it a buffer, which all ranks take from rank 0"
                 )
-        with self._registry.commit():
+        with self._registry.backing_up():
             position.checked_step = position.step
         self._checked = position.step, position.evaluated
         self.lineage = uuid.uuid4().hex
@@ -157,7 +157,7 @@ class ReplicaCheck:
             self._registry.invalidate()
             self._meet()
             raise FaultyReplica(report)
-        with self._registry.commit():
+        with self._registry.backing_up():
             position.repaired = odd, first, step
         self._meet()
         self._group.signals.wait_until(lambda: False)

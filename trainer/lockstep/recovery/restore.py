@@ -10,7 +10,7 @@ from lockstep.protocol import transport
 from lockstep.protocol.archive import Archive
 from lockstep.protocol.checkpoint_files import part_path
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.rank_messages import Download, Fetch, OpenRun, Withdrawn
+from lockstep.protocol.rank_messages import Download, Fetch, LoadFailed, OpenRun, Withdrawn
 from lockstep.protocol.snapshots import Snapshot
 from lockstep.protocol.wire import from_json, to_json
 from lockstep.recovery.context import RoundContext, Tracked
@@ -122,12 +122,14 @@ class Restorer:
         """None if it lacks frozen weights that this process has not built alike."""
         assert self._source
         try:
-            state = self._read(self._source, tracked)
+            self._load(state := self._read(self._source, tracked), tracked)
         except Damaged as error:
             warn(f"{error}: ignoring the state that was handed over")
             self._round.link.send(Withdrawn(self._source.common.id))
             return None
-        self._load(state, tracked)
+        except (RuntimeError, MemoryError):
+            self._round.link.send(LoadFailed())
+            raise
         return state
 
     def compare_frozen(self, frozen: Frozen, *, has_state: bool) -> None:

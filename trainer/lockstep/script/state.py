@@ -72,15 +72,18 @@ def refuse_if_sharded(items: Mapping[str, Item]) -> None:
 class _Remembering:
     """The registry's rollback. The items themselves keep what a step changes before its commit."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
+    def __init__(self, items: Iterable[Item], position: Position) -> None:
         self._items = items
+        self._position = position
 
     def remember(self) -> None:
         for item in self._items:
             item.remember()
 
     def committed(self, tree: Tree) -> Tree:
-        return tree
+        """The replica check notes its findings after the commit."""
+        found = {"checked_step": self._position.checked_step, "repaired": self._position.repaired}
+        return tree | {"position": tree["position"] | found}
 
     def is_reversible(self) -> bool:
         return True
@@ -134,7 +137,7 @@ class ScriptState:
     def _new_registry(self, items: Mapping[str, Item]) -> Registry:
         models = {name: item for name, item in items.items() if isinstance(item, Model)}
         modules = {name: model.target for name, model in models.items()}
-        registry = Registry(self._device, modules, _Remembering(items.values()))
+        registry = Registry(self._device, modules, _Remembering(items.values(), self.position))
         sharded = {name: model.sharded for name, model in models.items() if model.sharded}
         layout = Sharded(DTensorRows(sharded)) if sharded and self._agent else Replicated()
         for name, item in items.items():
@@ -151,7 +154,7 @@ class ScriptState:
         self._registry.add(_FROZEN, frozen, Replicated(), Agreement.NONE)
         tracked = Tracked(self._registry, frozen, self.position, step_of, self._load)
         recovery.round.peers.device = self._device
-        recovery.track(tracked, before_handover=self._updates.warn_if_changed)
+        recovery.track(tracked, check_unchanged=self._updates.warn_if_changed)
         # DDP has made the ranks' frozen weights alike, so that says nothing of a new process's.
         recovery.restore(learns_frozen=False)
 
@@ -202,7 +205,6 @@ class ScriptState:
         if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
             with self._registry.backing_up():
                 last["left_epoch"] = True
-        self._vote_if_owed()
         position.epochs_cut_short += 1
         self.back_up_weights()
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 _SMOOTHING = 0.1
 # The first steps of a process fill caches and start loaders, and say little about its pace.
@@ -18,7 +19,8 @@ class WorkClock:
         self._steps = 0
         self._seconds = 0.0
         # Gradients arrive in reverse, as in most models.
-        if (first := next((one for one in parameters if one.requires_grad), None)) is not None:
+        trained = (one for one in parameters if one.requires_grad and not is_lazy(one))
+        if (first := next(trained, None)) is not None:
             first.register_post_accumulate_grad_hook(self._note_gradient)
 
     def _note_gradient(self, _: Tensor) -> None:

@@ -159,6 +159,7 @@ class Registry:
         Nothing is committed until that is over. Call it between steps.
         """
         has_lock = threading.Event()
+        self._stream.committed()  # a `state_dict` may have queued kernels of its own
 
         def run() -> None:
             with self._lock:

@@ -66,10 +66,10 @@ class BackgroundQueue:
             self._asked += 1
             self._news.notify_all()
 
-    def flush(self, unless: Callable[[], object] = lambda: False) -> None:
+    def flush(self) -> None:
         """Waits until an attempt that began after the last `wake` has ended, or has stalled."""
         with self._news:
-            while self.busy and not unless():
+            while self.busy:
                 self._news.wait(_LOOK_SECONDS)
 
     def _run(self) -> None:

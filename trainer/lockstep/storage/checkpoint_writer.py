@@ -43,10 +43,12 @@ class Share(NamedTuple):
 class CheckpointWriter:
     """A share that could not be written yet gives way to a newer one."""
 
-    def __init__(self, folder: Folder, kind: str, keep: int, changed: Callable[[], None]) -> None:
+    def __init__(self, folder: Folder, kind: str, changed: Callable[[], None]) -> None:
         self._folder = folder
         self._kind = kind
-        self._keep = keep
+        self.keep = 1
+        self.patience_seconds: float = _PATIENCE_SECONDS
+        """For the other workers' parts."""
         self._lock = threading.Lock()
         self._waiting: dict[int | None, Share] = {}
         """By shard."""
@@ -159,7 +161,7 @@ class CheckpointWriter:
         found = fences.read_fences(folder)
         if tenure and found and found[-1].term == checkpoint.term:
             # It may yet turn out to hold the update with which training diverged.
-            catalog.prune(folder, found, max(self._keep, 2), checkpoint)
+            catalog.prune(folder, found, max(self.keep, 2), checkpoint)
         if fences.is_followed(checkpoint.term, share.step, found):
             self.saved_step = share.step
             self.saved_at = time.time()
@@ -175,7 +177,7 @@ class CheckpointWriter:
                     raise error
                 since = time.monotonic() if self.part_queue.busy else since
                 is_orphan = share is self._orphan or share is not self._waiting.get(None)
-                patience = _PATIENCE_AFTER_FAULT_SECONDS if is_orphan else _PATIENCE_SECONDS
+                patience = _PATIENCE_AFTER_FAULT_SECONDS if is_orphan else self.patience_seconds
                 if time.monotonic() - since > patience:
                     raise PartMissing(
                         f"part {shard} of {checkpoint} is missing:"
@@ -190,5 +192,5 @@ class CheckpointWriter:
         kept = catalog.usable(self._folder, found)
         self.saved_step = kept[0].step if kept else 0
         if kept and found[-1] == ours:
-            catalog.prune(self._folder, found, self._keep, kept[0])
+            catalog.prune(self._folder, found, self.keep, kept[0])
         self._is_final = False

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from lockstep.protocol.archive import SharedFile
 from lockstep.storage import record
+from lockstep.storage.background import in_background
 from lockstep.storage.folder import Folder
 
 BEST, MODEL, RESULT = "best.pt", "model.pt", "result.json"
@@ -32,7 +33,10 @@ class Files:
 
     def add(self, name: str, data: Content) -> None:
         with self._lock:
+            replaced = [self._contents.get(name)]
             self._contents[name] = self._unwritten[name] = data
+        if isinstance(replaced[0], SharedFile):
+            in_background(replaced.clear)  # freeing it would hold up the agent's event loop
 
     @property
     def has_unwritten(self) -> bool:

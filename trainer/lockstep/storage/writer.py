@@ -57,8 +57,7 @@ class Writer:
         self._opening_since = math.inf
         # Threads of their own, so that a long save does not hold up best.pt.
         kind = "script" if job.is_script else "train"
-        keep = _SCRIPT_KEEP if job.is_script else job.train().checkpoint.keep
-        self.checkpoints = CheckpointWriter(folder, kind, keep, changed)
+        self.checkpoints = CheckpointWriter(folder, kind, changed)
         self._file_queue = BackgroundQueue(self._write_files, 5 if folder.is_remote else 1, changed)
 
     @property
@@ -127,6 +126,9 @@ class Writer:
         if begin.is_from_checkpoint:
             self.checkpoints.saved_step = begin.step
         self.checkpoints.tenure = tenure
+        # Only now: a spec that is too new for this image must reach a rank, which says so.
+        self.checkpoints.keep = _SCRIPT_KEEP if is_script else self._job.train().checkpoint.keep
+        self._read_error = None
         self._best_step = begin.best_step
         self._is_ending = False
         self._outputs = outputs
@@ -192,6 +194,8 @@ class Writer:
         """Lets a save run for that long. With `retries`, one that fails is also tried again."""
         until = time.monotonic() + seconds
         self._is_ending |= retries
+        if retries and not is_final:
+            self.checkpoints.patience_seconds = seconds
         while (error := self.flush(is_final=is_final)) and time.monotonic() < until:
             is_slow = any(queue.is_stalled for queue in self._queues[1:])
             is_futile = isinstance(error, BadInput | PartMissing)

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 from lockstep.errors import BadInput
 from lockstep.notices import warn
 from lockstep.recipe import Recipe
+from lockstep.state import packing
 from lockstep.training.tracking import reach, stamps, values
 from lockstep.training.tracking.captured import ids_in
 from lockstep.training.tracking.namespaces import DELETED
@@ -132,7 +133,8 @@ class Closures:
         for change in changes:
             if change.in_place and change.name not in saved:
                 warn(_lost(change))
-        return saved
+        # Copies, since the next pass may change them while a checkpoint reads them.
+        return dict(packing.map_tensors(saved, lambda _, tensor: tensor.clone()))
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         assigned = self._variables.restore(saved, self._changes())
