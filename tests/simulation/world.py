@@ -195,6 +195,8 @@ class World:
         self._orders.add((round.generation, round.number))
         assert round.size <= leader.roster.workers, "too many ranks"
         members = [self.pods[member.id] for member in leader.roster.members]
+        if any(p.worker.supervisor.status().round_generation > round.generation for p in members):
+            return  # they have a later leader, and take no order from this one
         if round.resumes:
             reached, step = self._furthest(members), self.storage.newest().step
         else:

@@ -107,8 +107,7 @@ class Rounds:
 
     def _is_intact(self, view: View) -> bool:
         order = self._round
-        running = order.running, order.generation
-        inside = [one for one in view.in_round if (one.round, one.round_generation) == running]
+        inside = [one for one in view.in_round if (one.round, one.round_generation) == order.origin]
         if any(member.has_left for member in inside):
             return False
         if order.round:

@@ -42,8 +42,7 @@ class View:
 
     def all_are_safe(self, order: Order, last_round: int) -> bool:
         """Whether every rank whose round `order` ends is past harm from an abort or a kill."""
-        running = order.running, order.generation
-        ended = [one for one in self.in_round if (one.round, one.round_generation) != running]
+        ended = [one for one in self.in_round if (one.round, one.round_generation) != order.origin]
         # One that has not heard of the last round may be entering it just now.
         last = last_round - bool(order.running)
         are_current = all(status.ledger.round >= last for status in self.present.values())
