@@ -92,7 +92,7 @@ def test_a_checkpoint_from_three_ranks_resumes_on_two_and_skips_a_damaged_part(s
     alone = start(margins(1, 12)).finish()
     three = start(margins(3, 6, checkpoint={"everySteps": 4})).finish()
     (part,) = three.output.glob("checkpoints/step-000000006*/part-00002")
-    (part / "chunks.bin").write_bytes((part / "chunks.bin").read_bytes()[:-1] + b"?")
+    (part / "chunks.bin").write_bytes((part / "chunks.bin").read_bytes()[:-4] + b"????")
     two = start(margins(2, 12), output=three.output).finish()
     assert (
         "part 2: chunks.bin fails" in two.log

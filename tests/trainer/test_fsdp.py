@@ -157,8 +157,7 @@ def sharded_and_whole(group, params):
         state = state_of(lambda: load_recipe("language_model", params), group=group, **fields)
         results.append([one.agreed.metrics["loss"] for one in take_steps(state, 3, group)])
     if weights := state.strategy.exported_weights():
-        weights.seek(0)
-        Folder(str(folder)).upload("model.pt", weights)
+        Folder(str(folder)).upload("model.pt", weights.open())
     hooks.on_end(state, group.rank)
     return results
 
