@@ -160,7 +160,8 @@ class ProcessHost:
     async def _listen(self, connection: Connection) -> None:
         with contextlib.closing(connection):
             messages = connection.messages()
-            hello, file = await anext(messages, (None, None))
+            # In Debian 12's Python, `anext` fails if its default is a tuple.
+            hello, file = await anext(messages, None) or (None, None)
             if not (isinstance(hello, Hello) and file):
                 return
             if (process := await self._identify(hello, connection, file)) is None:
