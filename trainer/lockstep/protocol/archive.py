@@ -5,6 +5,7 @@ state without reading a tensor.
 """
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -18,6 +19,8 @@ Fill = Callable[[int, Sequence[memoryview]], None]
 
 _LENGTH_BYTES = 8
 _MAX_VECTORS = 1024  # IOV_MAX
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class SharedFile:
@@ -29,9 +32,12 @@ class SharedFile:
     @classmethod
     def in_memory(cls) -> "SharedFile":
         """Unlike one in /dev/shm it has no size limit of its own, and cannot outlive its users."""
-        if sys.platform == "linux":
-            return cls(os.memfd_create("lockstep"))
-        return cls.on_disk()
+        if sys.platform != "linux":
+            return cls.on_disk()
+        # Conda's builds of Python have no `os.memfd_create`.
+        if (descriptor := _LIBC.memfd_create(b"lockstep", _CLOSE_ON_EXEC)) < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        return cls(descriptor)
 
     @classmethod
     def on_disk(cls) -> "SharedFile":
