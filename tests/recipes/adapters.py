@@ -17,7 +17,7 @@ BASE_BYTES = 512 * 512 * 4
 def _await_checkpoint(step):
     """It is written in the background, and a kill would take it along."""
     manifest = f"checkpoints/step-{step:09}*/manifest.json"
-    while not list(Path(os.environ["LOCKSTEP_RUN_DIR"]).glob(manifest)):
+    while step and not list(Path(os.environ["LOCKSTEP_RUN_DIR"]).glob(manifest)):
         time.sleep(0.01)
 
 
