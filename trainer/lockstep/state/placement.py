@@ -44,8 +44,11 @@ class Placement:
         names, device = set((saved if _KEY in saved else live())[_KEY]), self._device
         return dict(packing.map_tensors(saved, lambda n, t: t.to(device) if n in names else t))
 
-    def in_place(self, before_overwriting: Callable[[], None]) -> packing.Visit:
-        """Gives a module's own tensors where they fit, so that it is never in memory twice."""
+    def in_place(self, before_overwriting: Callable[[], None], *, is_fresh: bool) -> packing.Visit:
+        """Gives a module's own tensors where they fit, so that it is never in memory twice.
+
+        Unless the state `is_fresh`, its optimizer has moments, so the new ones wait on the host.
+        """
         own = packing.tensors_of({path: m.state_dict() for path, m in self._modules.items()})
 
         def allocate(name: str, like: Tensor) -> Tensor:
@@ -56,7 +59,8 @@ class Placement:
                 before_overwriting()
                 return tensor
             # Unless it is fused, an optimizer keeps its step counts on the host.
-            device = self._device if name.startswith(_OPTIMIZER) and like.dim() else "cpu"
+            is_moment = name.startswith(_OPTIMIZER) and like.dim()
+            device = self._device if is_moment and is_fresh else "cpu"
             return torch.empty(like.shape, dtype=like.dtype, device=device)
 
         return allocate

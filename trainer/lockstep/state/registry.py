@@ -209,7 +209,7 @@ class Registry:
 
     def receiving_in_place(self) -> packing.Visit:
         """Where to put incoming tensors, for a state that is not worth keeping. Load them next."""
-        return self._placement.in_place(self.invalidate)
+        return self._placement.in_place(self.invalidate, is_fresh=not self.is_modified)
 
     def assign(self, place: Place) -> None:
         """Shapes the shards for this rank. Call it before `load`."""

@@ -5,7 +5,7 @@ import sys
 
 
 def _install():
-    if {"lockstep.rank.preload", "lockstep.script.forkserver"} & sys.modules.keys():
+    if "lockstep.recovery.forkserver" in sys.modules:
         from tests.gpu import stand_in
 
         stand_in.install()
