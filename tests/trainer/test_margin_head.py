@@ -185,7 +185,7 @@ def test_uses_that_would_differ_between_ranks_are_refused():
         evaluation.score_shard(state, 0, 1, lambda *_: None)
     recipe.state["shadow"].rows = [state.model.head.weight.detach().clone()]
     with pytest.raises(lockstep.BadInput, match="holds a copy of a sharded head's rows"):
-        state.registry.split(Place(), is_writer=True)
+        state.registry.split(state.registry.export(), Place())
 
     state = state_of(margins.build)
     nn.init.ones_(state.strategy._heads.weights[0])

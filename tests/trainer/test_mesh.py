@@ -64,8 +64,8 @@ def connect_after_strangers(group):
         return group.gather(value)
 
     mesh = Mesh()
-    mesh.connect(group.host, group.rank, gather)
-    return group.host, swap(group, mesh, 10)
+    mesh.connect(group._backend.host, group.rank, gather)
+    return group._backend.host, swap(group, mesh, 10)
 
 
 def test_the_mesh_listens_where_gloo_does_and_admits_only_ranks():
