@@ -92,8 +92,13 @@ def test_autoscalers_leave_a_worker_alone_and_understand_which_node_to_avoid():
 
 
 def test_no_other_wish_draws_a_results_pod_back_to_a_lost_node():
-    affinity = results_placement(job_of(), Create(RESULTS_POD, 1, avoid_node="dead"))["affinity"]
-    assert list(affinity) == ["nodeAffinity"]
+    moved = results_placement(job_of(), Create(RESULTS_POD, 1, avoid_node="dead"))
+    assert "topologySpreadConstraints" not in moved
+    assert list(moved["affinity"]) == ["nodeAffinity"]
+
+
+def test_a_results_pod_repels_no_worker():
+    assert "affinity" not in results_placement(job_of(), Create(RESULTS_POD, 0))
 
 
 @pytest.mark.parametrize(

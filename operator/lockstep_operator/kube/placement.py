@@ -16,6 +16,7 @@ _LOST_NODE_SECONDS = 30
 _LOST_NODE = "node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _HOSTNAME = "kubernetes.io/hostname"
+_SPREAD = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
 _MAX_LABEL_LENGTH = 63
 
 
@@ -29,8 +30,7 @@ def placement(job: Job, create: Create, settings: Settings) -> Object:
         fields["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
     elif job.spec.has_agent and not create.avoid_node:
         # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
-        spread = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
-        fields["topologySpreadConstraints"] = [ours | spread]
+        fields["topologySpreadConstraints"] = [ours | _SPREAD]
     if create.index >= job.spec.workers:
         # On a worker's node, a spare would be lost with the worker that it is to replace.
         apart = {"weight": 50, "podAffinityTerm": ours}
@@ -45,12 +45,13 @@ def results_placement(job: Job, create: Create) -> Object:
 
     It waits for a lost node for good: once the workers are gone, nothing could replace its files.
     """
-    apart = {"weight": 50, "podAffinityTerm": _workers_of(job, {WORKER_LABEL: "0"})}
-    affinity: Object = {"podAntiAffinity": {_PREFERRED: [apart]}}
+    tolerations = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _LOST_NODE]
     if create.avoid_node:  # alone, since the scheduler would weigh the two wishes alike
         affinity = {"nodeAffinity": {_PREFERRED: _avoid(create.avoid_node)}}
-    tolerations = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _LOST_NODE]
-    return {"affinity": affinity, "tolerations": tolerations}
+        return {"affinity": affinity, "tolerations": tolerations}
+    # An anti-affinity would work both ways, and push worker 0's replacement onto a dead node.
+    apart = _workers_of(job, {WORKER_LABEL: "0"}) | _SPREAD
+    return {"topologySpreadConstraints": [apart], "tolerations": tolerations}
 
 
 def _workers_of(job: Job, labels: dict[str, str] | None = None) -> Object:
