@@ -9,7 +9,7 @@ import pytest
 from tests.harness.jobs import manifest, train
 from tests.harness.tools import ROOT
 
-RELEASES = ["cd76eb8", "eaccb92"]
+RELEASES = [pytest.param("cd76eb8", marks=pytest.mark.soak), "eaccb92"]
 RECIPE = """
 import time, lockstep
 from lockstep.recipes import classifier

@@ -34,7 +34,11 @@ def test_a_job_that_cannot_use_its_gpus_fails_and_says_why(start):
     assert not (run.output / "history.jsonl").exists()
 
 
-@pytest.mark.parametrize("fields", [{}, {"precision": "fp16"}], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, pytest.param({"precision": "fp16"}, marks=pytest.mark.soak)],
+    ids=["bf16", "fp16"],
+)
 def test_kills_in_a_step_an_evaluation_and_a_save(with_faults, uninterrupted, faults, fields):
     planned = [
         fault(1, "forward", "kill", 1),
@@ -63,6 +67,7 @@ def test_a_kill_in_a_compiled_model(with_faults, uninterrupted, faults):
     lost_nothing(run, reference, faults, replaced=1)
 
 
+@pytest.mark.soak
 def test_kills_while_the_group_forms(with_faults, uninterrupted, faults):
     # Without rank 0 the others wait for NCCL's id. Without another, they wait in NCCL.
     planned = [
@@ -115,6 +120,7 @@ def test_a_process_with_a_broken_context_is_not_used_again(with_faults, uninterr
     assert "CUDA error" in run.status["lastFailure"]["message"]
 
 
+@pytest.mark.soak
 def test_checkpoint_recovery_aborts_nothing_and_uses_no_process_twice(
     with_faults, uninterrupted, faults
 ):
@@ -125,7 +131,7 @@ def test_checkpoint_recovery_aborts_nothing_and_uses_no_process_twice(
     assert len(events(faults, "formed")) == len(set(events(faults, "formed"))) == 3 * RANKS
 
 
-@pytest.mark.parametrize("recovery", ["live", "checkpoint"])
+@pytest.mark.parametrize("recovery", ["live", pytest.param("checkpoint", marks=pytest.mark.soak)])
 def test_sigterm_saves_the_last_step(start, faults, recovery):
     spec = gpu_spec(steps=10**6, recovery=recovery, checkpoint={"everySteps": 10**6})
     run = start(spec, env=machine.environment() | chaos.arm(faults))
@@ -138,6 +144,7 @@ def test_sigterm_saves_the_last_step(start, faults, recovery):
     assert bool(events(faults, "aborted")) == (recovery == "live")
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "fields",
     [
@@ -146,7 +153,7 @@ def test_sigterm_saves_the_last_step(start, faults, recovery):
             "syncBatchNorm": True,
             "optimizer": {"name": "lamb", "lr": 0.01},
         },
-        pytest.param({"strategy": {"name": "bmuf", "syncEverySteps": 4}}, marks=pytest.mark.soak),
+        {"strategy": {"name": "bmuf", "syncEverySteps": 4}},
     ],
     ids=["sharded head", "bmuf"],
 )

@@ -52,8 +52,10 @@ class Script:
     is_sharded: bool = False
     faults: tuple = ()
     """In place of random ones."""
+    count: int = 9
 
-    def plan(self, seed, count=9, spacing=6):
+    def plan(self, seed, count=None, spacing=6):
+        count = count or self.count
         random = chaos.plan(seed, chaos.IN_A_SCRIPT, scripts.RANKS, 3, spacing, count - 1)
         faults = list(self.faults) or [*random, fault(0, "end", "kill", 0)]
         return faults, scripts.spec(*self.command.split(), workers=self.workers)

@@ -4,7 +4,7 @@ import pytest
 
 from lockstep_api.ledger import Ledger
 from lockstep_api.report import Report
-from lockstep_api.status import Progress
+from lockstep_api.status import Progress, Recovery
 from tests.policy.world import TRAIN, running
 
 
@@ -77,6 +77,16 @@ def test_a_preempted_job_without_storage_says_that_it_started_over():
         "2049 steps lost: without spec.storage there is no checkpoint"
     ]
     assert world.status.steps_lost == 2049 and "2049 steps lost so far" in world.status.message
+
+
+def test_a_step_that_had_no_second_copy_yet_is_not_blamed_on_storage():
+    world = running(**TRAIN)
+    recovery = Recovery(way="handover", step=9, steps_lost=1, seconds=1)
+    ledger = Ledger(steps_lost=1, recoveries=1)
+    world.know(durable=False, report=report(10, ledger=ledger, last_recovery=recovery))
+    assert told(world, "StepsLost") == [
+        "1 step lost: the fault came before the state had been copied to another worker"
+    ]
 
 
 def test_a_warning_is_one_event_and_a_notice_is_none():

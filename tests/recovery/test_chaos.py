@@ -21,11 +21,11 @@ SOAK = pytest.mark.soak
         pytest.param(sharded_loop("head with an average"), id="sharded head"),
         pytest.param(sharded_loop("bmuf"), id="bmuf"),
         pytest.param(Script("plain.py --loader-workers"), id="script"),
-        pytest.param(Script("plain.py --stream", 1), id="script with a stream"),
+        pytest.param(Script("plain.py --stream", 1, count=5), id="script with a stream"),
         pytest.param(Script("gan.py"), id="script with two optimizers"),
-        pytest.param(Script("sharded.py --batch-norm", 1, is_sharded=True), id="sharded script"),
+        pytest.param(Script("sharded.py --batch-norm", 1, True, count=5), id="sharded script"),
         pytest.param(Script("sharded.py", is_sharded=True), id="sharded workers", marks=SOAK),
-        pytest.param(Script("lit.py"), id="lightning"),
+        pytest.param(Script("lit.py", count=5), id="lightning"),
     ],
 )
 def test_random_faults_change_no_bit(start, tmp_path, client):

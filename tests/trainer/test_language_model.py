@@ -31,7 +31,7 @@ def reference():
     [
         pytest.param(1, None, marks=pytest.mark.soak),
         pytest.param(2, None, marks=pytest.mark.soak),
-        (3, None),
+        pytest.param(3, None, marks=pytest.mark.soak),
         (2, 1),
     ],
 )

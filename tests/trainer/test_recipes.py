@@ -97,7 +97,7 @@ def test_initial_weights_must_fit_but_for_what_is_excluded(tmp_path):
         state = state_of(
             lambda: Recipe(model=awkward.Network(False), train_data=DATA), initFrom=init
         )
-        state.load_initial_weights(group_of())
+        state.initialise(group_of())
         return state.model.state_dict()
 
     with pytest.raises(BadInput, match=r"a\.pt does not exist"):

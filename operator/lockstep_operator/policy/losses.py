@@ -54,5 +54,7 @@ def count(plan: Plan) -> None:
     status.steps_lost += news
     gone = "no surviving process had them, and they were not in a checkpoint"
     cause = gone if plan.facts.durable else NO_STORAGE
+    if (last := status.last_recovery) and last.way != "checkpoint" and last.steps_lost == news:
+        cause = "the fault came before the state had been copied to another worker"
     message = message or f"{plural(news, 'step')} lost: {cause}"
     plan.events.append(Event("StepsLost", message, warning=True))
