@@ -105,7 +105,7 @@ _WAYS = {"inPlace": "in place", "handover": "by hand-over", "checkpoint": "from 
 
 class Recovery(Record):
     way: Way
-    """Where the state came from: survivors' processes, their agents' memory, or the run's folder."""
+    """Where the state came from: survivors' processes, agents' memory, or the run's folder."""
     step: Counter
     """The step from which training went on."""
     steps_lost: Counter

@@ -1012,8 +1012,8 @@ spec:
                     - handover
                     - checkpoint
                     type: string
-                    description: 'Where the state came from: survivors'' processes, their agents'' memory,
-                      or the run''s folder.'
+                    description: 'Where the state came from: survivors'' processes, agents'' memory, or
+                      the run''s folder.'
                   step:
                     type: integer
                     maximum: 9007199254740992

@@ -65,7 +65,10 @@ class LocalDriver:
         self._news.set()
 
     async def run(self) -> Status:
-        with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
+        # It holds the agents' sockets, for whose paths a TMPDIR may be too long.
+        with tempfile.TemporaryDirectory(
+            prefix="lockstep-", dir="/tmp", ignore_cleanup_errors=True
+        ) as scratch:
             launcher = Launcher(
                 self.job, Path(scratch), self._workdir, self._run_folder, self._metrics
             )
