@@ -16,6 +16,7 @@ from model.net import build
 
 net, attempt = build(), os.environ["LOCKSTEP_ATTEMPT"]
 print(f"attempt {attempt} begins")
+torch.distributed.init_process_group("gloo")  # so that both have begun before one fails
 for step in range(1, 201):
     lockstep.report(step=step, total_steps=200, loss=1 / step)
     time.sleep(0.03)
