@@ -23,7 +23,7 @@ def exported(run, target, *options):
 def test_shards_are_joined_and_frozen_weights_put_back(tmp_path, name):
     state = exported(STORED / name, tmp_path / "state.pt")
     assert same_bits(state["model"], torch.load(STORED / name / "model.pt"))
-    assert state["counters"]["step"] == 5
+    assert state["books"]["step"] == 5
 
 
 def test_a_scripts_state_has_the_keys_that_state_pt_had(tmp_path):

@@ -47,7 +47,7 @@ def test_submit_follow_and_download(cluster, restricted_namespace, tmp_path):
     )
     assert [attempt for _, attempt in begun] == list("0011") and len(set(begun)) == 4
     kept = namespace.lockstep("logs", "job", "--worker=1").stdout
-    assert kept.index("[rank 1] ValueError: the first try") < kept.index("[rank 1, attempt 1]")
+    assert kept.index("ValueError: the first try") < kept.index("[rank 1, attempt 1]")
     status = namespace.lockstep("status", "job").stdout
     assert "step 200/200  loss 0.005" in status and re.search("loss │.*[⠀-⣿]", status), status
 

@@ -48,7 +48,7 @@ def test_a_scripts_working_directory_is_there_for_its_replacement_and_after_its_
     restricted_namespace, tmp_path
 ):
     job = survives_the_loss_of_worker_0(restricted_namespace, tmp_path, restartStrategy="InPlace")
-    assert job.live_pods() == []
+    job.wait_pods(0)
 
 
 def test_so_is_that_of_a_recreate_job_on_a_claim_that_only_one_node_can_mount(

@@ -20,8 +20,9 @@ model = (
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
-run, steps = lockstep.resume(model, optimizer, scheduler), int(os.environ["STEPS"])
-while run.step < steps:
+run = lockstep.resume(model, optimizer, scheduler)
+breaks = [int(step) for step in os.environ["STEPS"].split()]
+while run.step < breaks[-1]:
     for inputs in run.batches(points):
         optimizer.zero_grad()
         loss = (model(inputs) - inputs[:, :1]).square().mean()
@@ -29,7 +30,7 @@ while run.step < steps:
         optimizer.step()
         scheduler.step()
         run.commit(loss=loss)
-        if run.step == steps:
+        if run.step in breaks:
             break
 
 weights = {

@@ -44,7 +44,8 @@ def test_a_stored_script_goes_on_as_if_it_had_never_stopped(start, tmp_path, fol
     arguments = ["--sharded"] * folder.name.startswith("sharded")
     spec = scripts.spec("tiny.py", *arguments, workers=2) | {"processesPerWorker": 1}
     output = shutil.copytree(folder, tmp_path / "run")
-    resumed, whole = (start(spec, output=one, env={"STEPS": "8"}) for one in (output, None))
+    breaks = {"STEPS": "5 8"}  # the stored run left its epoch after step 5
+    resumed, whole = (start(spec, output=one, env=breaks) for one in (output, None))
     assert "resuming from the checkpoint of step 5" in resumed.finish().log
     torch.testing.assert_close(resumed.weights(), whole.finish().weights())
 

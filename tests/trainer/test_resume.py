@@ -73,7 +73,7 @@ def test_what_may_change_is_announced_and_wins_and_the_rest_is_refused(start):
     assert "nothing is left to train" in idle.log and same_bits(idle.weights(), weights)
     assert (first.output / "run.json").read_text() == record
 
-    (data,) = first.output.glob("checkpoints/step-000000020*/*.distcp")
+    (data,) = first.output.glob("checkpoints/step-000000020*/chunks.bin")
     content = bytearray(data.read_bytes())
     content[len(content) // 2] ^= 1
     data.write_bytes(content)

@@ -52,8 +52,8 @@ def _sharded_script(archive: Archive) -> Reader:
         if number == len(beginnings) - 1:
             beginnings.append(beginnings[-1] + math.prod(size) * getattr(torch, dtype).itemsize)
         chunks.append({"size": size, "dtype": dtype, "begins": beginnings[number]})
-    packed["outline"].pop("atStep")
-    return Reader(fill, packed["outline"], chunks, LENGTH_BYTES + length)
+    outline = {k: v for k, v in packed["outline"].items() if k not in ("atStep", "copiesState")}
+    return Reader(fill, outline, chunks, LENGTH_BYTES + length)
 
 
 class _Script:
