@@ -8,7 +8,7 @@ NEEDS := all(map(importlib.util.find_spec, ["torch", "pytest", "pydantic"]))
 OWN_TORCH := $(shell $(PYTHON) -c 'import importlib.util; print("yes" * $(NEEDS))')
 GPU_PYTHON := $(if $(OWN_TORCH),$(PYTHON),$(BIN)/python)
 
-.PHONY: setup run demo check test test-gpu lint bench bench-gpu generate constraints
+.PHONY: setup run demo check test test-soak test-gpu lint bench bench-gpu generate constraints
 
 setup: $(READY)
 
@@ -34,7 +34,10 @@ check: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'quick and not soak' $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not soak' $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not soak' $(ARGS)
+
+test-soak: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m soak $(ARGS)
 
 test-gpu: $(if $(OWN_TORCH),,$(READY))
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)

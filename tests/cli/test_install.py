@@ -39,7 +39,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [pytest.param(wheel, marks=pytest.mark.soak), git_url])
 def test_the_example_reaches_97_percent(tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"

@@ -36,7 +36,9 @@ def test_an_unchanged_lightning_script_shows_its_metrics_and_that_it_formed_no_g
     assert "2 ranks never formed one process group" in run.status["message"]
 
 
-@pytest.mark.parametrize("name", ["own-script", "lightning", "hugging-face"])
+@pytest.mark.parametrize(
+    "name", ["own-script", pytest.param("lightning", marks=pytest.mark.soak), "hugging-face"]
+)
 def test_an_example_trains_and_loses_no_step_to_a_kill(start, name):
     run = start(load_job(str(ROOT / f"manifests/examples/{name}.yaml")).spec.to_wire())
     run.wait_for_step(5)

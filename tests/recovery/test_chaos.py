@@ -18,11 +18,11 @@ SOAK = pytest.mark.soak
         pytest.param(clients.HAND_OVER, id="hand-over"),
         pytest.param(sharded_loop("fsdp", workers=2), id="fsdp"),
         pytest.param(sharded_loop("fsdp", chaos.KINDS, 2), id="fsdp, every kind", marks=SOAK),
-        pytest.param(sharded_loop("head with an average"), id="sharded head"),
+        pytest.param(sharded_loop("head with an average"), id="sharded head", marks=SOAK),
         pytest.param(sharded_loop("bmuf"), id="bmuf"),
         pytest.param(Script("plain.py --loader-workers"), id="script"),
         pytest.param(Script("plain.py --stream", 1, count=5), id="script with a stream"),
-        pytest.param(Script("gan.py"), id="script with two optimizers"),
+        pytest.param(Script("gan.py"), id="script with two optimizers", marks=SOAK),
         pytest.param(Script("sharded.py --batch-norm", 1, True, count=5), id="sharded script"),
         pytest.param(Script("sharded.py", is_sharded=True), id="sharded workers", marks=SOAK),
         pytest.param(Script("lit.py", count=5), id="lightning"),
@@ -57,9 +57,10 @@ def test_the_trainer_repeats_neither_a_step_nor_an_evaluation(start, tmp_path, c
     ("command", "faults"),
     [
         ("accelerated.py", (fault(14, "forward", "kill", 0), fault(30, "epoch", "kill", 1))),
-        (
+        pytest.param(
             "hugging_face.py --tiny --stream",  # a pass has five steps
             (fault(5, "commit", "kill", 0), fault(8, "forward", "kill", 1)),
+            marks=SOAK,
         ),
     ],
     ids=["accelerate", "trainer with a stream"],

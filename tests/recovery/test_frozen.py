@@ -49,7 +49,7 @@ def test_checkpoints_share_one_copy_that_outlives_a_changed_base(start, tmp_path
     assert "is missing or damaged" in refused.log
 
 
-@pytest.mark.parametrize("recovery", ["inPlace", "handover"])
+@pytest.mark.parametrize("recovery", [pytest.param("inPlace", marks=pytest.mark.soak), "handover"])
 def test_a_changed_base_that_no_checkpoint_has_comes_from_a_survivor_if_any(
     start, tmp_path, recovery
 ):

@@ -96,7 +96,7 @@ def test_a_fixed_job_never_trains_on_more_ranks_when_two_workers_leave_in_turn(l
     assert set((tmp_path / "sizes").read_text().split()) == {"3"}
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "script"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.soak), "fsdp", "script"])
 def test_a_spare_takes_a_lost_workers_place_and_is_itself_replaced(live, kind):
     if kind == "script":
         slowly = [{"name": "PAUSE", "value": "0.05"}, {"name": "EPOCHS", "value": "9999"}]

@@ -105,7 +105,7 @@ def test_a_checkpoint_from_three_ranks_resumes_on_two_and_skips_a_damaged_part(s
     assert same_bits(start(margins(3, 1, **still)).finish().weights(), two.weights())
 
 
-@pytest.mark.parametrize("kind", ["head", "bmuf"])
+@pytest.mark.parametrize("kind", ["head", pytest.param("bmuf", marks=pytest.mark.soak)])
 def test_scaling_loses_no_step(live, kind):
     fields = chaos.SHARDED[kind] | {
         "checkpoint": {"everySeconds": 3600},

@@ -39,15 +39,17 @@ def test_a_stored_run_scores_as_it_did_and_resumes(start, tmp_path, folder):
     assert run.status["progress"]["validationLoss"] == pytest.approx(scores["validationLoss"], 0.2)
 
 
-@pytest.mark.parametrize("folder", sorted(HERE.glob("*/*script")), ids=name_of)
-def test_a_stored_script_goes_on_as_if_it_had_never_stopped(start, tmp_path, folder):
-    arguments = ["--sharded"] * folder.name.startswith("sharded")
-    spec = scripts.spec("tiny.py", *arguments, workers=2) | {"processesPerWorker": 1}
-    output = shutil.copytree(folder, tmp_path / "run")
+@pytest.mark.parametrize("name", ["script", "sharded-script"])
+def test_a_stored_script_goes_on_as_if_it_had_never_stopped(start, tmp_path, name):
+    arguments = ["--sharded"] * name.startswith("sharded")
+    spec = scripts.spec("tiny.py", *arguments, workers=1) | {"processesPerWorker": 2}
     breaks = {"STEPS": "5 8"}  # the stored run left its epoch after step 5
-    resumed, whole = (start(spec, output=one, env=breaks) for one in (output, None))
-    assert "resuming from the checkpoint of step 5" in resumed.finish().log
-    torch.testing.assert_close(resumed.weights(), whole.finish().weights())
+    expected = start(spec, env=breaks).finish().weights()
+    for version in ("format-2", "format-3"):
+        output = shutil.copytree(HERE / version / name, tmp_path / version / "run")
+        resumed = start(spec, output=output, env=breaks).finish()
+        assert "resuming from the checkpoint of step 5" in resumed.log, version
+        torch.testing.assert_close(resumed.weights(), expected)
 
 
 @pytest.mark.parametrize(

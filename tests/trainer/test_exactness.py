@@ -66,14 +66,20 @@ def check(run, norm):
     )
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "workers",
+    [1, pytest.param(2, marks=pytest.mark.soak), 3, pytest.param(4, marks=pytest.mark.soak)],
+)
 def test_with_uneven_shards_micro_batches_and_unused_parameters(start, workers):
     strategy = {"reduction": "blocking" if workers == 2 else "overlapped"}
     settings = train(microBatchSize=4, strategy=strategy, loaderWorkers=workers % 2, **SETTINGS)
     check(start({"workers": workers, "train": settings}).finish(), norm=False)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "ranks",
+    [1, pytest.param(2, marks=pytest.mark.soak), 3, pytest.param(4, marks=pytest.mark.soak)],
+)
 def test_with_synchronised_batch_norm(start, ranks):
     settings = train(params={"norm": True}, syncBatchNorm=True, **SETTINGS)
     check(start({"processesPerWorker": ranks, "train": settings}).finish(), norm=True)

@@ -100,6 +100,7 @@ def test_full_fine_tuning_has_the_losses_of_the_hugging_face_trainer(start, tmp_
     assert same_bits(tuned.state_dict(), run.weights())
 
 
+@pytest.mark.soak
 def test_the_example_learns_the_form_of_an_answer(start):
     language.download()
     spec = load_job(str(ROOT / "manifests/examples/language-model.yaml")).spec.to_wire()
