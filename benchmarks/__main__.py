@@ -26,7 +26,6 @@ NAMES = [
     "streams",
     "awkward_parts",
     "protocol",
-    "long_tests",
     "pod_loss",
     "operator_speed",
     "operator_size",
