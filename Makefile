@@ -34,7 +34,7 @@ check: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'quick and not soak' $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not soak' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not soak' $(ARGS)
 
 test-soak: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m soak $(ARGS)

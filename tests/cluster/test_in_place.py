@@ -72,6 +72,7 @@ def test_a_kill_a_deletion_and_a_power_loss_cost_a_script_no_step(
     assert same_bits(*(torch.load(path) for path in tmp_path.glob("*/model.pt")))
 
 
+@pytest.mark.soak
 def test_a_submitted_script_is_saved_on_its_claim_when_suspended(restricted_namespace, tmp_path):
     namespace, code = restricted_namespace, tmp_path / "code"
     namespace.claim("runs", tmp_path / "claim")

@@ -71,6 +71,7 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.soak
 def test_a_sharded_job_survives_a_power_loss_and_scaling(cluster, kube, namespace):
     spec = paced(10**6, params={"seconds": 0.2}, workers=3)
     spec["train"] |= {"strategy": {"name": "fsdp"}, "evaluate": {"everySteps": 10**6}}

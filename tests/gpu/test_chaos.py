@@ -14,7 +14,7 @@ SOAK = pytest.mark.soak
     [
         pytest.param(clients.IN_PLACE, id="in place", marks=SOAK),
         pytest.param(clients.HAND_OVER, id="hand-over", marks=SOAK),
-        pytest.param(sharded_loop("fsdp", chaos.FEW[:2], 2), id="fsdp"),
+        pytest.param(sharded_loop("fsdp", chaos.FEW[:2], 2), id="fsdp", marks=SOAK),
         pytest.param(sharded_loop("head", chaos.FEW[:2], 2), id="sharded head", marks=SOAK),
         pytest.param(sharded_loop("bmuf", chaos.FEW[:2], 2), id="bmuf", marks=SOAK),
         pytest.param(Script("plain.py --gpu", count=5), id="script"),

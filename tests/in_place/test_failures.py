@@ -59,7 +59,7 @@ def test_the_budget_resets_once_training_passes_the_failed_step(start):
     assert "began again" not in run.log
 
 
-@pytest.mark.parametrize("how", ["hang", "stop"])
+@pytest.mark.parametrize("how", ["hang", pytest.param("stop", marks=pytest.mark.soak)])
 def test_a_hung_rank_is_named_with_its_stack_and_no_step_is_lost(start, tmp_path, how):
     faults = chaos.arm(tmp_path / "faults", [fault(5, "forward", how, 1)])
     spec = scripts.spec("plain.py", hangTimeoutSeconds=3)

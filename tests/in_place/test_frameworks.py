@@ -37,7 +37,12 @@ def test_an_unchanged_lightning_script_shows_its_metrics_and_that_it_formed_no_g
 
 
 @pytest.mark.parametrize(
-    "name", ["own-script", pytest.param("lightning", marks=pytest.mark.soak), "hugging-face"]
+    "name",
+    [
+        "own-script",
+        pytest.param("lightning", marks=pytest.mark.soak),
+        pytest.param("hugging-face", marks=pytest.mark.soak),
+    ],
 )
 def test_an_example_trains_and_loses_no_step_to_a_kill(start, name):
     run = start(load_job(str(ROOT / f"manifests/examples/{name}.yaml")).spec.to_wire())

@@ -5,6 +5,8 @@ import json
 import random
 import time
 
+import pytest
+
 from tests.harness import pod_status
 from tests.harness.apiserver import ApiServer
 from tests.harness.jobs import manifest, train
@@ -13,6 +15,7 @@ from tests.harness.operators import OperatorProcess
 from tests.harness.waiting import wait_for
 
 
+@pytest.mark.soak
 def test_sigkill_at_random_instants_leaves_the_right_pods_and_counts(kube, namespace, operator):
     generator = random.Random(4)
     # How many attempts of each job fail. With 3, the job does.

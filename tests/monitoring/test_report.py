@@ -160,10 +160,11 @@ def test_a_script_that_holds_the_interpreter_is_restarted(start):
     assert "stuck outside Python" in status["lastFailure"]["message"]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("name", "saved", "resumed"),
     [
-        pytest.param("lightning", "latest.ckpt", "Restored all states", marks=pytest.mark.soak),
+        ("lightning", "latest.ckpt", "Restored all states"),
         ("hugging-face", "*/whole", "resuming from"),
     ],
 )

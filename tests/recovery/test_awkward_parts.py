@@ -6,9 +6,10 @@ from tests.harness import awkward_jobs
 from tests.recipes.parts import PARTS
 
 SEEDS = range(12)
+SOAK = pytest.mark.soak
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS[:6], *(pytest.param(n, marks=SOAK) for n in SEEDS[6:])])
 def test_a_drawn_job_is_right_or_names_the_cause(start, tmp_path, seed):
     awkward_jobs.check(awkward_jobs.draw(seed), start, tmp_path / "faults")
 

@@ -19,9 +19,11 @@ SOAK = pytest.mark.soak
         pytest.param(sharded_loop("fsdp", workers=2), id="fsdp"),
         pytest.param(sharded_loop("fsdp", chaos.KINDS, 2), id="fsdp, every kind", marks=SOAK),
         pytest.param(sharded_loop("head with an average"), id="sharded head", marks=SOAK),
-        pytest.param(sharded_loop("bmuf"), id="bmuf"),
+        pytest.param(sharded_loop("bmuf"), id="bmuf", marks=SOAK),
         pytest.param(Script("plain.py --loader-workers"), id="script"),
-        pytest.param(Script("plain.py --stream", 1, count=5), id="script with a stream"),
+        pytest.param(
+            Script("plain.py --stream", 1, count=5), id="script with a stream", marks=SOAK
+        ),
         pytest.param(Script("gan.py"), id="script with two optimizers", marks=SOAK),
         pytest.param(Script("sharded.py --batch-norm", 1, True, count=5), id="sharded script"),
         pytest.param(Script("sharded.py", is_sharded=True), id="sharded workers", marks=SOAK),

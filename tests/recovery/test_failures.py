@@ -83,7 +83,7 @@ def test_a_corrupt_image_is_named_once_with_no_traceback(start, tmp_path):
     assert found.startswith("found 2 images") and "cut.png is not a readable image" in problem
 
 
-@pytest.mark.parametrize("how", ["stop", "sleep"])
+@pytest.mark.parametrize("how", [pytest.param("stop", marks=pytest.mark.soak), "sleep"])
 def test_a_hung_rank_is_named_with_its_stack_and_replaced(start, tmp_path, how):
     fault = {"step": 8, "when": "forward", "how": how, "seconds": 600, "rank": 1}
     spec = chaos.spec(20, workers=1, ranks=3) | {"hangTimeoutSeconds": 4}

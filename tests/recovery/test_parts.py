@@ -16,6 +16,7 @@ def fsdp(ranks, steps, params=(), **fields):
     return chaos.spec(steps, workers=1, ranks=ranks, **settings) | {"hangTimeoutSeconds": 60}
 
 
+@pytest.mark.soak
 def test_with_steps_of_a_fifth_of_a_second_a_fault_redoes_one_at_most(start, tmp_path):
     """A killed process leaves its shard with its agent, and a lost worker's is with another."""
     spec = fsdp(3, 18, {"clamp_from": 6}) | {"workers": 3, "processesPerWorker": 1}
@@ -38,7 +39,7 @@ def test_with_steps_of_a_fifth_of_a_second_a_fault_redoes_one_at_most(start, tmp
     ("fields", "how", "ranks", "said"),
     [
         ({}, "lose worker", [0, 1], "every copy of shard 0 of 3 was lost"),
-        ({"secondCopy": False}, "kill", [1], ""),
+        pytest.param({"secondCopy": False}, "kill", [1], "", marks=pytest.mark.soak),
     ],
     ids=["with its holder", "no second copy"],
 )

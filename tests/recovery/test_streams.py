@@ -47,6 +47,7 @@ def test_a_stream_in_s3_gives_each_sample_once_through_kills_and_resizes(live, t
     assert not any("warning" in notice for notice in job.notices)
 
 
+@pytest.mark.soak
 def test_a_stream_in_s3_resumes_from_a_checkpoint_at_another_size(start, tmp_path, s3, in_s3):
     fields = settings("datasets, shuffled", in_s3, tmp_path, batchSize=8, loaderWorkers=1)
     first = start({"train": fields | {"epochs": None, "steps": 21}}, env=s3.env).finish()

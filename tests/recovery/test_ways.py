@@ -43,7 +43,7 @@ def test_status_log_and_metrics_say_how_a_recovery_went(start, tmp_path, recover
     assert run.finish(130).status["lastRecovery"] == report
 
 
-@pytest.mark.parametrize("recovery", ["inPlace", "handover"])
+@pytest.mark.parametrize("recovery", [pytest.param("inPlace", marks=pytest.mark.soak), "handover"])
 def test_a_survivor_that_is_stuck_for_good_with_the_only_copy_loses_no_step(
     start, tmp_path, recovery
 ):

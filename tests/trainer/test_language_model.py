@@ -26,15 +26,8 @@ def reference():
     return folder, after, losses, plain.validation_loss(recipe)
 
 
-@pytest.mark.parametrize(
-    ("workers", "micro_batch"),
-    [
-        pytest.param(1, None, marks=pytest.mark.soak),
-        pytest.param(2, None, marks=pytest.mark.soak),
-        pytest.param(3, None, marks=pytest.mark.soak),
-        (2, 1),
-    ],
-)
+@pytest.mark.soak
+@pytest.mark.parametrize(("workers", "micro_batch"), [(1, None), (2, None), (3, None), (2, 1)])
 def test_distilgpt2_agrees_with_a_plain_loop(start, reference, workers, micro_batch):
     folder, weights, losses, validation_loss = reference
     settings = train(

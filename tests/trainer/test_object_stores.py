@@ -57,10 +57,8 @@ def test_s3_with_credentials_for_a_prefix(start, s3, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("url", "emulator"),
-    [("gs", emulators.google), pytest.param("az", emulators.azure, marks=pytest.mark.soak)],
-)
+@pytest.mark.soak
+@pytest.mark.parametrize(("url", "emulator"), [("gs", emulators.google), ("az", emulators.azure)])
 def test_google_and_azure(start, tmp_path, unavailable, url, emulator):
     if not shutil.which("npm"):
         unavailable("Azurite needs Node.js")

@@ -101,7 +101,7 @@ def test_pairs_are_half_alike_and_judged_by_a_threshold_from_the_other_folds():
         ("embedding", "validationPairAccuracy", 0.95, 1),
         pytest.param("relation", "validationAccuracy", 0.4, 1, marks=pytest.mark.soak),
         pytest.param("binary", "validationAccuracy", 0.9, 1, marks=pytest.mark.soak),
-        ("bmuf", "validationAccuracy", 0.95, 1),
+        pytest.param("bmuf", "validationAccuracy", 0.95, 1, marks=pytest.mark.soak),
         pytest.param("dense", "validationAccuracy", 0.9, 1, marks=pytest.mark.soak),
         ("generative", "validationLoss", 0, 0.1),
     ],

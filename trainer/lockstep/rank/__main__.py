@@ -1,6 +1,5 @@
 """The entry point of a recipe's fork server, and then of each rank that it forks."""
 
-import gc
 import importlib
 import signal
 import sys
@@ -13,12 +12,10 @@ from lockstep_api.ledger import BAD_INPUT
 
 def _preload(recipe: str) -> None:
     """A new rank is then ready in milliseconds. No user code runs."""
-    gc.disable()  # collections would take a sixth of the time of these imports
     preload.load("lockstep.rank.preload", [], {})
     if recipe == "language_model":  # which would add seconds to each recovery
         preload.load("transformers", ["AutoModelForCausalLM", "AutoTokenizer"], {})
         preload.load("lockstep.recipes.language_model", [], {})
-    gc.enable()
 
 
 def run_rank() -> None:

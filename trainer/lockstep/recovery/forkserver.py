@@ -4,7 +4,6 @@ It answers the agent's requests, one JSON object a line: to preload more, and to
 """
 
 import contextlib
-import gc
 import json
 import os
 import socket
@@ -47,9 +46,7 @@ class ForkServer:
         self._settle()
 
     def _settle(self) -> None:
-        obstacle = preload.obstacle_to_forking()
-        gc.freeze()  # or a child's collections would copy every page of this heap
-        self._say(obstacle=obstacle)
+        self._say(obstacle=preload.obstacle_to_forking())
 
     def _fork(self) -> bool:
         """Twice, so that the agent becomes the parent, and hears of an exit while this is busy."""

@@ -1,6 +1,7 @@
 """Imports a program's libraries ahead of it, and tells whether the process can still be forked."""
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import os
@@ -40,8 +41,11 @@ def load(module: str, names: list[str], variables: Mapping[str, str]) -> None:
         return
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
+    gc.disable()  # collections would take a sixth of the time
     with contextlib.suppress(Exception, SystemExit):  # the script will meet the error itself
         __import__(module, fromlist=names)
+    gc.freeze()  # or a child's collections would copy every page of this heap
+    gc.enable()
     for name, value in before.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 

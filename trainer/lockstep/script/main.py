@@ -4,7 +4,6 @@ It has the rank's variables from its own start, since libraries read them on imp
 """
 
 import ast
-import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -42,14 +41,12 @@ def _leading_imports(path: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _preload_leading_imports(path: str | None) -> None:
-    gc.disable()
     for module, names in _leading_imports(path) if path else ():
         preload.load(module, names, {})
     if any(name.startswith("torch.") for name in sys.modules):
         # Every optimizer imports the first on its first use.
         for module in ("torch._dynamo", "lockstep.script.state"):
             preload.load(module, [], {})
-    gc.enable()
 
 
 def _file_of(module: str) -> str | None:
