@@ -1,7 +1,9 @@
 """The one format of a state, and its way between ranks and agents."""
 
+import contextlib
 import dataclasses
 import socket
+from threading import Event
 
 import pytest
 import torch
@@ -91,6 +93,29 @@ def test_a_worker_fetches_a_snapshot_once_for_all_its_ranks(caches, monkeypatch)
     assert pulls == [1] and same_bits(read(own), state) and caches[1].held == [own]
     with pytest.raises(TransferFailed):
         read(theirs)
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_rank_reads_a_snapshot_while_it_arrives(caches, monkeypatch, breaks):
+    state, pull, go_on = {name: torch.rand(2**20) for name in "ab"}, transport.pull, Event()
+
+    def stalling(snapshot, file, progress):
+        def note(offset, count):
+            progress(offset, count)
+            if offset <= 5 * 2**20 < offset + count and go_on.wait(60) and breaks:
+                raise ConnectionError
+
+        pull(snapshot, file, note)
+
+    monkeypatch.setattr(transport, "pull", stalling)
+    own = caches[1].fetch(held_by(caches[0], state), waits=False).result()
+    with transport.opened(own, is_local=True) as archive:
+        stored = formats.open_state(archive)
+        assert stored.read(lambda name: name == "a")["a"].equal(state["a"])
+        assert caches[1].held == []
+        go_on.set()
+        with pytest.raises(TransferFailed) if breaks else contextlib.nullcontext():
+            assert same_bits(stored.read(), state)
 
 
 def test_a_stranger_can_neither_read_nor_plant_a_snapshot(caches):

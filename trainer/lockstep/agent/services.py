@@ -51,8 +51,8 @@ class Services:
 
     def _work_on(self, request: said.Request) -> Future[Snapshot] | Future[Reply]:
         match request:
-            case said.Fetch(snapshot):
-                return self._cache.fetch(snapshot)
+            case said.Fetch(snapshot, waits):
+                return self._cache.fetch(snapshot, waits=waits)
             case said.Download(path):
                 return self._folder.download(path)
         return in_background(partial(self._answer, request))

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from lockstep import web
+from lockstep.agent.arrival import Arrival
 from lockstep.errors import TransferFailed
 from lockstep.protocol import transport, wire
 from lockstep.protocol.archive import SharedFile
@@ -39,7 +40,7 @@ class SnapshotCache:
         self._changed = changed
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
-        self._pulls: dict[str, Future[Snapshot]] = {}
+        self._pulls: dict[str, tuple[Arrival, Future[Snapshot]]] = {}
         self.round: tuple[int, int] | None = None
         listener = web.listen(host, 0)
         self.endpoint = Endpoint(host, listener.getsockname()[1], secrets.token_hex())
@@ -68,23 +69,30 @@ class SnapshotCache:
         if dropped:
             in_background(dropped.clear)  # freeing takes a tenth of a second for each gigabyte
 
-    def fetch(self, snapshot: Snapshot) -> Future[Snapshot]:
-        """This worker's own copy. However many ask for it, it crosses the network once."""
+    def fetch(self, snapshot: Snapshot, *, waits: bool = True) -> Future[Snapshot]:
+        """This worker's own copy. However many ask for it, it crosses the network once.
+
+        Unless it `waits`, the copy is named at once, and is served as it arrives.
+        """
         with self._lock:
             own = (one.snapshot for one in self._entries.values())
-            if found := next(filter(snapshot.has_content_of, own), None):
-                done = Future[Snapshot]()
-                done.set_result(found)
-                return done
-            pull = self._pulls.get(key := f"{snapshot.endpoint.token} {snapshot.id}")
-            if pull is None or pull.done():
-                self._pulls = {id: one for id, one in self._pulls.items() if not one.done()}
-                pull = self._pulls[key] = in_background(lambda: self._pull(snapshot))
-            return pull
+            if not (found := next(filter(snapshot.has_content_of, own), None)):
+                if (key := f"{snapshot.endpoint.token} {snapshot.id}") not in self._pulls:
+                    arrival = Arrival(snapshot)
+                    self._pulls[key] = arrival, in_background(lambda: self._pull(key, arrival))
+                if waits:
+                    return self._pulls[key][1]
+        done = Future[Snapshot]()
+        done.set_result(found or dataclasses.replace(snapshot, endpoint=self.endpoint))
+        return done
 
-    def _pull(self, snapshot: Snapshot) -> Snapshot:
-        transport.pull(snapshot, file := SharedFile.in_memory())
-        own = self.add(snapshot, file)
+    def _pull(self, key: str, arrival: Arrival) -> Snapshot:
+        try:
+            arrival.receive()
+            own = self.add(arrival.source, arrival.file)
+        finally:
+            with self._lock:
+                del self._pulls[key]
         self._changed()
         return own
 
@@ -110,7 +118,16 @@ class SnapshotCache:
                     return
                 id, offset, count = rest.decode().split()
                 caller.settimeout(None)  # a reader may spend any time on other shards
-                transport.send_range(caller, self._entries[id].file, int(offset), int(count))
+                self._send_range(caller, id, int(offset), int(count))
+
+    def _send_range(self, caller: socket.socket, id: str, offset: int, count: int) -> None:
+        with self._lock:
+            entry = self._entries.get(id)
+            arrivals = {arrival.source.id: arrival for arrival, _ in self._pulls.values()}
+        if entry:
+            transport.send_range(caller, entry.file, offset, count)
+        else:
+            arrivals[id].send_range(caller, offset, count)
 
     def _receive(self, snapshot: Snapshot, stream: io.BufferedReader) -> None:
         """A second copy takes the place, and the memory, of the one of the same id."""

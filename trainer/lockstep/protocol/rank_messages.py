@@ -213,6 +213,8 @@ class Fetch(Request):
     """For this worker's own copy of a snapshot."""
 
     snapshot: Snapshot
+    waits: bool = True
+    """Until all of it is here. If not, each read waits for its own bytes."""
 
 
 @dataclass(frozen=True)

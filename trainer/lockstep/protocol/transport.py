@@ -8,7 +8,7 @@ import contextlib
 import io
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from lockstep.errors import TransferFailed
 from lockstep.protocol import wire
@@ -18,6 +18,9 @@ from lockstep.protocol.snapshots import Endpoint, Snapshot
 SILENCE_SECONDS = 10
 """After this long without a byte, either end gives up."""
 _PIECE_BYTES = 1024 * 1024
+
+Progress = Callable[[int, int], None]
+"""Is told the offset and the length of each piece that has been received."""
 
 
 @contextlib.contextmanager
@@ -39,26 +42,36 @@ def _request_range(connection: socket.socket, snapshot: Snapshot, offset: int, c
 
 
 @contextlib.contextmanager
-def opened(snapshot: Snapshot) -> Iterator[Archive]:
-    """For a rank, which reads the ranges that it needs straight into its tensors."""
+def opened(
+    snapshot: Snapshot, *, is_local: bool = False, beat: Callable[[], None] = lambda: None
+) -> Iterator[Archive]:
+    """For a rank, which reads the ranges that it needs straight into its tensors.
+
+    Its own agent may be silent for any time, as it hangs up if the snapshot stops arriving.
+    """
 
     def fill(offset: int, memories: Sequence[memoryview]) -> None:
         with _failures_named():
             _request_range(connection, snapshot, offset, sum(map(len, memories)))
-            if any(answers.readinto(memory) != len(memory) for memory in memories):
-                raise ConnectionError("Connection closed by peer")
+            for memory in memories:
+                if answers.readinto(memory) != len(memory):
+                    raise ConnectionError("Connection closed by peer")
+                beat()
 
     with _failures_named():
         connection = _connect(snapshot.endpoint)
+    connection.settimeout(None if is_local else SILENCE_SECONDS)
     with connection, connection.makefile("rb") as answers:
         yield Archive(fill, snapshot.nbytes)
 
 
-def pull(snapshot: Snapshot, target: SharedFile) -> None:
-    with _failures_named(), _connect(snapshot.endpoint) as connection:
-        _request_range(connection, snapshot, 0, snapshot.nbytes)
-        with connection.makefile("rb") as answers:
-            receive_file(answers, target, snapshot.nbytes)
+def pull(snapshot: Snapshot, target: SharedFile, progress: Progress) -> None:
+    """The end comes first, since a reader begins with the archive's table."""
+    tail = max(snapshot.nbytes - _PIECE_BYTES, 0)
+    with _failures_named(), _connect(snapshot.endpoint) as peer, peer.makefile("rb") as answers:
+        for start, end in ((tail, snapshot.nbytes), (0, tail)):
+            _request_range(peer, snapshot, start, end - start)
+            _receive_range(answers, target, start, end, progress)
 
 
 def push(snapshot: Snapshot, source: SharedFile, holder: Endpoint) -> None:
@@ -76,11 +89,18 @@ def send_range(connection: socket.socket, file: SharedFile, offset: int, count: 
             raise ConnectionError("the snapshot is shorter than that")
 
 
+def _receive_range(
+    stream: io.BufferedReader, target: SharedFile, start: int, end: int, progress: Progress
+) -> None:
+    piece = memoryview(bytearray(min(_PIECE_BYTES, end - start)))
+    while start < end:
+        if not (count := stream.readinto(piece[: end - start])):
+            raise ConnectionError(f"it ended at byte {start} of {end}")
+        target.write(start, [piece[:count]])
+        progress(start, count)
+        start += count
+
+
 def receive_file(stream: io.BufferedReader, target: SharedFile, nbytes: int) -> None:
-    piece = memoryview(bytearray(_PIECE_BYTES))
-    done = 0
-    while done < nbytes:
-        if not (count := stream.readinto(piece[: nbytes - done])):
-            raise ConnectionError(f"it ended after {done} of {nbytes} bytes")
-        done = target.write(done, [piece[:count]])
+    _receive_range(stream, target, 0, nbytes, lambda *_: None)
     os.ftruncate(target.descriptor, nbytes)

@@ -96,7 +96,7 @@ class Recovery:
         self._writer = SnapshotWriter(tracked, self.link.heartbeat, round.place, self._shards)
         held, plan = self._handover.note_busy(), round.start.plan
         if round.start.resumes or (plan and plan.version != held):
-            loaded = self._load()
+            loaded = self._load(has_older_state=held is not None)
             lineage = loaded.get(LINEAGE, "") if loaded and plan else ""
             has_state = bool(loaded) or not plan
         else:
@@ -114,8 +114,8 @@ class Recovery:
             raise CannotLoad
         return loaded
 
-    def _load(self) -> Tree | None:
-        self._restorer.locate()
+    def _load(self, *, has_older_state: bool) -> Tree | None:
+        self._restorer.locate(has_older_state=has_older_state)
         self._handover.withdraw_offer()  # only now that this worker has a further state
         with self.link.heartbeat.during(Activity.RESTORING):
             if self.round.start.plan:

@@ -43,18 +43,18 @@ class Restorer:
         """The writer chooses a checkpoint, and the other workers get it from the writer's agent."""
         round = self._round
         if plan := round.start.plan:
-            return _Source(self._fetch(plan.common))
+            return _Source(self._fetch(plan.common, waits=False))
         found = None
         if round.is_writer:
             reply = round.insist(OpenRun(round.peers.size, self._damaged))
             found = reply.snapshot and [to_json(reply.snapshot), reply.paths[0]]
         if (found := round.peers.gather(found)[round.writer]) is None:
             return None
-        return _Source(self._fetch(from_json(Snapshot, found[0])), found[1])
+        return _Source(self._fetch(from_json(Snapshot, found[0]), waits=True), found[1])
 
-    def _fetch(self, snapshot: Snapshot) -> Snapshot:
+    def _fetch(self, snapshot: Snapshot, *, waits: bool) -> Snapshot:
         round = self._round
-        reply = round.wait(round.link.request(Fetch(snapshot)), Activity.WAITING_FOR_PEERS)
+        reply = round.wait(round.link.request(Fetch(snapshot, waits)), Activity.WAITING_FOR_PEERS)
         if reply.snapshot is None:
             raise TransferFailed(reply.error)
         return reply.snapshot
@@ -64,15 +64,23 @@ class Restorer:
         assert reply.snapshot
         return reply.snapshot
 
-    def locate(self) -> None:
-        """Waits until this worker has what all ranks hold alike, if there is a state at all."""
+    def locate(self, *, has_older_state: bool) -> None:
+        """A rank reads a snapshot as it arrives, unless it would overwrite an older state."""
+        if has_older_state and (plan := self._round.start.plan):
+            self._fetch(plan.common, waits=True)
         _ = self._source
+
+    def _opened(self, snapshot: Snapshot) -> contextlib.AbstractContextManager[Archive]:
+        heartbeat = self._round.link.heartbeat
+        is_local = self._source is not None and snapshot.endpoint == self._source.common.endpoint
+        beat = functools.partial(heartbeat.beat, Activity(heartbeat.activity))
+        return transport.opened(snapshot, is_local=is_local, beat=beat)
 
     def outline(self) -> Tree | None:
         """The state without its tensors. None at the start of a run."""
         if self._source is None:
             return None
-        with transport.opened(self._source.common) as archive:
+        with self._opened(self._source.common) as archive:
             return formats.open_state(archive).outline
 
     def _read(self, source: _Source, tracked: Tracked) -> Tree:
@@ -80,7 +88,7 @@ class Restorer:
         with contextlib.ExitStack() as connections, contextlib.ExitStack() as last_frozen:
 
             def open_snapshot(snapshot: Snapshot) -> Archive:
-                return connections.enter_context(transport.opened(snapshot))
+                return connections.enter_context(self._opened(snapshot))
 
             def open_part(shard: int) -> Archive:
                 if plan:
@@ -89,7 +97,7 @@ class Restorer:
 
             def open_frozen(path: str) -> Archive:
                 last_frozen.close()  # there may be hundreds
-                return last_frozen.enter_context(transport.opened(self._download(path)))
+                return last_frozen.enter_context(self._opened(self._download(path)))
 
             stored = StoredState(open_snapshot(source.common), open_part, open_frozen)
             allocate = registry.receiving_in_place() if registry.is_replicated else on_host
