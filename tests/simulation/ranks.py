@@ -174,11 +174,10 @@ class Rank:
     # A round.
 
     def load(self, then):
-        """Through its own agent, as the round's plan says."""
+        """As the round's plan says: through its own agent, unless it is new and alone there."""
         plan = self.start.plan
 
-        def read(pull):
-            own = pull.result()
+        def read(own):
             found = [own and self.pod.cache.read(one) for one in (own, *plan.parts)]
             if not self.is_working or self.start.plan is not plan:
                 return
@@ -191,8 +190,10 @@ class Rank:
 
         if self.version == plan.version:
             then(self.weights)
+        elif self.version is None and len(self.pod.worker.supervisor.ranks) == 1:
+            self.time.after(self.time.delay(), lambda: read(plan.common))
         else:
-            self.pod.cache.fetch(plan.common).add_done_callback(read)
+            self.pod.cache.fetch(plan.common).add_done_callback(lambda pull: read(pull.result()))
 
     def begin(self, weights, holder):
         self.weights, self.heartbeat.step, self.first_step = weights, weights.step, weights.step

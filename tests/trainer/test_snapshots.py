@@ -108,8 +108,12 @@ def test_a_rank_reads_a_snapshot_while_it_arrives(caches, monkeypatch, breaks):
         pull(snapshot, file, note)
 
     monkeypatch.setattr(transport, "pull", stalling)
-    own = caches[1].fetch(held_by(caches[0], state), waits=False).result()
-    with transport.opened(own, is_local=True) as archive:
+    theirs = held_by(caches[0], state)
+    assert caches[1].fetch(theirs, waits=False).result() == theirs
+    caches[1].fetch(theirs)
+    own = caches[1].fetch(theirs, waits=False).result()
+    assert own.endpoint == caches[1].endpoint
+    with transport.opened(own, is_relayed=True) as archive:
         stored = formats.open_state(archive)
         assert stored.read(lambda name: name == "a")["a"].equal(state["a"])
         assert caches[1].held == []

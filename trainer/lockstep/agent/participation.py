@@ -56,7 +56,7 @@ class Participation:
         lacking = not self._ranks or any(
             round.plan and rank.version != round.plan.version for rank in self._ranks
         )
-        if round.plan and lacking:
+        if round.plan and lacking and len(self._ranks) != 1:  # a lone rank reads at the source
             world.snapshots.fetch(round.plan.common)  # while the ranks connect, or build a model
         if self._job.is_script:
             self.script = ScriptRound(self._owner, world, round, self.index, self._clock)

@@ -72,18 +72,20 @@ class SnapshotCache:
     def fetch(self, snapshot: Snapshot, *, waits: bool = True) -> Future[Snapshot]:
         """This worker's own copy. However many ask for it, it crosses the network once.
 
-        Unless it `waits`, the copy is named at once, and is served as it arrives.
+        Unless it `waits`, it names a copy that is still arriving, or else the original.
         """
+        key = f"{snapshot.endpoint.token} {snapshot.id}"
         with self._lock:
             own = (one.snapshot for one in self._entries.values())
-            if not (found := next(filter(snapshot.has_content_of, own), None)):
-                if (key := f"{snapshot.endpoint.token} {snapshot.id}") not in self._pulls:
+            found = next(filter(snapshot.has_content_of, own), None)
+            if waits and not found:
+                if key not in self._pulls:
                     arrival = Arrival(snapshot)
                     self._pulls[key] = arrival, in_background(lambda: self._pull(key, arrival))
-                if waits:
-                    return self._pulls[key][1]
+                return self._pulls[key][1]
+            endpoint = self.endpoint if key in self._pulls else snapshot.endpoint
         done = Future[Snapshot]()
-        done.set_result(found or dataclasses.replace(snapshot, endpoint=self.endpoint))
+        done.set_result(found or dataclasses.replace(snapshot, endpoint=endpoint))
         return done
 
     def _pull(self, key: str, arrival: Arrival) -> Snapshot:

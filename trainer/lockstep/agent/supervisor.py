@@ -432,6 +432,8 @@ class Supervisor:
         transfer = self._order.transfer
         if not (transfer and transfer.snapshot and self._id in transfer.receivers):
             return
+        if self._is_ready and not self._job.is_script and len(self.ranks) == 1:
+            return  # there is no build to overlap, and the rank is spared a copy
         if self._clock() >= self._fetch_at and (self._is_ready or self.failures.in_a_row <= 1):
             self._fetch_at = self._clock() + _REFETCH_SECONDS
             self._world.snapshots.fetch(transfer.snapshot)

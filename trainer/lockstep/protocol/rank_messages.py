@@ -214,7 +214,7 @@ class Fetch(Request):
 
     snapshot: Snapshot
     waits: bool = True
-    """Until all of it is here. If not, each read waits for its own bytes."""
+    """Until all of it is here. If not, the reply says where it can be read at once."""
 
 
 @dataclass(frozen=True)

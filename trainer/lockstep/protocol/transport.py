@@ -43,11 +43,11 @@ def _request_range(connection: socket.socket, snapshot: Snapshot, offset: int, c
 
 @contextlib.contextmanager
 def opened(
-    snapshot: Snapshot, *, is_local: bool = False, beat: Callable[[], None] = lambda: None
+    snapshot: Snapshot, *, is_relayed: bool = False, beat: Callable[[], None] = lambda: None
 ) -> Iterator[Archive]:
     """For a rank, which reads the ranges that it needs straight into its tensors.
 
-    Its own agent may be silent for any time, as it hangs up if the snapshot stops arriving.
+    An agent that is still receiving it may be silent for long, and hangs up if that fails.
     """
 
     def fill(offset: int, memories: Sequence[memoryview]) -> None:
@@ -60,7 +60,7 @@ def opened(
 
     with _failures_named():
         connection = _connect(snapshot.endpoint)
-    connection.settimeout(None if is_local else SILENCE_SECONDS)
+    connection.settimeout(None if is_relayed else SILENCE_SECONDS)
     with connection, connection.makefile("rb") as answers:
         yield Archive(fill, snapshot.nbytes)
 

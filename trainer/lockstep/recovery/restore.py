@@ -27,7 +27,6 @@ class CannotLoad(Exception):
 
 class _Source(NamedTuple):
     common: Snapshot
-    """At this worker's own agent."""
     checkpoint: str | None = None
 
 
@@ -71,10 +70,10 @@ class Restorer:
         _ = self._source
 
     def _opened(self, snapshot: Snapshot) -> contextlib.AbstractContextManager[Archive]:
-        heartbeat = self._round.link.heartbeat
-        is_local = self._source is not None and snapshot.endpoint == self._source.common.endpoint
+        heartbeat, plan = self._round.link.heartbeat, self._round.start.plan
+        is_relayed = plan is not None and snapshot not in (plan.common, *plan.parts)
         beat = functools.partial(heartbeat.beat, Activity(heartbeat.activity))
-        return transport.opened(snapshot, is_local=is_local, beat=beat)
+        return transport.opened(snapshot, is_relayed=is_relayed, beat=beat)
 
     def outline(self) -> Tree | None:
         """The state without its tensors. None at the start of a run."""
