@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from itertools import pairwise
 from statistics import median
 
 import torch
@@ -55,11 +56,12 @@ def main(folder):
         "steps": SAVES * EVERY + EVERY - 1,
         "checkpoint": {"everySteps": EVERY},
     }
-    Run(folder, {"train": settings}, env={"SHARED": str(folder), "GAPS": "1"}).finish()
+    Run(folder, {"train": settings}, env={"SHARED": str(folder)}).finish()
     blocking += [blocking_save(folder, state) for _ in range(SAVES // 2)]
 
-    gaps = list(map(float, (folder / "gaps").read_text().split()))
-    first, *later = gaps[EVERY - 1 :: EVERY]
+    # The state is copied beside the next step, whose update waits for that copy.
+    steps = [after - before for before, after in pairwise(contenders.step_times(folder))]
+    first, *later = (seconds - median(steps) for seconds in steps[EVERY - 1 :: EVERY])
     print(f"  torch.save and fsync: {spread(blocking, '.3f')} s")
     print(f"  the stall: {spread(later, '.3f')} s, {median(later) / median(blocking):.2f} of it")
     print(f"  its first save: {first:.3f} s, {first / median(blocking):.2f} of it")

@@ -52,20 +52,10 @@ def build(megabytes, batches=100):
     import lockstep
 
     model, data = model_and_data(megabytes, batches)
-    ends = []
 
     def on_step(context):
         finished(context.step, context.metrics["loss"])
-        ends[:] = [time.monotonic()]
 
-    def note_gap(*_):
-        """From the end of a step to the next forward pass, which is where a save stalls."""
-        for end in ends:
-            with Path(os.environ["SHARED"], "gaps").open("a") as log:
-                log.write(f"{time.monotonic() - end}\n")
-
-    if "GAPS" in os.environ:
-        model.register_forward_pre_hook(note_gap)
     return lockstep.Recipe(model=model, train_data=data, on_step=on_step)
 
 
