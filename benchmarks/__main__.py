@@ -10,6 +10,7 @@ from pathlib import Path
 
 NAMES = [
     "throughput",
+    "release",
     "replica_check",
     "checkpoint",
     "startup",

@@ -31,9 +31,9 @@ def settings(megabytes, recipe="benchmarks.workload:build"):
 
 
 @contextlib.contextmanager
-def lockstep(folder, megabytes, recovery="live"):
+def lockstep(folder, megabytes, recovery="live", env=()):
     spec = {"workers": RANKS, "train": settings(megabytes) | {"recovery": recovery}}
-    run = Run(folder, spec, env={"SHARED": str(folder)})
+    run = Run(folder, spec, env={"SHARED": str(folder), **dict(env)})
     try:
         yield run
     finally:

@@ -63,7 +63,7 @@ class Contender:
 
 
 @contextlib.contextmanager
-def lockstep(folder, name):
+def lockstep(folder, name, env=()):
     settings = train(
         recipe="benchmarks.loops:build",
         params={"name": name},
@@ -73,7 +73,7 @@ def lockstep(folder, name):
         checkpoint={"everySteps": loops.WORKLOADS[name].save_every},
     )
     spec = {"workers": RANKS, "gpusPerWorker": int(GPUS > 0), "train": settings}
-    with contextlib.closing(Run(folder, spec, env={"SHARED": str(folder)})) as run:
+    with contextlib.closing(Run(folder, spec, env={"SHARED": str(folder), **dict(env)})) as run:
         yield run.process
 
 

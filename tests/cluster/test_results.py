@@ -30,8 +30,9 @@ def survives_the_loss_of_worker_0(namespace, folder, **spec):
 
     def has_checkpoint():
         pods = [pod["metadata"]["name"] for pod in job.results_pods()]
-        test = "--", "test", "-e", "/lockstep/run/workdir/output/checkpoint.txt"
-        return pods and not namespace.kubectl("exec", pods[0], *test, check=False).returncode
+        ls = "--", "ls", "-A", "/lockstep/run/workdir/output"  # with any mark of an unfinished copy
+        listed = pods and namespace.kubectl("exec", pods[0], *ls, check=False).stdout
+        return listed == "checkpoint.txt\n"
 
     job.wait_for(has_checkpoint, "the checkpoint's copy")
     namespace.delete_pod(job.pods()[0], grace=0)
@@ -67,8 +68,12 @@ def test_so_is_that_of_a_recreate_job_on_a_claim_that_only_one_node_can_mount(
     }
     kube.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": name}, "spec": volume})
     default = {"storageclass.kubernetes.io/is-default-class": "true"}
-    body = {"metadata": {"name": name, "annotations": default}, "provisioner": "example.test/none"}
-    kube.call("POST", classes, body | {"volumeBindingMode": "WaitForFirstConsumer"})
+    # With any other provisioner, the scheduler may choose a node and wait for a new volume there.
+    static = {
+        "provisioner": "kubernetes.io/no-provisioner",
+        "volumeBindingMode": "WaitForFirstConsumer",
+    }
+    kube.call("POST", classes, {"metadata": {"name": name, "annotations": default}} | static)
     try:
         job = survives_the_loss_of_worker_0(restricted_namespace, tmp_path)
     finally:

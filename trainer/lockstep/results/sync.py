@@ -192,8 +192,11 @@ class ResultsSync:
         news = [mirror.look() for mirror in mirrors]
         is_due = everything or time.monotonic() - self._checked_at >= _CHECK_SECONDS
         has_copies = self._marker or self._has_written
+        is_first = self._marker is None
         if not (any(news) or (is_due and has_copies)) or not self._claim():
             return
+        if is_first and not everything:
+            return  # until the other workers have heard of `has_files`, no successor would pull
         are_complete = [mirror.push(everything=everything) for mirror in mirrors]
         stored = {name for mirror in mirrors for name in mirror.stored_names}
         dropped = (name.removeprefix(f"{DROPPED}/") for name in self._store.versions(DROPPED))
