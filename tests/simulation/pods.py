@@ -42,7 +42,7 @@ class Pod:
         if self.worker.state is State.DONE:
             if self._leader:
                 self._tell_all([self._leader.summary])
-            self.world.operator.read(self.worker.report())
+            self.world.operator.read_exit(self)
             with self.world.losing_nothing(self):
                 self.die(closing=True)
 

@@ -2,7 +2,8 @@ import pytest
 
 from tests.simulation.world import simulate
 
-SEEDS = [range(start, start + 100) for start in (0, 100, 200)]
+RARE = [1068, 1452, 1547]  # a replaced script ends; a late pause; a leaver with the last shard
+SEEDS = [*(range(start, start + 100) for start in (0, 100, 200)), RARE]
 
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=lambda seeds: f"from {seeds[0]}")

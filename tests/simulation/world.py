@@ -56,6 +56,11 @@ class Operator:
         if report.phase in ("Succeeded", "Failed"):
             self.outcome = report
 
+    def read_exit(self, pod):
+        """As `policy.reports` does, it ignores a worker that it has given up on."""
+        if pod in self.members or pod in self.current.values():
+            self.read(pod.worker.report())
+
     def reconcile(self):
         world = self.world
         for pod in list(self.members):
@@ -231,7 +236,7 @@ def simulate(seed):
     outcome, result = world.operator.outcome, world.storage.result
     reports = {pod.id: pod.worker.report().message for pod in world.pods.values() if pod.is_alive}
     assert outcome and outcome.phase == "Succeeded", f"it did not end: {reports}"
-    assert result.step == world.steps and result.bits != GARBAGE, "a wrong result"
+    assert result and result.step == world.steps and result.bits != GARBAGE, "a wrong result"
     if set(world.faults) <= {"evict", "scale"} and not world.job.is_script:
         assert not outcome.ledger.steps_lost, "a planned change has lost steps"
     return world

@@ -117,7 +117,7 @@ class Participation:
         self.order = order
         if not self._is_running:
             self.is_over = True
-        elif order.pause and self._paused_at is None and not (self.is_over or self.has_left):
+        elif order.pause and self._paused_at is None and not (self.is_over or self._has_broken):
             self._paused_at = self._clock()
             self.is_planned = True
             for rank in self._inside:
@@ -149,6 +149,8 @@ class Participation:
 
     def note_join(self, rank: Rank, join: Join) -> None:
         """From a recipe's rank that has come out of the round."""
+        # Sharded ranks agree on a pause among themselves, maybe before this worker hears of it.
+        self.is_planned |= rank.is_sharded and not (self.is_over or self._has_broken)
         self.has_failed = True
         if rank.state is State.IN_ROUND:
             self.is_planned &= join.is_orderly
@@ -157,6 +159,13 @@ class Participation:
                 return
         if rank.state in (State.IN_ROUND, State.ABORTING):
             rank.become_ready(join)
+
+    @property
+    def _has_broken(self) -> bool:
+        """A sharded recipe's rank that has left may have done so for a pause."""
+        if self.script or not any(rank.is_sharded for rank in self._ranks):
+            return self.has_left
+        return self.has_failed or any(rank.hang for rank in self._ranks)
 
     @property
     def has_left(self) -> bool:

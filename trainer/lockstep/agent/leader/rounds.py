@@ -146,7 +146,11 @@ class Rounds:
             return
         if owes_checkpoint and state and state.plan:
             self._save = planning.save_order(view, state.plan, ledger.round)
-        if leavers and not (state and needs_leavers and self._must_keep(view, state.version.step)):
+        # With an absent member's shards, those of the leavers may yet make a whole state.
+        held = (one for leaver in leavers for one in view.members[leaver].snapshots)
+        may_complete = not state and view.absent and any(one.shards for one in held)
+        is_needed = state and needs_leavers and self._must_keep(view, state.version.step)
+        if leavers and not (is_needed or may_complete):
             self._released |= leavers
             self._is_last_copy = needs_leavers
             if needs_leavers:
