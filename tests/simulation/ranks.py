@@ -244,7 +244,8 @@ class Rank:
         self.tell(self.exiting)
 
     def raise_error(self):
-        error = said.Raised("Exception", "a planned fault")
+        # Each in other words, since the same error twice before the first step ends a job.
+        error = said.Raised("Exception", f"planned fault {len(self.world.faults)}")
         if self.is_working and self.is_script:
             self._exit(error)
         elif self.is_working:
