@@ -243,9 +243,12 @@ class Rank:
         self.has_left, self.exiting = True, said.Exiting(error)
         self.tell(self.exiting)
 
+    def error_text(self):
+        """Each is new, since the same error twice before the first step ends a job."""
+        return f"planned fault {len(self.world.faults)}"
+
     def raise_error(self):
-        # Each in other words, since the same error twice before the first step ends a job.
-        error = said.Raised("Exception", f"planned fault {len(self.world.faults)}")
+        error = said.Raised("Exception", self.error_text())
         if self.is_working and self.is_script:
             self._exit(error)
         elif self.is_working:

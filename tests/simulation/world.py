@@ -213,7 +213,9 @@ class World:
     @contextlib.contextmanager
     def losing_nothing(self, pod):
         """Lockstep itself ends no process, and drops no snapshot, whose step is nowhere else."""
-        before = self._furthest([one for one in self.pods.values() if one in self.operator.members])
+        # No leader waits for the shards of a leaver that is cut off, if it has an earlier step's.
+        members = self.operator.members
+        before = self._furthest(one for one in members if one.is_reachable or not one.is_leaving)
         yield
         # A leaver that hears from neither leader nor operator cannot know that it is needed.
         is_abandoned = pod not in self.operator.members or (pod.is_leaving and pod.cut_off_until)

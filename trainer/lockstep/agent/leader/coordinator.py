@@ -64,7 +64,7 @@ class Coordinator:
         self._rounds = Rounds(job, clock)
         self._recoveries = Recoveries(last.report.last_recovery, clock)
         self._ledger = last.report.ledger.model_copy()
-        self._last_failure = last.report.last_failure
+        self._last_failure = self._failure_at_start = last.report.last_failure
         self._metrics, self._outcome = last.metrics, last.outcome
         self._notices = dict.fromkeys(last.report.notices)
         self._incidents: list[Incident] = []
@@ -182,8 +182,9 @@ class Coordinator:
             return
         step = max(incident.step, self._recoveries.step or 0)
         is_at_start = is_new and not (step or incident.has_trained)
-        repeated = incident.failure.startup_verdict(self._last_failure) if is_at_start else None
+        repeated = incident.failure.startup_verdict(self._failure_at_start) if is_at_start else None
         if is_new:
+            self._failure_at_start = incident.failure if is_at_start else None
             ledger.forgive_if_past(step)
             ledger.process_failures += 1
             ledger.replica_mismatches += incident.failure.reason == REPLICA_MISMATCH
