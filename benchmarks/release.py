@@ -17,6 +17,7 @@ EXAMPLES = (
     *("digits", "bmuf", "binary", "embedding", "relation", "dense", "generative"),
     *("own-recipe", "own-script", "lightning"),
 )
+SEED = "import torch; torch.manual_seed(0)\n"
 ROUNDS, KILLS = 25, 5
 ORDER = "old", "new", "new", "old"  # so that a drift in the machine's speed cancels out
 
@@ -28,7 +29,10 @@ def environment_of(tree):
 
 def compare_weights(folder, sides):
     for name in EXAMPLES:
-        spec = load_job(str(ROOT / f"manifests/examples/{name}.yaml")).spec.to_wire()
+        job = load_job(str(ROOT / f"manifests/examples/{name}.yaml"))
+        spec = job.spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        if name == "own-script":  # which draws its first weights with no seed
+            spec["files"]["train.py"] = SEED + spec["files"]["train.py"]
         old, new = (
             Run(folder / name / side, spec, env=env).finish().weights()
             for side, env in sides.items()
