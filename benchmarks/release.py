@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks import contenders, loops, throughput
 from benchmarks.launch import spread
 from tests.harness.jobs import load_job
-from tests.harness.local import Run, same_bits
+from tests.harness.local import Run, python_path, same_bits
 from tests.harness.tools import ROOT
 
 EXAMPLES = (
@@ -20,11 +20,6 @@ EXAMPLES = (
 SEED = "import torch; torch.manual_seed(0)\n"
 ROUNDS, KILLS = 25, 5
 ORDER = "old", "new", "new", "old"  # so that a drift in the machine's speed cancels out
-
-
-def environment_of(tree):
-    sources = tree, *(tree / name for name in ("api", "operator", "trainer", "cli"))
-    return {"PYTHONPATH": os.pathsep.join(map(str, sources))}
 
 
 def compare_weights(folder, sides):
@@ -83,6 +78,6 @@ def main(folder):
     commit = os.environ.get("RELEASE", "eaccb92")
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)
-    sides = {"old": environment_of(tree), "new": environment_of(ROOT)}
+    sides = {"old": {"PYTHONPATH": python_path(root=tree)}, "new": {}}
     for compare in (compare_weights, compare_throughput, compare_recovery):
         compare(folder, sides)

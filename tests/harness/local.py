@@ -20,9 +20,9 @@ LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))
 _FROM_SOURCE = sys.executable, "-P", "-m", "lockstep_cli"
 
 
-def python_path(*first):
+def python_path(*first, root=ROOT):
     """With the sources, so that a run needs no installed Lockstep."""
-    sources = [ROOT, *(ROOT / name for name in ("api", "operator", "trainer", "cli"))]
+    sources = [root, *(root / name for name in ("api", "operator", "trainer", "cli"))]
     return os.pathsep.join(map(str, [*first, *sources, *filter(None, [os.getenv("PYTHONPATH")])]))
 
 
