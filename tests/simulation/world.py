@@ -214,8 +214,10 @@ class World:
     def losing_nothing(self, pod):
         """Lockstep itself ends no process, and drops no snapshot, whose step is nowhere else."""
         # No leader waits for the shards of a leaver that is cut off, if it has an earlier step's.
+        # That is no reason to release another leaver.
         members = self.operator.members
-        before = self._furthest(one for one in members if one.is_reachable or not one.is_leaving)
+        counted = [one for one in members if one.is_reachable or not one.is_leaving]
+        before = self._furthest(members if pod.is_leaving else counted)
         yield
         # A leaver that hears from neither leader nor operator cannot know that it is needed.
         is_abandoned = pod not in self.operator.members or (pod.is_leaving and pod.cut_off_until)
