@@ -337,6 +337,11 @@ spec:
                 default: Recreate
                 description: For command. After a fault, Recreate replaces all pods; InPlace restarts
                   their processes.
+              allowInexactRecovery:
+                type: boolean
+                default: false
+                description: For InPlace. Go on, with a warning, where a recovery would change the script's
+                  result.
               train:
                 type: object
                 properties:
@@ -871,6 +876,9 @@ spec:
             - rule: has(self.restartStrategy) == has(oldSelf.restartStrategy) && (!has(self.restartStrategy)
                 || self.restartStrategy == oldSelf.restartStrategy)
               message: 'restartStrategy cannot be changed: create a new job'
+            - rule: has(self.allowInexactRecovery) == has(oldSelf.allowInexactRecovery) && (!has(self.allowInexactRecovery)
+                || self.allowInexactRecovery == oldSelf.allowInexactRecovery)
+              message: 'allowInexactRecovery cannot be changed: create a new job'
             - rule: has(self.train) == has(oldSelf.train) && (!has(self.train) || self.train == oldSelf.train)
               message: 'train cannot be changed: create a new job'
             - rule: has(self.spares) == has(oldSelf.spares) && (!has(self.spares) || self.spares == oldSelf.spares)
@@ -997,8 +1005,7 @@ spec:
                     description: Its rank.
                   reason:
                     type: string
-                    description: 'What happened, in a word: such as Exception, Killed, OOMKilled, Hang
-                      or BadInput.'
+                    description: 'In a word: such as Exception, Killed, OOMKilled, Hang, BadInput or InexactRecovery.'
                   exitCode:
                     type: integer
                     maximum: 9007199254740992

@@ -18,6 +18,7 @@ Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 BAD_INPUT = "BadInput"
 DIVERGED = "Diverged"
+INEXACT_RECOVERY = "InexactRecovery"
 STARTUP_ERROR = "StartupError"
 REPLICA_MISMATCH = "ReplicaMismatch"
 
@@ -38,15 +39,16 @@ class Failure(Record):
     rank: Counter | None = None
     """Its rank."""
     reason: Reason
-    """What happened, in a word: such as Exception, Killed, OOMKilled, Hang or BadInput."""
+    """In a word: such as Exception, Killed, OOMKilled, Hang, BadInput or InexactRecovery."""
     exit_code: Counter | None = None
     """The exit code; 128 plus the number for a signal."""
     message: Message = ""
     """The end of its traceback, stack or log."""
 
     @property
-    def is_bad_input(self) -> bool:
-        return self.reason == BAD_INPUT
+    def is_final(self) -> bool:
+        """Whether no retry can help. Its reason and its message are then the job's."""
+        return self.reason in (BAD_INPUT, INEXACT_RECOVERY)
 
     @property
     def headline(self) -> str:
@@ -128,8 +130,8 @@ class Ledger(Record):
 
     def verdict(self, failure: Failure, limits: Limits) -> tuple[str, str] | None:
         """The reason and message with which a counted `failure` ends the job, if it does."""
-        if failure.is_bad_input:
-            return BAD_INPUT, failure.message
+        if failure.is_final:
+            return failure.reason, failure.message
         if failure.exit_code in limits.fatal_exit_codes:
             return "FatalExitCode", f"{failure.headline}, which is in fatalExitCodes"
         if self.streak > limits.backoff_limit:

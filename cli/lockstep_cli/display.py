@@ -73,14 +73,14 @@ class Display:
             self.say_once(notice)
         failure = status.last_failure
         # The job's last line names a failure that ends it.
-        ends_job = status.state == "Failed" or (failure and failure.is_bad_input)
+        ends_job = status.state == "Failed" or (failure and failure.is_final)
         for event in events:
             if (event.reason in _INCIDENTS and not ends_job) or event.reason == "StepsLost":
                 self.say(event.message, "yellow")
             elif event.reason == "Recovered":
                 self.say(event.message)
         # When a whole worker fails, its message is the end of the output above.
-        if failure and not failure.is_bad_input and not status.bookkeeping.ledger.pod_failures:
+        if failure and not failure.is_final and not status.bookkeeping.ledger.pod_failures:
             self.say_once(failure.message)
         self.show(status)
 

@@ -49,7 +49,7 @@ def _watch(cluster: Cluster, job: Object, display: Display) -> Object:
         status = status_of(job)
         if (failure := status.last_failure) and status.failures > incidents:
             display.say(failure.headline, "yellow")
-            display.say_once("" if failure.is_bad_input else failure.message)
+            display.say_once("" if failure.is_final else failure.message)
         if status.last_recovery and status.last_recovery != recovery:
             display.say(status.last_recovery.line())
         incidents, recovery = status.failures, status.last_recovery

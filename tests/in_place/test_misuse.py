@@ -1,10 +1,7 @@
 """A loop that would not recover exactly is told so at its first step."""
 
 import pytest
-import torch
 
-from lockstep.script.loaders import rest_of_epoch
-from lockstep.script.seeds import Seeds
 from tests.harness.scripts import inline
 
 LOOP = """
@@ -103,13 +100,3 @@ def test_a_restart_that_trains_beyond_a_break_is_told_so(start):
     raise SystemExit(os.environ["LOCKSTEP_ATTEMPT"] == "0")
     """
     assert "had left its loop at step 2, but is training" in start(inline(text)).finish().log
-
-
-def test_persistent_workers_of_a_stream_get_a_warning(capsys):
-    class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(range(3))
-
-    loader = torch.utils.data.DataLoader(Stream(), num_workers=1, persistent_workers=True)
-    assert [int(batch) for batch in rest_of_epoch(loader, Seeds(), 0, 1, None)] == [1, 2]
-    assert "set persistent_workers=False" in capsys.readouterr().err

@@ -152,6 +152,13 @@ class RunFolder:
         look()
         return idle
 
+    def find_origin(self):
+        (known := Future()).set_result("uid")
+        return known
+
+    def note_origin(self, origin):
+        pass
+
     def finish(self, progress):
         return self.when_idle()
 

@@ -154,7 +154,7 @@ def test_messages_keep_their_types_and_their_files():
         Wire(ours).send(sent[1], file_of({"w": torch.ones(2)}))
     with theirs:
         (start, none), (written, file) = Wire(theirs).messages()
-    assert [start, written] == sent and start.plan.parts[0].version.evaluated
+    assert [start, written] == sent and start.plan.parts[0].version.phase
     assert none is None and opened(file).read()["w"].tolist() == [1, 1]
 
 

@@ -22,3 +22,7 @@ class Interrupted(BaseException):
 
     Not an Exception, so that a recipe's `except Exception` does not swallow it.
     """
+
+
+class InexactRecovery(Exception):
+    """Going on from the restored state would change the result. The job ends with this message."""

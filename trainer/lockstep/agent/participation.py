@@ -95,6 +95,8 @@ class Participation:
             # A script may write checkpoints of its own, and the pod's disk is small.
             can_save=job.durable or not job.is_script,
             is_folder_shared=job.durable or round.size == 1,
+            job_uid=job.uid,
+            allows_inexact_recovery=job.spec.get("allowInexactRecovery", False),
         )
         rank.process.send(start)
 

@@ -1,5 +1,6 @@
 """The agent's part in the run's folder: what its supervisor and its ranks ask of the `Writer`."""
 
+import contextlib
 import json
 import time
 import uuid
@@ -27,7 +28,7 @@ _LOG_SECONDS = 1
 
 
 class RunFolder:
-    """It touches the folder only once a rank asks, as a script does by calling `resume`."""
+    """It writes to the folder only once a rank asks, as a script does by calling `resume`."""
 
     def __init__(
         self,
@@ -100,6 +101,22 @@ class RunFolder:
         self._told = None
         self._note_news()
 
+    def find_origin(self) -> Future[str]:
+        """The UID of the job that began the run. The folder is read only if no round has said."""
+
+        def read() -> str:
+            with contextlib.suppress(Exception):  # `open` will say what is wrong
+                return record.origin_of(self.writer.folder) or self._job.uid
+            return self._job.uid
+
+        if self.writer.origin is None and self._job.durable:
+            return in_background(read)
+        (known := Future[str]()).set_result(self.writer.origin or self._job.uid)
+        return known
+
+    def note_origin(self, origin: str) -> None:
+        self.writer.origin = origin
+
     def log_progress(self, progress: Progress, *, is_last: bool = False) -> None:
         """A script's history: its latest values once a second, and each evaluation."""
         if not self.writer.is_in_charge:
@@ -167,7 +184,7 @@ class RunFolder:
 
     def _hold(self, file: SharedFile) -> Snapshot:
         """Its version is of no round, and says only that it is unlike any other."""
-        version = StateVersion(uuid.uuid4().int >> 80, False, 0)
+        version = StateVersion(uuid.uuid4().int >> 80, 0, 0)
         return self._cache.add(Snapshot(f"stored-{version.step}", version, file.size), file)
 
     def begin(self, begin: BeginRun, tell_rank: Callable[[RankMessage], None]) -> None:

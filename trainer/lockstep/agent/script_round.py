@@ -83,8 +83,12 @@ class ScriptRound:
         yield from self._restore_files()
         if self._index == 0:
             self._put("port", str(self._world.processes.free_port()))
+        if self._index == self._round.writer:
+            self._put("origin", (yield from self._await(self._world.run_folder.find_origin())))
         port = yield from self._get("port")
-        return Rendezvous(self._round.number, self._round.host, int(port))
+        origin = yield from self._get("origin")
+        self._world.run_folder.note_origin(origin)
+        return Rendezvous(self._round.number, self._round.host, int(port), origin)
 
     def _restore_files(self) -> Iterator[None]:
         """If no worker holds a state, the script may load a checkpoint of its own.

@@ -1,8 +1,10 @@
 """For PyTorch Lightning: `trainer.fit(model, loader, ckpt_path=resume(trainer))`."""
 
+import contextlib
 import copy
 import functools
 import importlib
+import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,14 +12,27 @@ from typing import Any
 import torch
 
 from lockstep.errors import BadInput
-from lockstep.notices import warn
 from lockstep.reporting.client import report
-from lockstep.script import items, session
-from lockstep.script.state import ScriptState, join_round, refuse_if_sharded
+from lockstep.script import items, session, trainings
+from lockstep.script.epochs import Epochs, open_early
+from lockstep.script.own_state import computed
+from lockstep.script.reading import END, Reading
+from lockstep.script.state import ScriptState, refuse_if_sharded
+from lockstep.tracking import namespaces
+from lockstep.tracking.namespaces import Namespace
 
 __all__ = ["resume"]
 
-_PACKAGES = "lightning", "pytorch_lightning"
+_ARGUMENTS_OF_LOG = [
+    "fx",
+    "name",
+    "prog_bar",
+    "logger",
+    "on_step",
+    "on_epoch",
+    "add_dataloader_idx",
+    "metric_attribute",
+]
 _NAMES = {
     "train_loss": "loss",
     "train_acc": "accuracy",
@@ -33,8 +48,10 @@ def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None
     It returns None, since Lightning's own resuming neither finds its place in an epoch's data
     nor runs the validation that was due.
     """
-    callback = _as_callback(_Committer, trainer)(trainer, checkpoint_every_seconds)
-    trainer.callbacks.append(callback)
+    if not any(isinstance(one, _Committer) for one in trainer.callbacks):
+        package = trainings.calling_package()
+        committer = _as_callback(_Committer, trainer)(trainer, checkpoint_every_seconds, package)
+        trainer.callbacks.append(committer)
     return None
 
 
@@ -101,7 +118,8 @@ class _Loader:
     """Stands in for the training loader, and goes on in the middle of its epoch."""
 
     def __init__(self, loader: Any, committer: "_Committer") -> None:
-        self._loader, self._committer = loader, committer
+        self._loader = loader
+        self._committer = committer
 
     def __getattr__(self, name: str) -> Any:
         if name in ("state_dict", "load_state_dict", "_loader"):
@@ -113,14 +131,16 @@ class _Loader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._committer.batches(self._loader)
+        return self._committer.batches(self._loader)
 
 
-class _TrainerState:
-    """The progress of the Trainer's loops, and the state of its callbacks and its data module."""
+class _StateDicts:
+    """Those of the callbacks, the data module and the schedulers, which may be more than their
+    attributes. A checkpoint of format 2 has the Trainer's progress here too."""
 
-    def __init__(self, trainer: Any, with_default_folder: list[Any]) -> None:
-        self._trainer, self._with_default_folder = trainer, with_default_folder
+    def __init__(self, trainer: Any, progress: "_Progress") -> None:
+        self._trainer = trainer
+        self._progress = progress
 
     def _stateful(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -129,8 +149,32 @@ class _TrainerState:
         found |= {callback.state_key: callback for callback in trainer.callbacks}
         return {name: one for name, one in found.items() if one is not None}
 
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: one.state_dict() for name, one in self._stateful().items()}
+        return {"objects": {name: state for name, state in states.items() if state}}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, one in self._stateful().items():
+            if state := saved["objects"].get(name):
+                if "trackers" in saved and "dirpath" in state:
+                    one.dirpath = state["dirpath"]  # or no best score would count
+                one.load_state_dict(state)
+        if "trackers" in saved:
+            self._trainer.should_stop = saved["shouldStop"]
+            for name in ("trackers", "epoch", "loggedStep", "metrics"):
+                self._progress.write(name, saved[name])
+
+
+class _Progress:
+    """The counters of the Trainer's loops, and the metrics that it has logged or is reducing."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._loop = trainer.fit_loop.epoch_loop
+        self._saved_trackers: dict[str, Any] = {}
+
     def _trackers(self) -> dict[str, Any]:
-        loop = self._trainer.fit_loop.epoch_loop
+        loop = self._loop
         return {
             "batches": loop.batch_progress,
             "schedulers": loop.scheduler_progress,
@@ -138,50 +182,72 @@ class _TrainerState:
             "manual": loop.manual_optimization.optim_step_progress,
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        trainer = self._trainer
-        states = {name: one.state_dict() for name, one in self._stateful().items()}
+    def read(self) -> dict[str, Any]:
+        trainer, loop = self._trainer, self._loop
         return {
-            "objects": {name: state for name, state in states.items() if state},
-            "trackers": {name: _fields(one) for name, one in self._trackers().items()},
+            "trackers": json.dumps({name: _fields(one) for name, one in self._trackers().items()}),
             "epoch": trainer.current_epoch,
-            "loggedStep": trainer.fit_loop.epoch_loop._batches_that_stepped,
-            "metrics": dict(trainer.callback_metrics),
-            "shouldStop": trainer.should_stop,
+            "loggedStep": loop._batches_that_stepped,
+            "skipsBackward": trainer.fit_loop._skip_backward,
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "results": [_describe(one) for one in loop._results.values() if one.meta.on_epoch],
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        for callback in self._with_default_folder:
-            # A restart gives the logger a new version, in whose folder no best score would count.
-            state = saved["objects"].get(callback.state_key, {})
-            callback.dirpath = state.get("dirpath", callback.dirpath)
-        for name, one in self._stateful().items():
-            if name in saved["objects"]:
-                one.load_state_dict(saved["objects"][name])
-        for counters in (
-            trainer.fit_loop.epoch_progress.total,
-            trainer.fit_loop.epoch_progress.current,
-        ):
-            vars(counters).update(dict.fromkeys(vars(counters), saved["epoch"]))
-        trainer.callback_metrics.update(saved["metrics"])
-        loop._batches_that_stepped = saved["loggedStep"]
-        self._load_trackers(saved)
+    def write(self, name: str, value: Any) -> None:
+        trainer, loop = self._trainer, self._loop
+        if name == "trackers":
+            self._saved_trackers = json.loads(value) if isinstance(value, str) else value
+            self.load_trackers()
+        elif name == "epoch":
+            progress = trainer.fit_loop.epoch_progress
+            for counters in (progress.total, progress.current):
+                # Within an epoch, the first two are one ahead.
+                ahead = counters.ready - counters.processed
+                vars(counters).update(ready=value + ahead, started=value + ahead)
+                vars(counters).update(processed=value, completed=value)
+        elif name == "loggedStep":
+            loop._batches_that_stepped = value
+        elif name == "skipsBackward":
+            trainer.fit_loop._skip_backward = value
+        elif name == "metrics":
+            trainer._logger_connector._callback_metrics.update(value)
+        else:
+            for result in value:
+                self._log_again(*result)
 
-        def go_on(fetcher: Any) -> None:
-            """In place of the start of this one epoch: the rest of the step that was committed."""
-            del loop.on_run_start
-            self._load_trackers(saved)  # which the epoch's start has reset
-            loop.on_run_start(fetcher)
-            loop.batch_progress.increment_completed()
-            trainer.should_stop = saved["shouldStop"]
-            loop.on_advance_end(fetcher)
-
-        loop.on_run_start = go_on
-
-    def _load_trackers(self, saved: Mapping[str, Any]) -> None:
+    def load_trackers(self) -> None:
         for name, tracker in self._trackers().items():
-            tracker.load_state_dict(copy.deepcopy(saved["trackers"][name]))
+            tracker.load_state_dict(copy.deepcopy(self._saved_trackers[name]))
+
+    def _log_again(self, arguments: dict[str, Any], sync: dict[str, Any], state: Any) -> None:
+        results, strategy = self._loop._results, self._trainer.strategy
+        key = f"{arguments['fx']}.{arguments['name']}"
+        if key not in results:
+            value = torch.zeros((), device=strategy.root_device)
+            first = value if state["is_tensor"] else state["value"]
+            # As by the module's own call, but with no value and so no collective.
+            with contextlib.ExitStack() as undo:
+                results.update_metrics = lambda *_: None
+                undo.callback(delattr, results, "update_metrics")
+                results.log(
+                    value=first, batch_size=1, sync_dist_fn=strategy.reduce, **arguments | sync
+                )
+        vars(results[key]).update({name: one for name, one in state.items() if name != "value"})
+        results[key].value = state["value"]
+        results[key]._computed = None
+
+
+def _describe(result: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A metric of `self.log`: the arguments of that call, and what has been summed so far."""
+    meta, sync = result.meta, result.meta.sync
+    arguments = {name: getattr(meta, name) for name in _ARGUMENTS_OF_LOG}
+    of_sync = {"reduce_fx": meta.reduce_fx, "sync_dist": sync.should}
+    of_sync["rank_zero_only"] = sync.rank_zero_only
+    names = "is_tensor", "value", "cumulated_batch_size", "has_reset", "_update_count"
+    state = {
+        name: getattr(result, name) for name in (*names, "_forward_cache") if hasattr(result, name)
+    }
+    return arguments, of_sync, state
 
 
 def _fields(tracker: Any) -> Any:
@@ -191,6 +257,21 @@ def _fields(tracker: Any) -> Any:
     return {name: _fields(value) for name, value in vars(tracker).items()}
 
 
+def _attributes_of(trainer: Any) -> list[Namespace]:
+    """Its settings, which a callback may change, and whatever a subclass adds."""
+
+    def is_setting(name: str, _: Any) -> bool:
+        return name not in ("callbacks", "state")
+
+    def is_limit(name: str, _: Any) -> bool:
+        return name in ("max_epochs", "min_epochs")
+
+    return [
+        namespaces.of_some("trainer", vars(trainer), is_setting),
+        namespaces.of_some("trainer.fit_loop", vars(trainer.fit_loop), is_limit),
+    ]
+
+
 def _models_of_callbacks(trainer: Any) -> list[torch.nn.Module]:
     """Such as a moving average of the weights."""
     values = (value for callback in trainer.callbacks for value in vars(callback).values())
@@ -198,64 +279,97 @@ def _models_of_callbacks(trainer: Any) -> list[torch.nn.Module]:
     return [m for m in modules if m is not trainer.lightning_module and list(m.parameters())]
 
 
-def _warn_of_checkpoint_hooks(owners: list[Any]) -> None:
-    for owner in owners:
-        if owner.on_load_checkpoint.__module__.partition(".")[0] not in _PACKAGES:
-            warn(
-                f"a recovery does not call {type(owner).__name__}.on_load_checkpoint: keep that"
-                " state in a buffer, in get_extra_state, or in a callback's state_dict"
-            )
-
-
 class _BackUp:
     """The first callback, since the others may swap the weights outside of a step."""
 
-    def __init__(self, state: ScriptState) -> None:
-        self._state = state
+    def __init__(self, committer: "_Committer") -> None:
+        self._committer = committer
 
     def on_validation_start(self, *_: Any) -> None:
-        self._state.back_up_weights()
+        if state := self._committer.state:
+            state.back_up_weights()
 
     on_train_epoch_end = on_train_end = on_validation_start
 
 
 class _Committer:
-    """Commits after each batch in which an optimizer has stepped."""
+    """Commits after each batch in which an optimizer has stepped, in each of the Trainer's fits."""
 
-    _state: ScriptState
+    _epochs: Epochs
 
-    def __init__(self, trainer: Any, checkpoint_every_seconds: float) -> None:
-        self._trainer, self._interval = trainer, checkpoint_every_seconds
+    def __init__(self, trainer: Any, checkpoint_every_seconds: float, package: str) -> None:
+        self._trainer = trainer
+        self._interval = checkpoint_every_seconds
+        self._package = package
+        self._is_installed = False
         self._has_stepped = False
-        savers = trainer.checkpoint_callbacks
-        self._with_default_folder = [one for one in savers if getattr(one, "dirpath", "") is None]
+        self._fetched_ahead: list[Any] = []
+        self._early: Reading | None = None
+        self._turn: trainings.Turn | None = None
+        self.state: ScriptState | None = None
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._recovery = join_round(self._interval)
-        if self._recovery and self._recovery.peek():
+        self.state = None
+        self._turn = trainings.begin(self._interval, self._package)
+        self._saved = self._turn.peek()
+        if self._saved:
             # DDP need not broadcast weights that are about to be replaced.
             getattr(trainer.strategy, "_ddp_kwargs", {}).update(init_sync=False)
+        if not self._is_installed:
+            self._is_installed = True
+            self._install(trainer)
+
+    def _install(self, trainer: Any) -> None:
         process = trainer.strategy.process_dataloader
+        end_batch = trainer._logger_connector.on_batch_end
 
         @functools.wraps(process)
         def process_resumably(loader: Any) -> Any:
             return _Loader(process(loader), self) if trainer.training else process(loader)
 
+        def commit_and_end_batch() -> None:
+            self._commit()
+            end_batch()
+
         trainer.strategy.process_dataloader = process_resumably
+        trainer._logger_connector.on_batch_end = commit_and_end_batch
+        trainer.callbacks = [_as_callback(_BackUp, trainer)(self), *trainer.callbacks]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        assert self._turn
+        if self._saved:
+            getattr(trainer.strategy, "_ddp_kwargs", {}).pop("init_sync", None)
         if len(trainer.fit_loop._combined_loader.flattened) > 1:
             raise BadInput("lockstep's resume takes one training loader: combine the data sets")
         self._commit_last(trainer, module)
-        _warn_of_checkpoint_hooks([module, *trainer.callbacks])
+        self._progress = progress = _Progress(trainer)
         models = trainer.strategy.model, *_models_of_callbacks(trainer)
         tracked = items.named([*models, *trainer.optimizers])
-        tracked["trainer"] = items.Item(_TrainerState(trainer, self._with_default_folder))
+        tracked["trainer"] = items.Item(_StateDicts(trainer, progress))
         refuse_if_sharded(tracked)
-        self._state = ScriptState(tracked, self._recovery, step=trainer.global_step)
-        trainer.callbacks = [_as_callback(_BackUp, trainer)(self._state), *trainer.callbacks]
+        self.state = state = ScriptState(tracked, self._turn, has_loop=False)
+        self._epochs = Epochs(state)
+        loggers = [vars(one).get("_experiment") for one in trainer.loggers]
+        state.begin(
+            roots={
+                "callbacks": tuple(trainer.callbacks),
+                "schedulers": trainer.lr_scheduler_configs,
+                "loader": trainer.fit_loop._combined_loader.flattened[0]._loader,
+                "loggers": loggers,
+            },
+            more=[
+                *_attributes_of(trainer),
+                computed("trainer progress", progress.read, progress.write),
+                self._epochs.namespace,
+            ],
+            log_folders=[one.log_dir for one in trainer.loggers if one.log_dir],
+            step=trainer.global_step,
+        )
+        self._step = trainer.global_step
+        if state.restart or state.stored_position:
+            self._go_on_within_epoch(trainer, state)
 
     def _commit_last(self, trainer: Any, module: Any) -> None:
         """After the hooks that may change the state, but before a checkpoint's collectives."""
@@ -266,28 +380,80 @@ class _Committer:
 
         trainer.callbacks = sorted(trainer.callbacks, key=order)
         self._module_has_hook = not module.on_train_batch_end.__module__.endswith("core.hooks")
-        end_batch = trainer._logger_connector.on_batch_end
 
-        def commit_and_end_batch() -> None:
-            self._commit()
-            end_batch()
+    def _go_on_within_epoch(self, trainer: Any, state: ScriptState) -> None:
+        """Lightning is led into the epoch that was under way, even if that was its last."""
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        limits = loop.max_steps, trainer.should_stop
+        loop.max_steps, trainer.should_stop = -1, False
 
-        trainer._logger_connector.on_batch_end = commit_and_end_batch
+        def go_on(fetcher: Any) -> None:
+            """In place of the start of this one epoch: the rest of the step that was committed."""
+            del loop.on_run_start
+            loop.max_steps, trainer.should_stop = limits
+            self._progress.load_trackers()  # which the epoch's start has reset
+            reading = self._open(fit_loop._combined_loader.flattened[0]._loader, is_restart=True)
+            batches = loop.batch_progress.current
+            moved = reading.taken - batches.ready
+            if fetcher.length is None:  # Lightning fetches one batch ahead of such a loader
+                self._fetched_ahead = [reading.last_batch] * moved
+            else:  # by a resize
+                vars(batches).update({name: count + moved for name, count in vars(batches).items()})
+            reading.last_batch = None
+            iter(fetcher)
+            fetcher.fetched += batches.ready
+            fetcher._start_profiler = loop._on_before_fetch
+            fetcher._stop_profiler = loop._on_after_fetch
+            if batches.ready:
+                trainer._logger_connector._first_loop_iter = False  # or it would reset the metrics
+            if batches.completed < batches.ready:
+                loop.batch_progress.increment_completed()
+                loop.on_advance_end(fetcher)
+                self._epochs.note_commit(is_followed=True)
+
+        loop.on_run_start = go_on
+
+    def _open(self, loader: Any, *, is_restart: bool = False) -> Reading:
+        state, epoch = self.state, self._trainer.current_epoch
+        assert state
+        if state.position.epoch != epoch:
+            self._epochs.begin_epoch(epoch)
+        early, self._early = self._early, None
+        reading = early if early and early.loader is loader else Reading(loader, epoch, state.owner)
+        self._epochs.open(reading, state.places.here(), can_mark=True, needs_batch=is_restart)
+        return reading
 
     def batches(self, loader: Any) -> Iterator[Any]:
-        if self._state.position.epoch != self._trainer.current_epoch:
-            self._state.begin_epoch(self._trainer.current_epoch)
-        return self._state.rest_of_epoch(loader)
+        """Lightning opens its first epoch before training starts, and hooks may draw in between."""
+        self._early = None
+        if self.state is None and (turn := self._turn):
+            self._early = open_early(turn, loader, self._trainer.current_epoch)
+        return self._rest_of_epoch(loader, self._early)
+
+    def _rest_of_epoch(self, loader: Any, early: Reading | None) -> Iterator[Any]:
+        while self.state is None:
+            if early is None or (batch := early.fetch(is_tracked=True)) is END:
+                return
+            yield batch
+        if self._epochs.reading is None or self.state.position.epoch != self._trainer.current_epoch:
+            self._open(loader)
+        while self._fetched_ahead:
+            yield self._fetched_ahead.pop()
+        yield from self._epochs.batches(can_mark=True)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self._has_stepped = True
-        self._state.before_step(next(o for o in self._state.optimizers if o.target is optimizer))
+        if self.state:
+            self.state.before_step(optimizer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         if not self._module_has_hook:
             self._commit()
 
     def _commit(self) -> None:
-        if self._has_stepped:
+        if self._has_stepped and self.state:
             self._has_stepped = False
-            self._state.commit(self._trainer.global_step)
+            _ = self._trainer.callback_metrics  # which brings them up to date
+            steps, self._step = self._trainer.global_step - self._step, self._trainer.global_step
+            self.state.commit(self.state.places.here(), steps)
+            self._epochs.note_commit(is_followed=True)

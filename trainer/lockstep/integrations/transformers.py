@@ -1,33 +1,33 @@
 """For the Hugging Face Trainer: `trainer.train(resume_from_checkpoint=resume(trainer))`."""
 
-import dataclasses
-import functools
+import contextlib
 import json
-import tempfile
-import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import has_length
 
 from lockstep.errors import BadInput
-from lockstep.recovery.recovery import Recovery
 from lockstep.reporting.client import report
-from lockstep.script import items, session
-from lockstep.script.state import ScriptState, join_round, refuse_if_sharded
+from lockstep.script import items, session, trainings
+from lockstep.script.epochs import Epochs
+from lockstep.script.items import POSITION
+from lockstep.script.reading import Reading
+from lockstep.script.state import ScriptState, refuse_if_sharded
+from lockstep.tracking import namespaces
 
 __all__ = ["resume"]
 
 _NAMES = {"eval_loss": "validation_loss", "eval_accuracy": "validation_accuracy"}
-_DUE = "should_log", "should_evaluate", "should_save", "should_training_stop"
-_LOSS_COUNTERS = "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step"
+_OF_JOB = "max_steps", "num_train_epochs", "is_world_process_zero", "is_local_process_zero"
 
 
 def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None:
-    """Commits each of the Trainer's steps, and returns the checkpoint from which it is to go on."""
+    """Commits each step of the Trainer's trainings, and restores the last one when they start.
+
+    It returns None, since the Trainer's own checkpoints have no state of a rank's own.
+    """
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         raise BadInput(
             "lockstep's resume needs the whole model on every rank, which DeepSpeed and FSDP shard:"
@@ -35,9 +35,10 @@ def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None
         )
     if not (hasattr(trainer, "_run_epoch") and hasattr(trainer, "get_resumed_dataloader")):
         raise BadInput("lockstep's resume needs a newer transformers: install version 5.27")
-    committer = _Committer(trainer, join_round(checkpoint_every_seconds))
-    trainer.add_callback(committer)
-    return committer.checkpoint()
+    if not any(isinstance(one, _Committer) for one in trainer.callback_handler.callbacks):
+        package = trainings.calling_package()
+        trainer.add_callback(_Committer(trainer, checkpoint_every_seconds, package))
+    return None
 
 
 def _add_reporting(trainer: Any) -> None:
@@ -70,8 +71,8 @@ class _Reporter(TrainerCallback):
         self._loss, self._learning_rate = 0, objects["optimizer"].param_groups[0]["lr"]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        rate = self._learning_rate
-        report(step=state.global_step, epoch=state.epoch, loss=self._loss, learning_rate=rate)
+        metrics = {"epoch": state.epoch, "loss": self._loss, "learning_rate": self._learning_rate}
+        report(state.global_step, total_steps=state.max_steps, **metrics)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if agent := session.current():
@@ -89,103 +90,79 @@ class _Reporter(TrainerCallback):
 
 
 class _TrainerState:
-    """The Trainer's counters and callbacks, and what it was about to do after the step."""
+    """Its attributes are tracked like any others. Only checkpoints of format 2 have them here."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._history = trainer, (0, "[]")
-
-    def _callbacks(self) -> list[Any]:
-        callbacks = self._trainer.callback_handler.callbacks
-        return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        self._trainer = trainer
 
     def state_dict(self) -> dict[str, Any]:
-        current, control = self._trainer.state, self._trainer.control
-        if len(current.log_history) != self._history[0]:
-            self._history = len(current.log_history), json.dumps(current.log_history, default=float)
-        fields = {field.name: getattr(current, field.name) for field in dataclasses.fields(current)}
-        return {
-            "state": fields | {"log_history": self._history[1]},
-            "callbacks": [callback.state()["attributes"] for callback in self._callbacks()],
-            "loss": self._trainer._tr_loss,
-            "lossCounters": {name: getattr(self._trainer, name) for name in _LOSS_COUNTERS},
-            "due": {name: getattr(control, name) for name in _DUE},
-        }
+        return {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._trainer.state.global_step = saved["state"]["global_step"]
-        self._trainer._tr_loss.copy_(saved["loss"])
-        vars(self._trainer).update(saved["lossCounters"])
-        for callback, attributes in zip(self._callbacks(), saved["callbacks"], strict=False):
+        if not saved:
+            return
+        trainer, counters = self._trainer, saved["state"]
+        of_job = {name: getattr(trainer.state, name) for name in _OF_JOB}
+        history = json.loads(counters["log_history"])
+        vars(trainer.state).update(counters, log_history=history, **of_job)
+        vars(trainer.control).update(saved["due"])
+        vars(trainer).update(saved["lossCounters"])
+        trainer._tr_loss.copy_(saved["loss"])
+        callbacks = trainer.callback_handler.callbacks
+        exportable = (one for one in callbacks if isinstance(one, ExportableState))
+        for callback, attributes in zip(exportable, saved["callbacks"], strict=False):
             vars(callback).update(attributes)
 
 
 class _Batches:
     """Stands in for the training loader during one epoch."""
 
-    def __init__(self, loader: Any, state: ScriptState) -> None:
-        self._loader, self._state = loader, state
+    def __init__(self, loader: Any, batches: Callable[[], Iterator[Any]]) -> None:
+        self._loader = loader
+        self._batches = batches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._state.rest_of_epoch(self._loader)
+        return self._batches()
 
 
 class _Committer(TrainerCallback):
-    """Commits after each step. The Trainer loads only its counters, from a folder made for it."""
+    """Commits after each step. It takes the place of two of the Trainer's private methods."""
 
     _state: ScriptState
+    _epochs: Epochs
 
-    def __init__(self, trainer: Any, recovery: Recovery | None) -> None:
+    def __init__(self, trainer: Any, checkpoint_every_seconds: float, package: str) -> None:
         self._trainer = trainer
-        self._recovery = recovery
-        self._saved = recovery.peek() if recovery else None
+        self._interval = checkpoint_every_seconds
+        self._package = package
+        self._init_state = trainer._init_training_state
+        self._run_epoch = trainer._run_epoch
+        trainer._init_training_state = self._begin_training
+        trainer._run_epoch = self._run_rest_of_epoch
 
-    def checkpoint(self) -> str | None:
-        if self._saved is None:
-            return None
-        if "trainer" not in self._saved:
+    def _begin_training(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        """Returns the epoch to begin with, and how many of its batches the Trainer is to skip."""
+        trainer, start = self._trainer, self._init_state(*arguments, **options)
+        self._turn = trainings.begin(self._interval, self._package)
+        self._evaluates_on_start = trainer.args.eval_on_start
+        if (saved := self._turn.peek()) is None:
+            return start[0], start[1]
+        if "trainer" not in saved:
             raise BadInput("the saved state is not a Hugging Face Trainer's: use a new folder")
-        counters = self._saved["trainer"]["state"]
-        counters = counters | {"log_history": json.loads(counters["log_history"])}
-        if self._has_ended(self._saved["trainer"]):
-            # The Trainer would take one more step. `_TrainerState` puts the true one back.
-            counters["global_step"] = 2**53
-        self._folder = tempfile.TemporaryDirectory(prefix="lockstep-")
-        Path(self._folder.name, "trainer_state.json").write_text(json.dumps(counters))
-        self._trainer._load_from_checkpoint = lambda *_, **__: None
-        if handler := self._trainer.accelerator.ddp_handler:
+        if handler := trainer.accelerator.ddp_handler:
             # DDP need not broadcast weights that are about to be replaced.
-            options = handler.to_kwargs() | {"init_sync": False}
-            handler.to_kwargs = lambda: options
-        return self._folder.name
-
-    def _has_ended(self, saved: Mapping[str, Any]) -> bool:
-        counters, limit = saved["state"], self._trainer.args.max_steps
-        stopped_early = counters["global_step"] < counters["max_steps"]
-        return 0 < limit <= counters["global_step"] or (
-            bool(stopped_early and saved["due"]["should_training_stop"])
-        )
+            given = handler.to_kwargs() | {"init_sync": False}
+            handler.to_kwargs = lambda: given
+        return saved[POSITION]["epoch"], 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> Any:
-        trainer, saved, self._saved = self._trainer, self._saved, None
-        if saved and state.global_step == 0:
-            raise BadInput(
-                "pass on what resume returns: trainer.train(resume_from_checkpoint=resume(trainer))"
-            )
-        self._begin()
-        if saved:
-            self._folder.cleanup()
-            self._finish_step(saved["trainer"])
-        return trainer.control
-
-    def _begin(self) -> None:
         trainer = self._trainer
         # Last, so that it commits what the other callbacks have changed.
-        trainer.callback_handler.callbacks = sorted(
-            trainer.callback_handler.callbacks, key=lambda callback: callback is self
-        )
+        handler = trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is self)
         tracked = {
             "model": items.Model(trainer.model_wrapped),
             "optimizer": items.item_for(trainer.optimizer),
@@ -195,48 +172,92 @@ class _Committer(TrainerCallback):
         if scaler := trainer.accelerator.scaler:
             tracked["scaler"] = items.Item(scaler)
         refuse_if_sharded(tracked)
-        self._state = ScriptState(tracked, self._recovery, step=trainer.state.global_step)
-        trainer.args.ignore_data_skip = False
+        self._state = ScriptState(tracked, self._turn, has_loop=False)
+        self._epochs = Epochs(self._state)
+        self._last_step: dict[str, Any] = {"was the last": False}
+        self._state.begin(
+            roots={"step": self._last_step},
+            more=[namespaces.of_dict("trainer", vars(trainer)), self._epochs.namespace],
+            step=state.global_step,
+        )
+        self._is_restored = bool(self._state.restart or self._state.stored_position)
+        if self._is_restored:
+            args.eval_on_start = False  # until the first epoch begins
+        return trainer.control
+
+    def _run_rest_of_epoch(self, **options: Any) -> None:
+        trainer, state, epochs = self._trainer, self._state, self._epochs
+        loader, epoch = options["train_dataloader"], options["epoch"]
+        trainer.args.eval_on_start = self._evaluates_on_start
+        if state.position.epoch != epoch:
+            epochs.begin_epoch(epoch)
+
+        def open_epoch() -> None:
+            reading = Reading(loader, epoch, state.owner)
+            epochs.open(reading, state.places.here(), can_mark=True, needs_batch=False)
+
+        def batches() -> Iterator[Any]:
+            if epochs.reading is None:
+                open_epoch()
+            return epochs.batches(can_mark=True)
+
+        options["train_dataloader"] = _Batches(loader, batches)
+        with contextlib.ExitStack() as undo:
+            if self._is_restored:
+                self._is_restored = False
+                open_epoch()
+                options |= self._finish_step(options, undo)
+            self._run_epoch(**options)
+        epochs.begin_epoch(epoch + 1)
+
+    def _finish_step(self, options: dict[str, Any], undo: contextlib.ExitStack) -> dict[str, Any]:
+        """Does the logging, the evaluation and the save that were due after the last commit.
+
+        Returns the options with which the Trainer goes on in the middle of its epoch.
+        """
+        trainer, taken = self._trainer, self._state.position.batch
+        state, control = trainer.state, trainer.control
+        if self._last_step["was the last"] or state.global_step >= state.max_steps:
+            # The run may have been given more steps.
+            control.should_training_stop = state.global_step >= state.max_steps
+        if taken:
+            ignored, started = options["ignore_keys_for_eval"], options["start_time"]
+            trainer._maybe_log_save_evaluate(
+                trainer._tr_loss,
+                None,
+                options["model"],
+                options["trial"],
+                options["epoch"],
+                ignored,
+                started,
+                learning_rate=self._last_step.get("learning rate"),
+            )
+            self._epochs.note_commit(is_followed=True)
+        # The batches are skipped already, and the generators are restored.
         trainer.get_resumed_dataloader = lambda loader, _: loader
-        trainer._run_epoch = functools.partial(self._run_epoch, trainer._run_epoch)
-
-    def _run_epoch(self, run_epoch: Any, **options: Any) -> None:
-        """From the position of the state: the Trainer itself cannot count a stream's passes."""
-        position, loader = self._state.position, options["train_dataloader"]
-        if has_length(loader) and position.epoch != options["epoch"]:
-            self._state.begin_epoch(options["epoch"])
-        ours = {
-            "epoch": position.epoch,
-            "epochs_trained": position.epoch,
-            "steps_trained_in_current_epoch": position.batch,
-            "train_dataloader": _Batches(loader, self._state),
+        trainer._load_rng_state = lambda _: None
+        undo.callback(delattr, trainer, "get_resumed_dataloader")
+        undo.callback(delattr, trainer, "_load_rng_state")
+        undo.callback(setattr, trainer.args, "ignore_data_skip", trainer.args.ignore_data_skip)
+        trainer.args.ignore_data_skip = False
+        control = trainer.control
+        is_over = control.should_training_stop or control.should_epoch_stop
+        is_over |= taken >= options["steps_in_epoch"]
+        return {
+            "resume_from_checkpoint": "lockstep",
+            "epochs_trained": options["epoch"],
+            "steps_trained_in_current_epoch": taken,
+            "num_update_steps_per_epoch": 0 if is_over else options["num_update_steps_per_epoch"],
         }
-        run_epoch(**options | ours)
-        self._state.begin_epoch(position.epoch + 1)
-
-    def _finish_step(self, saved: Mapping[str, Any]) -> None:
-        """Does the logging, the evaluation and the save that were due after the last commit."""
-        trainer, due = self._trainer, dict(saved["due"])
-        vars(trainer.control).update(due | {"should_training_stop": self._has_ended(saved)})
-        epoch = trainer.state.epoch
-
-        def evaluate_and_save() -> None:
-            loss, model = trainer._tr_loss, trainer.model_wrapped
-            trainer._maybe_log_save_evaluate(loss, None, model, None, int(epoch), None, time.time())
-
-        evaluate_and_save()
-        if epoch == int(epoch) or due["should_training_stop"]:
-            handler = trainer.callback_handler
-            trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-            evaluate_and_save()
-        if trainer.control.should_training_stop:
-            trainer._run_epoch = lambda *_, **__: None
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._state.before_step(self._state.optimizers[0])
+        self._state.before_step(self._state.optimizers[0].target)
+        self._last_step["learning rate"] = self._state.learning_rate().get("learning_rate")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._state.commit()
+        self._last_step["was the last"] = state.global_step >= state.max_steps
+        self._state.commit(self._state.places.here())
+        self._epochs.note_commit(is_followed=True)
         if control.should_evaluate or control.should_training_stop or state.epoch % 1 == 0:
             self._state.back_up_weights()  # a callback may swap them, or the best may be loaded
 

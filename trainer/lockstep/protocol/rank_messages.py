@@ -6,7 +6,10 @@ from typing import Any, Literal
 from lockstep.protocol.snapshots import Endpoint, RestorePlan, Snapshot, StateVersion
 
 AGENT_VARIABLE = "LOCKSTEP_AGENT"
-"""JSON that tells a process its agent's socket, the job's number of workers, and its round."""
+"""JSON that tells a process its agent's socket, the job's number of workers, and its round.
+
+For a script it also has the run's origin: the UID of the job that began it.
+"""
 JOB_VARIABLE = "LOCKSTEP_JOB"
 """For a recipe's rank: its job's `Assignment`."""
 
@@ -292,6 +295,8 @@ class Start(RankMessage):
     can_save: bool = True
     is_folder_shared: bool = True
     """Whether all workers see the same run's folder, as a checkpoint in parts needs."""
+    job_uid: str = ""
+    allows_inexact_recovery: bool = False
 
 
 @dataclass(frozen=True)

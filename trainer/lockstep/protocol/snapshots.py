@@ -8,8 +8,8 @@ class StateVersion(NamedTuple):
     """Names a training state: equal versions have equal bits, and the larger one is further."""
 
     step: int
-    evaluated: bool
-    """Whether what follows the step is done: a recipe's evaluation, or a script's `break`."""
+    phase: int
+    """How much of what follows the step is done, such as an evaluation."""
     round: int
     generation: int = 0
 

@@ -35,6 +35,10 @@ class Checkpointer:
         """The next pass changed the state while it was being copied, so another is due."""
         self.can_save = round.start.can_save and (round.start.is_folder_shared or not is_sharded)
 
+    def continue_with(self, writer: SnapshotWriter, every_seconds: float) -> None:
+        self._writer = writer
+        self._every_seconds = every_seconds
+
     def seconds_until_due(self) -> float:
         """Only the writer's clock counts."""
         if self.is_spoilt:

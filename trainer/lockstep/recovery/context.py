@@ -29,8 +29,8 @@ class Position(Protocol):
     """The last rank that was replaced for a mismatch, and the first and last step in doubt."""
 
     @property
-    def evaluated(self) -> bool:
-        """Whether what follows the step is done."""
+    def phase(self) -> int:
+        """How much of what follows the step is done."""
 
 
 class Tracked(NamedTuple):
@@ -39,9 +39,11 @@ class Tracked(NamedTuple):
     registry: Registry
     frozen: Frozen
     position: Position
-    step_of: Callable[[Tree], tuple[int, bool]]
-    """Of an exported state: its step, and whether what follows that step is done."""
+    step_of: Callable[[Tree], tuple[int, int]]
+    """Of an exported state: its step and its phase."""
     load: Callable[[Tree], None]
+    settle: Callable[[], None] = lambda: None
+    """Called before a hand-over, to wait for a commit that needs nothing more from other ranks."""
 
 
 class Peers(Protocol):
@@ -82,8 +84,8 @@ class RoundContext:
         agents = [one.agent for one in self.locations]
         self.is_first_in_worker = agents.index(self.start.endpoint) == peers.rank
 
-    def version(self, step: int, evaluated: bool) -> StateVersion:
-        return StateVersion(step, evaluated, self.start.number, self.start.generation)
+    def version(self, step: int, phase: int) -> StateVersion:
+        return StateVersion(step, int(phase), self.start.number, self.start.generation)
 
     def wait(self, reply: "Future[Reply]", activity: Activity, *, may_pause: bool = False) -> Reply:
         """Raises BadInput and Damaged. Any other error is in the reply, and may pass."""

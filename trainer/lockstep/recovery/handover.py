@@ -31,10 +31,9 @@ class Offer(NamedTuple):
 class Handover:
     """It works on a thread of its own, whatever the training thread is doing."""
 
-    def __init__(self, link: Link, tracked: Tracked, before_reading: Callable[[], None]) -> None:
+    def __init__(self, link: Link, tracked: Tracked) -> None:
         self._link = link
         self._tracked = tracked
-        self._before_reading = before_reading
         self._offer: Offer | None = None
         self._has_refused = False
         self._offering = threading.Condition()
@@ -49,6 +48,12 @@ class Handover:
         with self._offering:
             self._offering.wait_for(lambda: not self._has_refused)
             self._offer = offer
+
+    def switch_to(self, tracked: Tracked, offer: Offer) -> None:
+        """Never returns in a process whose earlier state has been frozen."""
+        with self._tracked.registry.backing_up():
+            self.make_offer(offer)
+            self._tracked = tracked
 
     def withdraw_offer(self) -> None:
         self._offer = None
@@ -104,6 +109,7 @@ class Handover:
     def _freeze(self) -> StateVersion | None:
         """Nothing is committed afterwards."""
         versions: list[StateVersion] = []
+        self._tracked.settle()
 
         def note(state: Tree) -> None:
             versions[:] = [self._version(state, offer)] if (offer := self._offer) else []
@@ -118,7 +124,6 @@ class Handover:
         rule = writer.for_recovery() if stored is None else writer.for_both(stored)
 
         def write(state: Tree) -> None:
-            self._before_reading()
             written.clear()
             common, own = writer.pieces(state | {LINEAGE: offer.lineage()})
             for piece in filter(None, (common if request.with_common else None, own)):

@@ -15,8 +15,8 @@ another round, if it can. Otherwise another thread hands the state over, and a n
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
@@ -68,11 +68,21 @@ class Recovery:
         self._second_copy: SecondCopy | None = None
         self._copy_error: Exception | None = None
 
-    def track(self, tracked: Tracked, check_unchanged: Callable[[], None] = lambda: None) -> None:
-        """`check_unchanged` is called on another thread, whenever that reads the state."""
+    def track(self, tracked: Tracked) -> None:
         self._tracked = tracked
-        self._check_unchanged = check_unchanged
-        self._handover = Handover(self.link, tracked, check_unchanged)
+        self._handover = Handover(self.link, tracked)
+
+    def continue_with(self, tracked: Tracked, options: Options) -> None:
+        """Within a round: another state, committed already, takes the place of the first."""
+        self.wait_for_copies()
+        self._tracked = tracked
+        self._options = options
+        self._make_writer()
+        self._check_replicas("")
+        self._checkpointer.continue_with(self._writer, options.checkpoint_every_seconds)
+        if self._second_copy:
+            self._second_copy.writer = self._writer
+        self._handover.switch_to(tracked, self._offer())
 
     # The start of a round.
 
@@ -85,15 +95,17 @@ class Recovery:
         """The state that `restore` will load, without its tensors. It needs no `track` yet."""
         return self._restorer.outline()
 
+    def peek_at(self, name: str) -> Any:
+        """One item of that state, with its tensors."""
+        return self._restorer.read_item(name)
+
     def restore(self, *, learns_frozen: bool) -> Tree | None:
         """Returns what it has loaded: nothing at the start of a run, or if this rank had the state.
 
         `learns_frozen` is for a loop whose ranks have each built their frozen weights themselves.
         """
         round, tracked = self.round, self._tracked
-        shard = tracked.registry.shard_of(round.place).rank
-        self._shards = round.peers.gather(shard) if self._is_sharded else [0] * round.place.ranks
-        self._writer = SnapshotWriter(tracked, self.link.heartbeat, round.place, self._shards)
+        self._make_writer()
         held, plan = self._handover.note_busy(), round.start.plan
         if round.start.resumes or (plan and plan.version != held):
             loaded = self._load(has_older_state=held is not None)
@@ -101,10 +113,7 @@ class Recovery:
             has_state = bool(loaded) or not plan
         else:
             loaded, lineage, has_state = None, self.replicas.lineage, True
-        every = self._options.check_replicas_every_steps
-        self.replicas = ReplicaCheck(
-            tracked.registry, tracked.position, round.peers, every, lineage
-        )
+        self._check_replicas(lineage)
         self._is_from_checkpoint = round.start.resumes and loaded is not None
         if learns_frozen and tracked.frozen:
             if has_state and not round.start.resumes:
@@ -113,6 +122,23 @@ class Recovery:
         if not has_state:
             raise CannotLoad
         return loaded
+
+    def restore_again(self) -> None:
+        """For a state that has been changed since `restore`. Call it before `protect`."""
+        with self.link.heartbeat.during(Activity.RESTORING):
+            self._restorer.again(self._tracked)
+
+    def _make_writer(self) -> None:
+        round, tracked = self.round, self._tracked
+        shard = tracked.registry.shard_of(round.place).rank
+        self._shards = round.peers.gather(shard) if self._is_sharded else [0] * round.place.ranks
+        self._writer = SnapshotWriter(tracked, self.link.heartbeat, round.place, self._shards)
+
+    def _check_replicas(self, lineage: str) -> None:
+        tracked, every = self._tracked, self._options.check_replicas_every_steps
+        self.replicas = ReplicaCheck(
+            tracked.registry, tracked.position, self.round.peers, every, lineage
+        )
 
     def _load(self, *, has_older_state: bool) -> Tree | None:
         self._restorer.locate(has_older_state=has_older_state)
@@ -158,7 +184,7 @@ class Recovery:
     def protect(self) -> None:
         """From now on this rank can give its state to others, so their snapshots may go."""
         self._offer_state()
-        restored = Restored(self.round.version(self._tracked.position.step, False))
+        restored = Restored(self.round.version(self._tracked.position.step, 0))
         if copy := self._second_copy:
             copy.on_complete(lambda: self.link.send(restored))
             self._copy(copy, keeps_last=False)
@@ -167,9 +193,12 @@ class Recovery:
             self.link.send(restored)
 
     def _offer_state(self) -> None:
+        self._handover.make_offer(self._offer())
+
+    def _offer(self) -> Offer:
         replicas = self.replicas
         origin = self.round.start.number, self.round.start.generation
-        self._handover.make_offer(Offer(origin, self._writer, lambda: replicas.lineage))
+        return Offer(origin, self._writer, lambda: replicas.lineage)
 
     # Between two steps.
 
@@ -240,6 +269,17 @@ class Recovery:
         states = self.round.peers.gather(self._copy_state(waits=True)) if self._second_copy else []
         self._copy_if_complete(states, checkpointer if has_share else None)
 
+    def save_and_wait(self) -> bool:
+        """Until the checkpoint is in storage, before an error that ends the job. False if the job
+        has no storage."""
+        self.save()
+        self.wait_for_copies()
+        self.round.peers.barrier()
+        if self.outputs and self._checkpointer.can_save:
+            self.outputs.wait_until_written()
+        self.round.peers.barrier()
+        return self._checkpointer.can_save
+
     def _copy(
         self, copy: SecondCopy | None, checkpoint: Checkpointer | None = None, *, keeps_last: bool
     ) -> None:
@@ -259,8 +299,6 @@ class Recovery:
             try:
                 written = copy.write(common, own, version) if copy and own else []
                 written += checkpoint.write(common, own, version) if checkpoint else []
-                if checkpoint:
-                    self._check_unchanged()
                 if registry.is_intact():
                     for message, file in written:
                         self.link.send(message, file)

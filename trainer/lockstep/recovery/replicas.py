@@ -96,7 +96,7 @@ class ReplicaCheck:
     def run(self) -> None:
         """Call it before the state is saved. Raises unless the replicas are alike."""
         position, group = self._position, self._group
-        if group.size == 1 or self._checked == (position.step, position.evaluated):
+        if group.size == 1 or self._checked == (position.step, position.phase):
             return
         required, expected = self._registry.replicated()
         tables = [_fingerprints(required), _fingerprints(expected)]
@@ -112,7 +112,7 @@ class ReplicaCheck:
                 )
         with self._registry.backing_up():
             position.checked_step = position.step
-        self._checked = position.step, position.evaluated
+        self._checked = position.step, position.phase
         self.lineage = uuid.uuid4().hex
         if position.step >= self._due_at:
             self._due_at = (position.step // self._every + 1) * self._every

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lockstep.errors import Damaged, Interrupted, TransferFailed
 from lockstep.notices import warn
@@ -81,6 +81,16 @@ class Restorer:
             return None
         with self._opened(self._source.common) as archive:
             return formats.open_state(archive).outline
+
+    def read_item(self, name: str) -> Any:
+        """One item of the state, which must be replicated and have no frozen weights."""
+        assert self._source
+        with self._opened(self._source.common) as archive:
+            return formats.open_state(archive).read(lambda path: path.startswith(f"{name}/"))[name]
+
+    def again(self, tracked: Tracked) -> None:
+        assert self._source
+        self._load(self._read(self._source, tracked), tracked)
 
     def _read(self, source: _Source, tracked: Tracked) -> Tree:
         registry, plan = tracked.registry, self._round.start.plan

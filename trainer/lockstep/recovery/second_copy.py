@@ -27,7 +27,7 @@ class SecondCopy:
     def __init__(self, round: RoundContext, writer: SnapshotWriter, shards: list[int]) -> None:
         self._round = round
         self._link = round.link
-        self._writer = writer
+        self.writer = writer
         places = zip(round.locations, shards, strict=True)
         ranks = [holders.Location(one.node, one.agent.token, shard) for one, shard in places]
         holder = holders.choose(ranks).get(round.place.rank)
@@ -69,7 +69,7 @@ class SecondCopy:
             id = f"{version.round}.{version.generation}-{rank}-{piece.shard}-{self._slot}"
             self._link.send(Withdrawn(id))
             file = self._files[id] = self._files.get(id) or SharedFile.in_memory()
-            snapshot = self._writer.write(piece, version, file, self._writer.for_recovery(), id)
+            snapshot = self.writer.write(piece, version, file, self.writer.for_recovery(), id)
             copies.append((Written(snapshot), file))
         self._part_id = id
         return copies

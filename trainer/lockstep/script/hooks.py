@@ -13,16 +13,21 @@ from types import TracebackType
 from typing import Any
 
 from lockstep import notices
-from lockstep.errors import BadInput, FaultyReplica, Interrupted, TransferFailed
+from lockstep.errors import BadInput, FaultyReplica, InexactRecovery, Interrupted, TransferFailed
 from lockstep.protocol.rank_messages import Raised
 from lockstep.recovery.link import settings
 from lockstep.reporting import client
-from lockstep.script import session
+from lockstep.script import entropy, folders, session, trackers, trial
 from lockstep.script.imports import watcher
 from lockstep.text import shortened
 
 _PEER_ERROR = re.compile(r"gloo/transport|NCCL.*(remote process|aborted)|ncclRemoteError")
 _STORE_SECONDS = 1
+_REASONS = {
+    BadInput: "BadInput",
+    FaultyReplica: "ReplicaMismatch",
+    InexactRecovery: "InexactRecovery",
+}
 # The modules that define a Trainer, and the integration that reports for each.
 _FRAMEWORKS = {
     "transformers.trainer": "transformers",
@@ -49,6 +54,7 @@ def install() -> None:
     watcher.after("torch.optim.optimizer", _watch_updates)
     watcher.after("torch.distributed.distributed_c10d", _watch_groups)
     watcher.after("torch.distributed.rendezvous", _hasten_rendezvous)
+    trackers.install()
     for module, integration in _FRAMEWORKS.items():
         watcher.after(module, functools.partial(_add_reporting, integration))
 
@@ -57,6 +63,9 @@ def begin_rank() -> None:
     global _rank_pid
     _rank_pid = os.getpid()
     session.connect()
+    folders.note_start()
+    if origin := trial.origin() or (settings() or {}).get("origin"):
+        entropy.begin(origin, os.environ.get("RANK", ""))
 
 
 def _report(step: Any, metrics: dict[str, Any]) -> None:
@@ -83,6 +92,7 @@ def _add_reporting(integration: str, module: Any) -> None:
 
 def _watch_updates(optimizer: Any) -> None:
     def note(*_: Any) -> None:
+        entropy.end_of_setup()
         if agent := session.current():
             agent.link.heartbeat.has_updated = True
 
@@ -140,7 +150,7 @@ def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackT
     _error = error.with_traceback(trace)
     if session.current() and _is_from_peer(error):
         print("lockstep: a collective failed, as another rank is gone", file=sys.stderr)
-    elif isinstance(error, BadInput | FaultyReplica):
+    elif isinstance(error, tuple(_REASONS)):
         print(f"lockstep: {error}", file=sys.stderr)
     elif os.getpid() == _rank_pid and (agent := session.current()) and not agent.has_trained:
         _is_unprinted = True  # every rank is about to say the same, on every try
@@ -154,8 +164,9 @@ def _on_exit() -> None:
 
 
 def _describe(error: BaseException) -> Raised:
-    if isinstance(error, BadInput | FaultyReplica):
-        return Raised("BadInput" if isinstance(error, BadInput) else "ReplicaMismatch", str(error))
+    for kind, reason in _REASONS.items():
+        if isinstance(error, kind):
+            return Raised(reason, str(error))
     text = "".join(traceback.format_exception(error))
     unprinted = shortened(text, 50_000, 50_000) if _is_unprinted else ""
     return Raised("Exception", shortened(text, 500, 1300), _is_from_peer(error), unprinted)

@@ -14,10 +14,12 @@ Action = Callable[[Any], object]
 
 
 class _Loader(importlib.abc.Loader):
-    """Runs an action after the real loader, which then takes its place again."""
+    """Runs actions after the real loader, which then takes its place again."""
 
-    def __init__(self, spec: ModuleSpec, action: Action) -> None:
-        self._spec, self._loader, self._action = spec, spec.loader, action
+    def __init__(self, spec: ModuleSpec, actions: list[Action]) -> None:
+        self._spec = spec
+        self._loader = spec.loader
+        self._actions = actions
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -26,14 +28,15 @@ class _Loader(importlib.abc.Loader):
         assert self._loader
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        self._action(module)
+        for action in self._actions:
+            action(module)
 
 
 class ImportWatcher(importlib.abc.MetaPathFinder):
     """A finder that leaves the finding to the others."""
 
     def __init__(self) -> None:
-        self._actions: dict[str, Action] = {}
+        self._actions: dict[str, list[Action]] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -45,7 +48,7 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
         if name in sys.modules:
             action(sys.modules[name])
         else:
-            self._actions[name] = action
+            self._actions.setdefault(name, []).append(action)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

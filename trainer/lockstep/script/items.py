@@ -4,6 +4,7 @@ Weights and an optimizer's moments are too large to copy at every step. They are
 needed, under the registry's lock. Everything else is copied at each commit.
 """
 
+import operator
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +16,17 @@ from torch.utils.data import DataLoader
 
 from lockstep.errors import BadInput
 from lockstep.recipe import Stateful
+from lockstep.recovery.handover import LINEAGE
 from lockstep.state import packing
 from lockstep.state.dtensors import ShardedModule
+from lockstep.tracking import values
+
+POSITION = "position"
+RANKS = "rankStates"
+FINISHED = "finishedTrainings"
+FROZEN = "frozenChecksums"
+LOCKSTEPS_OWN = {POSITION, RANKS, FINISHED, FROZEN, LINEAGE, "onGpu", "ownBuffers"}
+"""The keys of a state that stand for none of the script's objects. The last is of format 2."""
 
 Tree = dict[str, Any]
 Copies = dict[int, Tensor]
@@ -76,6 +86,8 @@ class Model(Item):
         ]
         self.has_extra_state = bool(self._with_extra_state)
         self.backups: Copies = {}
+        self.unreduced: set[int] = set()
+        """The ids of the parameters that each rank trains by itself."""
 
     def buffers(self) -> dict[str, Tensor]:
         return {
@@ -84,9 +96,6 @@ class Model(Item):
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
         }
-
-    def committed_buffers(self) -> dict[str, Tensor]:
-        return {name: self._remembered.get(name, live) for name, live in self.buffers().items()}
 
     def remember(self) -> None:
         extra = {name: one.get_extra_state() for name, one in self._with_extra_state}
@@ -102,22 +111,7 @@ class Model(Item):
 
     def replicated(self) -> Tree:
         """Buffers may differ, as batch norm's do without DDP's broadcast."""
-        return dict(self.target.named_parameters())
-
-
-class OwnBuffers(Item):
-    """FSDP leaves each rank its own buffers, such as batch-norm statistics."""
-
-    def remember(self) -> None:
-        """The model does."""
-
-    def state_dict(self) -> Tree:
-        return {name: model.committed_buffers() for name, model in self.target.items()}
-
-    def load_state_dict(self, saved: Any) -> None:
-        for name, model in self.target.items() if saved else ():
-            for key, buffer in model.buffers().items():
-                buffer.copy_(saved[name][key])
+        return {n: p for n, p in self.target.named_parameters() if id(p) not in self.unreduced}
 
 
 class Optimizer(Item):
@@ -131,6 +125,7 @@ class Optimizer(Item):
             )
         super().__init__(target)
         self.backup: Tree | None = None
+        self.unreduced: set[int] = set()
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -145,24 +140,34 @@ class Optimizer(Item):
 
     def state_dict(self) -> Tree:
         state = self.backup or self.target.state_dict()
-        groups = zip(state["param_groups"], self._remembered, strict=False)
+        groups = zip(state["param_groups"], self._remembered, strict=False)  # some may be new
         return state | {"param_groups": [group | remembered for group, remembered in groups]}
 
     def load_state_dict(self, saved: Any) -> None:
+        """Into the same lists and dicts, where torch would make new ones: they are tracked."""
+        target = self.target
+        state, groups = target.state, target.param_groups
         super().load_state_dict(saved)
-        self.target._opt_called = True  # or a scheduler that steps first would warn
+        if "state" in vars(target):
+            values.overwrite(state, target.state)
+            for group, loaded in zip(groups, target.param_groups, strict=True):
+                group.update(loaded)
+            vars(target).update(state=state, param_groups=groups)
+        target._opt_called = True  # or a scheduler that steps first would warn
 
     def replicated(self) -> Tree:
-        return {"state": self.target.state_dict()["state"]}
+        own = {index for index, one in enumerate(self.parameters) if id(one) in self.unreduced}
+        state = self.target.state_dict()["state"]
+        return {"state": {index: value for index, value in state.items() if index not in own}}
 
 
 def item_for(target: Any) -> Item:
     if isinstance(target, nn.Module):
         return Model(target)
     if isinstance(target, torch.optim.Optimizer):
-        # Accelerate's wrapper steps the real one, and only that has hooks.
-        is_wrapper = type(target).__name__ == "AcceleratedOptimizer"
-        return Optimizer(vars(target)["optimizer"] if is_wrapper else target)
+        # The wrappers of Accelerate and Fabric step the real one.
+        is_wrapper = type(target).__name__.startswith(("AcceleratedOptimizer", "Fabric"))
+        return Optimizer(operator.attrgetter("optimizer")(target) if is_wrapper else target)
     return Item(target)
 
 
@@ -181,5 +186,5 @@ def named(objects: Iterable[Stateful]) -> dict[str, Item]:
         kind = type(target if type(item) is Item else item).__name__
         name = re.sub("(?<=[a-z])(?=[A-Z])", "_", kind).lower()
         names = (name, *(f"{name}_{count}" for count in range(2, len(items) + 3)))
-        items[next(one for one in names if one not in items and one != "position")] = item
+        items[next(one for one in names if one not in items and one not in LOCKSTEPS_OWN)] = item
     return items

@@ -45,7 +45,7 @@ def _preload_leading_imports(path: str | None) -> None:
         preload.load(module, names, {})
     if any(name.startswith("torch.") for name in sys.modules):
         # Every optimizer imports the first on its first use.
-        for module in ("torch._dynamo", "lockstep.script.state"):
+        for module in ("torch._dynamo", "lockstep.script.loop"):
             preload.load(module, [], {})
 
 

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import gc
-import io
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.collectives import frames
@@ -36,21 +35,28 @@ def collectives_so_far() -> int | None:
     return None
 
 
-@functools.cache
-def _host_group() -> Any:
+@functools.lru_cache(1)
+def _host_group(world: Any) -> Any:
     """A collective of NCCL would make the host wait for the GPU."""
-    return dist.new_group(backend="gloo") if "gloo" not in str(dist.get_backend()) else None
+    return dist.new_group(backend="gloo") if "gloo" not in str(dist.get_backend()) else world
 
 
 def _all_gather(data: bytes) -> list[bytes]:
-    mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    parts = [torch.empty_like(mine) for _ in range(size())]
-    dist.all_gather(parts, mine, _host_group())
-    return list(map(packing.raw_bytes, parts))
+    group = _host_group(dist.group.WORLD)
+    buffers = [bytearray(len(data)) for _ in range(group.size())]
+    parts = [torch.frombuffer(one, dtype=torch.uint8) for one in buffers]
+    group.allgather([parts], [packing.tensor_of(data)]).wait()
+    return list(map(bytes, buffers))
 
 
-def _gather_bytes(data: bytes) -> list[bytes]:
-    return frames.gather_bytes(data, _all_gather) if size() > 1 else [data]
+def gather_bytes(data: bytes, expected: int = 0) -> list[bytes]:
+    """Every rank's. It takes one round trip if none is longer than all ranks have `expected`."""
+    return frames.gather_bytes(data, _all_gather, expected) if size() > 1 else [data]
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, which must be JSON."""
+    return list(map(json.loads, gather_bytes(json.dumps(value).encode())))
 
 
 class DefaultGroup:
@@ -63,20 +69,10 @@ class DefaultGroup:
         self.device = torch.device("cpu")
 
     def gather(self, value: Any) -> list[Any]:
-        return list(map(json.loads, _gather_bytes(json.dumps(value).encode())))
+        return gather(value)
 
     def barrier(self) -> None:
         self.gather(None)
-
-
-def gather(value: Any) -> list[Tensor]:
-    """Every rank's value as bytes, for `decode`. It may hold tensors."""
-    gathered = _gather_bytes(packing.to_bytes(value))
-    return [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in gathered]
-
-
-def decode(data: Tensor) -> Any:
-    return torch.load(io.BytesIO(packing.raw_bytes(data)), weights_only=True)
 
 
 def wrappers_of(given: Sequence[nn.Module]) -> list[DistributedDataParallel]:

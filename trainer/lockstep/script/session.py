@@ -12,6 +12,7 @@ from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.rank_messages import AGENT_VARIABLE, Exiting, Imports, Raised, Reported
 from lockstep.recovery.link import Link, settings
 from lockstep.reporting.readings import Readings
+from lockstep.script import trial
 from lockstep.script.imports import watcher
 
 _SEND_SECONDS = 0.25
@@ -38,6 +39,9 @@ class Session:
         self._gpu: int | None = None
         self._has_told_imports = False
         self.has_resumed = False
+        self.is_sharded = False
+        self.step_offset = 0
+        """The steps of the script's earlier trainings, which the present one does not count."""
         self.before_exit: Callable[[], None] = lambda: None
         threading.Thread(target=self._keep_sending, name="lockstep", daemon=True).start()
 
@@ -48,7 +52,9 @@ class Session:
 
     def report(self, step: Any, metrics: dict[str, Any]) -> None:
         heartbeat = self._heartbeat
-        self._readings.note(step, metrics)
+        step = None if step is None else step + self.step_offset
+        self._readings.note(step, self._in_all(metrics))
+        trial.note_metrics(metrics)
         if (reached := metrics["step"]) is not None and int(reached) != heartbeat.step:
             if self._first_step is None:
                 self._first_step = max(int(reached) - 1, 0)
@@ -62,8 +68,14 @@ class Session:
 
     def note(self, metrics: dict[str, Any]) -> None:
         """Metrics that are no step, and do not arm hang detection."""
-        self._readings.note(self._heartbeat.step, metrics)
+        self._readings.note(self._heartbeat.step, self._in_all(metrics))
+        trial.note_metrics(metrics)
         self.beat_if_training()
+
+    def _in_all(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        if self.step_offset and isinstance(metrics.get("total_steps"), int):
+            metrics["total_steps"] += self.step_offset
+        return metrics
 
     def beat_if_training(self) -> None:
         if self._heartbeat.beats and self._heartbeat.activity != Activity.IDLE:

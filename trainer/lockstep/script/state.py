@@ -1,60 +1,68 @@
-"""What `lockstep.resume` and the integrations share: restore a script's state, and commit steps."""
+"""What `lockstep.resume` and the integrations share: restore a training, and commit its steps.
+
+Each commit, and each later point from which the script can go on, first gives every rank's own
+state to all ranks. So the state of any survivor is the whole job's.
+"""
 
 import contextlib
-import functools
-import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lockstep.errors import BadInput
+from lockstep.errors import BadInput, InexactRecovery
 from lockstep.notices import warn
-from lockstep.protocol.rank_messages import Join, Left
+from lockstep.protocol.rank_messages import Left
 from lockstep.recovery.context import Tracked
-from lockstep.recovery.handover import LINEAGE
-from lockstep.recovery.recovery import Options, Recovery
-from lockstep.reporting import client
-from lockstep.script import checks, hooks, loaders, peers, seeds, session
-from lockstep.script.buffers import BufferSync
-from lockstep.script.items import Item, Model, Optimizer, OwnBuffers, Tree
-from lockstep.script.position import Position
+from lockstep.recovery.recovery import Recovery
+from lockstep.script import (
+    checks,
+    folders,
+    format2,
+    own_state,
+    peers,
+    session,
+    settings,
+    trackers,
+    trial,
+)
+from lockstep.script.items import (
+    FINISHED,
+    FROZEN,
+    LOCKSTEPS_OWN,
+    POSITION,
+    RANKS,
+    Item,
+    Model,
+    Optimizer,
+    Tree,
+)
+from lockstep.script.own_state import OwnState
+from lockstep.script.places import Place, Places
+from lockstep.script.position import COMMIT, Position
+from lockstep.script.rank_states import RankStates
+from lockstep.script.restart import Restart
+from lockstep.script.trainings import Turn
 from lockstep.script.updates import Updates
 from lockstep.script.work_clock import WorkClock
 from lockstep.state.dtensors import DTensorRows
 from lockstep.state.frozen import Frozen
-from lockstep.state.layouts import PerRank, Replicated, Sharded
+from lockstep.state.layouts import Replicated, Sharded
 from lockstep.state.registry import Agreement, Registry
+from lockstep.tracking import objects
+from lockstep.tracking.changes import Update
+from lockstep.tracking.namespaces import Namespace
 
-CHECK_REPLICAS_EVERY_STEPS = 500
-_BUFFERS, _FROZEN = "ownBuffers", "frozenChecksums"
-_LOCKSTEPS_OWN = {"position", "onGpu", _BUFFERS, _FROZEN, LINEAGE}
-
-
-def join_round(
-    checkpoint_every_seconds: float, *, is_sharded: bool = False, second_copy: bool = True
-) -> Recovery | None:
-    """On every rank, once the process group exists. None outside an InPlace job."""
-    if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
-        raise BadInput("lockstep.resume: checkpoint_every_seconds must be a number above 0")
-    hooks.install()
-    if (agent := session.connect()) is None:
-        if client.VARIABLE in os.environ:
-            warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
-        return None
-    if agent.has_resumed:
-        raise BadInput("lockstep.resume was called twice: pass all objects to a single call")
-    agent.has_resumed = True
-    checks.one_group()
-    agent.link.send(Join(is_sharded=is_sharded))
-    signals = agent.link.next_round()
-    assert signals
-    options = Options(checkpoint_every_seconds, CHECK_REPLICAS_EVERY_STEPS, second_copy)
-    recovery = Recovery(agent.link, options)
-    recovery.enter(peers.DefaultGroup(signals))
-    return recovery
+# A gather that a dead rank had done its part of ends within this.
+_SETTLE_SECONDS = 0.25
+_UNDO = "undo your change to the script, or use a new folder"
+_TWICE = (
+    "lockstep.resume was called twice, and both runs commit: pass all objects that train together"
+    " to a single call"
+)
 
 
 def is_sharded(items: Mapping[str, Item]) -> bool:
@@ -72,9 +80,12 @@ def refuse_if_sharded(items: Mapping[str, Item]) -> None:
 class _Remembering:
     """The registry's rollback. The items themselves keep what a step changes before its commit."""
 
-    def __init__(self, items: Iterable[Item], position: Position) -> None:
+    def __init__(
+        self, items: Iterable[Item], position: Position, is_reversible: Callable[[], bool]
+    ) -> None:
         self._items = items
         self._position = position
+        self.is_reversible = is_reversible
 
     def remember(self) -> None:
         for item in self._items:
@@ -83,225 +94,356 @@ class _Remembering:
     def committed(self, tree: Tree) -> Tree:
         """The replica check notes its findings after the commit."""
         found = {"checked_step": self._position.checked_step, "repaired": self._position.repaired}
-        return tree | {"position": tree["position"] | found}
-
-    def is_reversible(self) -> bool:
-        return True
+        return tree | {POSITION: tree[POSITION] | found}
 
 
 class ScriptState:
-    """One rank's registry, and its way through the data. Outside a job it only counts and seeds."""
+    """One training on one rank. Outside a job it only counts."""
 
-    def __init__(self, items: Mapping[str, Item], recovery: Recovery | None, step: int = 0) -> None:
-        """`step` is where a framework stands by itself, which counts if nothing was saved."""
+    def __init__(self, items: Mapping[str, Item], turn: Turn, *, has_loop: bool) -> None:
+        """`has_loop` says that the loop is the script's own. Call `begin` next."""
         self._agent = session.connect()
-        self._recovery = recovery
-        self.position = Position(step)
+        self._turn = turn
+        self._recovery = turn.recovery
         self._items = dict(items)
-        self._committed = Item(self.position)
         self._models = [item for item in items.values() if isinstance(item, Model)]
         self.optimizers = [item for item in items.values() if isinstance(item, Optimizer)]
-        self._registry = self._new_registry({**items, "position": self._committed})
-        self._updates = Updates(self._registry, self._models, self.optimizers, self._share)
+        self._has_loop = has_loop
+        self._rank = peers.rank()
+        self.owner = turn.owner
+        self.places = Places(turn.owner, has_loop=has_loop)
+        self.position = Position(*turn.follows)
+        self.first_step = self.position.step
+        """The job's step at which this training began."""
+        self._committed = Item(self.position)
+        self._ranks = RankStates()
+        self._registry = self._new_registry()
+        self.updates = Updates(self._registry, self._models, self.optimizers, self._before_update)
+        self._frozen = Frozen({n: one.target for n, one in items.items() if isinstance(one, Model)})
+        self._registry.add(FROZEN, self._frozen, Replicated(), Agreement.NONE)
+        self.clock = WorkClock([p for one in self._models for p in one.parameters if turn.recovery])
         self._wrappers: list[DistributedDataParallel] = []
-        self._buffer_syncs: list[BufferSync] = []
-        self._loader: Any = None
-        self._loader_states: list[torch.Tensor] = []
-        self._first_step_hook: Any = None
-        self._uses_batches = False
-        self._may_have_ended = False
+        self._sharing = threading.Lock()
+        self._commit_place: Place | None = None
+        self._has_committed = False
+        self._has_ended = False
         self._owes_vote = False
-        self._clock = WorkClock([p for one in self._models for p in one.parameters if recovery])
-        self._own_seeds = seeds.Seeds()
-        if recovery:
-            self._restore(recovery)
-        self._first_step = self.position.step
-        self._share_seeds()
-        self._find_wrappers()
-        if recovery and self._agent:
-            checks.has_scheduler(items, self.optimizers)
-            self._agent.before_exit = self._updates.give_up
-            self._agent.begin_at(self.position.step)
-            recovery.begin()
-        if recovery and not self._registry.is_replicated:
-            # So that a second fault before the first step finds copies on two nodes again.
-            self._updates.lock()
-            self._updates.commit()
-            recovery.protect()
+        self._checksums: list[int] = []
+        self._hook: Any = None
+        self.own: OwnState | None = None
+        self.restart: Restart | None = None
+        """Until a restored rank is back in its loop."""
+        self.stored_position: Tree | None = None
+        """That of a checkpoint of format 2."""
+        self.notes: list[Callable[[Place], dict[str, bytes]]] = [self._own_notes]
+        self.before_first_update: Callable[[], None] = lambda: None
+
+    @property
+    def is_live(self) -> bool:
+        return self._recovery is not None
 
     @property
     def _device(self) -> torch.device:
         devices = (parameter.device for model in self._models for parameter in model.parameters)
         return next(devices, torch.device("cpu"))
 
-    def _new_registry(self, items: Mapping[str, Item]) -> Registry:
-        models = {name: item for name, item in items.items() if isinstance(item, Model)}
-        modules = {name: model.target for name, model in models.items()}
-        registry = Registry(self._device, modules, _Remembering(items.values(), self.position))
+    def _new_registry(self) -> Registry:
+        ours = {POSITION: self._committed, RANKS: self._ranks, FINISHED: self._turn.finished}
+        models = {name: item for name, item in self._items.items() if isinstance(item, Model)}
+        remembered = [*self._items.values(), *ours.values()]
+        rollback = _Remembering(remembered, self.position, lambda: self.updates.is_reversible())
+        registry = Registry(self._device, {n: one.target for n, one in models.items()}, rollback)
         sharded = {name: model.sharded for name, model in models.items() if model.sharded}
         layout = Sharded(DTensorRows(sharded)) if sharded and self._agent else Replicated()
-        for name, item in items.items():
+        for name, item in self._items.items():
             registry.add(name, item, layout, compared=item.replicated)
-        if sharded:
-            registry.add(_BUFFERS, OwnBuffers({name: models[name] for name in sharded}), PerRank())
+        for name, item in ours.items():
+            registry.add(name, item, Replicated(), Agreement.NONE)
         return registry
 
-    def _restore(self, recovery: Recovery) -> None:
-        def step_of(state: Tree) -> tuple[int, bool]:
-            return state["position"]["step"], state["position"]["left_epoch"]
+    # The start.
 
-        frozen = Frozen({n: one.target for n, one in self._items.items() if isinstance(one, Model)})
-        self._registry.add(_FROZEN, frozen, Replicated(), Agreement.NONE)
-        tracked = Tracked(self._registry, frozen, self.position, step_of, self._load)
+    def begin(
+        self,
+        *,
+        roots: Mapping[str, Any] | None = None,
+        more: Sequence[Namespace] = (),
+        log_folders: Sequence[str] = (),
+        step: int = 0,
+    ) -> None:
+        """Restores the training. `step` is where a framework stands by itself."""
+        turn, recovery, agent = self._turn, self._recovery, self._agent
+        self.position.step = self.first_step = self.first_step or step
+        turn.end = self._end
+        if recovery or turn.ended_as:
+            self.own = OwnState(self._items, self.owner, self.places, roots or {}, more)
+            paths = dict(enumerate([*log_folders, *trackers.log_folders]))
+            named = {f"log folder {number}": path for number, path in paths.items()}
+            frames = self.own.frames(self.places.here())
+            self._built = settings.describe(self.own.changes, frames, named)
+        self.find_wrappers()
+        if turn.ended_as:
+            self._load_finished()
+        elif recovery:
+            self._join(recovery)
+        self._built_note = objects.to_bytes(self._shared_settings()) if self.own else b""
+        if agent:
+            agent.step_offset = self.first_step - step
+        if recovery and agent:
+            if self._has_loop:
+                self._hook = register_optimizer_step_pre_hook(self._on_step)
+            agent.before_exit = self._before_exit
+            agent.begin_at(self.position.step)
+        if self.restart:
+            self.restart.raise_refusals()
+
+    def _shared_settings(self) -> settings.Built:
+        return self._built | ({"numbers": {}} if peers.rank() else {})
+
+    def _join(self, recovery: Recovery) -> None:
+        def step_of(state: Tree) -> tuple[int, int]:
+            return state[POSITION]["step"], state[POSITION]["phase"]
+
+        tracked = Tracked(
+            self._registry, self._frozen, self.position, step_of, self._load, self._settle
+        )
         recovery.round.peers.device = self._device
-        recovery.track(tracked, check_unchanged=self._updates.warn_if_changed)
-        # DDP has made the ranks' frozen weights alike, so that says nothing of a new process's.
-        recovery.restore(learns_frozen=False)
+        if self._turn.is_first:
+            recovery.track(tracked)
+            # DDP has made the ranks' frozen weights alike, so that says nothing of a new process's.
+            recovery.restore(learns_frozen=False)
+            recovery.begin()
+            if not self.restart:
+                self._protect_shards()
+            return
+        self.position.phase += 1
+        self.position.job = recovery.round.start.job_uid
+        self.updates.commit()
+        self.updates.back_up_weights()
+        recovery.continue_with(tracked, self._turn.options)
+        self._protect_shards()
+
+    def _protect_shards(self) -> None:
+        """So that a second fault before the first step finds copies on two nodes again."""
+        if self._recovery and not self._registry.is_replicated:
+            self.updates.commit()
+            self._recovery.protect()
+
+    def _load_finished(self) -> None:
+        def missing(name: str, _: int) -> torch.Tensor:
+            raise BadInput(f"the frozen {name} of a finished training has other values: {_UNDO}")
+
+        self._load(self._frozen.put_back(dict(self._turn.ended_as or {}), missing))
 
     def _load(self, saved: Tree) -> None:
-        cure = "undo your change to the script, or use a new folder"
-        if (had := sorted(saved.keys() - _LOCKSTEPS_OWN)) != sorted(self._items):
+        assert self.own
+        given = sorted(self._items.keys() - LOCKSTEPS_OWN)
+        if (had := sorted(saved.keys() - LOCKSTEPS_OWN)) != given:
             raise BadInput(
                 f"the saved state has {', '.join(had)}, but lockstep.resume was given"
-                f" {', '.join(sorted(self._items))}: {cure}"
+                f" {', '.join(given)}: {_UNDO}"
             )
+        self._ranks.load_state_dict(saved.get(RANKS))
+        place = self.places.here(with_helpers=True)
+        if self._ranks.latest.own and not self.restart:
+            is_same_job = saved[POSITION]["job"] == self._turn.job_uid
+            self.restart = Restart(self.own, self._ranks, self._built, is_same_job=is_same_job)
+            self.restart.compare_settings(place)
+        if self.restart:
+            self.restart.restore(place)  # it may add the groups that an optimizer's state is of
         try:
             self._registry.load({"onGpu": []} | saved)
         except (RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise BadInput(f"the saved state does not fit this script: {cure}.\n{error}") from None
+            raise BadInput(f"the saved state does not fit this script: {_UNDO}.\n{error}") from None
+        if self.restart:
+            self.restart.restore(place)
+            self.restart.note_restored()
+            self._checksums = own_state.checksums(self._items)
+        elif RANKS not in saved:
+            self.stored_position = saved[POSITION]
+            format2.load_own_buffers(saved, self._items)
 
-    def _share_seeds(self) -> None:
-        position, ranks = self.position, peers.size()
-        if (before := len(position.seeds)) != ranks:
-            position.seeds = list(map(peers.decode, peers.gather(self._own_seeds.bases)))
-        if before not in (0, ranks):
-            position.batch, position.loaders = position.batch * before // ranks, []
-            warn(
-                f"the state is from {before} ranks, and there are now {ranks}: the script's global"
-                f" batch size may differ, and epoch {position.epoch} may repeat or miss samples"
-            )
-        self.seeds = seeds.Seeds(position.seeds[peers.rank()])
-        self.seeds.apply(seeds.STEP, position.step)
-
-    def _find_wrappers(self) -> None:
+    def find_wrappers(self) -> None:
+        """The script may have wrapped its model after `resume`."""
+        if self._wrappers:
+            return
         self._wrappers = peers.wrappers_of([model.given for model in self._models])
         for wrapper in self._wrappers:
             peers.pin_buckets(wrapper)
-            if self._agent and wrapper.broadcast_buffers and peers.size() > 1:
-                self._buffer_syncs.append(BufferSync(wrapper))
+        wrapped = [parameter for wrapper in self._wrappers for parameter in wrapper.parameters()]
+        for name, model in self.own.models.items() if self.own else ():
+            if not set(wrapped).isdisjoint(self._items[name].target.parameters()):
+                model.reduced = {id(one) for one in wrapped if one.requires_grad}
 
-    # The data.
+    def enter(self, place: Place) -> None:
+        """When a restored rank is back in its loop: undoes what the script has done on the way."""
+        assert self.restart
+        if any(peers.gather(own_state.checksums(self._items) != self._checksums)):
+            self._recovery.restore_again() if self._recovery else self._load_finished()
+        self.restart.restore_and_check(place)
 
-    def note_own_epochs(self) -> None:
-        if not (self._uses_batches or self._wrappers):
-            self._find_wrappers()  # the script may have wrapped its model after `resume`
-        self._uses_batches = True
+    def conclude_restart(self, *, is_over: bool = True) -> None:
+        """Ends the job, or goes on with a warning, if any rank has doubts. All ranks call it."""
+        assert self.restart
+        restart = self.restart
+        restart.raise_refusals()
+        doubts, restart.doubts = restart.doubts, []
+        if is_over:
+            self.restart = None
+            self._protect_shards()
+        self.refuse(doubts)
 
-    def note_break(self) -> None:
+    def refuse(self, doubts: list[str]) -> None:
+        everyones = list(dict.fromkeys(one for some in peers.gather(doubts[:3]) for one in some))
+        if not everyones:
+            return
+        if self._turn.allows_inexact_recovery:
+            for doubt in everyones:
+                warn(f"the recovery is not exact: {doubt}")
+            return
+        kept = "Run the job again in the same folder"
+        if (recovery := self._recovery) and recovery.save_and_wait():
+            kept = f"The checkpoint of step {self._committed.state_dict()['step']} is kept. {kept}"
+        raise InexactRecovery(
+            f"{'. '.join(everyones[:3])}. {kept}, with spec.allowInexactRecovery, to go on anyway"
+        )
+
+    # A step.
+
+    def _on_step(self, optimizer: Any, *_: Any) -> None:
+        """Before any optimizer's step. A wrapper's is followed by that of the real one."""
+        if type(optimizer).__name__.startswith(("AcceleratedOptimizer", "Fabric")):
+            return
+        if threading.current_thread() is threading.main_thread():
+            self.before_step(optimizer)
+
+    def before_step(self, optimizer: Any) -> None:
+        if self.is_live:
+            if self._has_loop and self.updates.has_stepped(optimizer) and not self.position.batch:
+                self.updates.check_committed()
+            self._check_first_update()
+            trial.before_update(self.position.step + 1)
+            self.updates.before_step(optimizer)
+
+    def _check_first_update(self) -> None:
+        check, self.before_first_update = self.before_first_update, lambda: None
+        check()
+
+    def _own_notes(self, _: Place) -> dict[str, bytes]:
+        notes = {"built": self._built_note}
+        for key, paths in (("links", folders.links), ("tensorboard", trackers.log_folders)):
+            notes |= {key: objects.to_bytes(paths)} if paths else {}
+        return notes
+
+    def _update(self, place: Place, *, starts_epoch: bool = False) -> Update:
+        def notes() -> dict[str, bytes]:
+            return {key: data for note in self.notes for key, data in note(place).items()}
+
+        assert self.own
+        return self.own.update(place, notes, is_between_epochs=starts_epoch)
+
+    def _before_update(self) -> None:
+        """A rank may die once the others have its gradient, and before its commit."""
+        if self._registry.is_replicated:
+            self._ranks.exchange(self._update(self._commit_place or self.places.here()), "update")
+
+    def _settle(self) -> None:
+        if self._sharing.acquire(timeout=_SETTLE_SECONDS):
+            self._sharing.release()
+
+    def commit(self, place: Place, steps: int = 1) -> bool:
+        """False within an accumulation. Call `mark` or `vote` before the next step."""
+        position, updates = self.position, self.updates
+        if self._has_ended:
+            raise BadInput(_TWICE)
+        is_accumulating = updates.is_accumulating() if self.is_live else False
+        if self._turn.ended_as and not updates.is_accumulating():
+            raise BadInput(f"a training that the run had finished now takes more steps: {_UNDO}")
+        if self.is_live:
+            self._check_first_update()
+        position.step += steps
+        if is_accumulating or not self._recovery:
+            return not is_accumulating
+        self._commit_place = place
+        updates.note_collectives()
+        position.phase, position.stopped_at, position.job = 0, COMMIT, self._turn.job_uid
+        if updates.holds_lock:
+            self._commit_before_sharing(self._update(place))
+        else:
+            updates.note_changes()
+            self._share_and_commit(self._update(place), COMMIT)
+        self._after_commit(self._recovery)
+        self._owes_vote = True
+        return True
+
+    def _commit_before_sharing(self, update: Update) -> None:
+        """The weights have changed for good, so this step must count even if the gather fails."""
+        ranks = self._ranks
+        with self._sharing:
+            ranks.guess(update)
+            self.updates.commit()
+            ranks.exchange(update, COMMIT)
+            with self._registry.backing_up():
+                self.position.phase += 1
+                self._committed.remember()
+                ranks.remember()
+        if ranks.differing:
+            self.updates.prefer_taking_steps_back()
+
+    def _share_and_commit(self, update: Update, point: str, *, starts_epoch: bool = False) -> None:
+        with self._sharing:
+            self._ranks.exchange(update, point)
+            if starts_epoch:
+                self._ranks.note_epoch_start()
+            self.position.phase += 1
+            self.updates.commit()
+
+    def _after_commit(self, recovery: Recovery) -> None:
+        recovery.link.heartbeat.work_seconds = self.clock.end_step()
+        if not self._has_committed:
+            self._has_committed = True
+            checks.can_be_restored(self._items)
+            if self._registry.is_replicated:
+                # Until now the agent kept what was restored, which the script may have changed.
+                recovery.protect()
+        if recovery.replicas.is_due():
+            recovery.replicas.run()
+
+    def mark(self, point: str, place: Place, *, starts_epoch: bool = False) -> None:
+        """Commits what the script has done since the last step, so that this is not done again."""
+        if self.is_live:
+            self.updates.note_changes()
+            self.position.stopped_at, self.position.job = point, self._turn.job_uid
+            update = self._update(place, starts_epoch=starts_epoch)
+            self._share_and_commit(update, point, starts_epoch=starts_epoch)
+            self.vote()
+
+    def note_epoch_start(self, place: Place) -> None:
+        """In the middle of a step, where nothing can be committed."""
+        if self.is_live:
+            self._ranks.exchange(self._update(place, starts_epoch=True), "epoch")
+            self._ranks.note_epoch_start()
+
+    def note_left_epoch(self) -> None:
         """After `if run.step == last: break`, a restart must not take a further step."""
         position, last = self.position, self._committed.state_dict()
         if last and (last["epoch"], last["batch"]) == (position.epoch, position.batch):
             with self._registry.backing_up():
-                last["left_epoch"] = True
-        position.epochs_cut_short += 1
-        self.back_up_weights()
-
-    def note_skipped_break(self) -> None:
-        """The code that left the loop does not run again, and may have meant to end training."""
-        self._may_have_ended = not self.position.epochs_cut_short
-        self.position.epochs_cut_short += 1
-
-    def begin_epoch(self, epoch: int) -> None:
-        position = self.position
-        position.epoch, position.batch, position.left_epoch, position.loaders = epoch, 0, False, []
-        self._loader = None
-
-    def rest_of_epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
-        position = self.position
-        self._loader = loader if loaders.is_stateful(loader) else None
-        saved = peers.decode(position.loaders[peers.rank()]) if position.loaders else None
-        self._clock.restart()  # the last epoch's evaluation is no part of a step
-        for batch in loaders.rest_of_epoch(
-            loader, self.seeds, position.epoch, position.batch, saved
-        ):
-            position.batch += 1
-            if self._agent:
-                self._agent.beat()
-            yield batch
-            self._updates.check_committed()
-            self._vote_if_owed()
-
-    # A step.
-
-    def watch_optimizers(self) -> None:
-        """For a loop that has no hook of its own before the update."""
-
-        def check(optimizer: Any, *_: Any) -> None:
-            checks.is_tracked(optimizer, self._models, self.optimizers)
-
-        if self._agent:
-            self._first_step_hook = register_optimizer_step_pre_hook(check)
-            for item in self.optimizers:
-                item.target.register_step_pre_hook(functools.partial(self._on_step, item))
-
-    def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._uses_batches:
-            self._updates.check_committed()
-        self.before_step(optimizer)
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        if self._agent:
-            is_second_step = self.position.step == self._first_step + 1 and self._updates.is_idle
-            if is_second_step:
-                self._updates.warn_if_changed()
-            self._updates.before_step(optimizer)
+                position.phase += 1
+                last.update(left_epoch=True, phase=position.phase)
 
     def back_up_weights(self) -> None:
-        if self._agent:
-            self._updates.back_up_weights()
+        if self.is_live:
+            self.updates.back_up_weights()
 
-    def _share(self) -> None:
-        """What only one rank has reaches the others before any of them changes its weights."""
-        if self._loader is not None:
-            self._loader_states = peers.gather(self._loader.state_dict())
-        for buffers in self._buffer_syncs:
-            buffers.run()
-
-    def commit(self, step: int | None = None) -> None:
-        """`step` is for a framework that counts its steps in its own way."""
-        position, updates, recovery = self.position, self._updates, self._recovery
-        is_first = position.step == self._first_step
-        if recovery:
-            updates.note_collectives()
-            updates.lock()
-            if is_first:
-                self._share()  # the first of several optimizers has taken the lock early
-            position.loaders = self._loader_states if self._loader is not None else []
-        position.step = position.step + 1 if step is None else step
-        if recovery:
-            updates.commit()
-            recovery.link.heartbeat.work_seconds = self._clock.end_step()
-            if is_first:
-                self._check_first_step()
-            if is_first and self._registry.is_replicated:
-                # Until now the agent kept what was restored, which the script may have changed.
-                recovery.protect()
-            if recovery.replicas.is_due():
-                recovery.replicas.run()
-            # In a loop over `batches` that waits until it is known whether a `break` follows.
-            self._owes_vote = self._uses_batches and not self._owes_vote
-            if not self._owes_vote:
-                self._vote(recovery)
-        self.seeds.apply(seeds.STEP, position.step)
-
-    def _vote_if_owed(self) -> None:
-        if self._recovery and self._owes_vote and self._updates.is_idle:
-            self._owes_vote = False
-            self._vote(self._recovery)
-
-    def _vote(self, recovery: Recovery) -> None:
+    def vote(self) -> None:
+        """If one is owed since the last commit."""
+        recovery, is_owed, self._owes_vote = self._recovery, self._owes_vote, False
+        if not (recovery and is_owed):
+            return
+        trial.after_step(self.position.step)
         if not recovery.votes_after(self.position.step):
             return
         vote = recovery.vote()
@@ -311,27 +453,33 @@ class ScriptState:
         if vote.pause:
             recovery.link.send(Left())
             recovery.round.peers.signals.wait_until(lambda: False)
-        self._clock.restart()
+        self.clock.restart()
 
-    def _check_first_step(self) -> None:
-        if self._first_step_hook:
-            self._first_step_hook.remove()
-        if self._may_have_ended:
-            warn(
-                f"the script had left its loop at step {self._first_step}, but is training again"
-                " after the restart. To stop at that step, also check run.step before each epoch"
+    # The end.
+
+    def _end(self) -> tuple[Tree | None, tuple[int, int]]:
+        self._has_ended = True
+        if self._hook:
+            self._hook.remove()
+        if self.is_live and not self._committed.state_dict():
+            self.updates.commit()  # it has taken no step
+        state = None
+        if self.is_live and self._registry.is_replicated and self.updates.is_idle:
+            state = self._registry.export_committed()
+            state.pop(FINISHED)
+            state = self._frozen.leave_out(
+                state, self._frozen.unchanged(state, self._frozen.as_built)
             )
-        checks.can_be_restored(self._items)
-        if self._loader is not None:
-            checks.can_be_restored({"loader": _remembered(self._loader)})
+        self._recovery = None
+        return state, (self.position.step, self.position.phase)
+
+    def _before_exit(self) -> None:
+        self.updates.give_up()
+        folders.remove_links(folders.links)
+        if self._committed.state_dict():
+            trial.write_state(self._registry.export_committed, self._ranks.latest.of(self._rank))
 
     def learning_rate(self) -> dict[str, Any]:
         with contextlib.suppress(LookupError):
             return {"learning_rate": self.optimizers[0].target.param_groups[0]["lr"]}
         return {}
-
-
-def _remembered(target: Any) -> Item:
-    item = Item(target)
-    item.remember()
-    return item

@@ -2,13 +2,16 @@
 
 An optimizer's step takes the registry's lock, and the commit gives it back. A collective in between
 could block for good with the lock held, as the generator's backward pass does in a GAN. The first
-step shows which optimizers are followed by one. From then on, those are backed up instead.
+step shows which optimizers are followed by one. From then on, those are backed up instead. So is a
+small model, whose step can then be taken back if a rank dies before its commit.
 """
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lockstep.errors import BadInput
@@ -17,6 +20,11 @@ from lockstep.script import peers
 from lockstep.script.items import Copies, Model, Optimizer, copied
 from lockstep.state.packing import local, raw_bytes
 from lockstep.state.registry import Registry
+
+# Weights of these sizes are copied at each step: always, and if the script turns out to need it.
+_SMALL_BYTES = 256 * 1024
+_AFFORDABLE_BYTES = 64 * 2**20
+_SAMPLED_STEPS = 3
 
 _NO_COMMIT = (
     "the optimizer has stepped, and the next step began with no commit in between:"
@@ -27,8 +35,8 @@ _COLLECTIVE = (
     " run.commit(), so every step must first copy the weights: move it after the commit"
 )
 _CHANGED = (
-    "the weights change after run.commit() and before the next optimizer.step(), so a recovery is"
-    " not exact: make that change before the commit, or on a copy of the model"
+    "the weights change after run.commit() and before the next optimizer.step(), so a fault at"
+    " that moment goes back to the last checkpoint: make that change on a copy of the model"
 )
 
 
@@ -42,37 +50,60 @@ class Updates:
         optimizers: Sequence[Optimizer],
         before_lock: Callable[[], None],
     ) -> None:
-        self._registry, self._models, self._optimizers = registry, models, optimizers
+        self._registry = registry
+        self._models = models
+        self._optimizers = {id(one.target): one for one in optimizers}
         self._before_lock = before_lock
         self._lock: contextlib.ExitStack | None = None
-        self._stepped: dict[Optimizer, int | None] = {}
-        """With the number of collectives before each."""
-        self._need_backup: set[Optimizer] = set()
+        self._stepped: dict[int, int | None] = {}
+        """By each optimizer's id, the number of collectives before it."""
+        self._need_backup: set[int] = set()
         self._backups: Copies = {}
         self._versions: list[int] = []
-        self._samples: list[torch.Tensor] = []
-        self._has_all_backups = False
+        self._samples: list[Tensor] = []
         self._parameters = [parameter for model in models for parameter in model.parameters]
         # A write through `.data` leaves no mark, so a few values of each model are compared too.
         groups = [one.parameters for one in optimizers] + [one.parameters for one in models]
-        self._sampled = list({id(p): p for some in groups for p in some[-1:]}.values())
+        self._sampled = {id(some[-1]): some for some in groups if some}
+        self._volatile: dict[int, Tensor] = {}
+        """The parameters that are backed up from one commit to the next."""
+        self._steps = 0
+        self._changed_in_step: int | None = None
+        self._takes_steps_back = False
         for model in models:
             model.backups = self._backups
+        self._take_steps_back_if_within(_SMALL_BYTES)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if self._lock is None and optimizer not in self._need_backup:
-            self.lock()
-        elif self._lock is None and optimizer.backup is None:
-            self._back_up(optimizer)
-        self._stepped.setdefault(optimizer, peers.collectives_so_far())
+    def _take_steps_back_if_within(self, limit: int) -> None:
+        is_plain = self._registry.is_replicated and not any(map(is_lazy, self._parameters))
+        if is_plain and sum(one.numel() * one.element_size() for one in self._parameters) <= limit:
+            self._takes_steps_back = True
+            self._volatile = {id(one): one for one in self._parameters}
 
-    def lock(self) -> None:
-        if self._lock is None:
+    def prefer_taking_steps_back(self) -> None:
+        """For a script whose ranks each change values of their own between update and commit."""
+        if not self._takes_steps_back:
+            self._take_steps_back_if_within(_AFFORDABLE_BYTES)
+
+    # A step.
+
+    def before_step(self, optimizer: Any) -> None:
+        key = id(optimizer)
+        if self.is_idle:
+            self.note_changes()
+        is_backed_up = self._takes_steps_back or key in self._need_backup
+        if self._lock is None and not is_backed_up:
             self._before_lock()
-            self._wait_for_gpu()
-            lock = contextlib.ExitStack()
-            lock.enter_context(self._registry.commit())
-            self._lock = lock
+            self._take_lock()
+        elif self._lock is None and key not in self._stepped:
+            self._back_up(optimizer)
+        self._stepped.setdefault(key, peers.collectives_so_far())
+
+    def _take_lock(self) -> None:
+        self._wait_for_gpu()
+        lock = contextlib.ExitStack()
+        lock.enter_context(self._registry.commit())
+        self._lock = lock
 
     def _wait_for_gpu(self) -> None:
         """Or the update would be queued behind an all-reduce that may never end."""
@@ -81,52 +112,69 @@ class Updates:
                 torch.cuda.current_stream(first.device).synchronize()
                 return
 
-    def _back_up(self, optimizer: Optimizer) -> None:
+    def _back_up(self, optimizer: Any) -> None:
+        """One that `resume` was not given has its state among the rank's variables."""
         self._wait_for_gpu()
+        stepped = self._may_change([p for group in optimizer.param_groups for p in group["params"]])
         with self._registry.backing_up():
-            optimizer.backup = copied(optimizer.target.state_dict())
-            for parameter in self._lacking_backup([optimizer]):
-                self._backups[id(parameter)] = parameter.detach().clone()
+            if item := self._optimizers.get(id(optimizer)):
+                item.backup = copied(optimizer.state_dict())
+            for parameter in self._parameters:
+                if id(parameter) in stepped and id(parameter) not in self._backups:
+                    self._backups[id(parameter)] = parameter.detach().clone()
+
+    def _may_change(self, stepped: list[Tensor]) -> set[int]:
+        """The ids of those, and of the models that no optimizer trains, such as an average."""
+        trained = {id(p) for one in self._optimizers.values() for p in one.parameters}
+        others = (m for m in self._models if trained.isdisjoint(map(id, m.parameters)))
+        return {*map(id, stepped), *(id(p) for model in others for p in model.parameters)}
 
     def back_up_weights(self) -> None:
         """Before code that runs again after a restart, and so may do with them what it likes."""
-        if self._versions and self.is_idle and not self._has_all_backups:
+        if self._versions and self.is_idle and not self._changed():
             self._wait_for_gpu()
-            self.warn_if_changed()
+            wanted = self._may_change([p for o in self._optimizers.values() for p in o.parameters])
+            wanted.update(id(one) for one in self._parameters if one.requires_grad)
             with self._registry.backing_up():
-                for parameter in self._lacking_backup(self._optimizers):
-                    self._backups[id(parameter)] = parameter.detach().to("cpu", copy=True)
-                self._has_all_backups = True
-
-    def _lacking_backup(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
-        """Of their parameters, and those of models that none trains, such as a moving average."""
-        trained = {id(p) for one in self._optimizers for p in one.parameters}
-        others = [m for m in self._models if trained.isdisjoint(map(id, m.parameters))]
-        parameters = [p for one in optimizers for p in one.parameters]
-        parameters += [p for one in others for p in one.parameters]
-        return [parameter for parameter in parameters if id(parameter) not in self._backups]
+                for parameter in self._parameters:
+                    if id(parameter) not in self._backups and id(parameter) in wanted:
+                        self._backups[id(parameter)] = parameter.detach().to("cpu", copy=True)
 
     def check_committed(self) -> None:
-        if self._stepped and len(self._stepped) == len(self._optimizers):
+        if self._stepped and self._stepped.keys() >= self._optimizers.keys():
             raise BadInput(_NO_COMMIT)
+
+    def has_stepped(self, optimizer: Any) -> bool:
+        return id(optimizer) in self._stepped
+
+    def is_accumulating(self) -> bool:
+        """Whether gradients wait for a later step, as after one of Accelerate's micro-batches."""
+        parameters = (p for one in self._optimizers.values() for p in one.parameters)
+        return self.is_idle and any(parameter.grad is not None for parameter in parameters)
 
     def note_collectives(self) -> None:
         """Call it at the commit, before Lockstep's own."""
+        self._steps += 1
+        if self._lock is None:
+            return
         now, last = peers.collectives_so_far(), next(reversed(self._stepped), None)
-        for optimizer, before in self._stepped.items():
-            is_followed = optimizer is not last if now is None else now != before
-            if is_followed and optimizer not in self._need_backup:
-                self._need_backup.add(optimizer)
-                if optimizer is last:
+        for key, before in self._stepped.items():
+            is_followed = key != last if now is None else now != before
+            if is_followed and key not in self._need_backup:
+                self._need_backup.add(key)
+                if key == last:
                     warn(_COLLECTIVE)
 
     def commit(self) -> None:
+        """The weights as they are now, and all else that the registry remembers."""
+        if self._lock is None:
+            self._take_lock()
         assert self._lock
         self._stepped.clear()
         self._backups.clear()
-        self._has_all_backups = False
+        self._backups.update((key, one.detach().clone()) for key, one in self._volatile.items())
         self._versions = [parameter._version for parameter in self._parameters]
-        self._samples = [_sample(parameter).clone() for parameter in self._sampled]
+        self._samples = [_sample(some[-1]).clone() for some in self._sampled.values()]
         lock, self._lock = self._lock, None
         lock.close()
 
@@ -140,19 +188,38 @@ class Updates:
     def is_idle(self) -> bool:
         return self._lock is None and not self._stepped
 
-    def warn_if_changed(self) -> None:
-        """If weights that have no backup were written to outside of an update."""
-        if self._has_all_backups:
-            return
+    @property
+    def holds_lock(self) -> bool:
+        return self._lock is not None
+
+    # Changes outside of an update.
+
+    def _changed(self, *, samples: bool = True) -> list[Tensor]:
+        """The weights that have been written to since the commit, and have no backup."""
         versions = zip(self._parameters, self._versions, strict=False)
-        samples = zip(self._sampled, self._samples, strict=False)
-        changed: list[torch.Tensor] = [p for p, version in versions if p._version != version]
-        changed += [p for p, sample in samples if raw_bytes(_sample(p)) != raw_bytes(sample)]
-        if any(id(parameter) not in self._backups for parameter in changed):
+        changed: list[Tensor] = [p for p, version in versions if p._version != version]
+        for some, sample in zip(self._sampled.values(), self._samples * samples, strict=False):
+            is_unseen = id(some[-1]) not in self._backups
+            if is_unseen and raw_bytes(_sample(some[-1])) != raw_bytes(sample):
+                changed += some
+        return [parameter for parameter in changed if id(parameter) not in self._backups]
+
+    def is_reversible(self) -> bool:
+        return not self._changed()
+
+    def note_changes(self) -> None:
+        """Weights that change in this way in two steps in a row are backed up from then on."""
+        if not (changed := self._changed(samples=self._steps <= _SAMPLED_STEPS)):
+            return
+        is_affordable = sum(p.numel() * p.element_size() for p in changed) <= _AFFORDABLE_BYTES
+        if is_affordable or self._changed_in_step == self._steps - 1:
+            self._volatile.update((id(parameter), parameter) for parameter in changed)
+        elif self._steps > _SAMPLED_STEPS:
             warn(_CHANGED)
+        self._changed_in_step = self._steps
 
 
-def _sample(parameter: torch.Tensor) -> torch.Tensor:
+def _sample(parameter: Tensor) -> Tensor:
     if is_lazy(parameter) or parameter.layout != torch.strided:
         return torch.zeros(1)
     rows = local(parameter).detach()

@@ -16,6 +16,7 @@ class WorkClock:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._began = self._worked_until = time.perf_counter()
+        self.backward_passes = 0
         self._steps = 0
         self._seconds = 0.0
         # Gradients arrive in reverse, as in most models.
@@ -25,6 +26,7 @@ class WorkClock:
 
     def _note_gradient(self, _: Tensor) -> None:
         self._worked_until = time.perf_counter()
+        self.backward_passes += 1
 
     def restart(self) -> None:
         """The time since the last step was not spent on a step."""

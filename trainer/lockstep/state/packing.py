@@ -95,6 +95,18 @@ def raw_bytes(tensor: Tensor) -> bytes:
     return ctypes.string_at(on_host.data_ptr(), on_host.nbytes)
 
 
+def tensor_of(data: bytes) -> Tensor:
+    """The bytes as a tensor of uint8."""
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def is_array(value: object) -> bool:
+    """Whether it is NumPy's, which is not imported for this."""
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
 def memory_of(tensor: Tensor) -> memoryview:
     """The bytes of a contiguous tensor on the host, for as long as the caller keeps the tensor."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

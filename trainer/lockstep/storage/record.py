@@ -14,15 +14,22 @@ FILE = "run.json"
 _FIXED = ("recipe", "params", "seed", "batchSize", "dropLast")
 
 
-def describe(job: Assignment, ranks: int) -> dict[str, Any]:
+def describe(job: Assignment, ranks: int, origin: str | None = None) -> dict[str, Any]:
     return {
         "formatVersion": FORMAT_VERSION,
         "name": job.name,
         "namespace": job.namespace,
         "uid": job.uid,
+        **({"origin": origin} if origin else {}),
         "ranks": ranks,
         "spec": job.spec if job.is_script else job.spec | {"train": job.train().to_wire()},
     }
+
+
+def origin_of(folder: Folder) -> str | None:
+    """The UID of the job that began the folder's run."""
+    record = read(folder) or {}
+    return record.get("origin") or record.get("uid")
 
 
 def kind_of(record: dict[str, Any]) -> str:

@@ -46,6 +46,8 @@ class Writer:
     ) -> None:
         self.folder = folder
         self._job = job
+        self.origin: str | None = None
+        """For a script: the UID of the job that began its run."""
         self._notice = notice
         self._occupancy = Occupancy(folder, job.uid)
         self._outputs: _Outputs | None = None
@@ -120,7 +122,7 @@ class Writer:
             journal = Journal(folder, is_script=is_script)
             outputs = _Outputs(tenure, journal, Files(folder, is_script=is_script))
         if not begin.is_finished:
-            description = json.dumps(record.describe(self._job, begin.ranks), indent=2)
+            description = json.dumps(record.describe(self._job, begin.ranks, self.origin), indent=2)
             outputs.files.add(record.FILE, description.encode() + b"\n")
         self.checkpoints.go_on_from(begin.step)
         if begin.is_from_checkpoint:

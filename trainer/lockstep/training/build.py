@@ -15,6 +15,7 @@ from lockstep.nn.sync_batch_norm import synchronise_batch_norms
 from lockstep.notices import warn
 from lockstep.optim.optimizers import build_optimizer
 from lockstep.recipe import Recipe
+from lockstep.tracking.reach import own_code
 from lockstep.training import seeds
 from lockstep.training.learner import Source
 from lockstep.training.loading import BUILT_IN, load_recipe
@@ -27,7 +28,6 @@ from lockstep.training.state import TrainingState
 from lockstep.training.strategies import sharding
 from lockstep.training.tokens import TokenRecipe
 from lockstep.training.tracking.captured import can_be_saved, captured_state
-from lockstep.training.tracking.reach import own_code
 from lockstep_api.train import Train
 
 _HOOKS = "on_step", "on_evaluate", "on_end"

@@ -38,6 +38,10 @@ class Counters:
     started_at: float = 0
     kept_seconds: float = 0
 
+    @property
+    def phase(self) -> int:
+        return int(self.evaluated)
+
     def begin_job(self, uid: str) -> None:
         """Goodput is a job's own: it starts over when another job resumes the run."""
         if uid != self.job_uid:

@@ -11,10 +11,10 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from lockstep.errors import BadInput
 from lockstep.recipe import Recipe
 from lockstep.state.fingerprint import leaves
+from lockstep.tracking.generators import Generators
 from lockstep.training import seeds, upload
 from lockstep.training.sources.orders import Indices
 from lockstep.training.targets import measure
-from lockstep.training.tracking.generators import Generators
 from lockstep_api.text import listed
 
 

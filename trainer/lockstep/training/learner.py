@@ -9,6 +9,7 @@ from torch import nn
 from lockstep.errors import BadInput
 from lockstep.optim.schedules import learning_rate_factor
 from lockstep.recipe import Recipe
+from lockstep.tracking.reach import own_code
 from lockstep.training.counters import Counters
 from lockstep.training.objective import Objective
 from lockstep.training.plan import Plan
@@ -16,7 +17,6 @@ from lockstep.training.sources.orders import Sampled, Shuffled
 from lockstep.training.sources.stream import Stream
 from lockstep.training.tracking.attributes import Attributes
 from lockstep.training.tracking.buffers import Buffers
-from lockstep.training.tracking.reach import own_code
 from lockstep.training.tracking.side_effects import SideEffects
 from lockstep.training.tracking.trainable import Trainable
 from lockstep_api.train import Train

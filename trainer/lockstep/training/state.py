@@ -21,7 +21,7 @@ from lockstep.training.sources.shards import is_stream, shards_of
 from lockstep.training.strategies import STRATEGIES
 from lockstep.training.tracking.closures import Closures
 from lockstep.training.tracking.collectors import Collectors
-from lockstep.training.tracking.generators import RecipeGenerators
+from lockstep.training.tracking.recipe_generators import RecipeGenerators
 from lockstep.training.weights import load_weights
 
 

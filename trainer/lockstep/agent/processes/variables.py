@@ -75,7 +75,7 @@ class Variables:
         return _as_text(ours)
 
     def of_round(self, place: Placement, rendezvous: Rendezvous) -> dict[str, str]:
-        round, host, port = rendezvous
+        round, host, port, origin = rendezvous
         ours = {
             "MASTER_ADDR": host,
             "MASTER_PORT": port,
@@ -83,14 +83,15 @@ class Variables:
             "PET_MASTER_PORT": port,
             "TORCHELASTIC_RESTART_COUNT": round - 1,
             "LOCKSTEP_ATTEMPT": round - 1,
-            AGENT_VARIABLE: self._way_to_agent(place, round),
+            AGENT_VARIABLE: self._way_to_agent(place, round, origin),
         }
         if os.environ.get("PET_RDZV_ENDPOINT", "").endswith(f":{os.environ.get('MASTER_PORT')}"):
             ours["PET_RDZV_ENDPOINT"] = f"{f'[{host}]' if ':' in host else host}:{port}"
         return _as_text(ours)
 
-    def _way_to_agent(self, place: Placement, round: int) -> str:
-        return json.dumps({"socket": str(self._socket), "workers": place.workers, "round": round})
+    def _way_to_agent(self, place: Placement, round: int, origin: str = "") -> str:
+        way = {"socket": str(self._socket), "workers": place.workers, "round": round}
+        return json.dumps(way | {"origin": origin})
 
 
 def _as_text(variables: dict[str, object]) -> dict[str, str]:

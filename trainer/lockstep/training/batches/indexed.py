@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from lockstep.collectives.place import Place
 from lockstep.notices import warn
+from lockstep.tracking import reach, stamps
+from lockstep.tracking.variables import Baseline
 from lockstep.training.batches.base import StepData, passes_for
 from lockstep.training.batches.loader import load
 from lockstep.training.fetching import Batch, Fetcher, Request
 from lockstep.training.sources.orders import Indices, Sampled, Shuffled
 from lockstep.training.state import TrainingState
-from lockstep.training.tracking import reach, stamps
-from lockstep.training.tracking.variables import Baseline
 
 _RESTARTS_WORTH_A_WARNING = 5
 

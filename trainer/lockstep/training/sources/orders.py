@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from lockstep.errors import BadInput
+from lockstep.tracking import reach
+from lockstep.tracking.generators import Generators
 from lockstep.training import seeds
-from lockstep.training.tracking import reach
-from lockstep.training.tracking.generators import Generators
 from lockstep_api.train import Train
 
 Indices = NDArray[np.int64]

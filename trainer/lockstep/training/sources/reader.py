@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from lockstep.state import fingerprint, packing
+from lockstep.tracking.generators import Generators
 from lockstep.training import seeds
 from lockstep.training.sources.shards import OpenShard, Shards, Split
-from lockstep.training.tracking.generators import Generators
 
 # A read returns after this long with what it has, so that a long skip is not taken for a hang.
 _READ_SECONDS = 0.2

@@ -14,7 +14,7 @@ from torch.utils.data._utils import worker
 from lockstep.collectives import world
 from lockstep.errors import BadInput
 from lockstep.notices import notice
-from lockstep.training.tracking import reach
+from lockstep.tracking import reach
 from lockstep_api.stores import STORES
 
 # An attribute with more items is data and no position, so the copies of a data set share it.

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.errors import BadInput
-from lockstep.training.tracking import namespaces, reach, stamps, values
-from lockstep.training.tracking.namespaces import Namespace
-from lockstep.training.tracking.variables import Change, Read, Variables, assignments
+from lockstep.tracking import namespaces, reach, stamps, values
+from lockstep.tracking.namespaces import Namespace
+from lockstep.tracking.variables import Change, Read, Variables, assignments
 
 _STRUCTURE = ("_parameters", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
@@ -100,7 +100,7 @@ class Attributes:
             for key, value in one.read().items()
             if key not in _NOT_SETTINGS
         }
-        inner, objects = reach.walk(held, lambda thing: is_own(thing) and not callable(thing))
+        inner, objects, _ = reach.walk(held, lambda thing: is_own(thing) and not callable(thing))
         for namespace in inner:
             if namespace.items is not None and not namespace.path.startswith("optimizer."):
                 self._kinds.append("")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.state import packing
-from lockstep.training.tracking.reach import submodules
+from lockstep.tracking.reach import submodules
 
 # A larger non-persistent buffer is a constant or a cache, and not worth sending at each step.
 _MAX_NON_PERSISTENT_BYTES = 64 * 1024

@@ -12,7 +12,7 @@ from lockstep.nn.margin_head import heads_in
 from lockstep.notices import warn
 from lockstep.recipe import Recipe, Stateful
 from lockstep.state import packing
-from lockstep.training.tracking import reach
+from lockstep.tracking import reach
 
 CAPTURED = "captured:"
 """Begins the names, in `Recipe.state`, of the objects that Lockstep adds to it."""

@@ -12,10 +12,10 @@ from lockstep.errors import BadInput
 from lockstep.notices import warn
 from lockstep.recipe import Recipe
 from lockstep.state import packing
-from lockstep.training.tracking import reach, stamps, values
+from lockstep.tracking import reach, stamps, values
+from lockstep.tracking.namespaces import DELETED
+from lockstep.tracking.variables import Baseline, Change, Variables, assignments
 from lockstep.training.tracking.captured import ids_in
-from lockstep.training.tracking.namespaces import DELETED
-from lockstep.training.tracking.variables import Baseline, Change, Variables, assignments
 
 _MAX_BYTES = 64 * 1024 * 1024
 _MAX_PIPELINE = 64

@@ -8,8 +8,8 @@ from torch import nn
 
 from lockstep.notices import warn
 from lockstep.recipe import Recipe
-from lockstep.training.tracking import generators, namespaces, reach, stamps
-from lockstep.training.tracking.variables import Variables
+from lockstep.tracking import generators, namespaces, reach, stamps
+from lockstep.tracking.variables import Variables
 
 
 class Collectors:

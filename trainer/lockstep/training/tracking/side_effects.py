@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lockstep.collectives.group import Group
 from lockstep.recipe import Stateful
 from lockstep.state import fingerprint, packing, transfer
-from lockstep.training.tracking import stamps, values
+from lockstep.tracking import stamps, values
 from lockstep.training.tracking.attributes import Attributes
 from lockstep.training.tracking.buffers import Buffers, part_of
 from lockstep.training.tracking.trainable import Trainable

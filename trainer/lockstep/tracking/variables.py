@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.state import packing
-from lockstep.training.tracking import stamps, values
-from lockstep.training.tracking.namespaces import DELETED, Namespace
-from lockstep.training.tracking.reach import Predicate, Reach
+from lockstep.tracking import stamps, values
+from lockstep.tracking.namespaces import DELETED, Namespace
+from lockstep.tracking.reach import Predicate, Reach
 
 _MAX_COPY_BYTES = 1024 * 1024
 

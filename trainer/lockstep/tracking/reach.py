@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
-from lockstep.training.tracking import namespaces
-from lockstep.training.tracking.namespaces import Namespace
+from lockstep.tracking import namespaces, source
+from lockstep.tracking.namespaces import Namespace
 
-_MAX_DEPTH, _MAX_OBJECTS = 8, 2000
 # A larger dict counts as one value. Of a longer list only the first items are looked into.
 _MAX_DICT_ITEMS, _MAX_LIST_ITEMS = 512, 32
 _IN_EVERY_MODULE = vars(nn.Module()).keys()
@@ -24,11 +23,20 @@ Predicate = Callable[[Any], bool]
 Part = Namespace | tuple[str, Any]
 
 
+class Limits(NamedTuple):
+    """How far a walk goes."""
+
+    depth: int = 8
+    objects: int = 2000
+
+
 class Reach(NamedTuple):
     """All that was found. Both are in the same order in every process."""
 
     namespaces: list[Namespace]
     objects: dict[str, Any]
+    cut_at: str | None = None
+    """The first path that a limit kept it from looking into."""
 
 
 def is_metric(thing: object) -> bool:
@@ -45,26 +53,31 @@ def is_code(thing: object) -> bool:
     return issubclass(type(thing), types.FunctionType | type | types.ModuleType)
 
 
+def own_modules(package: str | None) -> Callable[[str], bool]:
+    """Whether a module is the user's, by its name: it is not installed, or is in that package."""
+
+    @functools.cache
+    def is_own(name: str) -> bool:
+        top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or ""
+        is_installed = top in (*sys.stdlib_module_names, "lockstep") or "-packages" in file
+        return top in (package, "__main__") or not is_installed
+
+    return is_own
+
+
 def own_code(recipe: str) -> Predicate:
     """Whether code or an object is the user's. A library's may hold handles and sessions."""
     module, _, function = recipe.partition(":")
-    package = module.partition(".")[0] if function else None
+    is_own_module = own_modules(module.partition(".")[0] if function else None)
+    return lambda thing: _is_plain_data(type(thing)) or is_own_module(module_of(thing))
 
-    def is_own(thing: Any) -> bool:
-        kind = type(thing)
-        if issubclass(kind, types.ModuleType):
-            name = thing.__name__
-        elif is_code(thing):
-            name = thing.__module__ or ""
-        elif _is_plain_data(kind):
-            return True
-        else:
-            name = kind.__module__
-        top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or ""
-        is_installed = top in (*sys.stdlib_module_names, "lockstep") or "-packages" in file
-        return top == package or not is_installed
 
-    return is_own
+def module_of(thing: Any) -> str:
+    """The name of the module that defines it, or else its class."""
+    if issubclass(type(thing), types.ModuleType):
+        return str(thing.__name__)
+    name = (thing if is_code(thing) else type(thing)).__module__
+    return name if isinstance(name, str) else ""
 
 
 def _is_plain_data(kind: type) -> bool:
@@ -74,24 +87,37 @@ def _is_plain_data(kind: type) -> bool:
     )
 
 
-def walk(roots: Mapping[str, Any], enters: Predicate) -> Reach:
-    """Looks into containers, and into the code and other objects that `enters` accepts."""
+def walk(
+    roots: Mapping[str, Any],
+    enters: Predicate,
+    limits: Limits = Limits(),  # noqa: B008
+    special: Callable[[str, Any], list[Part] | None] = lambda *_: None,
+) -> Reach:
+    """Looks into containers, and into the code and other objects that `enters` accepts.
+
+    `special` gives the parts of an object that has rules of its own.
+    """
     found, seen = Reach([], {}), set[Hashable]()
     waiting = deque((path, thing, 0) for path, thing in roots.items())
-    while waiting and len(found.objects) < _MAX_OBJECTS + len(roots):
+    while waiting and len(found.objects) < limits.objects + len(roots):
         path, thing, depth = waiting.popleft()
         if issubclass(type(thing), str | int | float | None) or ("object", id(thing)) in seen:
             continue
         seen.add(("object", id(thing)))
         found.objects[path if path not in found.objects else f"{path}#{len(seen)}"] = thing
-        for part in _parts(path, thing, enters) if depth < _MAX_DEPTH else ():
+        if (parts := special(path, thing)) is None:
+            parts = list(_parts(path, thing, enters))
+        if parts and depth >= limits.depth:
+            found = found._replace(cut_at=found.cut_at or path)
+            continue
+        for part in parts:
             if not isinstance(part, Namespace):
                 waiting.append((*part, depth + 1))
             elif part.identity not in seen:
                 seen.add(part.identity)
                 found.namespaces.append(part)
                 waiting += ((f"{path}.{key}", v, depth + 1) for key, v in part.read().items())
-    return found
+    return found._replace(cut_at=waiting[0][0]) if waiting else found
 
 
 def walk_own(roots: Mapping[str, Any], is_own: Predicate) -> Reach:
@@ -184,7 +210,7 @@ def _of_function(path: str, function: types.FunctionType, enters: Predicate) -> 
     names = list(dict.fromkeys(_names_in(code)))
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     held = [namespaces.of_cell(path, name, cell) for name, cell in cells]
-    held += _globals(path, function.__globals__, names)
+    held += globals_of(path, code, function.__globals__)
     yield from held
     for name, value in (item for one in held for item in one.read().items()):
         if type(value) is types.ModuleType and enters(value):
@@ -195,12 +221,15 @@ def _of_function(path: str, function: types.FunctionType, enters: Predicate) -> 
     yield f"{path}.keywords", function.__kwdefaults__
 
 
+def globals_of(path: str, code: types.CodeType, items: dict[str, Any]) -> list[Namespace]:
+    return _globals(path, items, list(dict.fromkeys(source.global_names(code))))
+
+
 def _globals(path: str, items: dict[str, Any], names: list[str]) -> list[Namespace]:
     return [namespaces.of_global(path, items, name) for name in names if name in items]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+    for inner in source.inner_codes(code):
+        yield from _names_in(inner)

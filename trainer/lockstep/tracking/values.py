@@ -1,24 +1,23 @@
 """Copies Python values to and from what loads with `weights_only=True`."""
 
 import enum
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.errors import BadInput
 from lockstep.state import packing
-from lockstep.training.tracking import generators
-from lockstep.training.tracking.stamps import CONTAINERS, is_trained
+from lockstep.tracking import generators
+from lockstep.tracking.stamps import CONTAINERS, is_trained
 
 SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 _DICTS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_GENERATORS = {kind: name for name, kind in generators.KINDS.items()}
 _MAX_ITEMS = 100_000
 
 
@@ -40,7 +39,8 @@ class Codec:
         """A list tags any value that is neither a scalar nor a tensor."""
         if (path := self._paths.get(id(value))) is None:
             return self.encode_contents(value)
-        is_data = type(value) in (Tensor, np.ndarray) or issubclass(type(value), CONTAINERS)
+        is_data = type(value) is Tensor or type(value).__name__ == "ndarray"
+        is_data |= issubclass(type(value), CONTAINERS)
         if (is_data and not is_trained(value)) or generators.is_generator(value):
             return ["object", path, self.encode_contents(value)]
         return self.encode_contents(value) if type(value) is tuple else ["object", path]
@@ -49,10 +49,10 @@ class Codec:
         kind, name = type(value), type(value).__name__
         if kind in SCALARS or (kind is Tensor and not value.requires_grad):
             return value
-        if issubclass(kind, np.generic | np.ndarray) and value.dtype.kind in "biuf":
-            return ["array", torch.from_numpy(np.array(value, order="C")), value.ndim == 0]
-        if kind in _GENERATORS:
-            return [_GENERATORS[kind], generators.state_of(value)]
+        if is_numeric_array(value):
+            return ["array", tensor_of_array(value), value.ndim == 0]
+        if generators.is_generator(value):
+            return [generators.kind_of(value), generators.state_of(value)]
         if kind is _SEQUENCES.get(name) and len(value) <= _MAX_ITEMS:
             return [name, list(map(self.encode, list(value))), getattr(value, "maxlen", None)]
         if kind is _DICTS.get(name) and len(value) <= _MAX_ITEMS:
@@ -89,13 +89,24 @@ class Codec:
         return self._objects[data](self.decode(rest[0])) if rest else self._objects[data]
 
 
+def is_numeric_array(value: Any) -> bool:
+    """Of NumPy, whose scalars count too."""
+    numpy = sys.modules.get("numpy")
+    is_numpy = numpy is not None and issubclass(type(value), numpy.generic | numpy.ndarray)
+    return is_numpy and value.dtype.kind in "biuf"
+
+
+def tensor_of_array(value: Any) -> Tensor:
+    return torch.from_numpy(sys.modules["numpy"].array(value, order="C"))
+
+
 def overwrite(target: Any, source: Any) -> Any:
     """In place, so that whatever else refers to `target` sees it. If it cannot, gives `source`."""
     if target is source or type(target) is not type(source):
         return source
     if isinstance(target, Tensor):
         overwrite_tensor(target, source)
-    elif isinstance(target, np.ndarray) and target.shape == source.shape and target.flags.writeable:
+    elif packing.is_array(target) and target.shape == source.shape and target.flags.writeable:
         target[...] = source
     elif generators.is_generator(target):
         generators.set_state(target, generators.state_of(source))
@@ -123,7 +134,7 @@ def size_of(value: Any, depth: int = 3) -> int:
     kind = type(value)
     if issubclass(kind, Tensor):
         return packing.nbytes(value)
-    if issubclass(kind, np.ndarray):
+    if packing.is_array(value):
         return int(value.nbytes)
     if depth and issubclass(kind, list | tuple | deque | dict) and len(value) <= _MAX_ITEMS:
         items = list(value.values() if issubclass(kind, dict) else value)

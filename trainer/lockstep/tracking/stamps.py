@@ -6,12 +6,11 @@ import zlib
 from collections import deque
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.state import fingerprint, packing
-from lockstep.training.tracking import generators, reach
+from lockstep.tracking import generators, reach
 
 CONTAINERS = (list, set, deque, dict)
 # Of a larger tensor only so many elements are read, beside its version.
@@ -50,14 +49,13 @@ def stamp(value: Any, effort: Effort = THOROUGH, depth: int = 3) -> object:
     kind = type(value)
     if issubclass(kind, Tensor):
         return None if value.is_meta else _of_tensor(value)
-    if issubclass(kind, np.ndarray) and not issubclass(kind, np.memmap):
+    if packing.is_array(value) and kind.__name__ != "memmap":
         stride = 1 if value.nbytes <= effort.array_bytes else value.size // _SAMPLES + 1
         return value.shape, zlib.crc32((value.flat[::stride] if stride > 1 else value).tobytes())
     if issubclass(kind, (*CONTAINERS, tuple)):
         return _of_container(value, effort, depth)
     if effort.generators and generators.is_generator(value):
-        state = generators.state_of(value)
-        return _of_tensor(state) if isinstance(state, Tensor) else state
+        return generators.state_of(value)
     return None
 
 

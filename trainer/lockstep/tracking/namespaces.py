@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 DELETED = object()
@@ -19,6 +19,8 @@ class Namespace(NamedTuple):
     """Takes a key, and its value or `DELETED`."""
     items: dict[Any, Any] | None = None
     """The dict itself, if the namespace is all of one."""
+    backing: Mapping[Any, Any] | None = None
+    """What has to change for any of these variables to change."""
 
 
 def of_dict(path: str, items: dict[Any, Any]) -> Namespace:
@@ -28,12 +30,21 @@ def of_dict(path: str, items: dict[Any, Any]) -> Namespace:
         else:
             items[key] = value
 
-    return Namespace(path, id(items), lambda: dict(items), write, items)
+    return Namespace(path, id(items), lambda: dict(items), write, items, items)
+
+
+def of_some(path: str, items: dict[Any, Any], wants: Callable[[Any, Any], bool]) -> Namespace:
+    """The items of a dict that `wants` accepts, given a key and its value."""
+
+    def read() -> dict[Any, Any]:
+        return {key: value for key, value in items.items() if wants(key, value)}
+
+    return of_dict(path, items)._replace(read=read, items=None)
 
 
 def of_global(path: str, items: dict[str, Any], name: str) -> Namespace:
     write = of_dict(path, items).write
-    return Namespace(path, (id(items), name), lambda: {name: items.get(name)}, write)
+    return Namespace(path, (id(items), name), lambda: {name: items.get(name)}, write, None, items)
 
 
 def of_cell(path: str, name: str, cell: types.CellType) -> Namespace:
@@ -56,7 +67,7 @@ def of_class(path: str, kind: type) -> Namespace:
     def write(key: str, value: Any) -> None:
         delattr(kind, key) if value is DELETED else setattr(kind, key, value)
 
-    return Namespace(path, ("class", id(kind)), read, write)
+    return Namespace(path, ("class", id(kind)), read, write, None, vars(kind))
 
 
 def of_slots(path: str, thing: object) -> Namespace:
