@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from lockstep.storage import history
@@ -69,7 +70,7 @@ def _fetch(options: argparse.Namespace, target: Path) -> Status | None:
     if options.job.startswith("pod://"):
         raise UsageError(f"{options.job} goes with its job: name that job instead")
     if not options.job.startswith("pvc://"):
-        _from_job(cluster, job := cluster.job(options.job), options, target)
+        copy_results(cluster, job := cluster.job(options.job), target, options.only, options.image)
         return status_of(job)
     if not (options.image and re.fullmatch(r"pvc://[a-z0-9][-a-z0-9.]*/.+", options.job)):
         raise UsageError("to read a claim with no job, give pvc://CLAIM/FOLDER and an --image")
@@ -78,24 +79,27 @@ def _fetch(options: argparse.Namespace, target: Path) -> Status | None:
     return None
 
 
-def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target: Path) -> None:
-    status = status_of(job)
+def copy_results(
+    cluster: Cluster, job: Object, target: Path, only: Sequence[str] = (), image: str | None = None
+) -> None:
+    """A job's, or `only` those files. `image` is for a pod that reads a claim."""
+    name, status = job["metadata"]["name"], status_of(job)
     pods = _once_workers_have_stopped(cluster, job) if status.finished else cluster.pods(job)
-    folder, names = status.run_folder or "", options.only
+    folder, names = status.run_folder or "", list(only)
     if scheme_of(folder):
         buckets.copy_out(folder, names, target)
     elif status.bookkeeping.results and folder:
-        _from_results_pod(cluster, job, pods, options, target)
-    elif (running := _running(job, pods)) and not (status.finished or options.image):
+        _from_results_pod(cluster, job, pods, target, names, image)
+    elif (running := _running(job, pods)) and not (status.finished or image):
         pod = running[0] if folder else claims.last_to_write(cluster, running)
         claims.copy_out(cluster, pod, names, target)
     elif not status.image:
-        raise CommandError(f"{options.job} has not started: `lockstep status` says why")
+        raise CommandError(f"{name} has not started: `lockstep status` says why")
     elif not folder:
         cause = status.bookkeeping.results_trouble or "no pod has run to hold them"
-        raise CommandError(f"{options.job} has no results: {cause}")
+        raise CommandError(f"{name} has no results: {cause}")
     else:
-        image, worker = options.image or status.image, next(iter(pods), None)
+        image, worker = image or status.image, next(iter(pods), None)
         if worker is None and "image" in job["spec"]:
             worker = {"spec": job["spec"].get("template", {}).get("spec", {})}
         with claims.reader_pod(cluster, folder, image, job, worker) as pod:
@@ -103,7 +107,12 @@ def _from_job(cluster: Cluster, job: Object, options: argparse.Namespace, target
 
 
 def _from_results_pod(
-    cluster: Cluster, job: Object, pods: list[Object], options: argparse.Namespace, target: Path
+    cluster: Cluster,
+    job: Object,
+    pods: list[Object],
+    target: Path,
+    only: list[str],
+    image: str | None,
 ) -> None:
     """One that has a claim goes once the workers have, so a pod of our own reads that."""
     status = status_of(job)
@@ -113,16 +122,16 @@ def _from_results_pod(
     is_at_rest = status.finished or status.state == "Suspended"
     source: contextlib.AbstractContextManager[str]
     if folder.startswith("pvc://") and (is_at_rest or not live):
-        image = options.image or str(status.bookkeeping.agent_image)
+        image = image or str(status.bookkeeping.agent_image)
         source = claims.reader_pod(cluster, folder, image, job, _as_results_pod(job, pods))
     elif live:
         source = contextlib.nullcontext(live[0])
     else:
-        raise CommandError(f"the pod with the results of {options.job} is not running: try again")
-    names = [history.DIRECTORY if name == history.FILE else name for name in options.only]
+        raise CommandError("the pod with the results of the job is not running: try again")
+    names = [history.DIRECTORY if name == history.FILE else name for name in only]
     is_joined = "train" in job["spec"]
     with source as pod:
-        claims.copy_out(cluster, pod, names if is_joined else options.only, target)
+        claims.copy_out(cluster, pod, names if is_joined else only, target)
     if is_joined:
         copy = Folder(str(target))
         history.join(copy, history.segments_of(copy))

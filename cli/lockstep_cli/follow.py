@@ -25,7 +25,7 @@ def follow(cluster: Cluster, job: Object, format: str | None) -> int:
     name = job["metadata"]["name"]
     with Display(sys.stderr if format else sys.stdout, workers=1) as display:
         try:
-            job = _watch(cluster, job, display)
+            job = watch(cluster, job, display)
         except KeyboardInterrupt:
             display.say(f"The job continues: lockstep status {name} -n {cluster.namespace}")
             raise
@@ -41,7 +41,7 @@ def follow(cluster: Cluster, job: Object, format: str | None) -> int:
     return errors.SUCCEEDED
 
 
-def _watch(cluster: Cluster, job: Object, display: Display) -> Object:
+def watch(cluster: Cluster, job: Object, display: Display) -> Object:
     began = answered_at = time.monotonic()
     check_lease_at = began
     incidents, recovery = status_of(job).failures, status_of(job).last_recovery

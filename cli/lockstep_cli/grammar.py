@@ -74,11 +74,26 @@ def _add_run(command: ArgumentParser) -> None:
     )
 
 
+def _add_steps(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--steps", type=int, default=30, metavar="N", help="how long to verify for (default: 30)"
+    )
+
+
+def _add_verify(command: ArgumentParser) -> None:
+    _add_manifest(command)
+    _add_steps(command)
+
+
 def _add_submit(command: ArgumentParser) -> None:
     _add_manifest(command)
     command.add_argument("--image", help="set spec.image")
     command.add_argument("--follow", action="store_true", help="show its progress until it ends")
     command.add_argument("--dry-run", action="store_true", help="only have the cluster check it")
+    command.add_argument(
+        "--verify", action="store_true", help="only do what lockstep verify does, on the cluster"
+    )
+    _add_steps(command)
     _add_format(command, "json", "yaml", "name")
     _add_cluster(command)
 
@@ -172,6 +187,7 @@ def _add_export(command: ArgumentParser) -> None:
 
 _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "run": (_add_run, "run a TrainingJob or a script on this machine"),
+    "verify": (_add_verify, "check that a script ends the same with and without kills"),
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
     "status": (_add_status, "show a job's progress, or what it is waiting for"),
     "logs": (_add_logs, "print the logs of all workers, merged"),

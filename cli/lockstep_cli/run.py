@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
             if options.debug:
                 return debug.run_in_foreground(job, workdir, folder, Path(scratch))
             with display:
-                status = asyncio.run(_drive(LocalDriver(job, workdir, folder, display, metrics)))
+                status = asyncio.run(drive(LocalDriver(job, workdir, folder, display, metrics)))
         finally:
             for notice in workdir.keep_output(folder):
                 display.say(notice)
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     return _conclude(status, folder, display)
 
 
-async def _drive(driver: LocalDriver) -> Status:
+async def drive(driver: LocalDriver) -> Status:
     first_seen: dict[int, float] = {}
 
     def interrupt(number: int) -> None:

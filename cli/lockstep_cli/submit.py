@@ -2,17 +2,22 @@
 
 import argparse
 import contextlib
+import copy
+import dataclasses
 import sys
 import tempfile
 from pathlib import Path
 
+from lockstep.protocol.trial import Trial
 from lockstep_api import GROUP, PLURAL
 from lockstep_api.text import printable
-from lockstep_cli import errors, requirements, snapshot
+from lockstep_cli import download, errors, requirements, snapshot, verify
 from lockstep_cli.cluster import ApiError, Cluster, Object
+from lockstep_cli.comparison import Account
+from lockstep_cli.display import Display
 from lockstep_cli.errors import CommandError, UsageError
 from lockstep_cli.files import Project
-from lockstep_cli.follow import follow
+from lockstep_cli.follow import follow, status_of, watch
 from lockstep_cli.manifest import Manifest
 from lockstep_cli.output import print_object
 from lockstep_cli.scripts import load_job
@@ -39,8 +44,12 @@ def submit(options: argparse.Namespace) -> int:
             f"{options.manifest} is for namespace {metadata['namespace']}, not {cluster.namespace}:"
             " leave out -n, or add --set metadata.namespace="
         )
-    submission = _Submission(cluster, manifest, options.dry_run)
-    job = submission.create_with(project) if project else submission.create({})
+    if options.verify:
+        if options.dry_run or options.format:
+            raise UsageError("--verify creates and deletes jobs itself: remove --dry-run and -o")
+        verify.check_verifiable(manifest.job.spec, options.steps)
+        return verify.compare(lambda one: _train(cluster, manifest, project, one), options.steps)
+    job = _Submission(cluster, manifest, options.dry_run).create_with(project)
     if project:
         _say(f"{'would send' if options.dry_run else 'sent'} {project.contents()}")
     if manifest.others:
@@ -53,6 +62,36 @@ def submit(options: argparse.Namespace) -> int:
     if options.format:
         print_object(job, options.format)
     return errors.SUCCEEDED
+
+
+def _train(
+    cluster: Cluster, manifest: Manifest, project: Project | None, trial: Trial
+) -> verify.Outcome:
+    """One run of `--verify`: a job of its own with no storage, which is deleted afterwards."""
+    document, spec = copy.deepcopy(manifest.document), manifest.job.spec
+    document["metadata"].pop("name", None)
+    document["metadata"]["generateName"] = f"{manifest.job.name[:40].rstrip('-')}-verify-"
+    for field in ("storage", "suspend", "ttlSecondsAfterFinished"):
+        document["spec"].pop(field, None)
+    env = [{"name": name, "value": value} for name, value in verify.variables_of(trial).items()]
+    document["spec"]["env"] = [*document["spec"].get("env", ()), *env]
+    document["spec"]["backoffLimit"] = max(spec.backoff_limit, len(trial.kills))
+    job = dataclasses.replace(manifest.job, spec=spec.model_copy(update={"storage": None}))
+    trial_manifest = manifest._replace(job=job, document=document)
+    created = _Submission(cluster, trial_manifest, False).create_with(project)
+    name = created["metadata"]["name"]
+    try:
+        with Display(sys.stderr, workers=1) as display:
+            ended = watch(cluster, created, display)
+        with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
+            if status_of(ended).state == "Succeeded":
+                download.copy_results(cluster, ended, Path(scratch))
+            paths = (path for path in Path(scratch).rglob("*") if path.is_file())
+            files = {path.relative_to(scratch).as_posix(): path for path in paths}
+            return verify.Outcome(status_of(ended), Account(files))
+    finally:
+        with contextlib.suppress(ApiError):
+            cluster.call("DELETE", cluster.path(PLURAL, name))
 
 
 class _Submission:
@@ -79,7 +118,9 @@ class _Submission:
                 ) from None
             raise UsageError(str(error)) if error.status in (400, 413, 422) else error from None
 
-    def create_with(self, project: Project) -> Object:
+    def create_with(self, project: Project | None) -> Object:
+        if project is None:
+            return self.create({})
         given = self._manifest.job.spec.files
         self._spec = {k: v for k, v in self._spec.items() if k not in ("files", "code")}
         _say(*project.notices())

@@ -1,5 +1,6 @@
 """How the agent starts a command: warm as its launcher would have, or cold as it is."""
 
+import collections
 import json
 import re
 import sys
@@ -150,17 +151,25 @@ def test_a_restart_imports_again_only_if_it_must_and_says_why(start, tmp_path, w
     assert (run.status["failures"], run.status["disruptions"]) == (1, 0)
 
 
-def test_forked_ranks_share_no_random_state(start):
+def test_a_restart_draws_what_its_rank_drew_and_no_other_rank_or_run_does(start):
     text = """
-    import os, random
+    import os, random, secrets, time
     import numpy.random, torch
 
-    print("drew", random.random(), numpy.random.rand(), torch.rand(1).item(), flush=True)
-    if os.environ["LOCKSTEP_ATTEMPT"] == "0":
+    seed = time.time()
+    other_seed = secrets.randbits(64)
+    fresh = random.Random().random(), numpy.random.default_rng().random(), torch.seed()
+    drawn = random.random(), numpy.random.rand(), torch.rand(1).item(), seed, other_seed, *fresh
+    print("drew", *drawn, "and", secrets.token_hex(), flush=True)
+    time.sleep(1)
+    if os.environ["LOCKSTEP_ATTEMPT"] == os.environ["RANK"] == "0":
         os.kill(os.getpid(), 9)
     """
-    drawn = re.findall("drew (.*)", start(inline(text)).finish().log)
-    assert len(set(" ".join(drawn).split())) == 6
+    logs = [start(inline(text, workers=workers)).finish().log for workers in (2, 1)]
+    lines, passwords = zip(*re.findall("drew (.*) and (.*)", "".join(logs)), strict=True)
+    assert list(collections.Counter(lines).values()) == [2, 2, 2]
+    assert len(set(" ".join(lines).split())) == 3 * 8
+    assert len(set(passwords)) == 6
 
 
 @pytest.mark.parametrize(

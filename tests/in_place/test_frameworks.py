@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.harness import scripts, web
+from benchmarks.launch import torchrun
+from tests.harness import chaos, scripts, web
 from tests.harness.jobs import load_job
 from tests.harness.tools import ROOT
 
@@ -59,3 +60,51 @@ def test_an_example_trains_and_loses_no_step_to_a_kill(start, name):
         assert json.loads(config.read_text())["n_embd"] == 32
     else:
         assert torch.load(run.output / "model.pt")["2.weight"].shape == (4, 64)
+
+
+def faults_at(*places):
+    return [chaos.fault(step, when, "kill", turn % 2) for turn, (step, when) in enumerate(places)]
+
+
+@pytest.mark.parametrize(
+    ("name", "faults"),
+    [
+        (
+            "trainer_habits.py",
+            faults_at(
+                (7, "forward"),
+                (10, "epoch"),
+                (11, "forward"),
+                (14, "update"),
+                (25, "epoch"),
+                (30, "end"),
+            ),
+        ),
+        (
+            "lightning_habits.py",
+            faults_at(
+                (3, "forward"),
+                (13, "update"),
+                (15, "epoch"),
+                (33, "forward"),
+                (43, "forward"),
+                (48, "forward"),
+            ),
+        ),
+    ],
+    ids=["transformers", "lightning"],
+)
+def test_subclasses_callbacks_and_several_trainings_end_as_under_plain_torchrun(
+    start, tmp_path, name, faults
+):
+    spec = scripts.spec(name, workers=2)
+    run = start(spec, env=chaos.arm(tmp_path / "faults", faults)).finish()
+    assert chaos.fired(tmp_path / "faults") == len(faults)
+    assert run.status["stepsLost"] == 0, run.log
+    assert run.status["progress"]["step"] == (30 if name == "trainer_habits.py" else 50)
+    with torchrun(tmp_path / "plain", 2, scripts.SCRIPTS / name, "--unchanged") as process:
+        assert process.wait(200) == 0
+    torch.testing.assert_close(
+        run.weights(), torch.load(tmp_path / "plain/model.pt"), rtol=0, atol=0
+    )
+    assert not any(path.is_symlink() for path in run.output.glob("outputs/*"))

@@ -21,8 +21,13 @@ def _log(name, step):
             file.write(f"{os.getpid()} {step} {time.monotonic()} {RANK}\n")
 
 
+_computed = threading.Event()  # in no plain variable, which a restart would restore
+
+
 def committed(step):
-    _log("commits", step)
+    """The lines after a commit run again if a fault comes in them, with no step computed."""
+    if _computed.is_set():
+        _log("commits", step)
     if not os.path.exists(os.environ.get("HURRY", "")):
         time.sleep(float(os.environ.get("PAUSE", 0)))
 
@@ -48,6 +53,8 @@ def _strike(number, how, step):
 
 def at(when, step):
     """`step` is the one that is under way, or that has just been committed."""
+    if when == "forward":
+        _computed.set()
     for number, fault in enumerate(PLAN):
         is_due = fault["rank"] == RANK and step >= fault["step"]
         if not is_due or (FOLDER / f"fired-{number}").exists():

@@ -78,6 +78,8 @@ def _logged(metrics: Mapping[str, Any]) -> dict[str, Any]:
 class _Reporter:
     """Reports each step's loss and learning rate, and whatever the module logs."""
 
+    _total: int | None = None
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if agent := session.connect():
             if not agent.has_resumed:
@@ -85,7 +87,8 @@ class _Reporter:
             # `estimated_stepping_batches` knows nothing of a module that steps by itself.
             steps = trainer.estimated_stepping_batches if module.automatic_optimization else -1
             total = steps if 0 < steps < math.inf else trainer.max_steps
-            agent.note({"total_steps": total if total > 0 else None})
+            self._total = total if total > 0 else None
+            agent.note({"total_steps": self._total})
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._rate = next((one.param_groups[0].get("lr") for one in trainer.optimizers), None)
@@ -96,6 +99,7 @@ class _Reporter:
         passes = trainer.accumulate_grad_batches
         own = {"loss": loss * passes} if isinstance(loss, torch.Tensor) else {}
         own |= {"learning_rate": self._rate, "epoch": trainer.current_epoch}
+        own["total_steps"] = self._total
         report(trainer.global_step, **_logged(trainer.callback_metrics) | own)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
@@ -354,6 +358,7 @@ class _Committer:
         loggers = [vars(one).get("_experiment") for one in trainer.loggers]
         state.begin(
             roots={
+                "trainer": trainer,
                 "callbacks": tuple(trainer.callbacks),
                 "schedulers": trainer.lr_scheduler_configs,
                 "loader": trainer.fit_loop._combined_loader.flattened[0]._loader,

@@ -41,6 +41,10 @@ def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None
     return None
 
 
+def _is_no_cache(name: str, _: Any) -> bool:
+    return name != "_eval_dataloaders"
+
+
 def _add_reporting(trainer: Any) -> None:
     trainer.add_callback(_Reporter(trainer))
 
@@ -176,8 +180,11 @@ class _Committer(TrainerCallback):
         self._epochs = Epochs(self._state)
         self._last_step: dict[str, Any] = {"was the last": False}
         self._state.begin(
-            roots={"step": self._last_step},
-            more=[namespaces.of_dict("trainer", vars(trainer)), self._epochs.namespace],
+            roots={"step": self._last_step, "trainer": trainer},
+            more=[
+                namespaces.of_some("trainer", vars(trainer), _is_no_cache),
+                self._epochs.namespace,
+            ],
             step=state.global_step,
         )
         self._is_restored = bool(self._state.restart or self._state.stored_position)

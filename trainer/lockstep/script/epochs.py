@@ -72,13 +72,13 @@ class Epochs:
             state.stored_position = None
             if stored["epoch"] == position.epoch:
                 format2.seek(reading, stored)
-        elif restart:
-            if can_mark:
+        elif restart and not restart.has_sought:
+            if is_entry := can_mark and not restart.has_entered:
                 state.enter(place)
             where = position.epoch, position.batch
             restart.seek(reading, where, place, self._loader_state, _beat, needs_batch=needs_batch)
             state.conclude_restart()
-            if position.batch or can_mark:
+            if position.batch or is_entry:
                 position.batch = reading.taken
                 return
         position.batch = reading.taken
@@ -120,7 +120,10 @@ def open_early(turn: Turn, loader: Any, epoch: int) -> Reading | None:
         states = States.load(turn.read(RANKS)["latest"])
         if len(states.own) != peers.size():
             return None
-        reading.aim_at(saved[POSITION]["batch"], read_note(states.of(peers.rank()), "data", {}))
+        if not (note := read_note(states.of(peers.rank()), "data", {})).get("isEarly"):
+            return None
+        reading.aim_at(saved[POSITION]["batch"], note)
+    reading.is_early = True
     reading.open()
     return reading
 

@@ -79,6 +79,8 @@ def redirect_open_files(moves: Iterable[Move]) -> None:
 
 def merge(move: Move) -> None:
     """Of a file that both have, the old is kept: the new is what the script writes at its start."""
+    if not (move.old.exists() or move.new.exists()):
+        return
     with contextlib.suppress(OSError):
         move.old.mkdir(parents=True, exist_ok=True)
         if not move.new.is_symlink():

@@ -81,7 +81,8 @@ class Loop:
         is_nested = is_fetched and fetch and (place.code, place.loop) != (fetch.code, fetch.loop)
         own = self.state.own
         note = {
-            "isFetched": is_fetched or (place.loop is None and self._epochs.reading is not None),
+            "isFetched": is_fetched
+            or (place.loop is None and not place.is_wrapped and self._epochs.reading is not None),
             "isNested": bool(is_nested),
             "hasTail": place.has_tail,
             "canJump": place.can_jump,
@@ -191,15 +192,12 @@ class Loop:
         place = self._fetch_place = state.places.here(with_helpers=True)
         is_on_thread = threading.current_thread() is not threading.main_thread()
         epochs.looks_ahead |= is_on_thread
-        can_mark = (place.is_in_header or place.loop is None) and not is_on_thread
+        can_mark = (place.is_in_header or not place.is_wrapped) and not is_on_thread
         is_restart = bool(state.restart or state.stored_position)
         counters.unshadow()
-        jumps = bool(state.restart and reentry and reentry.before_first_fetch(place))
-        is_entry = can_mark and not (state.restart and reentry and reentry.has_entered)
+        jumps = bool(state.restart and can_mark and reentry and reentry.before_first_fetch(place))
         epoch = Reading(loader, state.position.epoch, state.owner)
-        epochs.open(epoch, place, can_mark=is_entry, needs_batch=jumps)
-        if reentry:
-            reentry.note_entered()
+        epochs.open(epoch, place, can_mark=can_mark, needs_batch=jumps)
         self._fetches = [(state.position.batch, state.clock.backward_passes)]
         if state.position.left_epoch:
             return

@@ -84,7 +84,7 @@ class Places:
         tracked = {one.f_code: site for one, site in zip(stack[:kept], sites, strict=False)}
         place = Place(tracked, list(map(_line_of, stack[:end])))
         if not looping:
-            return place
+            return place._replace(is_wrapped=self._has_loop and all(sites))
         frame, site = stack[looping[-1]], sites[looping[-1]]
         assert site
         between = everything[everything.index(frame) + 1 :]

@@ -76,6 +76,8 @@ class Reading:
         self._epoch = epoch
         self._owner = owner
         self.taken = 0
+        self.is_early = False
+        """Whether it was opened before its training began."""
         self.is_stateful = loaders.is_stateful(loader)
         self._inner: list[Batches] = []
         self._iterator: Iterator[Any] | None = None
@@ -154,6 +156,7 @@ class Reading:
         samples = inner.samples_in(self.taken) if inner and is_in_step else None
         return {
             "fingerprint": self._fingerprint,
+            "isEarly": self.is_early,
             "canSkip": bool(is_in_step),
             "samples": samples and tuple(samples),
             "resized": self._resized and tuple(self._resized),

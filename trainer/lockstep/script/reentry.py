@@ -93,7 +93,7 @@ class Reentry:
             return
         is_innermost = frames.name_of(frame) == self._lines[-1][0]
         if self.has_entered:
-            if is_innermost:
+            if is_innermost and (self._way or self._targets):
                 self._on_way_to_tail(frame, line, site)
             return
         for loop in site.loops:
@@ -120,7 +120,7 @@ class Reentry:
         counters.unshadow()
         self._plan_jump(site)
         state.enter(state.places.here())
-        state.conclude_restart(is_over=self._way is None and not state.position.batch)
+        state.conclude_restart()
         if self._way is None:
             self._watch.stop()
         elif site.loops[-1].targets:
@@ -132,6 +132,7 @@ class Reentry:
         """Says whether the loop is to get its last batch again, and jump from there."""
         if self.has_entered:
             return False
+        self.has_entered = True
         self.is_before_epoch = False
         if place.is_in_header and self._restart.is_same_run:
             now = counters_at(self._state.places, place, skips_innermost=True)
@@ -146,9 +147,6 @@ class Reentry:
             self._watch.stop()
         self._state.before_first_update = lambda: None
         return self._way is not None
-
-    def note_entered(self) -> None:
-        self.has_entered = True
 
     def _plan_jump(self, site: Site | None) -> None:
         if not self._is_in_tail or self._state.position.left_epoch:
@@ -180,8 +178,6 @@ class Reentry:
             return
         self._way = None
         self._restart.restore(self._state.places.here())
-        if self._state.restart and not self._state.position.batch:
-            self._state.conclude_restart()
         self._state.refuse([_NO_WAY_BACK.format("")] * has_failed)
         if self._targets is None:
             self._watch.stop()
@@ -200,8 +196,8 @@ class Reentry:
         state, doubts = self._state, list[str]()
         self._watch.stop()
         counters.unshadow()
-        if state.restart and not self.has_entered:  # its source is not known
-            state.conclude_restart()
+        if state.restart:  # its source is not known, or it has not asked for a batch
+            state.conclude_restart(is_over=True)
         place = state.places.here()
         saved, now = (
             self.saved.get("counters", {}),

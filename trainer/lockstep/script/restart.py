@@ -46,6 +46,8 @@ class Restart:
         """Otherwise the script may have other settings, and they apply."""
         self._is_same_job = is_same_job
         self._has_restored = False
+        self.has_entered = False
+        self.has_sought = False
         self.doubts: list[str] = []
         self.refusals: list[str] = []
 
@@ -136,6 +138,7 @@ class Restart:
             self._own.restore(self._at_epoch_start, self._rank, place, self._keeps)
 
     def restore_and_check(self, place: Place) -> None:
+        self.has_entered = True
         failed = self.restore(place)
         for name, what in failed.items():
             self.doubts.append(f"{name} is not restored, since it is or holds {what}: {CURE}")
@@ -166,6 +169,7 @@ class Restart:
     ) -> None:
         """To the epoch and the batch in `position`. The rank's state is afterwards as before."""
         (epoch, batch), note = position, self.note("data", {})
+        self.has_sought = True
         self._compare_shapes(note, reading.shape())
         if note.get("looksAhead"):
             self.doubts.append(_LOOKS_AHEAD)

@@ -284,13 +284,13 @@ class ScriptState:
             self._recovery.restore_again() if self._recovery else self._load_finished()
         self.restart.restore_and_check(place)
 
-    def conclude_restart(self, *, is_over: bool = True) -> None:
+    def conclude_restart(self, *, is_over: bool = False) -> None:
         """Ends the job, or goes on with a warning, if any rank has doubts. All ranks call it."""
         assert self.restart
         restart = self.restart
         restart.raise_refusals()
         doubts, restart.doubts = restart.doubts, []
-        if is_over:
+        if is_over or (restart.has_entered and (restart.has_sought or not self.position.batch)):
             self.restart = None
             self._protect_shards()
         self.refuse(doubts)

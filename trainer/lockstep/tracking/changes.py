@@ -106,7 +106,7 @@ class Changes:
             if one.backing is not None or one in frames
             for key, value in sorted(one.read().items())
         }
-        found = owner.walk({**roots, **held}, unwatched)
+        found = owner.walk({**roots, **held}, {*unwatched, *(one.identity for one in more)})
         self.cut_at = found.cut_at
         self.objects = found.objects
         self._encoder = Encoder(found.objects, owner)

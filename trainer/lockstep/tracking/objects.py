@@ -241,8 +241,7 @@ class Encoder:
         is_container = issubclass(kind, _CONTAINERS)
         if not is_container and (kind is torch.device or self._owner.is_of_process(value)):
             return "uncopied", kind.__name__, OF_PROCESS
-        is_library_data = ownership.is_data(value) and reach.module_of(value)[:5] != "torch"
-        is_library_data &= not self._owner.is_own(value)
+        is_library_data = ownership.is_of_data_library(value)
         is_native = kind.__new__ not in _PLAIN_CONSTRUCTORS
         is_native |= reach.module_of(value).startswith("pandas")
         if not is_container and (is_native or is_library_data):

@@ -43,6 +43,7 @@ _DATA_LIBRARIES = ("datasets", "pyarrow", "h5py", "lmdb", "PIL")
 # Of these objects of a process, a few attributes do belong to training.
 _SOME_ATTRIBUTES = {
     "Accelerator": ("step", "gradient_state", "scaler", "_schedulers"),
+    "CallbackHandler": ("callbacks",),
     "GradientState": ("sync_gradients",),
     "ExperimentWriter": ("metrics", "metrics_keys"),  # of Lightning's CSVLogger
     "DistributedDataParallel": ("require_forward_param_sync", "require_backward_grad_sync"),
@@ -59,8 +60,11 @@ _STARTED = time.monotonic()
 
 def is_data(value: Any) -> bool:
     """What it holds is read again after a restart, and the batches are then checked."""
-    is_library = type(value).__module__.partition(".")[0] in _DATA_LIBRARIES
-    return is_library or issubclass(type(value), DataLoader | Dataset | Sampler)
+    return is_of_data_library(value) or issubclass(type(value), DataLoader | Dataset | Sampler)
+
+
+def is_of_data_library(value: Any) -> bool:
+    return reach.module_of(value).partition(".")[0] in _DATA_LIBRARIES
 
 
 def is_clock(name: object, value: Any) -> bool:
@@ -109,11 +113,16 @@ class Ownership:
         held = () if is_data(thing) else vars(thing).values()
         return any(reach.module_of(one).partition(".")[0] in _HANDLES for one in held)
 
-    def walk(self, roots: dict[str, Any], closed: Collection[int] = ()) -> reach.Reach:
-        """It does not look into the objects whose ids are `closed`."""
+    def walk(self, roots: dict[str, Any], closed: Collection[object] = ()) -> reach.Reach:
+        """It does not look into the objects whose ids, or whose dicts' ids, are `closed`."""
 
         def special(path: str, thing: Any) -> list[Part] | None:
-            return [] if id(thing) in closed else self._special(path, thing)
+            if id(thing) in closed:
+                return []
+            has_dict = type(thing).__dictoffset__ and not reach.is_code(thing)
+            if has_dict and id(vars(thing)) in closed:
+                return [(f"{path}.__class__", type(thing))]
+            return self._special(path, thing)
 
         return reach.walk(roots, self._enters, LIMITS, special)
 
@@ -122,7 +131,7 @@ class Ownership:
             return self.is_own(thing)
         library = reach.module_of(thing).partition(".")[0]
         is_array = library in ("numpy", "pandas") or generators.is_generator(thing)
-        return not (is_array or library in _DATA_LIBRARIES or self.is_of_process(thing))
+        return not (is_array or is_of_data_library(thing) or self.is_of_process(thing))
 
     def _special(self, path: str, thing: Any) -> list[Part] | None:
         kind = type(thing)
