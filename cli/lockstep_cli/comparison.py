@@ -20,7 +20,9 @@ _NOT_COMPARED = re.compile(
     r"(.*/)?(__pycache__|\.cache|wandb|mlruns|\.writers)/.*|.*(\.log|\.symlink|tfevents.*)"
     r"|(checkpoints/step-\d{9}|frozen/|history\.d/).*|history\.jsonl|run\.json|result\.json"
 )
-_STAMP = re.compile(r"\d{4}-?\d\d-?\d\d([-_T/ ]?\d\d[-:]?\d\d[-:]?\d\d)?|\b1\d{9}(\.\d+)?\b")
+_STAMP = re.compile(
+    r"(?<![\d.])(1\d{9}(\.\d+)?(?!\d)|20\d\d-?\d\d-?\d\d([-_T/ ]?\d\d[-:]?\d\d[-:]?\d\d)?(?!\d))"
+)
 
 
 class Account:
@@ -48,8 +50,13 @@ class Account:
         self.values = metrics | self.values
         for name, path in sorted(files.items()):
             if not (FOLDER in Path(name).parts or _NOT_COMPARED.fullmatch(name)):
-                self.values |= _contents(_STAMP.sub("TIME", name), path)
-        self.values = {name: _STAMP.sub("TIME", value) for name, value in self.values.items()}
+                self.values |= _contents(name, path)
+        self.values = {_timeless(name): _timeless(value) for name, value in self.values.items()}
+        self.weights = {n: v for n, v in self.weights.items() if n.startswith("model")}
+
+
+def _timeless(text: str) -> str:
+    return text if text.startswith("checksum") else _STAMP.sub("TIME", text)
 
 
 def differences(first: Values, second: Values) -> list[str]:

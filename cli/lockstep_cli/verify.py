@@ -19,7 +19,7 @@ from lockstep_api.job import Job
 from lockstep_api.ledger import INEXACT_RECOVERY
 from lockstep_api.spec import EnvVar, Spec
 from lockstep_api.status import Status
-from lockstep_api.text import plural, printable, tail
+from lockstep_api.text import listed, plural, printable, tail
 from lockstep_cli import errors, run, sandbox, workspace
 from lockstep_cli.comparison import Account, differences
 from lockstep_cli.display import Display
@@ -113,9 +113,12 @@ def compare(train: Callable[[Trial], Outcome], steps: int) -> int:
         unsteady = differences(expected.values, control.values)
         differing = [name for name in differing if name not in set(unsteady)]
     if differing:
-        name, more = differing[0], f" ({len(differing) - 1} more differ)" * (len(differing) > 1)
+        name, *others = differing
+        more = f"; so do {listed(others, 3)}" if others else ""
         values = (one.values.get(name, "missing") for one in (got, expected))
-        raise CommandError("{} is {} after the kills, and {} without{}".format(name, *values, more))
+        raise CommandError(
+            "{} differs: it is {} after the kills, and {} without{}".format(name, *values, more)
+        )
     print(
         f"Verified: after {plural(len(kills), 'kill')} in {expected.steps} steps, the weights, the"
         " variables, the metrics and the files are those of a run with no fault"

@@ -135,10 +135,11 @@ rank, size = dist.get_rank(), dist.get_world_size()
 
 
 def die_at(point, stage, step):
-    for number, kill in enumerate(json.loads(os.environ.get("KILLS", "[]"))):
-        marker = f"{os.environ['RESULTS']}/killed-{number}"
-        if kill[:3] == [rank, point, stage] and step >= kill[3] and not os.path.exists(marker):
-            open(marker, "w").close()
+    # Each attempt has one kill, since two at once would leave no survivor.
+    attempt = int(os.environ.get("LOCKSTEP_ATTEMPT", 0))
+    for kill in json.loads(os.environ.get("KILLS", "[]"))[attempt : attempt + 1]:
+        if kill[:2] == [rank, point] and [stage, step] >= kill[2:]:
+            open(f"{os.environ['RESULTS']}/killed-{attempt}", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -57,13 +57,14 @@ def expected(request, tmp_path_factory):
 )
 def test_two_ranks_end_as_under_plain_torchrun(start, tmp_path, expected, script):
     kills = script.kills(2, 14 if script is EVERYTHING else 7)
-    assert under_lockstep(start, tmp_path / "killed", script, 2, kills) == expected[script]
+    is_same = under_lockstep(start, tmp_path / "killed", script, 2, kills) == expected[script]
+    assert is_same, f"{script} with {kills}"
 
 
 @pytest.mark.parametrize(
     "drawn",
     [
-        Script("workers", tuple(HABITS)[:6], "persistent workers", workers_draw=True),
+        Script("workers", tuple(HABITS)[2:8], "persistent workers", workers_draw=True),
         *(
             pytest.param(Script(**vars(script) | {"workers_draw": True}), marks=pytest.mark.soak)
             for script in LONG[:10]

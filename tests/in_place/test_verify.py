@@ -53,7 +53,7 @@ def test_an_exact_script_passes_and_the_folder_is_left_as_it_was(tmp_path):
 
 def test_a_file_that_a_restart_begins_again_is_named(tmp_path):
     done = verify(tmp_path, "--workers=2", "--steps=10", "--", "w")
-    assert done.returncode == 1 and "line 1 of losses-0.txt is " in done.stderr
+    assert done.returncode == 1 and "line 1 of losses-0.txt differs" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,8 @@ class Epochs:
                 return
             if reading.taken == 1 and state.own:
                 state.own.changes.replayed.update(reading.generator_functions())
+                if reading.has_started_workers:
+                    state.note_workers_start()
             state.position.batch += 1
             self._batches_in_step += 1
             _beat()

@@ -125,6 +125,7 @@ class Optimizer(Item):
             )
         super().__init__(target)
         self.backup: Tree | None = None
+        self._members: list[list[Tensor]] = []
         self.unreduced: set[int] = set()
 
     @property
@@ -133,15 +134,29 @@ class Optimizer(Item):
 
     def remember(self) -> None:
         self.backup = None
+        self._members = [list(group["params"]) for group in self.target.param_groups]
         self._remembered = [
             {key: copied(value) for key, value in group.items() if key != "params"}
             for group in self.target.param_groups
         ]
 
+    def back_up(self) -> None:
+        self.backup = copied(self.state_dict())
+
     def state_dict(self) -> Tree:
-        state = self.backup or self.target.state_dict()
-        groups = zip(state["param_groups"], self._remembered, strict=False)  # some may be new
-        return state | {"param_groups": [group | remembered for group, remembered in groups]}
+        """The parameters are numbered as at the commit, though some may have been added since."""
+        if self.backup:
+            return self.backup
+        state, then = self.target.state_dict(), [p for some in self._members for p in some]
+        numbers = {id(parameter): number for number, parameter in enumerate(then)}
+        renumbered = {now: numbers.get(id(one)) for now, one in enumerate(self.parameters)}
+        moments = {renumbered.get(key, key): value for key, value in state["state"].items()}
+        moments.pop(None, None)
+        groups = [
+            group | {"params": [numbers[id(parameter)] for parameter in members]}
+            for group, members in zip(self._remembered, self._members, strict=True)
+        ]
+        return dict(state, state=moments, param_groups=groups)
 
     def load_state_dict(self, saved: Any) -> None:
         """Into the same lists and dicts, where torch would make new ones: they are tracked."""

@@ -23,7 +23,7 @@ from lockstep.tracking import generators
 _REMEMBERED_BATCHES = 4096
 
 persistent: dict[str, int] = {}
-"""How often loaders of each kind have started their persistent workers. It is part of the state."""
+"""How often each kind of loader has started persistent workers in a training. It is tracked."""
 strays: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 """The iterators that were opened outside `run.batches`, with their loaders' kinds."""
 
@@ -43,6 +43,11 @@ def is_stateful(loader: Any) -> bool:
     return is_stream or not getattr(loader, "num_workers", 0)
 
 
+def has_workers_to_start(thing: Any) -> bool:
+    is_persistent = issubclass(type(thing), DataLoader) and thing.persistent_workers
+    return is_persistent and thing not in _iterators
+
+
 def length_of(sized: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError, ValueError):
         return len(sized)
@@ -54,7 +59,7 @@ def _kind_of(loader: Any) -> str:
 
 
 @functools.cache
-def install() -> None:
+def _install() -> None:
     @functools.wraps(_original_iter)
     def iterate(loader: Any) -> Any:
         if _open_within and not torch.utils.data.get_worker_info():
@@ -66,6 +71,12 @@ def install() -> None:
     DataLoader.__iter__ = iterate  # type: ignore[method-assign]
 
 
+def begin_training() -> None:
+    _install()
+    persistent.clear()
+    _started_here.clear()
+
+
 def open_with(opener: Callable[[Any], Iterator[Any]] | None) -> None:
     global _open_within
     _open_within = opener
@@ -73,6 +84,8 @@ def open_with(opener: Callable[[Any], Iterator[Any]] | None) -> None:
 
 def _start(loader: Any, kind: str) -> Any:
     """Persistent workers draw a seed only when they start, so a restart must not draw it again."""
+    if loader._iterator is not None:
+        persistent.setdefault(kind, 1)  # in an earlier training
     if not (loader.persistent_workers and loader.num_workers and loader._iterator is None):
         return _original_iter(loader)
     has_drawn = persistent.get(kind) == 1 and kind not in _started_here
@@ -187,6 +200,7 @@ class Batches:
         self._stand_in: Any = None
         loader, twin = self.loader, copy.copy(self.loader)
         twin._iterator = _iterators.get(loader)
+        self.has_started_workers = loader.persistent_workers and twin._iterator is None
         if self.is_indexed:
             self._sample_through(twin)
         elif loader.persistent_workers and not isinstance(loader.dataset, IterDataPipe):

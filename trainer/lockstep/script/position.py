@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+START = "start"
+"""The script is in `resume`, and this training has not begun."""
 FETCH = "fetch"
 """The script is about to take a batch from `run.batches`."""
 HEADER = "header"
@@ -24,7 +26,7 @@ class Position:
     batch: int = 0
     """How many of the epoch's batches each rank has taken."""
     step_at_epoch_start: int = 0
-    stopped_at: str = FETCH
+    stopped_at: str = START
     left_epoch: bool = False
     """It left its loop over the batches right after this step, in code that cannot run again."""
     job: str = ""

@@ -66,6 +66,8 @@ class RankStates(Item):
         super().__init__(None)
         self.latest = States([], {})
         self.at_epoch_start = States([], {})
+        self.at_workers_start = States([], {})
+        """Persistent workers keep the data set as it was in the epoch that started them."""
         self.guessed: list[str] = []
         """The variables of which `guess` has given other ranks an older value."""
         self.differing: set[str] = set()
@@ -158,20 +160,22 @@ class RankStates(Item):
         self.at_epoch_start = States(own, shared)
 
     def remember(self) -> None:
-        self._remembered = self._guess or self.latest, self.at_epoch_start, self.guessed
+        states = {
+            "latest": self._guess or self.latest,
+            "atEpochStart": self.at_epoch_start,
+            "atWorkersStart": self.at_workers_start,
+        }
+        self._remembered = states, self.guessed
 
     def state_dict(self) -> dict[str, Any]:
-        latest, at_epoch_start, guessed = self._remembered
-        return {
-            "latest": latest.state_dict(),
-            "atEpochStart": at_epoch_start.state_dict(),
-            "guessed": guessed,
-        }
+        states, guessed = self._remembered
+        return {name: one.state_dict() for name, one in states.items()} | {"guessed": guessed}
 
     def load_state_dict(self, saved: Any) -> None:
         if saved:
             self.latest = States.load(saved["latest"])
             self.at_epoch_start = States.load(saved["atEpochStart"])
+            self.at_workers_start = States.load(saved["atWorkersStart"])
             self.guessed = saved["guessed"]
 
 

@@ -157,6 +157,7 @@ class Reading:
         return {
             "fingerprint": self._fingerprint,
             "isEarly": self.is_early,
+            "hasStartedWorkers": self.has_started_workers,
             "canSkip": bool(is_in_step),
             "samples": samples and tuple(samples),
             "resized": self._resized and tuple(self._resized),
@@ -176,6 +177,17 @@ class Reading:
         }
 
     # After a restart.
+
+    @property
+    def has_started_workers(self) -> bool:
+        """Persistent ones."""
+        return any(inner.has_started_workers for inner in self._inner)
+
+    def start_workers(self) -> None:
+        """Those that an earlier epoch had started. Before the loader is opened."""
+        for thing in self._owner.walk({"loader": self.loader}).objects.values():
+            if loaders.has_workers_to_start(thing):
+                Batches(thing, list(self._own.values()), self._epoch).open()
 
     def aim_at(self, taken: int, note: Note) -> None:
         """Before the loader is opened. It is then to be read up to that batch."""

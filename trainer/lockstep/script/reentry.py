@@ -5,6 +5,7 @@ the end of the loop's body, as in an evaluation, the first iteration jumps to th
 commit.
 """
 
+import atexit
 from types import FrameType
 from typing import Any
 
@@ -79,6 +80,7 @@ class Reentry:
             restart.doubts.append(_NESTED)
             self._is_in_tail = False
         self._watch = LineWatch(lambda frame: frames.name_of(frame) in self._names, self._on_line)
+        atexit.register(self._watch.stop)
         if self._is_fetched or self.saved.get("hasBatches"):
             counters.shadow(state.owner.is_own_module)
         state.before_first_update = self._check_progress

@@ -12,7 +12,7 @@ from lockstep.notices import notice, warn
 from lockstep.script import folders, peers, settings, trackers
 from lockstep.script.own_state import CURE, GENERATOR, UNREDUCED, OwnState
 from lockstep.script.places import Place
-from lockstep.script.rank_states import RankStates, note_name, read_note
+from lockstep.script.rank_states import RankStates, States, note_name, read_note
 from lockstep.script.reading import Note, Reading
 from lockstep.tracking import ownership
 from lockstep.tracking.changes import Entry
@@ -38,6 +38,7 @@ class Restart:
         self._own = own
         self._saved = ranks.latest
         self._at_epoch_start = ranks.at_epoch_start
+        self._at_workers_start = ranks.at_workers_start
         self._guessed = ranks.guessed
         self._built = built
         self._rank = peers.rank()
@@ -173,9 +174,12 @@ class Restart:
         self._compare_shapes(note, reading.shape())
         if note.get("looksAhead"):
             self.doubts.append(_LOOKS_AHEAD)
+        if self._at_workers_start.own and not note.get("hasStartedWorkers"):
+            with self._as_it_was(self._at_workers_start, place):
+                reading.start_workers()
         if not batch or any(peers.gather(bool(self.refusals))):
             return
-        with self._at_start_of_epoch(place):
+        with self._as_it_was(self._at_epoch_start, place):
             if self.is_resized:
                 notes = [read_note(entries, "data", {}) for entries in self._saved.own]
                 self.doubts += filter(None, [reading.resize(notes)])
@@ -194,9 +198,9 @@ class Restart:
         return self._saved.of(self._rank)[note_name(f"draws {key}")]
 
     @contextlib.contextmanager
-    def _at_start_of_epoch(self, place: Place) -> Iterator[None]:
+    def _as_it_was(self, states: States, place: Place) -> Iterator[None]:
         present = self._own.present(place)
-        self.restore_epoch_start(place)
+        self._own.restore(states, self._rank, place, self._keeps)
         yield
         self._own.restore(present, 0, place, self._is_loaders_own)
 

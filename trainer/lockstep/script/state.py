@@ -5,6 +5,7 @@ state to all ranks. So the state of any survivor is the whole job's.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ from lockstep.script.items import (
 )
 from lockstep.script.own_state import OwnState
 from lockstep.script.places import Place, Places
-from lockstep.script.position import COMMIT, Position
+from lockstep.script.position import COMMIT, START, Position
 from lockstep.script.rank_states import RankStates
 from lockstep.script.restart import Restart
 from lockstep.script.trainings import Turn
@@ -186,7 +187,6 @@ class ScriptState:
             self._load_finished()
         elif recovery:
             self._join(recovery)
-        self._built_note = objects.to_bytes(self._shared_settings()) if self.own else b""
         if agent:
             agent.step_offset = self.first_step - step
         if recovery and agent:
@@ -195,10 +195,13 @@ class ScriptState:
             agent.before_exit = self._before_exit
             agent.begin_at(self.position.step)
         if self.restart:
-            self.restart.raise_refusals()
+            self.conclude_restart(is_over=self.position.stopped_at == START)
+        if self.own and self.position.stopped_at == START:
+            self.own.changes.expect_settings()
 
-    def _shared_settings(self) -> settings.Built:
-        return self._built | ({"numbers": {}} if peers.rank() else {})
+    @functools.cached_property
+    def _built_note(self) -> bytes:
+        return objects.to_bytes(self._built | ({"numbers": {}} if self._rank else {}))
 
     def _join(self, recovery: Recovery) -> None:
         def step_of(state: Tree) -> tuple[int, int]:
@@ -216,9 +219,8 @@ class ScriptState:
             if not self.restart:
                 self._protect_shards()
             return
-        self.position.phase += 1
-        self.position.job = recovery.round.start.job_uid
-        self.updates.commit()
+        self.position.job = self._turn.job_uid
+        self._share_and_commit(self._update(self.places.here()), START)
         self.updates.back_up_weights()
         recovery.continue_with(tracked, self._turn.options)
         self._protect_shards()
@@ -425,6 +427,9 @@ class ScriptState:
         if self.is_live:
             self._ranks.exchange(self._update(place, starts_epoch=True), "epoch")
             self._ranks.note_epoch_start()
+
+    def note_workers_start(self) -> None:
+        self._ranks.at_workers_start = self._ranks.at_epoch_start
 
     def note_left_epoch(self) -> None:
         """After `if run.step == last: break`, a restart must not take a further step."""

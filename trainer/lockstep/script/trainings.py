@@ -92,7 +92,7 @@ def begin(
     if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
         raise BadInput("lockstep.resume: checkpoint_every_seconds must be a number above 0")
     hooks.install()
-    loaders.install()
+    loaders.begin_training()
     entropy.end_of_setup()
     options = Options(checkpoint_every_seconds, CHECK_REPLICAS_EVERY_STEPS, second_copy)
     turn = Turn(Ownership(package), options)

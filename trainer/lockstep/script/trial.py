@@ -76,6 +76,8 @@ def write_state(export: Callable[[], dict[str, Any]], own: Mapping[str, bytes]) 
         value = (
             objects.from_bytes(data) if changes.is_part(name) else changes.read_entry(data).value
         )
+        if type(value) is tuple and value[0] == "uncopied":
+            continue
         text = repr(value) if type(value) in objects.SCALARS else ""
         checksum = f"checksum {zlib.crc32(repr(objects.essence(value)).encode()):08x}"
         variables[name.replace("\0", " ")] = text if 0 < len(text) <= _SHOWN else checksum

@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from lockstep.errors import BadInput
 from lockstep.notices import warn
 from lockstep.script import peers
-from lockstep.script.items import Copies, Model, Optimizer, copied
+from lockstep.script.items import Copies, Model, Optimizer
 from lockstep.state.packing import local, raw_bytes
 from lockstep.state.registry import Registry
 
@@ -117,8 +117,8 @@ class Updates:
         self._wait_for_gpu()
         stepped = self._may_change([p for group in optimizer.param_groups for p in group["params"]])
         with self._registry.backing_up():
-            if item := self._optimizers.get(id(optimizer)):
-                item.backup = copied(optimizer.state_dict())
+            if self._versions and (item := self._optimizers.get(id(optimizer))):
+                item.back_up()
             for parameter in self._parameters:
                 if id(parameter) in stepped and id(parameter) not in self._backups:
                     self._backups[id(parameter)] = parameter.detach().clone()

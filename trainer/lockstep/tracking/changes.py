@@ -199,6 +199,10 @@ class Changes:
             self._settings = set(scalars)
         return update
 
+    def expect_settings(self) -> None:
+        """The scalars of the next update are settings, until they change."""
+        self._settings = None
+
     def _cool(self) -> None:
         """Watches in bulk what is as it was built."""
         is_hot = {

@@ -93,7 +93,7 @@ def essence(copy: Any) -> Any:
     if isinstance(copy, dict):
         return {name: essence(value) for name, value in copy.items()}
     if not isinstance(copy, tuple | list):
-        return None if isinstance(copy, str) and copy.startswith(_TOKEN) else repr(copy)
+        return repr(None if isinstance(copy, str) and copy.startswith(_TOKEN) else copy)
     if copy[:1] == ("object",) and copy[3] in ("set", "frozenset"):
         return sorted(map(repr, copy[4][1]))
     return list(map(essence, copy))
