@@ -355,7 +355,8 @@ class _Committer:
         refuse_if_sharded(tracked)
         self.state = state = ScriptState(tracked, self._turn, has_loop=False)
         self._epochs = Epochs(state)
-        loggers = [vars(one).get("_experiment") for one in trainer.loggers]
+        writing = trainer.loggers if trainer.is_global_zero else []
+        loggers = [vars(one).get("_experiment") for one in writing]
         state.begin(
             roots={
                 "trainer": trainer,
@@ -369,7 +370,7 @@ class _Committer:
                 computed("trainer progress", progress.read, progress.write),
                 self._epochs.namespace,
             ],
-            log_folders=[one.log_dir for one in trainer.loggers if one.log_dir],
+            log_folders=[one.log_dir for one in writing if one.log_dir],
             step=trainer.global_step,
         )
         self._step = trainer.global_step

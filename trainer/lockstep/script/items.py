@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from lockstep.errors import BadInput
@@ -19,6 +20,7 @@ from lockstep.recipe import Stateful
 from lockstep.recovery.handover import LINEAGE
 from lockstep.state import packing
 from lockstep.state.dtensors import ShardedModule
+from lockstep.state.shadows import Shadows
 from lockstep.tracking import values
 
 POSITION = "position"
@@ -33,7 +35,12 @@ Copies = dict[int, Tensor]
 """By the `id` of the tensor that each stands in for."""
 
 
+_FLAT = {Tensor, int, float, bool, type(None)}
+
+
 def copied(tree: Any) -> Any:
+    if type(tree) in (int, float, bool, type(None)):
+        return tree
     return packing.map_tensors(tree, lambda _, tensor: tensor.clone())
 
 
@@ -86,6 +93,7 @@ class Model(Item):
         ]
         self.has_extra_state = bool(self._with_extra_state)
         self.backups: Copies = {}
+        self._shadows = Shadows()
         self.unreduced: set[int] = set()
         """The ids of the parameters that each rank trains by itself."""
 
@@ -99,7 +107,12 @@ class Model(Item):
 
     def remember(self) -> None:
         extra = {name: one.get_extra_state() for name, one in self._with_extra_state}
-        self._remembered = copied(self.buffers() | extra)
+        buffers = self.buffers()
+        self._shadows.copy([one for one in buffers.values() if not is_lazy(one)])
+        copies = self._shadows.by_id
+        self._remembered = {n: copies.get(id(one), one) for n, one in buffers.items()} | copied(
+            extra
+        )
 
     def state_dict(self) -> Tree:
         sharded = self.sharded
@@ -124,7 +137,9 @@ class Optimizer(Item):
                 " use a plain optimizer in place of ZeroRedundancyOptimizer"
             )
         super().__init__(target)
-        self.backup: Tree | None = None
+        self._backup: Tree | None = None
+        self._moments: dict[Tensor, Tree] | None = None
+        self._shadows = Shadows()
         self._members: list[list[Tensor]] = []
         self.unreduced: set[int] = set()
 
@@ -133,7 +148,7 @@ class Optimizer(Item):
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
 
     def remember(self) -> None:
-        self.backup = None
+        self._backup = self._moments = None
         self._members = [list(group["params"]) for group in self.target.param_groups]
         self._remembered = [
             {key: copied(value) for key, value in group.items() if key != "params"}
@@ -141,22 +156,38 @@ class Optimizer(Item):
         ]
 
     def back_up(self) -> None:
-        self.backup = copied(self.state_dict())
+        """Most optimizers hold a few tensors for each parameter, which one call can copy."""
+        target = self.target
+        held = [value for state in target.state.values() for value in state.values()]
+        is_stock = type(target).state_dict is torch.optim.Optimizer.state_dict
+        if not (is_stock and _FLAT.issuperset(map(type, held))):
+            self._backup = copied(self._export(None))
+            return
+        self._moments = {key: dict(state) for key, state in target.state.items()}
+        self._shadows.copy([value for value in held if type(value) is Tensor])
 
     def state_dict(self) -> Tree:
+        return self._backup or self._export(self._moments)
+
+    def _export(self, moments: dict[Tensor, Tree] | None) -> Tree:
         """The parameters are numbered as at the commit, though some may have been added since."""
-        if self.backup:
-            return self.backup
         state, then = self.target.state_dict(), [p for some in self._members for p in some]
         numbers = {id(parameter): number for number, parameter in enumerate(then)}
-        renumbered = {now: numbers.get(id(one)) for now, one in enumerate(self.parameters)}
-        moments = {renumbered.get(key, key): value for key, value in state["state"].items()}
-        moments.pop(None, None)
+        if moments is None:
+            renumbered = {now: numbers.get(id(one)) for now, one in enumerate(self.parameters)}
+            found = {renumbered.get(key, key): value for key, value in state["state"].items()}
+        else:
+            copies = self._shadows.by_id
+            found = {
+                numbers.get(id(parameter)): {k: copies.get(id(v), v) for k, v in own.items()}
+                for parameter, own in moments.items()
+            }
+        found.pop(None, None)
         groups = [
             group | {"params": [numbers[id(parameter)] for parameter in members]}
             for group, members in zip(self._remembered, self._members, strict=True)
         ]
-        return dict(state, state=moments, param_groups=groups)
+        return dict(state, state=found, param_groups=groups)
 
     def load_state_dict(self, saved: Any) -> None:
         """Into the same lists and dicts, where torch would make new ones: they are tracked."""

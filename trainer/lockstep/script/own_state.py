@@ -81,8 +81,13 @@ class _ModelState:
         trained = self._trained()
         found: dict[str, Any] = {"requires_grad": None if trained == self._built else trained}
         for name, buffers in self._by_type().items():
-            found[name] = torch.cat([one if one.dim() else one[None] for one in buffers])
+            found[name] = _joined(buffers)
         return found | ({UNREDUCED: own} if (own := self._unreduced(trained)) else {})
+
+    def take_statistics(self, path: str, states: States) -> None:
+        """Rank 0's."""
+        for name in self._by_type():
+            self.write(name, changes.read_entry(states.of(0)[f"{path} state.{name}"]).value)
 
     def write(self, name: str, value: Any) -> None:
         parameters = self._model.parameters
@@ -95,9 +100,18 @@ class _ModelState:
                 parameters[index].detach().copy_(weights)
                 for optimizer, state in zip(self._optimizers, states, strict=True):
                     optimizer.target.state.update({parameters[index]: state} if state else {})
-        elif sum(sizes := [one.numel() for one in self._by_type().get(name, ())]) == len(value):
-            for buffer, saved in zip(self._by_type()[name], value.split(sizes), strict=True):
-                buffer.copy_(saved.view(buffer.shape))
+        elif sum(one.nbytes for one in self._by_type().get(name, ())) == len(value):
+            buffers = self._by_type()[name]
+            flat = packing.tensor_of(value).view(buffers[0].dtype).to(buffers[0].device)
+            parts = flat.split([one.numel() for one in buffers])
+            torch._foreach_copy_([one.data.view(-1) for one in buffers], parts)
+
+
+def _joined(buffers: list[Tensor]) -> bytes:
+    """From a GPU in one read."""
+    if buffers[0].is_cpu:
+        return b"".join(map(packing.raw_bytes, buffers))
+    return packing.raw_bytes(torch.cat([one.reshape(-1) for one in buffers]))
 
 
 class OwnState:

@@ -90,7 +90,10 @@ class RankStates(Item):
             more = self._gather(self._as_entries(update, unlike & sums.keys()), "tensors")
             deltas = [delta | theirs for delta, theirs in zip(deltas, more, strict=True)]
         if self._guess:
-            first, changed = deltas[0], {name for delta in deltas for name in delta}
+            first, changed = (
+                deltas[0],
+                {name for delta in deltas for name in delta if variable_of(name)},
+            )
             self.differing |= {n for n in changed if any(d.get(n) != first.get(n) for d in deltas)}
         before = [{}] * len(deltas) if update.is_whole else self.latest.own
         markers = dict.fromkeys(alike, SHARED)

@@ -27,6 +27,7 @@ from lockstep.script import (
     peers,
     session,
     settings,
+    statistics,
     trackers,
     trial,
 )
@@ -124,6 +125,7 @@ class ScriptState:
         self._registry.add(FROZEN, self._frozen, Replicated(), Agreement.NONE)
         self.clock = WorkClock([p for one in self._models for p in one.parameters if turn.recovery])
         self._wrappers: list[DistributedDataParallel] = []
+        self._broadcasts: list[statistics.LocalBroadcast] = []
         self._sharing = threading.Lock()
         self._commit_place: Place | None = None
         self._has_committed = False
@@ -278,6 +280,23 @@ class ScriptState:
         for name, model in self.own.models.items() if self.own else ():
             if not set(wrapped).isdisjoint(self._items[name].target.parameters()):
                 model.reduced = {id(one) for one in wrapped if one.requires_grad}
+            for wrapper in self._wrappers if self.is_live else ():
+                is_whole = wrapper.module is self._items[name].target
+                if is_whole and wrapper.process_group.size() == peers.size() > 1:
+                    self._spare_broadcast(wrapper, name)
+
+    def _spare_broadcast(self, wrapper: DistributedDataParallel, name: str) -> None:
+        def take_rank_zeros() -> None:
+            if self.own and self._rank:
+                self.own.models[name].take_statistics(name, self._ranks.latest)
+
+        if statistics.has_only_statistics(wrapper):
+            self._broadcasts.append(statistics.LocalBroadcast(wrapper, take_rank_zeros))
+
+    def _exchange(self, update: Update, point: str) -> None:
+        self._ranks.exchange(update, point)
+        for broadcast in self._broadcasts:
+            broadcast.is_fresh = True
 
     def enter(self, place: Place) -> None:
         """When a restored rank is back in its loop: undoes what the script has done on the way."""
@@ -386,7 +405,7 @@ class ScriptState:
         with self._sharing:
             ranks.guess(update)
             self.updates.commit()
-            ranks.exchange(update, COMMIT)
+            self._exchange(update, COMMIT)
             with self._registry.backing_up():
                 self.position.phase += 1
                 self._committed.remember()
@@ -396,7 +415,7 @@ class ScriptState:
 
     def _share_and_commit(self, update: Update, point: str, *, starts_epoch: bool = False) -> None:
         with self._sharing:
-            self._ranks.exchange(update, point)
+            self._exchange(update, point)
             if starts_epoch:
                 self._ranks.note_epoch_start()
             self.position.phase += 1
@@ -464,6 +483,8 @@ class ScriptState:
 
     def _end(self) -> tuple[Tree | None, tuple[int, int]]:
         self._has_ended = True
+        for broadcast in self._broadcasts:
+            broadcast.is_fresh = False
         if self._hook:
             self._hook.remove()
         if self.is_live and not self._committed.state_dict():

@@ -20,6 +20,7 @@ from lockstep.script import peers
 from lockstep.script.items import Copies, Model, Optimizer
 from lockstep.state.packing import local, raw_bytes
 from lockstep.state.registry import Registry
+from lockstep.state.shadows import Shadows
 
 # Weights of these sizes are copied at each step: always, and if the script turns out to need it.
 _SMALL_BYTES = 256 * 1024
@@ -62,11 +63,13 @@ class Updates:
         self._versions: list[int] = []
         self._samples: list[Tensor] = []
         self._parameters = [parameter for model in models for parameter in model.parameters]
+        self._ids = set(map(id, self._parameters))
         # A write through `.data` leaves no mark, so a few values of each model are compared too.
         groups = [one.parameters for one in optimizers] + [one.parameters for one in models]
         self._sampled = {id(some[-1]): some for some in groups if some}
         self._volatile: dict[int, Tensor] = {}
         """The parameters that are backed up from one commit to the next."""
+        self._shadows = Shadows()
         self._steps = 0
         self._changed_in_step: int | None = None
         self._takes_steps_back = False
@@ -89,6 +92,10 @@ class Updates:
 
     def before_step(self, optimizer: Any) -> None:
         key = id(optimizer)
+        if key not in self._optimizers:
+            stepped = (id(p) for group in optimizer.param_groups for p in group["params"])
+            if self._ids.isdisjoint(stepped):
+                return  # what it trains is among the rank's variables
         if self.is_idle:
             self.note_changes()
         is_backed_up = self._takes_steps_back or key in self._need_backup
@@ -115,10 +122,13 @@ class Updates:
     def _back_up(self, optimizer: Any) -> None:
         """One that `resume` was not given has its state among the rank's variables."""
         self._wait_for_gpu()
-        stepped = self._may_change([p for group in optimizer.param_groups for p in group["params"]])
         with self._registry.backing_up():
             if self._versions and (item := self._optimizers.get(id(optimizer))):
                 item.back_up()
+            if len(self._backups) == len(self._parameters):
+                return
+            groups = optimizer.param_groups
+            stepped = self._may_change([p for group in groups for p in group["params"]])
             for parameter in self._parameters:
                 if id(parameter) in stepped and id(parameter) not in self._backups:
                     self._backups[id(parameter)] = parameter.detach().clone()
@@ -172,9 +182,11 @@ class Updates:
         assert self._lock
         self._stepped.clear()
         self._backups.clear()
-        self._backups.update((key, one.detach().clone()) for key, one in self._volatile.items())
+        self._shadows.copy(list(self._volatile.values()))
+        self._backups.update(self._shadows.by_id)
         self._versions = [parameter._version for parameter in self._parameters]
-        self._samples = [_sample(some[-1]).clone() for some in self._sampled.values()]
+        if not self._takes_steps_back:
+            self._samples = [_sample(some[-1]).clone() for some in self._sampled.values()]
         lock, self._lock = self._lock, None
         lock.close()
 
@@ -196,6 +208,8 @@ class Updates:
 
     def _changed(self, *, samples: bool = True) -> list[Tensor]:
         """The weights that have been written to since the commit, and have no backup."""
+        if len(self._backups) == len(self._parameters):
+            return []
         versions = zip(self._parameters, self._versions, strict=False)
         changed: list[Tensor] = [p for p, version in versions if p._version != version]
         for some, sample in zip(self._sampled.values(), self._samples * samples, strict=False):

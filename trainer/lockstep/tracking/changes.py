@@ -19,7 +19,7 @@ from lockstep.tracking.namespaces import DELETED, Namespace
 from lockstep.tracking.objects import Copy, Encoder
 from lockstep.tracking.ownership import Ownership
 from lockstep.tracking.rebuilding import CannotRebuild, Decoder, IsOfProcess
-from lockstep.tracking.variables import assignments
+from lockstep.tracking.variables import assignments, is_same
 from lockstep.tracking.watch import Watch, glance, is_mutable_data
 
 Entries = dict[str, bytes]
@@ -34,6 +34,7 @@ _PROBE_SHARE_BETWEEN_EPOCHS = 0.05
 _FIRST_PROBES = 6
 _ORIGINAL_BYTES = 16 * 2**20
 _CONTENTS = "contents"
+_NOTHING = Watch(())
 
 
 class Entry(NamedTuple):
@@ -112,6 +113,7 @@ class Changes:
         self._encoder = Encoder(found.objects, owner)
         self.replayed = self._encoder.replayed
         self._computed = [one for one in more if one.backing is None]
+        self._computed_paths = {one.path for one in self._computed}
         given = [one for one in more if one.backing is not None]
         unique = {one.identity: one for one in (*found.namespaces, *given)}
         self.namespaces = [one for one in unique.values() if id(one.backing) not in unwatched]
@@ -185,7 +187,7 @@ class Changes:
         elif changed := self._cold.changed():
             self._warm(changed)
         for record in self._records.values():
-            if record.watch and record.watch.changed():
+            if record.watch and record.watch is not _NOTHING and record.watch.changed():
                 record.watch = None
         for namespace in (*self._hot, *frames, *self._computed):
             self._read(namespace, update)
@@ -249,12 +251,14 @@ class Changes:
         built, is_frame = self.built.get(identity, {}), identity == namespace.path
         for _, key, _, value in changes:
             name = self.name_of(namespace, key)
-            is_as_built = not assignments(namespace, {0: built.get(key, DELETED)}, {0: value})
+            is_as_built = is_same(built.get(key, DELETED), value)
             is_dead = is_frame and value is DELETED
             if is_as_built or is_dead or ownership.is_credential(key, value):
                 self._forget(name, update)
                 continue
-            record = self._records.setdefault(name, _Record(namespace.path, (key,), value))
+            record = self._records.setdefault(
+                name, _Record(namespace.path, (self._copy_of(key),), value)
+            )
             record.value, record.watch = value, None
             if is_frame:
                 self._frames.setdefault(namespace.path, set()).add(name)
@@ -268,8 +272,10 @@ class Changes:
         return type(tree) is tuple and tree[0] == "uncopied" and tree[2] == objects.OF_PROCESS
 
     def name_of(self, namespace: Namespace, key: Any) -> str:
-        label = key if type(key) in objects.SCALARS else self._encoder.describe(key)
-        return f"{namespace.path}.{label}"
+        return f"{namespace.path}.{self._copy_of(key)}"
+
+    def _copy_of(self, key: Any) -> Any:
+        return key if type(key) in objects.SCALARS else self._encoder.describe(key)
 
     def _forget(self, name: str, update: Update) -> None:
         if record := self._records.pop(name, None):
@@ -292,15 +298,27 @@ class Changes:
     def _copy(self, name: str, record: _Record, update: Update, *, reuses: bool) -> bool:
         """Says whether anything is other than it was sent."""
         last, in_place, value = record.copy, record.key is _CONTENTS, record.value
-        key = None if in_place else (self._encoder.describe(record.key[0]),)
+        key = None if in_place else record.key
         if value is DELETED:
             copy = Copy(("deleted",))
         elif key and ownership.is_clock(key[0], value):
             copy = Copy(objects.CLOCK)
+        elif type(value) in objects.SCALARS:
+            copy = Copy(value)
         else:
-            copy = self._encoder.copy(f"{name}\0", value, last, in_place=in_place, reuses=reuses)
+            # What a namespace computes is new each time, and no other variable has it.
+            is_computed = record.path in self._computed_paths and type(value) in (list, dict)
+            copy = self._encoder.copy(
+                f"{name}\0",
+                value,
+                last,
+                in_place=in_place,
+                reuses=reuses,
+                is_shared=not is_computed,
+            )
         record.copy = copy
-        record.watch = Watch(copy.watched, is_thorough=record.is_restless)
+        watched = copy.watched
+        record.watch = Watch(watched, is_thorough=record.is_restless) if watched else _NOTHING
         if last:
             self._encoder.release(last)
             self._drop(last.parts - copy.parts, update)

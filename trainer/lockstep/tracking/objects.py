@@ -167,9 +167,20 @@ class Encoder:
         """The generator functions through which the batches come, which a restart reads again."""
 
     def copy(
-        self, name: str, value: Any, last: Copy | None, *, in_place: bool, reuses: bool
+        self,
+        name: str,
+        value: Any,
+        last: Copy | None,
+        *,
+        in_place: bool,
+        reuses: bool,
+        is_shared: bool = True,
     ) -> Copy:
-        """`in_place` copies the contents of a known object. `reuses` trusts `last`'s parts."""
+        """`in_place` copies the contents of a known object. `reuses` trusts `last`'s parts.
+
+        `is_shared` says that another variable may hold some of its objects.
+        """
+        self._is_shared = is_shared
         self._name = name
         self._last = last
         self._reuses = reuses
@@ -195,7 +206,7 @@ class Encoder:
 
     def _token(self, value: Any) -> str | None:
         """Objects that two variables share come back as one. Histories are spared that."""
-        if self._in_block:
+        if self._in_block or not self._is_shared:
             return None
         if (key := id(value)) not in self._copy.tokens:
             self._copy.tokens[key] = value
@@ -212,7 +223,9 @@ class Encoder:
 
     def describe(self, value: Any) -> Any:
         """The copy of a small value, such as a dict's key."""
-        self.release(copy := self.copy("", value, None, in_place=False, reuses=False))
+        self.release(
+            copy := self.copy("", value, None, in_place=False, reuses=False, is_shared=False)
+        )
         return copy.tree
 
     def _contents(self, value: Any, depth: int) -> Any:

@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import functools
+import glob
+import os
 import sys
 import types
 from collections import deque
@@ -60,9 +62,16 @@ def own_modules(package: str | None) -> Callable[[str], bool]:
     def is_own(name: str) -> bool:
         top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or ""
         is_installed = top in (*sys.stdlib_module_names, "lockstep") or "-packages" in file
-        return top in (package, "__main__") or not is_installed
+        root = file.partition(f"/{top}/")[0] if f"/{top}/" in file else os.path.dirname(file)
+        return top in (package, "__main__") or not (is_installed or _has_distributions(root))
 
     return is_own
+
+
+@functools.cache
+def _has_distributions(folder: str) -> bool:
+    """As one that `pip install --target` has filled."""
+    return bool(folder and glob.glob("*.dist-info", root_dir=folder))
 
 
 def own_code(recipe: str) -> Predicate:

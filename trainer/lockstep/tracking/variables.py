@@ -43,11 +43,13 @@ def assignments(namespace: Namespace, before: dict[Any, Any], now: dict[Any, Any
     ):
         return []
     pairs = ((key, before.get(key, DELETED), now.get(key, DELETED)) for key in before | now)
-    return [Change(namespace, key, old, new) for key, old, new in pairs if not _is_same(old, new)]
+    return [Change(namespace, key, old, new) for key, old, new in pairs if not is_same(old, new)]
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in values.SCALARS and old == new)
+def is_same(old: Any, new: Any) -> bool:
+    return old is new or (
+        type(old) is type(new) and type(old) in (*values.SCALARS, bytes) and old == new
+    )
 
 
 class Baseline:

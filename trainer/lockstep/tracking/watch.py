@@ -6,6 +6,7 @@ It reads a bounded part of each, and never waits for a GPU. `stamps` looks at al
 import ctypes
 import itertools
 import operator
+import random
 import types
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,7 @@ from lockstep.tracking.ownership import LONG
 
 _BYTES = 4096
 _SAMPLES = 16
+_MERSENNE_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 _MAPPINGS = (dict, types.MappingProxyType)
 _SEQUENCES = (list, set, deque)
 
@@ -54,6 +56,9 @@ def glance(thing: Any) -> object:
     if packing.is_array(thing):
         stride = 1 if thing.nbytes <= _BYTES else thing.size // _SAMPLES + 1
         return thing.shape, (thing.flat[::stride] if stride > 1 else thing).tobytes()
+    if kind is random.Random:  # its `getstate` makes 625 integers
+        state = ctypes.string_at(id(thing) + object.__basicsize__, _MERSENNE_BYTES)
+        return state, thing.gauss_next
     if generators.is_generator(thing):
         return generators.state_of(thing)
     if kind is types.GeneratorType:

@@ -1,0 +1,59 @@
+"""Copies of tensors that are taken again at every step, with no allocation and few calls."""
+
+import collections
+import ctypes
+import itertools
+import operator
+
+import torch
+from torch import Tensor
+
+from lockstep.state import packing
+
+_NBYTES = operator.attrgetter("nbytes")
+_FORM = operator.attrgetter("shape", "dtype", "device")
+# `ctypes.memmove` lets other threads run at each call, which takes longer than a small copy.
+_memmove = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.CDLL(None))
+)
+
+
+def _is_block(tensor: Tensor) -> bool:
+    """Whether a clone has the same bytes, all in one piece of host memory."""
+    if not (tensor.is_cpu and packing.is_dense(tensor)) or packing.is_dtensor(tensor):
+        return False
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+class Shadows:
+    """It uses its memory again for as long as it is given the same tensors."""
+
+    def __init__(self) -> None:
+        self._live: list[Tensor] = []
+        self._places: list[tuple[int, int]] = []
+        self._blocks: list[tuple[int, int, int]] | None = None
+        self.by_id: dict[int, Tensor] = {}
+
+    def copy(self, live: list[Tensor]) -> None:
+        if not self._are_same(live):
+            self._live = live
+            self.by_id = {id(one): one.detach().clone() for one in live}
+            is_plain = all(map(_is_block, live))
+            self._places = self._places_of(live) if is_plain else []
+            blocks = ((self.by_id[id(t)].data_ptr(), t.data_ptr(), t.nbytes) for t in live)
+            self._blocks = list(blocks) if is_plain else None
+        elif self._blocks is not None:
+            collections.deque(itertools.starmap(_memmove, self._blocks), 0)
+        else:
+            with torch.no_grad():
+                torch._foreach_copy_([self.by_id[id(one)] for one in live], live)
+
+    def _places_of(self, live: list[Tensor]) -> list[tuple[int, int]]:
+        return list(zip(map(Tensor.data_ptr, live), map(_NBYTES, live), strict=True))
+
+    def _are_same(self, live: list[Tensor]) -> bool:
+        if not live or len(live) != len(self._live) or any(map(operator.is_not, live, self._live)):
+            return False
+        if self._blocks is not None:
+            return self._places_of(live) == self._places
+        return list(map(_FORM, live)) == [_FORM(self.by_id[id(one)]) for one in live]
