@@ -94,7 +94,8 @@ def train_trainer():
     def timed(method):
         @functools.wraps(method)
         def call(*arguments, **options):
-            dist.barrier()  # waiting for a slower rank is not Lockstep's doing
+            if method.__name__ != "commit":  # where a collective would make it copy the weights
+                dist.barrier()  # waiting for a slower rank is not Lockstep's doing
             began = time.perf_counter()
             result = method(*arguments, **options)
             unseen.laps[-1][0] += time.perf_counter() - began

@@ -15,9 +15,8 @@ from tests.harness.tools import ROOT
 
 EXAMPLES = (
     *("digits", "bmuf", "binary", "embedding", "relation", "dense", "generative"),
-    *("own-recipe", "own-script", "lightning"),
+    *("own-recipe",),
 )
-SEED = "import torch; torch.manual_seed(0)\n"
 ROUNDS, KILLS = 25, 5
 ORDER = "old", "new", "new", "old"  # so that a drift in the machine's speed cancels out
 
@@ -26,8 +25,6 @@ def compare_weights(folder, sides):
     for name in EXAMPLES:
         job = load_job(str(ROOT / f"manifests/examples/{name}.yaml"))
         spec = job.spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
-        if name == "own-script":  # which draws its first weights with no seed
-            spec["files"]["train.py"] = SEED + spec["files"]["train.py"]
         old, new = (
             Run(folder / name / side, spec, env=env).finish().weights()
             for side, env in sides.items()

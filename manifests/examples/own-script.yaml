@@ -1,4 +1,4 @@
-# A stock DDP loop. With resume, batches and commit, a fault costs it no step.
+# A stock DDP loop with no epochs. With resume and commit, a fault costs it no step.
 apiVersion: lockstep.dev/v1
 kind: TrainingJob
 metadata:

@@ -52,9 +52,8 @@ def test_a_kill_a_deletion_and_a_power_loss_cost_a_script_no_step(
     namespace.delete_pod(lost[0], grace=0)
     ordeal.trains_with(3, without=lost)
 
-    node = max(("node1", "node2"), key=lambda node: len(ordeal.pods_on(node)))
+    node = job.pods()[0]["spec"]["nodeName"]  # that of rank 0, which alone has the best loss
     lost = ordeal.pods_on(node)
-    assert len(lost) == 2
     cluster.control("node-stop", node)
     try:
         ordeal.trains_with(3, without=lost)
@@ -62,7 +61,9 @@ def test_a_kill_a_deletion_and_a_power_loss_cost_a_script_no_step(
         cluster.control("node-start", node)
 
     (folder / "hurry").touch()
-    status = job.wait_status(240, state="Succeeded", failures=1, disruptions=3, stepsLost=0)
+    status = job.wait_status(
+        240, state="Succeeded", failures=1, disruptions=1 + len(lost), stepsLost=0
+    )
     assert status["progress"]["step"] == 200 and chaos.redone(folder) == []
     job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")
 
@@ -70,6 +71,17 @@ def test_a_kill_a_deletion_and_a_power_loss_cost_a_script_no_step(
     other.wait_status(240, state="Succeeded", failures=0)
     assert re.search(r"Python \(3, 12\) /lockstep/agent/", namespace.logs(other.pods()[0]))
     assert same_bits(*(torch.load(path) for path in tmp_path.glob("*/model.pt")))
+    assert torch.load(folder / "model.pt")["best"][1] == 3
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_submit_verifies_a_script_and_leaves_no_job(namespace, tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    words = "submit", "plain.py", "--workers=2", "--verify", "--steps=12"
+    assert namespace.lockstep(*words, cwd=tmp_path).stdout.startswith("Verified: after 2 kills")
+    assert "-verify-" not in namespace.lockstep("status").stdout
 
 
 @pytest.mark.soak

@@ -53,7 +53,7 @@ def test_after_the_loss_of_everything_the_newest_sound_checkpoint_is_used(
     run.kill_everything()
     *_, older, newest = saved()
     state = read_checkpoint(older)
-    assert state["model"].keys() == expected.keys()
+    assert state["model"].keys() == expected.keys() - {"best"}
     (newest / "chunks.bin").write_bytes((newest / "chunks.bin").read_bytes()[:-4] + b"????")
 
     log = start(job, output=run.output).finish().log

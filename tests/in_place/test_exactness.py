@@ -86,6 +86,11 @@ INEXACT = {
         "  train_on(batch); run.commit()",
         "epoch begins again at 0, and was at 1",
     ),
+    "a loop that is not entered again": (
+        "for batch in run.batches(loader) if not run.step else ():\n"
+        " train_on(batch); run.commit(); pass",
+        "has ended without going on in epoch 0",
+    ),
     "a list of batches": (
         "for batch in list(loader):\n train_on(batch); run.commit()",
         "a sequence of its own",

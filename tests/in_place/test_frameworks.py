@@ -41,6 +41,7 @@ def test_an_unchanged_lightning_script_shows_its_metrics_and_that_it_formed_no_g
     "name",
     [
         "own-script",
+        pytest.param("accelerate", marks=pytest.mark.soak),
         pytest.param("lightning", marks=pytest.mark.soak),
         pytest.param("hugging-face", marks=pytest.mark.soak),
     ],

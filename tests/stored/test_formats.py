@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lockstep.state.export import read_whole
 from lockstep.storage import record
 from lockstep.storage.folder import Folder
 from lockstep.training.ensemble import evaluate_runs
@@ -41,15 +42,22 @@ def test_a_stored_run_scores_as_it_did_and_resumes(start, tmp_path, folder):
 
 @pytest.mark.parametrize("name", ["script", "sharded-script"])
 def test_a_stored_script_goes_on_as_if_it_had_never_stopped(start, tmp_path, name):
+    def go_on(version):
+        output = shutil.copytree(HERE / version / name, tmp_path / version / "run")
+        resumed = start(spec, output=output, env={"STEPS": "8"}).finish()
+        assert "resuming from the checkpoint of step 5" in resumed.log, version
+        return resumed
+
     arguments = ["--sharded"] * name.startswith("sharded")
     spec = scripts.spec("tiny.py", *arguments, workers=1) | {"processesPerWorker": 2}
-    breaks = {"STEPS": "5 8"}  # the stored run left its epoch after step 5
-    expected = start(spec, env=breaks).finish().weights()
-    for version in ("format-2", "format-3"):
-        output = shutil.copytree(HERE / version / name, tmp_path / version / "run")
-        resumed = start(spec, output=output, env=breaks).finish()
-        assert "resuming from the checkpoint of step 5" in resumed.log, version
-        torch.testing.assert_close(resumed.weights(), expected)
+    expected = start(spec, env={"STEPS": "8"}).finish().weights()
+    torch.testing.assert_close(go_on("format-3").weights(), expected)
+
+    # Format 2 drew other dropout, and remembers only that the script had left its epoch.
+    _, state = read_whole(Folder(str(go_on("format-2").output)), None)
+    assert (state["position"]["step"], state["position"]["epoch"]) == (8, 2)
+    assert state["optimizer"]["state"][0]["step"] == 8
+    assert state["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.01 * 0.9**8)
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def resume(trainer: Any, *, checkpoint_every_seconds: float = 300) -> str | None
     return None
 
 
-def _is_no_cache(name: str, _: Any) -> bool:
-    return name != "_eval_dataloaders"
+def _is_tracked(name: str, _: Any) -> bool:
+    return name not in ("_eval_dataloaders", "get_resumed_dataloader", "_load_rng_state")
 
 
 def _add_reporting(trainer: Any) -> None:
@@ -182,7 +182,7 @@ class _Committer(TrainerCallback):
         self._state.begin(
             roots={"step": self._last_step, "trainer": trainer},
             more=[
-                namespaces.of_some("trainer", vars(trainer), _is_no_cache),
+                namespaces.of_some("trainer", vars(trainer), _is_tracked),
                 self._epochs.namespace,
             ],
             step=state.global_step,

@@ -11,11 +11,14 @@ from typing import Any
 
 _islice = itertools.islice
 _skips: list[int] = []
+_own_starts: set[int] = set()
+"""A count that begins at one of these has been moved forward by the script itself."""
 _shadowed: list[tuple[dict[str, Any], str, Any]] = []
 
 
-def note_skipped(batches: int) -> None:
+def note_skipped(batches: int, step: int) -> None:
     """Call it within the `next` that gives the first batch after them."""
+    _own_starts.update({batches, batches + 1, step, step + 1} - {0, 1})
     _skips.append(batches)
 
 
@@ -31,7 +34,9 @@ def _zip(*iterables: Iterable[Any], strict: bool = False) -> Iterator[tuple[Any,
             skipped = max((count for _, count in firsts), default=0)
             items = []
             for iterator, (item, count) in zip(iterators, firsts, strict=True):
-                is_behind = skipped and not count and not _starts_later(item)
+                is_behind = (
+                    skipped and not count and not (type(item) is int and item in _own_starts)
+                )
                 items.append(next(_islice(iterator, skipped - 1, None)) if is_behind else item)
         except StopIteration:
             return
@@ -39,11 +44,6 @@ def _zip(*iterables: Iterable[Any], strict: bool = False) -> Iterator[tuple[Any,
         yield from zip(*iterators, strict=strict)
 
     return pairs(list(map(iter, iterables)))
-
-
-def _starts_later(item: Any) -> bool:
-    """Such as a `range` that the script has begun at `run.step` itself."""
-    return type(item) is int and item > 1
 
 
 def _enumerate(iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[Any, ...]]:

@@ -22,7 +22,9 @@ from lockstep.script.imports import watcher
 stream = random.Random()
 """Seeds the generators that the script makes with no seed. It is saved like the global ones."""
 
-_SEEDING_LINE = re.compile(r"(?i)seed\w*(\s*(:[^=]*)?=[^=]|\()|(default_rng|Random|RandomState)\(")
+_SEEDING_LINE = re.compile(
+    r"(?i:seed)\w*(\s*(:[^=]*)?=[^=]|\()|\b(default_rng|Random|RandomState)\((?!\))"
+)
 _PASS_ON = ("random", "secrets", "uuid", __name__)
 # WebDataset seeds its shuffles with the clock's nanoseconds.
 _NANOSECONDS = 10**18

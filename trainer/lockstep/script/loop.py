@@ -15,10 +15,15 @@ from lockstep.script.places import LineWatch, Place
 from lockstep.script.position import COMMIT, HEADER
 from lockstep.script.reading import Reading
 from lockstep.script.reentry import Reentry, counters_at, first_target
+from lockstep.script.restart import LOOKS_AHEAD
 from lockstep.script.state import ScriptState
 from lockstep.script.trainings import Turn
 from lockstep.tracking import frames, objects
 
+_STRAY = (
+    "the loop reads a DataLoader without run.batches, so a recovery will fail unless the script"
+    " skips to run.step by itself"
+)
 _NO_COMMIT = (
     "a whole pass through run.batches had no run.commit(), and still counts as an epoch: use"
     " run.batches only for the training data"
@@ -133,12 +138,16 @@ class Loop:
             elif batches == 0 and len(later) == 2:
                 self._has_seen_second_step = True
                 self._epochs.looks_ahead = later[0][0] > later[1][0] - later[0][0] > 0
+                if self._epochs.looks_ahead:
+                    warn(f"a recovery will not be exact: {LOOKS_AHEAD}")
         strays = {}
         for iterator, kind in list(loaders.strays.items()):
             taken, (before, in_a_row) = iterator._num_yielded, self._strays.get(kind, (0, 0))
             if taken != before and taken != loaders.length_of(iterator):
                 strays[kind] = taken, in_a_row + 1 + (taken == 1 or not self._strays)
         self._strays = strays
+        if any(in_a_row > 2 for _, in_a_row in strays.values()):
+            warn(_STRAY)
         if self._first_target is None and not is_fetched:
             self._first_target = first_target(self.state, place)
 
@@ -202,7 +211,7 @@ class Loop:
         if state.position.left_epoch:
             return
         if is_restart:
-            counters.note_skipped(epoch.taken - jumps)
+            counters.note_skipped(epoch.taken - jumps, self.step)
         last_batch, epoch.last_batch = epoch.last_batch, None
         if jumps:
             yield last_batch  # the script does not look at it, but goes on after its commit

@@ -102,18 +102,15 @@ class Reentry:
             key = frames.name_of(frame), loop.header.start
             if line in loop.header and key not in self._passed:
                 self._passed.add(key)
+                if self._is_fetched and len(self._passed) == 1:
+                    # It is shown the epoch's start, so that no test of a counter keeps it out.
+                    self.is_before_epoch = True
+                    self._restart.restore_epoch_start(self._state.places.here())
                 if not (is_innermost and loop is site.loops[-1]):
-                    self._enter_outer_loop(frame, loop)
+                    if not loop.targets:  # the condition of a `while` had held
+                        places.jump(frame, range(loop.header.stop, loop.lines.stop))
                 elif not self._is_fetched:
                     self._enter_loop(frame, site)
-
-    def _enter_outer_loop(self, frame: FrameType, loop: Loop) -> None:
-        """It is shown the epoch's start, so that no test of a counter keeps it out."""
-        if self._is_fetched and len(self._passed) == 1:
-            self.is_before_epoch = True
-            self._restart.restore_epoch_start(self._state.places.here())
-        if not loop.targets:
-            places.jump(frame, range(loop.header.stop, loop.lines.stop))
 
     def _enter_loop(self, frame: FrameType, site: Site) -> None:
         """One that is not over `run.batches`."""

@@ -12,6 +12,7 @@ from lockstep.notices import notice, warn
 from lockstep.script import folders, peers, settings, trackers
 from lockstep.script.own_state import CURE, GENERATOR, UNREDUCED, OwnState
 from lockstep.script.places import Place
+from lockstep.script.position import FETCH, Position
 from lockstep.script.rank_states import RankStates, States, note_name, read_note
 from lockstep.script.reading import Note, Reading
 from lockstep.tracking import ownership
@@ -23,7 +24,7 @@ _OTHER_BATCH = (
     "the loader no longer gives the same batch {} of epoch {}, so samples would be missed and"
     " repeated: give its shuffle and its augmentation a seed, or give it a state_dict"
 )
-_LOOKS_AHEAD = (
+LOOKS_AHEAD = (
     "the loop prefetches from run.batches, so the batch that it had fetched ahead would be lost:"
     " put the prefetcher inside, as in run.batches(Prefetcher(loader))"
 )
@@ -173,7 +174,7 @@ class Restart:
         self.has_sought = True
         self._compare_shapes(note, reading.shape())
         if note.get("looksAhead"):
-            self.doubts.append(_LOOKS_AHEAD)
+            self.doubts.append(LOOKS_AHEAD)
         if self._at_workers_start.own and not note.get("hasStartedWorkers"):
             with self._as_it_was(self._at_workers_start, place):
                 reading.start_workers()
@@ -216,6 +217,12 @@ class Restart:
                     f"there are {count} {what}, and there were {old[what]}",
                     "a restart has built another loader: {}. Build it from the same data",
                 )
+
+    def has_skipped_its_epoch(self, position: Position) -> bool:
+        """At the script's end: whether it never came back to batches that it had yet to take."""
+        length = self.note("data", {}).get("batches in an epoch") or 0
+        is_unfinished = position.stopped_at == FETCH and position.batch < length
+        return self.is_same_run and is_unfinished and not self.has_entered
 
     def raise_refusals(self) -> None:
         refusals, self.refusals = self.refusals, []

@@ -42,7 +42,8 @@ class Session:
         self.is_sharded = False
         self.step_offset = 0
         """The steps of the script's earlier trainings, which the present one does not count."""
-        self.before_exit: Callable[[], None] = lambda: None
+        self.before_exit: Callable[[], str | None] = lambda: None
+        """Says why the script must not count as finished, if so."""
         threading.Thread(target=self._keep_sending, name="lockstep", daemon=True).start()
 
     def begin_at(self, step: int) -> None:
@@ -127,7 +128,8 @@ class Session:
 
     def report_exit(self, error: Raised | None) -> None:
         """Returns once the agent has taken the state, if it wants it."""
-        self.before_exit()
+        if (unfinished := self.before_exit()) and not error:
+            error = Raised("InexactRecovery", unfinished)
         self._readings.finish()
         self.end_training()
         self._send_values()

@@ -499,11 +499,22 @@ class ScriptState:
         self._recovery = None
         return state, (self.position.step, self.position.phase)
 
-    def _before_exit(self) -> None:
+    def _before_exit(self) -> str | None:
         self.updates.give_up()
         folders.remove_links(folders.links)
         if self._committed.state_dict():
             trial.write_state(self._registry.export_committed, self._ranks.latest.of(self._rank))
+        restart, position = self.restart, self.position
+        if (
+            restart
+            and restart.has_skipped_its_epoch(position)
+            and not self._turn.allows_inexact_recovery
+        ):
+            return (
+                f"the restarted script has ended without going on in epoch {position.epoch}: start"
+                " its loop at run.epoch"
+            )
+        return None
 
     def learning_rate(self) -> dict[str, Any]:
         with contextlib.suppress(LookupError):

@@ -32,6 +32,8 @@ TOO_LARGE = objects.to_bytes(("too large",))
 _PROBE_SHARE = 0.002
 _PROBE_SHARE_BETWEEN_EPOCHS = 0.05
 _FIRST_PROBES = 6
+# In updates, of which a step has up to three.
+_OFTEN = 4
 _ORIGINAL_BYTES = 16 * 2**20
 _CONTENTS = "contents"
 _NOTHING = Watch(())
@@ -164,7 +166,9 @@ class Changes:
         self._records = {}
         self._sent: dict[str, object] = {}
         self._seen = dict(self.built)
-        self._hot = list(self.namespaces)
+        self._hot = [one for one in self.namespaces if one.backing is None]
+        """Those that are read at every update. The others are watched in bulk."""
+        self._changed_at: dict[object, int] = {}
         self._cold: Watch | None = None
         self._quiet = dict(self._data)
         self._frames: dict[str, set[str]] = {}
@@ -182,17 +186,18 @@ class Changes:
                 self._seen[path] = self.built.get(path, {})
                 for name in self._frames.pop(path):
                     self._forget(name, update)
+        once: list[Namespace] = []
         if self._cold is None:
             self._look_at_all_data()
+            self._watch_the_rest()
+            once = [one for one in self.namespaces if one.backing is not None]
         elif changed := self._cold.changed():
-            self._warm(changed)
+            once = self._warm(changed)
         for record in self._records.values():
             if record.watch and record.watch is not _NOTHING and record.watch.changed():
                 record.watch = None
-        for namespace in (*self._hot, *frames, *self._computed):
+        for namespace in (*once, *self._hot, *frames, *self._computed):
             self._read(namespace, update)
-        if self._cold is None:
-            self._cool()
         self._copy_records(update)
         if probes and self._is_probe_due(is_between_epochs=is_between_epochs):
             self._probe(update)
@@ -205,28 +210,26 @@ class Changes:
         """The scalars of the next update are settings, until they change."""
         self._settings = None
 
-    def _cool(self) -> None:
-        """Watches in bulk what is as it was built."""
-        is_hot = {
-            one.identity: one.backing is None
-            or self._seen[one.identity] is not self.built[one.identity]
-            for one in self.namespaces
-        }
-        self._hot = [one for one in self.namespaces if is_hot[one.identity]]
-        self._watch_the_rest()
-
     def _watch_the_rest(self) -> None:
         hot = {one.identity for one in self._hot}
         backings = {id(n.backing): n.backing for n in self.namespaces if n.identity not in hot}
         quiet = (thing for _, thing in self._quiet.values())
         self._cold = Watch(quiet, [one for one in backings.values() if one is not None])
 
-    def _warm(self, changed: list[Any]) -> None:
+    def _warm(self, changed: list[Any]) -> list[Namespace]:
+        """Returns the namespaces to read just this once. Those that change often stay hot."""
         ids, hot = set(map(id, changed)), {one.identity for one in self._hot}
-        self._hot += [n for n in self.namespaces if id(n.backing) in ids and n.identity not in hot]
+        now = self._encoder.generation
+        once: list[Namespace] = []
+        for one in self.namespaces:
+            if id(one.backing) in ids and one.identity not in hot:
+                is_often = now - self._changed_at.get(one.identity, -_OFTEN) < _OFTEN
+                (self._hot if is_often else once).append(one)
+                self._changed_at[one.identity] = now
         for key in ids & self._quiet.keys():
             self._follow_contents(key)
         self._watch_the_rest()
+        return once
 
     def _follow_contents(self, key: int, *, is_restless: bool = False) -> None:
         path, thing = self._quiet.pop(key)
@@ -448,7 +451,7 @@ class _Restore:
         last = {one.path for one in computed}
         flags, lacking = [], set()
         for name, entry in sorted(self._entries.items(), key=lambda item: item[1].path in last):
-            if type(entry.value) is bool and entry.key != ("training",):
+            if ownership.is_note_of_setup(entry.key, entry.value):
                 flags.append((name, entry))
             elif not self._write(name, entry, by_path.get(entry.path, [])):
                 lacking.add(entry.path)

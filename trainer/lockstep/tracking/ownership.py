@@ -54,6 +54,7 @@ _IN_EVERY_MODULE = {*vars(nn.Module()), "_current_fx_name", "_metric_attributes"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _NAME_OF_CLOCK = re.compile(r"(?i)^t\w?$|tic|time|start|began|begin|last|clock|now|deadline")
 _NAME_OF_CREDENTIAL = re.compile(r"(?i)secret|password|api_?key|(access|auth|hub|hf)_token")
+_NAME_OF_SETUP = re.compile(r"(?i)init|set_?up|started|open|created|ready|connected|first")
 _DAY = 86400
 _STARTED = time.monotonic()
 
@@ -73,6 +74,11 @@ def is_clock(name: object, value: Any) -> bool:
         return False
     is_wall_time = abs(value - time.time()) < 30 * _DAY
     return is_wall_time or _STARTED <= value <= time.monotonic()
+
+
+def is_note_of_setup(name: object, value: Any) -> bool:
+    """Whether it may be a flag which says that this process has made a file or the like."""
+    return type(value) is bool and bool(_NAME_OF_SETUP.search(str(name)))
 
 
 def is_credential(name: object, value: Any) -> bool:

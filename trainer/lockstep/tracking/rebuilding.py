@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.state import packing
-from lockstep.tracking import frames, generators, objects, reach, source, values
+from lockstep.tracking import frames, generators, objects, ownership, reach, source, values
 from lockstep.tracking.namespaces import DELETED
 
 
@@ -239,7 +239,7 @@ class Decoder:
                     lacking = True
         for name, value in new.items():
             # A flag beside something that this process lacks may say that it has been made.
-            if lacking and type(value) is bool and name != "training":
+            if lacking and ownership.is_note_of_setup(name, value):
                 continue
             if type(getattr(type(made), name, None)) is types.MemberDescriptorType:
                 object.__setattr__(made, name, value)
