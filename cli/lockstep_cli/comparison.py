@@ -17,7 +17,7 @@ Values = dict[str, str]
 _TEXT_BYTES = 4 * 2**20
 # Logs have lines of each start, and Lockstep's own files say how the job went.
 _NOT_COMPARED = re.compile(
-    r"(.*/)?(__pycache__|\.cache|wandb|mlruns|\.writers)/.*|.*(\.log|\.symlink|tfevents.*)"
+    r"(.*/)?(__pycache__|\.cache|wandb|mlruns|\.writers|\.restarts)/.*|.*(\.log|\.symlink|tfevents.*)"
     r"|(checkpoints/step-\d{9}|frozen/|history\.d/).*|history\.jsonl|run\.json|result\.json"
 )
 _STAMP = re.compile(

@@ -7,13 +7,15 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-# Beyond these, a file or a folder is taken for data, and linked. Saved weights are always copied.
+# Beyond these, a file or a folder is taken for data and linked, unless it is named like an output.
 _FILE_BYTES = 32 * 2**20
 _FOLDER_FILES = 5000
-_WEIGHTS = re.compile(r".*(\.(pt|pth|ckpt|safetensors|pth\.tar)|(model|optimizer)[^/]*\.bin)")
-_OUTPUT_OPTION = re.compile(
-    r"(?i)[-+\w.]*(out|save|log|ckpt|checkpoint|result|run|root|exp)[-\w.]*"
+_SAVED = re.compile(
+    r"(?i)\.(pt|pth|ckpt|safetensors)\b|model|optim|ckpt|checkpoint|best|last|weight"
 )
+_OUTPUT = re.compile(r"(?i)out|save|dest|log|result|sample|work|default_root|^-o$")
+# Such a path is read if it exists, and may be written either way.
+_MAYBE_OUTPUT = re.compile(r"(?i)ckpt|checkpoint|model.?dir|run|exp")
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -22,12 +24,14 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def _is_data(path: Path) -> bool:
     if not path.is_dir():
-        return not path.is_file() or (
-            path.stat().st_size > _FILE_BYTES and not _WEIGHTS.fullmatch(path.name)
-        )
+        is_large = path.is_file() and path.stat().st_size > _FILE_BYTES
+        return not path.is_file() or (is_large and not _SAVED.search(path.name))
+    if path.name == ".git" or (path / "pyvenv.cfg").exists():
+        return True
     some = list(itertools.islice(_files(path), _FOLDER_FILES))
-    is_large = len(some) == _FOLDER_FILES and not any(_WEIGHTS.fullmatch(p.name) for p in some)
-    return is_large or path.name == ".git" or (path / "pyvenv.cfg").exists()
+    is_named_so = _OUTPUT.search(path.name) or _MAYBE_OUTPUT.search(path.name)
+    is_output = is_named_so or any(_SAVED.search(one.name) for one in some)
+    return len(some) == _FOLDER_FILES and not is_output
 
 
 def copy_folder(source: Path, target: Path) -> None:
@@ -50,24 +54,28 @@ def redirect(command: list[str], source: Path, target: Path) -> list[str]:
     words = []
     for before, word in itertools.pairwise(["", *command]):
         option, equals, value = word.partition("=") if "=" in word else (before, "", word)
-        path = Path(os.path.normpath(source / os.path.expanduser(value)))
-        is_output = (equals or option[:1] == "-") and _OUTPUT_OPTION.fullmatch(option)
         if not value.startswith(("/", "~", "..")):
             words.append(word)
             continue
+        path = Path(os.path.normpath(source / os.path.expanduser(value)))
+        name = option if equals or option[:1] == "-" else ""
         if path.is_relative_to(source):
             path = target / path.relative_to(source)
-        elif is_output and not _holds_input(path, option):
-            path = target / "outputs" / path.relative_to("/")
+        elif "data" not in name and (_OUTPUT.search(name) or _MAYBE_OUTPUT.search(name)):
+            original, path = path, target / "outputs" / path.relative_to("/")
+            _prepare(original, path, is_read=not _OUTPUT.search(name))
         words.append(f"{option}={path}" if equals else str(path))
     return words
 
 
-def _holds_input(path: Path, option: str) -> bool:
-    is_read = re.search("(?i)data|resume|init|pretrained|load", option)
-    return path.exists() and bool(
-        is_read or (_WEIGHTS.fullmatch(path.name) and "out" not in option)
-    )
+def _prepare(original: Path, copy: Path, *, is_read: bool) -> None:
+    if copy.exists() or not original.parent.is_dir():
+        return
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if original.is_dir():
+        copy_folder(original, copy) if is_read else copy.mkdir()
+    elif original.is_file() and is_read:
+        shutil.copy2(original, copy)
 
 
 def stamps(folder: Path) -> dict[Path, tuple[int, int]]:

@@ -82,16 +82,32 @@ def test_each_kill_has_a_step_of_its_own_after_the_first(ranks, steps):
     ("words", "expected"),
     [
         ("--lr 0.1 --out runs/a", "--lr 0.1 --out runs/a"),
-        ("/home/me/train.py --data /data/x", "/copy/train.py --data /data/x"),
-        ("--output_dir=/results/a", "--output_dir=/copy/outputs/results/a"),
         (
-            "--save-dir ../a paths.log_dir=/logs",
-            "--save-dir /copy/outputs/home/a paths.log_dir=/copy/outputs/logs",
+            "HERE/train.py --data-root /usr --root /usr",
+            "COPY/train.py --data-root /usr --root /usr",
         ),
-        ("--data-root /usr", "--data-root /usr"),
+        ("--output_dir=/nowhere/a", "--output_dir=COPY/outputs/nowhere/a"),
+        (
+            "-o /nowhere/a paths.log_dir=/nowhere/b",
+            "-o COPY/outputs/nowhere/a paths.log_dir=COPY/outputs/nowhere/b",
+        ),
     ],
 )
-def test_paths_that_a_script_would_write_to_lead_into_the_copy(words, expected):
-    from pathlib import Path
+def test_paths_that_a_script_would_write_to_lead_into_the_copy(tmp_path, words, expected):
+    def split(text):
+        return text.replace("HERE", f"{tmp_path}/here").replace("COPY", f"{tmp_path}/copy").split()
 
-    assert sandbox.redirect(words.split(), Path("/home/me"), Path("/copy")) == expected.split()
+    assert sandbox.redirect(split(words), tmp_path / "here", tmp_path / "copy") == split(expected)
+
+
+@pytest.mark.quick
+def test_nothing_that_a_script_saves_is_reached_from_the_copy(tmp_path):
+    (here := tmp_path / "here").mkdir()
+    for path in (here / "train.bin", here / "checkpoint.tar", tmp_path / "best.pt"):
+        path.touch()
+        os.truncate(path, 33 * 2**20)
+    sandbox.copy_folder(here, copy := tmp_path / "copy")
+    assert [path.name for path in copy.iterdir() if path.is_symlink()] == ["train.bin"]
+    for option, is_there in (("--save-path", False), ("--checkpoint", True)):
+        path = sandbox.redirect([option, "../best.pt"], here, copy)[1]
+        assert path.startswith(str(copy)) and os.path.exists(path) == is_there

@@ -168,6 +168,7 @@ def test_what_cannot_be_copied_is_named_and_what_is_the_processs_is_left(tmp_pat
     changes = tracker(variables)
     with open(tmp_path / "log", "w") as log:
         variables.update(cycle=itertools.cycle("ab"), log=log, api_key="hunter2")
+        variables["settings"] = {"hf_token": "hunter2"}
         ranks.exchange(changes.update([]), "commit")
     assert changes.lost == {"v.cycle": "cycle"} and b"hunter2" not in repr(ranks.latest).encode()
     restarted = make()
@@ -230,6 +231,7 @@ def test_counts_around_the_batches_include_those_that_were_skipped():
         ("logs/version_1", "logs/version_0", False, "logs/version_1"),
         ("runs/exp2", "runs/exp1", True, "runs/exp2"),
         ("runs/exp2", "runs/exp1", False, None),
+        ("out/checkpoint-1000", "out/checkpoint-500", True, None),
         ("runs/b", "runs/a", True, None),
         ("runs/20270102", "runs/20270102", True, None),
     ],
@@ -238,3 +240,84 @@ def test_only_a_stamped_folder_leads_back(monkeypatch, new, old, is_same_job, mo
     monkeypatch.setattr("os.environ", {})
     move = folders.find_move(f"/project/{new}", f"/project/{old}", is_same_job=is_same_job)
     assert (move and str(move.new)) == (moved and f"/project/{moved}")
+
+
+class DotDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+def grid(size):
+    cells = [Meter() for _ in range(size * size)]
+    for index, cell in enumerate(cells):
+        cell.values = [cells[(index + step) % len(cells)] for step in (1, -1, size, -size)]
+    return cells
+
+
+ODD = {
+    "a traced module": lambda: torch.jit.trace(nn.Linear(1, 1), torch.ones(1)),
+    "a lazy module": lambda: nn.LazyLinear(1),
+    "a big-endian array": lambda: np.zeros(3, ">i4"),
+    "a nested tensor": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "a sparse tensor": lambda: torch.eye(2).to_sparse(),
+    "a conjugate": lambda: torch.ones(2, dtype=torch.cfloat).conj(),
+    "a dict with attributes": lambda: DotDict(loss=0),
+    "cells that link to each other": lambda: grid(4),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ODD)
+def test_an_odd_object_ends_no_job(name):
+    changes = tracker(variables := {"built": ODD[name]()})
+    variables["later"] = ODD[name]()
+    assert "v.later" in changes.update([]).entries
+
+
+def after_restart(build, train):
+    variables, ranks = build(), RankStates()
+    changes = tracker(variables)
+    train(variables)
+    ranks.exchange(changes.update([]), "commit")
+    restarted = build()
+    return restarted, tracker(restarted).restore(ranks.latest.of(0), ranks.latest.shared, [])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_aliases_recurrent_modules_and_scalers_come_back_as_they_were():
+    def build():
+        torch.manual_seed(0)
+        return {"net": nn.LSTM(2, 2), "scaler": torch.cuda.amp.GradScaler()}
+
+    def train(v):
+        v.update(alias=v["net"].state_dict(), best=copy.deepcopy(v["net"]), top=torch.eye(2).max(0))
+        v["scaler"]._init_scale = 8.0
+
+    v, failed = after_restart(build, train)
+    assert failed == {} and v["scaler"]._init_scale == 8 and v["top"].indices.tolist() == [0, 1]
+    assert v["best"](torch.ones(1, 2))[0].equal(v["net"](torch.ones(1, 2))[0])
+    v["net"].bias_hh_l0.data.zero_()
+    assert not v["alias"]["bias_hh_l0"].any() and v["best"].bias_hh_l0.any()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_data_frame_that_changes_is_named(is_replaced):
+    import pandas
+
+    def train(v):
+        v["table"] = v["table"].copy() if is_replaced else v["table"]
+        v["table"].loc[0, "loss"] = 1.0
+
+    _, failed = after_restart(lambda: {"table": pandas.DataFrame({"loss": [0.0]})}, train)
+    assert failed == {"v.table": "a DataFrame"}
+
+
+def test_a_merge_loses_no_file(tmp_path):
+    for folder, text in (("old", "1"), ("new", "2")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "config").write_text(text)
+    folders.merge(folders.Move(tmp_path / "new", tmp_path / "old"))
+    assert (tmp_path / "new/config").read_text() == "1"
+    folders.remove_links([folders.links.pop()])
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    found = {str(path.relative_to(tmp_path)): path.read_text() for path in files}
+    assert found == {"old/config": "1", "old/.restarts/new/config": "2"}

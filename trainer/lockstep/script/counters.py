@@ -16,9 +16,13 @@ _own_starts: set[int] = set()
 _shadowed: list[tuple[dict[str, Any], str, Any]] = []
 
 
-def note_skipped(batches: int, step: int) -> None:
-    """Call it within the `next` that gives the first batch after them."""
-    _own_starts.update({batches, batches + 1, step, step + 1} - {0, 1})
+def note_skipped(batches: int, step: int | None) -> None:
+    """Call it within the `next` that gives the first batch after them.
+
+    `step` is for a loop whose header reads a value that comes from `run.step`.
+    """
+    if step is not None:
+        _own_starts.update({batches, batches + 1, step, step + 1} - {0, 1})
     _skips.append(batches)
 
 

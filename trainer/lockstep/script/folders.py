@@ -6,6 +6,7 @@ script ends, the new name is a link to the old for whatever has remembered it.
 
 import contextlib
 import fcntl
+import filecmp
 import os
 import re
 import shutil
@@ -17,6 +18,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 _STAMP = re.compile(r"(\d[\W_T]?){6,}|version_\d+")
+_SAVED_IN_TRAINING = re.compile(r"(?i)(checkpoint|ckpt|step|epoch|iter|snapshot)\D?\d+$")
+# For the other ranks, which may share the folder and start a little sooner.
+_EARLIER_SECONDS = 3
+_SET_ASIDE = ".restarts"
 _began = time.time()
 
 links: list[str] = []
@@ -44,11 +49,14 @@ def find_move(new: str, old: str, *, is_same_job: bool) -> Move | None:
     is_temporary = Path(*mine[: differing[0]]) == Path(tempfile.gettempdir())
     given = " ".join([*sys.argv, *os.environ.values()])
     for index in differing:
-        is_stamp = _STAMP.search(mine[index]) or (is_same_job and re.search(r"\d", mine[index]))
+        is_stamp = _STAMP.search(mine[index]) or (is_same_job and mine[index][-1].isdigit())
+        is_stamp = is_stamp and not _SAVED_IN_TRAINING.search(mine[index])
         is_typed = re.search(rf"(^|[\s/=]){re.escape(mine[index])}($|[\s/])", given)
         if is_temporary or is_typed or not is_stamp:
             return None
     move = Move(Path(*mine[: differing[-1] + 1]), Path(*theirs[: differing[-1] + 1]))
+    if move.new.is_symlink():  # which another rank may have made
+        return move if move.new.resolve() == move.old.resolve() else None
     return move if _is_new(move.new) and not move.old.is_file() else None
 
 
@@ -57,10 +65,10 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _is_new(folder: Path) -> bool:
-    """Whether it holds nothing from before this process, give or take the other ranks' start."""
+    """Whether it holds nothing from before this process."""
     with contextlib.suppress(OSError):
-        is_fresh = all(path.lstat().st_mtime > _began - 10 for path in _files(folder))
-        return folder.is_symlink() or (is_fresh and not folder.is_file())
+        is_fresh = all(path.lstat().st_mtime > _began - _EARLIER_SECONDS for path in _files(folder))
+        return is_fresh and not folder.is_file()
     return True  # another rank is moving it
 
 
@@ -78,7 +86,7 @@ def redirect_open_files(moves: Iterable[Move]) -> None:
 
 
 def merge(move: Move) -> None:
-    """Of a file that both have, the old is kept: the new is what the script writes at its start."""
+    """Of a file that both have, the old stays, and the new is set aside in a hidden folder."""
     if not (move.old.exists() or move.new.exists()):
         return
     with contextlib.suppress(OSError):
@@ -88,14 +96,22 @@ def merge(move: Move) -> None:
                 target = move.old / Path(parent).relative_to(move.new)
                 target.mkdir(exist_ok=True)
                 for name in names:
-                    if not (target / name).exists():
-                        os.rename(Path(parent, name), target / name)
+                    _move_file(Path(parent, name), target / name, move)
             if Path.cwd().is_relative_to(move.new):
                 os.chdir(move.old / Path.cwd().relative_to(move.new))
             shutil.rmtree(move.new, ignore_errors=True)
             move.new.parent.mkdir(parents=True, exist_ok=True)
             move.new.symlink_to(os.path.relpath(move.old, move.new.parent))
-        links.append(str(move.new))
+            links.append(str(move.new))
+
+
+def _move_file(source: Path, target: Path, move: Move) -> None:
+    if target.exists():
+        if filecmp.cmp(source, target, shallow=False):
+            return
+        target = move.old / _SET_ASIDE / move.new.name / source.relative_to(move.new)
+        target.parent.mkdir(parents=True, exist_ok=True)
+    os.rename(source, target)
 
 
 def remove_links(paths: Iterable[str]) -> None:

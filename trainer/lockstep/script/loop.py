@@ -39,6 +39,7 @@ class Loop:
         self._fetch_place: Place | None = None
         self._tail: LineWatch | None = None
         self._has_tail_to_skip = False
+        self._is_followed = False
         self._has_seen_second_step = False
         self._fetches: list[tuple[int, int]] = []
         """The batches and the backward passes, at the epoch's start and its first two commits."""
@@ -98,7 +99,8 @@ class Loop:
             "firstTarget": self._first_target,
             "strays": {kind: n for kind, (n, in_a_row) in self._strays.items() if in_a_row > 1},
         }
-        return {"loop": objects.to_bytes(note), "lines": objects.to_bytes(place.lines)}
+        followed = {"followed": b"."} if self._is_followed else {}
+        return followed | {"loop": objects.to_bytes(note), "lines": objects.to_bytes(place.lines)}
 
     # `run.commit`.
 
@@ -117,16 +119,19 @@ class Loop:
         if place.loop is None:  # its source is not known
             is_fetched = is_followed = self._epochs.reading is not None
         self._watch_the_data(place, is_fetched=is_fetched)
+        self._is_followed = is_followed
         is_committed = state.commit(place)
+        # A rank may commit on a line of its own, and all must gather at the same points.
+        is_followed = state.any_rank_notes("followed")
         report()
         if not is_committed:
             return
         if not is_followed:
             state.vote()
-        self._has_tail_to_skip = is_followed and not place.can_jump
+        self._has_tail_to_skip = self._is_followed and not place.can_jump
         self._epochs.note_commit(is_followed=is_followed and is_fetched)
         if state.is_live and not is_fetched and place.loop:
-            self._follow_to_next_iteration(place)
+            self._follow_to_next_iteration(place, marks=is_followed)
 
     def _watch_the_data(self, place: Place, *, is_fetched: bool) -> None:
         """Notices batches that `run.batches` gives early, or that come from elsewhere."""
@@ -151,9 +156,9 @@ class Loop:
         if self._first_target is None and not is_fetched:
             self._first_target = first_target(self.state, place)
 
-    def _follow_to_next_iteration(self, place: Place) -> None:
+    def _follow_to_next_iteration(self, place: Place, *, marks: bool) -> None:
         """`run.batches` is not what comes next, so only the script's lines show where it is."""
-        state, loop, is_marked = self.state, place.loop, [not place.has_tail]
+        state, loop, is_marked = self.state, place.loop, [not marks]
         assert loop
 
         def on_line(_: FrameType, line: int | None) -> None:
@@ -211,11 +216,13 @@ class Loop:
         if state.position.left_epoch:
             return
         if is_restart:
-            counters.note_skipped(epoch.taken - jumps, self.step)
+            reads_step = place.loop is not None and place.loop.reads_derived
+            counters.note_skipped(epoch.taken - jumps, self.step if reads_step else None)
         last_batch, epoch.last_batch = epoch.last_batch, None
+        if is_restart and state.position.stopped_at == COMMIT and state.any_rank_notes("followed"):
+            epochs.note_commit(is_followed=True)
         if jumps:
             yield last_batch  # the script does not look at it, but goes on after its commit
-            epochs.note_commit(is_followed=True)
         del last_batch
         yield from epochs.batches(can_mark=can_mark)
 

@@ -177,7 +177,7 @@ class Reentry:
             return
         self._way = None
         self._restart.restore(self._state.places.here())
-        self._state.refuse([_NO_WAY_BACK.format("")] * has_failed)
+        self._state.refuse([_NO_WAY_BACK.format("")] * has_failed, is_alone=True)
         if self._targets is None:
             self._watch.stop()
 

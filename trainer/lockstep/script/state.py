@@ -45,7 +45,7 @@ from lockstep.script.items import (
 from lockstep.script.own_state import OwnState
 from lockstep.script.places import Place, Places
 from lockstep.script.position import COMMIT, START, Position
-from lockstep.script.rank_states import RankStates
+from lockstep.script.rank_states import RankStates, note_name
 from lockstep.script.restart import Restart
 from lockstep.script.trainings import Turn
 from lockstep.script.updates import Updates
@@ -316,8 +316,10 @@ class ScriptState:
             self._protect_shards()
         self.refuse(doubts)
 
-    def refuse(self, doubts: list[str]) -> None:
-        everyones = list(dict.fromkeys(one for some in peers.gather(doubts[:3]) for one in some))
+    def refuse(self, doubts: list[str], *, is_alone: bool = False) -> None:
+        """All ranks call it, unless one `is_alone`, which then cannot save a checkpoint."""
+        said = [doubts] if is_alone else peers.gather(doubts[:3])
+        everyones = list(dict.fromkeys(one for some in said for one in some))
         if not everyones:
             return
         if self._turn.allows_inexact_recovery:
@@ -325,7 +327,7 @@ class ScriptState:
                 warn(f"the recovery is not exact: {doubt}")
             return
         kept = "Run the job again in the same folder"
-        if (recovery := self._recovery) and recovery.save_and_wait():
+        if (recovery := self._recovery) and not is_alone and recovery.save_and_wait():
             kept = f"The checkpoint of step {self._committed.state_dict()['step']} is kept. {kept}"
         raise InexactRecovery(
             f"{'. '.join(everyones[:3])}. {kept}, with spec.allowInexactRecovery, to go on anyway"
@@ -446,6 +448,10 @@ class ScriptState:
         if self.is_live:
             self._ranks.exchange(self._update(place, starts_epoch=True), "epoch")
             self._ranks.note_epoch_start()
+
+    def any_rank_notes(self, key: str) -> bool:
+        """At the last exchange."""
+        return any(note_name(key) in entries for entries in self._ranks.latest.own)
 
     def note_workers_start(self) -> None:
         self._ranks.at_workers_start = self._ranks.at_epoch_start

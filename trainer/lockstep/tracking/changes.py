@@ -20,7 +20,7 @@ from lockstep.tracking.objects import Copy, Encoder
 from lockstep.tracking.ownership import Ownership
 from lockstep.tracking.rebuilding import CannotRebuild, Decoder, IsOfProcess
 from lockstep.tracking.variables import assignments, is_same
-from lockstep.tracking.watch import Watch, glance, is_mutable_data
+from lockstep.tracking.watch import Watch, is_mutable_data, thorough_look
 
 Entries = dict[str, bytes]
 
@@ -74,6 +74,8 @@ class _Record:
     value: Any
     copy: Copy | None = None
     watch: Watch | None = None
+    replaces: bool = False
+    """Whether the script had built it with another value."""
     is_restless: bool = False
     """It has changed in a way that a glance misses."""
 
@@ -126,7 +128,7 @@ class Changes:
             for path, thing in found.objects.items()
             if is_mutable_data(thing) and id(thing) not in walked and id(thing) not in unwatched
         }
-        self._stamps = {key: self._stamp(thing) for key, (_, thing) in self._data.items()}
+        self._stamps = {key: thorough_look(thing) for key, (_, thing) in self._data.items()}
         self._originals = {
             key: self._original(path, thing) for key, (path, thing) in self._data.items()
         }
@@ -138,12 +140,6 @@ class Changes:
         self._probed_at = 0.0
         self._probe_seconds = 0.0
         self._start_over()
-
-    def _stamp(self, thing: Any) -> object:
-        seen = glance(thing)
-        if issubclass(type(thing), Tensor):
-            return seen and stamps.stamp(thing)
-        return seen, stamps.stamp(thing, depth=0)
 
     def _original(self, path: str, thing: Any) -> Callable[[], None] | None:
         """Puts back its present contents, if they are small enough to keep."""
@@ -236,7 +232,7 @@ class Changes:
         self._records[path] = _Record(path, _CONTENTS, thing, is_restless=is_restless)
 
     def _changed_data(self, among: Iterable[int]) -> list[int]:
-        return [key for key in among if self._stamp(self._data[key][1]) != self._stamps[key]]
+        return [key for key in among if thorough_look(self._data[key][1]) != self._stamps[key]]
 
     def _look_at_all_data(self, *, is_restless: bool = False) -> bool:
         changed = self._changed_data(self._quiet)
@@ -263,6 +259,7 @@ class Changes:
                 name, _Record(namespace.path, (self._copy_of(key),), value)
             )
             record.value, record.watch = value, None
+            record.replaces = type(built.get(key)) is type(value)
             if is_frame:
                 self._frames.setdefault(namespace.path, set()).add(name)
 
@@ -318,6 +315,7 @@ class Changes:
                 in_place=in_place,
                 reuses=reuses,
                 is_shared=not is_computed,
+                replaces=record.replaces,
             )
         record.copy = copy
         watched = copy.watched

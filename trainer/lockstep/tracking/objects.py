@@ -4,6 +4,8 @@ A copy is a scalar, or a tuple whose first item says what it is.
 """
 
 import collections
+import contextlib
+import datetime
 import enum
 import functools
 import io
@@ -13,6 +15,7 @@ import pathlib
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +46,8 @@ CHANGING = "changing"
 
 CLOCK = ("uncopied", "float", OF_PROCESS)
 
+_SECRET = ("uncopied", "str", OF_PROCESS)
+
 SCALARS = frozenset((*values.SCALARS, bytes))
 # Larger tensors, and the blocks of long lists, are copied apart, and only when they change.
 INLINE_BYTES = 8192
@@ -51,12 +56,14 @@ _BLOCKS = (32768, 1024, 32)
 _DATA_BYTES = 16 * 2**20
 _DATA_ITEMS = 2**20
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque, dict)
+_TENSORS = (Tensor, nn.Parameter)
 _TOKEN = "\1"
 _MAX_DEPTH = 48
 _PLAIN_CONSTRUCTORS: tuple[Any, ...] = (object.__new__, types.SimpleNamespace.__new__)
 BY_ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     range: lambda one: (one.start, one.stop, one.step),
     slice: lambda one: (one.start, one.stop, one.step),
+    datetime.timedelta: lambda one: (one.days, one.seconds, one.microseconds),
     complex: lambda one: (one.real, one.imag),
     pathlib.PosixPath: lambda one: (str(one),),
     itertools.count: lambda one: tuple(map(_number, repr(one)[6:-1].split(","))),
@@ -68,7 +75,7 @@ def hides_its_place(iterator: Any) -> bool:
 
 
 def _number(text: str) -> float:
-    return float(text) if "." in text else int(text)
+    return int(text) if text.strip(" -").isdecimal() else float(text)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -158,6 +165,11 @@ class Encoder:
 
     def __init__(self, objects: Mapping[str, Any], owner: Ownership) -> None:
         self._paths = {id(thing): path for path, thing in objects.items()}
+        self._objects = objects
+        self._aliased: dict[object, str] = {}
+        for path, thing in objects.items():
+            with contextlib.suppress(Exception):  # such as a sparse or a lazy one
+                self._aliased |= {packing.identity(thing): path} if type(thing) in _TENSORS else {}
         self._owner = owner
         self._tokens: dict[int, str] = {}
         self._holders = collections.Counter[int]()
@@ -175,10 +187,12 @@ class Encoder:
         in_place: bool,
         reuses: bool,
         is_shared: bool = True,
+        replaces: bool = False,
     ) -> Copy:
         """`in_place` copies the contents of a known object. `reuses` trusts `last`'s parts.
 
-        `is_shared` says that another variable may hold some of its objects.
+        `is_shared` says that another variable may hold some of its objects, and `replaces` that
+        this one was built with another value.
         """
         self._is_shared = is_shared
         self._name = name
@@ -188,7 +202,7 @@ class Encoder:
         self._open: set[int] = set()
         self._in_data = False
         self._in_block = False
-        self._is_changed = in_place
+        self._is_changed = in_place or replaces
         result.tree = self._contents(value, 0) if in_place else self._encode(value, 0)
         del self._copy, self._last
         return result
@@ -198,7 +212,7 @@ class Encoder:
             return value
         if (path := self._paths.get(id(value))) is not None:
             return "known", path
-        if id(value) in self._open:
+        if id(value) in self._open or (id(value) in self._copy.tokens and self._token(value)):
             return "again", self._token(value)
         if depth > _MAX_DEPTH:
             return self._uncopied(value)
@@ -229,6 +243,15 @@ class Encoder:
         return copy.tree
 
     def _contents(self, value: Any, depth: int) -> Any:
+        """No object, however odd, may end a job that has had no fault."""
+        context = self._in_data, self._in_block, set(self._open)
+        try:
+            return self._by_kind(value, depth)
+        except Exception:
+            self._in_data, self._in_block, self._open = context
+            return self._uncopied(value)
+
+    def _by_kind(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if issubclass(kind, Tensor):
             return self._tensor(value)
@@ -244,6 +267,8 @@ class Encoder:
         if kind in BY_ARGUMENTS:
             self._copy.watched += [value] * watch.is_iterator(value)
             return "made", kind.__name__, BY_ARGUMENTS[kind](value)
+        if kind is weakref.ref and (target := value()) is not None and torch.is_tensor(target):
+            return "weak", self._encode(target, depth)
         if kind is torch.dtype:
             return "named", "torch", str(value)[6:]
         if reach.is_code(value) or callable(value):
@@ -280,7 +305,14 @@ class Encoder:
     def _tensor(self, value: Tensor) -> Any:
         if value.is_meta or nn.parameter.is_lazy(value) or not packing.is_dense(value):
             return self._uncopied(value)
-        tensor = packing.local(value).detach()
+        path = self._aliased.get(place := packing.identity(value)) if value.numel() else None
+        if (
+            path
+            and self._objects[path] is not value
+            and packing.identity(self._objects[path]) == place
+        ):
+            return "alias", path  # as in a state dict, which goes on changing with the weights
+        tensor = packing.local(value).detach().resolve_conj()
         if value.grad_fn and tensor.nbytes > ownership.ACTIVATION_BYTES:
             return "uncopied", "Tensor", OF_PROCESS
         if self._in_data and tensor.nbytes > _DATA_BYTES:
@@ -365,21 +397,31 @@ class Encoder:
         self._copy.watched += [vars(value)] if kind.__dictoffset__ else []
         if issubclass(kind, torch.optim.Optimizer):
             attributes.pop("step", None)  # which a scheduler has wrapped
-        settings = (getattr(value, one, None) for one in ("maxlen", "default_factory") if items)
-        setting = next(filter(None, settings), None)
-        copied = {
-            name: CLOCK if ownership.is_clock(name, one) else self._encode(one, depth)
-            for name, one in attributes.items()
-        }
+        setting = value.maxlen if issubclass(kind, collections.deque) else None
+        if issubclass(kind, collections.defaultdict):
+            setting = value.default_factory
+        copied = {name: self._attribute(name, one, depth) for name, one in attributes.items()}
         is_named = look_up(*_name_of(kind)) is kind
         of_class = self._encode(kind, depth) if is_named or id(kind) in self._paths else None
         return "object", token, of_class, kind.__name__, items, self._encode(setting, depth), copied
+
+    def _attribute(self, name: str, value: Any, depth: int) -> Any:
+        if ownership.is_clock(name, value):
+            return CLOCK
+        return _SECRET if ownership.is_credential(name, value) else self._encode(value, depth)
 
     def _items(self, container: Any, depth: int) -> tuple[list[str], list[Any]]:
         """The names of the blocks of a long one, and the items after those."""
         length = len(container)
         if length <= LONG or not issubclass(type(container), list | dict) or self._in_block:
-            return [], self._each(_slice(container, 0, length), depth)
+            items = self._each(_slice(container, 0, length), depth)
+            for index in range(1, len(items), 2) if issubclass(type(container), dict) else ():
+                items[index] = (
+                    _SECRET
+                    if ownership.is_credential(*items[index - 1 : index + 1])
+                    else items[index]
+                )
+            return [], items
         # Most are histories, so a block is taken for unchanged if the first items are.
         prefix = f"{self._name}#{len(self._copy.stamps)}"
         beginning = stamps.Identities(_slice(container, 0, LONG))

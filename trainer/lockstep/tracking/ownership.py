@@ -44,6 +44,8 @@ _DATA_LIBRARIES = ("datasets", "pyarrow", "h5py", "lmdb", "PIL")
 _SOME_ATTRIBUTES = {
     "Accelerator": ("step", "gradient_state", "scaler", "_schedulers"),
     "CallbackHandler": ("callbacks",),
+    **dict.fromkeys(("DictConfig", "ListConfig"), ("_content",)),  # of OmegaConf
+    **dict.fromkeys(("AnyNode", "BooleanNode", "FloatNode", "IntegerNode"), ("_val",)),
     "GradientState": ("sync_gradients",),
     "ExperimentWriter": ("metrics", "metrics_keys"),  # of Lightning's CSVLogger
     "DistributedDataParallel": ("require_forward_param_sync", "require_backward_grad_sync"),
@@ -52,7 +54,10 @@ _PLAIN = (dict, list, tuple, set, frozenset, types.SimpleNamespace, argparse.Nam
 # With what a LightningModule notes of the hook that is running, and of its metrics' addresses.
 _IN_EVERY_MODULE = {*vars(nn.Module()), "_current_fx_name", "_metric_attributes"} - {"training"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_NAME_OF_CLOCK = re.compile(r"(?i)^t\w?$|tic|time|start|began|begin|last|clock|now|deadline")
+_NAME_OF_CLOCK = re.compile(
+    r"(?i)^_*(t\d?|t_\w+|tic|toc|start|started|end|last|now|began|begin|deadline)$"
+    r"|time|clock|_(start|end|t|t0|at)$"
+)
 _NAME_OF_CREDENTIAL = re.compile(r"(?i)secret|password|api_?key|(access|auth|hub|hf)_token")
 _NAME_OF_SETUP = re.compile(r"(?i)init|set_?up|started|open|created|ready|connected|first")
 _DAY = 86400
@@ -92,7 +97,7 @@ def _is_class_of_process(kind: type) -> bool:
         return True
     if issubclass(kind, (*_PLAIN, Tensor, nn.Module, Dataset, Sampler)):
         return False
-    if kind.__name__ == "LRSchedulerConfig":
+    if kind.__name__ in ("LRSchedulerConfig", "GradScaler"):
         return False
     module = str(kind.__module__)
     return module.partition(".")[0] in sys.stdlib_module_names or bool(_OF_PROCESS.match(module))
@@ -141,7 +146,7 @@ class Ownership:
 
     def _special(self, path: str, thing: Any) -> list[Part] | None:
         kind = type(thing)
-        if names := _SOME_ATTRIBUTES.get(kind.__name__):
+        if (names := _SOME_ATTRIBUTES.get(kind.__name__)) and not self.is_own(thing):
             some = namespaces.of_some(path, vars(thing), lambda key, _: key in names)
             is_wrapper = issubclass(kind, DistributedDataParallel)
             return [some, (f"{path}.module", thing.module)] if is_wrapper else [some]
@@ -174,7 +179,7 @@ class Ownership:
 
         parts: list[Part] = [namespaces.of_some(path, attributes, is_attribute)]
         for name in ("_modules", "_buffers"):
-            if attributes[name] and isinstance(attributes[name], dict):
+            if isinstance(attributes.get(name), dict) and attributes[name]:
                 parts.append(namespaces.of_dict(f"{path}.{name}", attributes[name]))
         for name in _HOOKS:
             if isinstance(hooks := attributes.get(name), dict):

@@ -8,6 +8,7 @@ import functools
 import operator
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -35,11 +36,13 @@ class Decoder:
         self._objects = known
         self._taken = set(map(id, known.values()))
         self._part = part
+        self._filling: Any = None
         self._by_token: dict[str | None, Any] = {}
 
     def fill(self, copy: Any, known: Any) -> None:
         """Gives a known object the contents of a copy."""
         self._taken.discard(id(known))
+        self._filling = known
         if (made := self.decode(copy, known)) is not known:
             values.overwrite(known, made)
         self._taken.add(id(known))
@@ -68,6 +71,12 @@ class Decoder:
         if path not in self._objects:
             raise CannotRebuild(f"{path}, which the script no longer makes")
         return self._objects[path]
+
+    def _alias(self, present: Any, path: str) -> Any:
+        return self._known(present, path).detach()
+
+    def _weak(self, _: Any, target: Any) -> Any:
+        return weakref.ref(self.decode(target, DELETED))
 
     def _again(self, present: Any, token: str | None) -> Any:
         return self._by_token.get(token, present)
@@ -153,6 +162,7 @@ class Decoder:
         if isinstance(present, Tensor) and present.grad_fn is None and not present.is_inference():
             target = packing.local(present).detach()
             fits = (target.shape, target.dtype) == (tensor.shape, tensor.dtype)
+            fits = fits and (present is self._filling or not self._shares_known_memory(target))
             if fits and 0 not in target.stride() and self._reuse(present, type(present)):
                 target.copy_(tensor)
                 return self._note(token, present)
@@ -160,6 +170,14 @@ class Decoder:
         tensor = tensor.to(device if is_available else "cpu", copy=True)
         made = nn.Parameter(tensor, False) if is_parameter else tensor
         return self._note(token, made.requires_grad_(is_trained))
+
+    def _shares_known_memory(self, tensor: Tensor) -> bool:
+        return packing.is_dense(tensor) and tensor.untyped_storage().data_ptr() in self._storages
+
+    @functools.cached_property
+    def _storages(self) -> set[int]:
+        known = (one for one in self._objects.values() if type(one) in (Tensor, nn.Parameter))
+        return {one.untyped_storage().data_ptr() for one in known if packing.is_dense(one)}
 
     def _list(self, present: Any, token: str | None, items: Any) -> Any:
         return self._object(present, token, list, "list", items, None, {})
@@ -190,7 +208,8 @@ class Decoder:
         if issubclass(kind, tuple | frozenset):
             base = tuple if issubclass(kind, tuple) else frozenset
             contents = self._contents(present, items, is_dict=False)
-            return kind(contents) if kind is torch.Size else base.__new__(kind, contents)
+            is_native = kind is torch.Size or hasattr(kind, "n_fields")
+            return kind(contents) if is_native else base.__new__(kind, contents)
         made = present if self._reuse(present, kind) else self._new(kind, setting)
         self._note(token, made)
         try:

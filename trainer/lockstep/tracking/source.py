@@ -29,6 +29,8 @@ class Loop(NamedTuple):
     """The names that a `for` assigns."""
     starts_at_progress: bool
     """Whether its header reads `run.step` or `run.epoch`."""
+    reads_derived: bool
+    """Whether it reads a variable that was assigned from one of those."""
     live: Names
     """Between two iterations."""
     carried: Names
@@ -261,7 +263,11 @@ class _Function:
         live = self._after[path[-1][0]] | shared
         if not live.isdisjoint(_READ_ANY_NAME):
             shared = live = live.union(*(self._effects(one)[1] for one in everything))
-        derived = (self._effects(one)[1] for one in everything if _reads_progress(one))
+        derived = (
+            self._effects(one)[1]
+            for one in everything
+            if _reads_progress(one) and one not in self._at_header
+        )
         from_progress: Names = frozenset().union(*derived)
         described = tuple(self._describe(loop, shared, from_progress) for loop in loops)
         return Site(live, described, self._tail(path, loops), from_progress)
@@ -272,8 +278,9 @@ class _Function:
         live = self._at_header[loop] | shared
         assigned = (_names(_own_nodes(one), ast.Store) for one in self._statements([loop]))
         carried = live & frozenset().union(*assigned)
-        is_resumed = _reads_progress(loop) or not from_progress.isdisjoint(self._effects(loop)[0])
-        return Loop(_header(loop), _lines(loop), targets, is_resumed, live, carried)
+        reads_derived = not from_progress.isdisjoint(self._effects(loop)[0])
+        is_resumed = reads_derived or _reads_progress(loop)
+        return Loop(_header(loop), _lines(loop), targets, is_resumed, reads_derived, live, carried)
 
     def _tail(
         self, path: list[tuple[ast.stmt, list[ast.stmt]]], loops: list[ast.stmt]

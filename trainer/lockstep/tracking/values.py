@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.errors import BadInput
 from lockstep.state import packing
@@ -133,7 +133,7 @@ def size_of(value: Any, depth: int = 3) -> int:
     """The bytes of its arrays and tensors. Anything else is limited by its number of items."""
     kind = type(value)
     if issubclass(kind, Tensor):
-        return packing.nbytes(value)
+        return 0 if nn.parameter.is_lazy(value) or value.is_nested else packing.nbytes(value)
     if packing.is_array(value):
         return int(value.nbytes)
     if depth and issubclass(kind, list | tuple | deque | dict) and len(value) <= _MAX_ITEMS:

@@ -3,6 +3,7 @@
 It reads a bounded part of each, and never waits for a GPU. `stamps` looks at all of an object.
 """
 
+import contextlib
 import ctypes
 import itertools
 import operator
@@ -44,6 +45,13 @@ def is_iterator(value: Any) -> bool:
 
 def glance(thing: Any) -> object:
     """Equal to an earlier one if a tensor's version, a length and some samples are the same."""
+    try:
+        return _glance(thing)
+    except Exception:  # such as of a nested tensor. No object may end a job that has had no fault
+        return None
+
+
+def _glance(thing: Any) -> object:
     kind = type(thing)
     if issubclass(kind, Tensor):
         return _of_tensor(packing.local(thing))
@@ -65,7 +73,18 @@ def glance(thing: Any) -> object:
         return thing.gi_frame and thing.gi_frame.f_lineno
     if is_iterator(thing):
         return repr(thing) if kind is itertools.count else operator.length_hint(thing)
-    return getattr(thing, "shape", None)
+    is_small = getattr(thing, "size", _BYTES) < _BYTES  # of pandas
+    return thing.shape, repr(thing.to_numpy().tolist()) if is_small else None
+
+
+def thorough_look(thing: Any) -> object:
+    """As `stamps.stamp`, but not into a container's items."""
+    seen = glance(thing)
+    with contextlib.suppress(Exception):
+        if issubclass(type(thing), Tensor):
+            return seen and stamps.stamp(thing)
+        return seen, stamps.stamp(thing, depth=0)
+    return seen
 
 
 def _of_tensor(tensor: Tensor) -> object:
@@ -111,7 +130,7 @@ class Watch:
 
     def _look(self, thing: Any) -> object:
         is_array = packing.is_array(thing) or issubclass(type(thing), Tensor)
-        return stamps.stamp(thing) if self._is_thorough and is_array else glance(thing)
+        return thorough_look(thing) if self._is_thorough and is_array else glance(thing)
 
     def _are_views_current(self) -> bool:
         items = itertools.chain.from_iterable(self._filled)
