@@ -147,6 +147,7 @@ class LineWatch:
         self._on_line = on_line
         self._before: Any = sys.gettrace()
         self._theirs: dict[CodeType, Any] = {}
+        self.has_seen_error = False
         self.is_on = True
         for frame in filter(wants, frames.stack()):
             self._theirs[frame.f_code] = frame.f_trace
@@ -156,7 +157,9 @@ class LineWatch:
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         return self._on_event if self._wants(frame) else None
 
-    def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, detail: Any) -> None:
+        if event == "exception" and not issubclass(detail[0], StopIteration):
+            self.has_seen_error = True
         if self.is_on and event in ("line", "return"):
             self._on_line(frame, frame.f_lineno if event == "line" else None)
 

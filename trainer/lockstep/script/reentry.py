@@ -95,7 +95,8 @@ class Reentry:
             return
         is_innermost = frames.name_of(frame) == self._lines[-1][0]
         if self.has_entered:
-            if is_innermost and (self._way or self._targets):
+            # An error, such as a peer's death, must not pass for a jump that has failed.
+            if is_innermost and (self._way or self._targets) and not self._watch.has_seen_error:
                 self._on_way_to_tail(frame, line, site)
             return
         for loop in site.loops:
@@ -116,6 +117,7 @@ class Reentry:
         """One that is not over `run.batches`."""
         state = self._state
         self.has_entered = True
+        self._watch.has_seen_error = False
         counters.unshadow()
         self._plan_jump(site)
         state.enter(state.places.here())
@@ -132,6 +134,7 @@ class Reentry:
         if self.has_entered:
             return False
         self.has_entered = True
+        self._watch.has_seen_error = False
         self.is_before_epoch = False
         if place.is_in_header and self._restart.is_same_run:
             now = counters_at(self._state.places, place, skips_innermost=True)

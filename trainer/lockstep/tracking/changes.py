@@ -35,6 +35,7 @@ _FIRST_PROBES = 6
 # In updates, of which a step has up to three.
 _OFTEN = 4
 _ORIGINAL_BYTES = 16 * 2**20
+_SETTING_ITEMS = 16
 _CONTENTS = "contents"
 _NOTHING = Watch(())
 
@@ -47,7 +48,7 @@ class Entry(NamedTuple):
     """A copy of it, or None for contents."""
     value: Any
     is_setting: bool
-    """It has been the same scalar ever since the first step."""
+    """It is a few plain values, and has been the same ever since the first step."""
     nbytes: int
     """Of its parts."""
 
@@ -76,6 +77,7 @@ class _Record:
     watch: Watch | None = None
     replaces: bool = False
     """Whether the script had built it with another value."""
+    is_setting: bool = False
     is_restless: bool = False
     """It has changed in a way that a glance misses."""
 
@@ -198,12 +200,11 @@ class Changes:
         if probes and self._is_probe_due(is_between_epochs=is_between_epochs):
             self._probe(update)
         if self._settings is None:
-            scalars = (n for n, one in self._records.items() if type(one.value) in objects.SCALARS)
-            self._settings = set(scalars)
+            self._settings = {name for name, one in self._records.items() if one.is_setting}
         return update
 
     def expect_settings(self) -> None:
-        """The scalars of the next update are settings, until they change."""
+        """The plain values of the next update are settings, until they change."""
         self._settings = None
 
     def _watch_the_rest(self) -> None:
@@ -328,8 +329,8 @@ class Changes:
         for thing, why, _ in copy.uncopied.values():
             if why == objects.CHANGING:
                 self.lost[name] = type(thing).__name__
-        is_scalar = type(value) in objects.SCALARS
-        is_setting = is_scalar and (self._settings is None or name in self._settings)
+        is_unchanged = self._settings is None or name in self._settings
+        is_setting = record.is_setting = is_unchanged and not in_place and _is_like_setting(copy)
         entry = objects.to_bytes((record.path, key, copy.tree, is_setting, copy.nbytes))
         has_changed = False
         for part, data in (copy.blocks | {name: entry}).items():
@@ -404,6 +405,11 @@ class Changes:
         self._settings = {name for name, entry in entries.items() if entry.is_setting}
         self._start_over()
         return restore.failed
+
+
+def _is_like_setting(copy: Copy) -> bool:
+    is_plain = all(type(one) in (list, dict, set) for one in copy.watched)
+    return is_plain and sum(map(len, copy.watched)) <= _SETTING_ITEMS
 
 
 def _checksums(tensors: Collection[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
