@@ -90,8 +90,8 @@ def merge(move: Move) -> None:
     if not (move.old.exists() or move.new.exists()):
         return
     with contextlib.suppress(OSError):
-        move.old.mkdir(parents=True, exist_ok=True)
         if not move.new.is_symlink():
+            move.old.mkdir(parents=True, exist_ok=True)
             for parent, _, names in os.walk(move.new):
                 target = move.old / Path(parent).relative_to(move.new)
                 target.mkdir(exist_ok=True)

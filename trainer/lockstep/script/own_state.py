@@ -15,8 +15,9 @@ from lockstep.script.items import Item, Model, Optimizer
 from lockstep.script.places import Place, Places
 from lockstep.script.rank_states import States, note_name
 from lockstep.state import fingerprint, packing
-from lockstep.tracking import changes, frames, objects, ownership, reach, values, watch
-from lockstep.tracking.changes import Changes, Entry, Update
+from lockstep.tracking import frames, objects, ownership, reach, values, watch
+from lockstep.tracking.changes import Changes, Update
+from lockstep.tracking.entries import Entry, is_part, read_entry
 from lockstep.tracking.namespaces import Namespace
 from lockstep.tracking.ownership import Ownership
 from lockstep.tracking.source import Site
@@ -87,7 +88,7 @@ class _ModelState:
     def take_statistics(self, path: str, states: States) -> None:
         """Rank 0's."""
         for name in self._by_type():
-            self.write(name, changes.read_entry(states.of(0)[f"{path} state.{name}"]).value)
+            self.write(name, read_entry(states.of(0)[f"{path} state.{name}"]).value)
 
     def write(self, name: str, value: Any) -> None:
         parameters = self._model.parameters
@@ -212,9 +213,9 @@ class OwnState:
         """The variables that are not as they were saved, though they have been restored."""
         found, now = [], self.present(place).of(0)
         for name, data in states.of(rank).items():
-            if changes.is_part(name) or name not in now or b"uncopied" in data + now[name]:
+            if is_part(name) or name not in now or b"uncopied" in data + now[name]:
                 continue
-            pair = (changes.read_entry(one).value for one in (data, now[name]))
+            pair = (read_entry(one).value for one in (data, now[name]))
             with contextlib.suppress(RecursionError):
                 saved, present = map(objects.essence, pair)
                 found += [name] * (saved != present)

@@ -2,15 +2,11 @@
 
 import contextlib
 import functools
-import gc
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.collectives import frames
 from lockstep.collectives.signals import RoundSignals
@@ -73,36 +69,3 @@ class DefaultGroup:
 
     def barrier(self) -> None:
         self.gather(None)
-
-
-def wrappers_of(given: Sequence[nn.Module]) -> list[DistributedDataParallel]:
-    """Those around or within the modules, in an order that is the same on every rank."""
-    within = [[m for m in one.modules() if isinstance(m, DistributedDataParallel)] for one in given]
-    found = [wrapper for wrappers in within for wrapper in wrappers]
-    if size() > 1 and not all(within):
-        # By type: `isinstance` would wake every lazy object in the process.
-        found += [o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)]
-    order = {id(p): n for n, p in enumerate(p for one in given for p in one.parameters())}
-    positions = {w: min(order.get(id(p), len(order)) for p in w.parameters()) for w in found}
-    return sorted((w for w in positions if positions[w] < len(order)), key=positions.__getitem__)
-
-
-def pin_buckets(wrapper: Any) -> None:
-    """DDP regroups its buckets after its first backward pass, so a process's first step would sum
-    in another order than the later ones. This makes that pass a dummy, with no forward pass.
-    """
-    if size() < 3 or wrapper.find_unused_parameters or wrapper._has_rebuilt_buckets:
-        return  # two ranks' sum has no order, and the others never regroup again
-    named, ignored = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
-    parameters = [one for name, one in named if one.requires_grad and name not in ignored]
-    is_sparse = any(getattr(module, "sparse", False) is True for module in wrapper.modules())
-    if wrapper.static_graph or is_sparse or any(p.grad is not None for p in parameters):
-        wrapper.reducer._push_all_rebuilt_params()
-    else:
-        wrapper.reducer.prepare_for_backward([])
-        with torch.enable_grad():
-            # Gradients arrive in reverse, as in most models, so the buckets still overlap well.
-            torch.stack([p.sum().real.float() for p in parameters]).sum().backward()
-        for parameter in parameters:
-            parameter.grad = None
-    wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()

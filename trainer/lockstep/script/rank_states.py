@@ -13,8 +13,9 @@ from lockstep.notices import warn
 from lockstep.script import peers
 from lockstep.script.items import Item
 from lockstep.state import packing
-from lockstep.tracking import changes, objects
-from lockstep.tracking.changes import SHARED, TOO_LARGE, Entries, Update
+from lockstep.tracking import objects
+from lockstep.tracking.changes import Update
+from lockstep.tracking.entries import SHARED, TOO_LARGE, Entries, is_part, read_entry
 
 # Of the tensors that differ between the ranks.
 _RANK_BYTES = 64 * 2**20
@@ -154,8 +155,8 @@ class RankStates(Item):
 
     def note_epoch_start(self) -> None:
         def small(entries: Entries) -> Entries:
-            sizes = ((n, data) for n, data in entries.items() if not changes.is_part(n))
-            large = {n for n, data in sizes if changes.read_entry(data).nbytes > _EPOCH_START_BYTES}
+            sizes = ((n, data) for n, data in entries.items() if not is_part(n))
+            large = {n for n, data in sizes if read_entry(data).nbytes > _EPOCH_START_BYTES}
             return {name: data for name, data in entries.items() if variable_of(name) not in large}
 
         own = list(map(small, self.latest.own))

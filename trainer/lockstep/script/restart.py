@@ -16,7 +16,7 @@ from lockstep.script.position import FETCH, Position
 from lockstep.script.rank_states import RankStates, States, note_name, read_note
 from lockstep.script.reading import Note, Reading
 from lockstep.tracking import ownership
-from lockstep.tracking.changes import Entry
+from lockstep.tracking.entries import Entry
 from lockstep.tracking.namespaces import DELETED
 
 _NEW_FOLDER = "change it back, or use a new folder"

@@ -27,9 +27,9 @@ from lockstep.script import (
     peers,
     session,
     settings,
-    statistics,
     trackers,
     trial,
+    wrappers,
 )
 from lockstep.script.items import (
     FINISHED,
@@ -125,7 +125,7 @@ class ScriptState:
         self._registry.add(FROZEN, self._frozen, Replicated(), Agreement.NONE)
         self.clock = WorkClock([p for one in self._models for p in one.parameters if turn.recovery])
         self._wrappers: list[DistributedDataParallel] = []
-        self._broadcasts: list[statistics.LocalBroadcast] = []
+        self._broadcasts: list[wrappers.LocalBroadcast] = []
         self._sharing = threading.Lock()
         self._commit_place: Place | None = None
         self._has_committed = False
@@ -273,9 +273,9 @@ class ScriptState:
         """The script may have wrapped its model after `resume`."""
         if self._wrappers:
             return
-        self._wrappers = peers.wrappers_of([model.given for model in self._models])
+        self._wrappers = wrappers.wrappers_of([model.given for model in self._models])
         for wrapper in self._wrappers:
-            peers.pin_buckets(wrapper)
+            wrappers.pin_buckets(wrapper)
         wrapped = [parameter for wrapper in self._wrappers for parameter in wrapper.parameters()]
         for name, model in self.own.models.items() if self.own else ():
             if not set(wrapped).isdisjoint(self._items[name].target.parameters()):
@@ -290,8 +290,8 @@ class ScriptState:
             if self.own and self._rank:
                 self.own.models[name].take_statistics(name, self._ranks.latest)
 
-        if statistics.has_only_statistics(wrapper):
-            self._broadcasts.append(statistics.LocalBroadcast(wrapper, take_rank_zeros))
+        if wrappers.has_only_statistics(wrapper):
+            self._broadcasts.append(wrappers.LocalBroadcast(wrapper, take_rank_zeros))
 
     def _exchange(self, update: Update, point: str) -> None:
         self._ranks.exchange(update, point)

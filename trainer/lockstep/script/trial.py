@@ -64,7 +64,8 @@ def write_state(export: Callable[[], dict[str, Any]], own: Mapping[str, bytes]) 
         return
     from lockstep.script.items import LOCKSTEPS_OWN, POSITION
     from lockstep.state import fingerprint, packing
-    from lockstep.tracking import changes, objects
+    from lockstep.tracking import objects
+    from lockstep.tracking.entries import is_part, read_entry
 
     state = export()
     tensors = packing.tensors_of({k: v for k, v in state.items() if k not in LOCKSTEPS_OWN})
@@ -73,9 +74,7 @@ def write_state(export: Callable[[], dict[str, Any]], own: Mapping[str, bytes]) 
     for name, data in own.items():
         if name.startswith("\0"):
             continue
-        value = (
-            objects.from_bytes(data) if changes.is_part(name) else changes.read_entry(data).value
-        )
+        value = objects.from_bytes(data) if is_part(name) else read_entry(data).value
         if type(value) is tuple and value[0] == "uncopied":
             continue
         text = repr(value) if type(value) in objects.SCALARS else ""

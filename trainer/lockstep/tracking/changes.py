@@ -1,32 +1,27 @@
 """Follows how a script's variables differ from what it had built, and puts such a state back.
 
-A state is a dict of named entries, each of them bytes. An update gives only the entries that have
-changed since the last, so its cost does not grow with the run. Only changes are kept, so that a run
-which goes on with other settings gets the new ones.
+An update gives only the entries that have changed since the last, so its cost does not grow with
+the run. Only changes are kept, so that a run which goes on with other settings gets the new ones.
 """
 
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from lockstep.state import fingerprint
 from lockstep.tracking import objects, ownership, stamps, values
+from lockstep.tracking.entries import SHARED, Entries, Entry, is_part, read_entry, reader_of_parts
 from lockstep.tracking.namespaces import DELETED, Namespace
 from lockstep.tracking.objects import Copy, Encoder
 from lockstep.tracking.ownership import Ownership
 from lockstep.tracking.rebuilding import CannotRebuild, Decoder, IsOfProcess
+from lockstep.tracking.restoring import Restore
 from lockstep.tracking.variables import assignments, is_same
 from lockstep.tracking.watch import Watch, is_mutable_data, thorough_look
-
-Entries = dict[str, bytes]
-
-SHARED = objects.to_bytes(("shared",))
-"""The entry of a tensor that is alike on all ranks, and so is kept once."""
-TOO_LARGE = objects.to_bytes(("too large",))
 
 # A thorough look at everything waits until the last has taken at most this share of the time.
 _PROBE_SHARE = 0.002
@@ -38,19 +33,6 @@ _ORIGINAL_BYTES = 16 * 2**20
 _SETTING_ITEMS = 16
 _CONTENTS = "contents"
 _NOTHING = Watch(())
-
-
-class Entry(NamedTuple):
-    """One variable, or the contents of an object that was built."""
-
-    path: str
-    key: Any
-    """A copy of it, or None for contents."""
-    value: Any
-    is_setting: bool
-    """It is a few plain values, and has been the same ever since the first step."""
-    nbytes: int
-    """Of its parts."""
 
 
 @dataclass
@@ -80,15 +62,6 @@ class _Record:
     is_setting: bool = False
     is_restless: bool = False
     """It has changed in a way that a glance misses."""
-
-
-def is_part(name: str) -> bool:
-    """Whether the entry is a tensor or a block of the variable before the NUL in its name."""
-    return "\0" in name
-
-
-def read_entry(data: bytes) -> Entry:
-    return Entry(*objects.from_bytes(data))
 
 
 class Changes:
@@ -394,7 +367,9 @@ class Changes:
         """Also undoes what this process has changed and `saved` lacks. Returns what it could not
         restore, by name. `keeps` is asked with a name, its entry and the present value."""
         entries = {name: read_entry(data) for name, data in saved.items() if not is_part(name)}
-        restore = _Restore(self, Decoder(self.objects, _reader(saved, shared)), entries, keeps)
+        restore = Restore(
+            self, Decoder(self.objects, reader_of_parts(saved, shared)), entries, keeps
+        )
         for key in self._changed_data(self._data):
             path, thing = self._data[key]
             is_undone = not (path in entries or keeps(path, None, thing))
@@ -415,91 +390,3 @@ def _is_like_setting(copy: Copy) -> bool:
 def _checksums(tensors: Collection[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
     totals = fingerprint.of_tensors(tensors) if tensors else []
     return [(total, tuple(one.shape)) for total, one in zip(totals, tensors, strict=True)]
-
-
-def _reader(saved: Mapping[str, bytes], shared: Mapping[str, Tensor]) -> Callable[[str], Any]:
-    def read(name: str) -> Any:
-        data = saved.get(name, TOO_LARGE)
-        if data == SHARED and name in shared:
-            return shared[name]
-        if data in (SHARED, TOO_LARGE):
-            raise CannotRebuild("too large to be kept for each rank")
-        copy = objects.from_bytes(data)
-        return copy if isinstance(copy, list) else objects.tensor_from(copy)
-
-    return read
-
-
-class _Restore:
-    """Writes the entries of one state."""
-
-    def __init__(
-        self,
-        changes: Changes,
-        decoder: Decoder,
-        entries: Mapping[str, Entry],
-        keeps: Callable[[str, Entry | None, Any], bool],
-    ) -> None:
-        self._changes = changes
-        self.decoder = decoder
-        self._entries = entries
-        self._keeps = keeps
-        self.failed: dict[str, str] = {}
-
-    def run(self, namespaces: Sequence[Namespace], computed: Sequence[Namespace]) -> None:
-        by_path: dict[str, list[Namespace]] = {}  # the cells and globals of a function share one
-        for namespace in (*namespaces, *computed):
-            by_path.setdefault(namespace.path, []).append(namespace)
-        for namespace in namespaces:
-            self._undo(namespace)
-        last = {one.path for one in computed}
-        flags, lacking = [], set()
-        for name, entry in sorted(self._entries.items(), key=lambda item: item[1].path in last):
-            if ownership.is_note_of_setup(entry.key, entry.value):
-                flags.append((name, entry))
-            elif not self._write(name, entry, by_path.get(entry.path, [])):
-                lacking.add(entry.path)
-        for name, entry in flags:
-            # A flag beside something that this process lacks may say that it has been made.
-            named = by_path.get(entry.path, [])
-            if entry.path not in lacking or any(one.identity == one.path for one in named):
-                self._write(name, entry, named)
-
-    def _undo(self, namespace: Namespace) -> None:
-        changes = self._changes
-        built, now = changes.built.get(namespace.identity, {}), namespace.read()
-        is_frame = namespace.identity == namespace.path
-        for _, key, before, value in assignments(namespace, built, now):
-            name = changes.name_of(namespace, key)
-            if name in self._entries or self._keeps(name, None, value):
-                continue
-            is_out_of_scope = is_frame and (before is DELETED or value is DELETED)
-            if not (is_out_of_scope or changes.is_of_process(key, value)):
-                namespace.write(key, before)
-
-    def _write(self, name: str, entry: Entry, named: Sequence[Namespace]) -> bool:
-        """False if the value is one that this process has yet to make for itself."""
-        try:
-            if entry.key is not None:
-                self._assign(name, entry, named)
-            elif (known := self._changes.objects.get(entry.path)) is None:
-                raise CannotRebuild("no longer made by the script")
-            elif not self._keeps(name, entry, known):
-                self.decoder.fill(entry.value, known)
-        except CannotRebuild as error:
-            self.failed[name] = str(error)
-        except IsOfProcess:
-            return False
-        return True
-
-    def _assign(self, name: str, entry: Entry, named: Sequence[Namespace]) -> None:
-        key, built = self.decoder.decode(entry.key[0], DELETED), self._changes.built
-        holders = [one for one in named if key in built.get(one.identity, ())]
-        for namespace in (holders or named)[:1]:
-            present = namespace.read().get(key, DELETED)
-            if entry.value == ("deleted",):
-                namespace.write(key, DELETED)
-            elif entry.value == objects.CLOCK:
-                namespace.write(key, present if type(present) is float else time.time())
-            elif not self._keeps(name, entry, present):
-                namespace.write(key, self.decoder.decode(entry.value, present))
