@@ -95,6 +95,7 @@ CHANGES = [
     lambda v, n: v.update(count=v["count"] + 1),
     lambda v, n: v["history"].extend({"loss": n + i} for i in range(n)),
     lambda v, n: v["table"].update((len(v["table"]), i) for i in range(n)),
+    lambda v, n: v.update(history=[n], earlier=v["history"]),
     lambda v, n: v["table"].pop(0, None),
     lambda v, n: v["long"].reverse(),
     lambda v, n: v["long"].__setitem__(1001, n),
@@ -308,7 +309,7 @@ def test_a_data_frame_that_changes_is_named(is_replaced):
         v["table"].loc[0, "loss"] = 1.0
 
     _, failed = after_restart(lambda: {"table": pandas.DataFrame({"loss": [0.0]})}, train)
-    assert failed == {"v.table": "a DataFrame"}
+    assert failed == {"v.table" + "[:]" * (not is_replaced): "a DataFrame"}
 
 
 def test_a_merge_loses_no_file(tmp_path):

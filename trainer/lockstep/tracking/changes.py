@@ -203,7 +203,8 @@ class Changes:
 
     def _follow_contents(self, key: int, *, is_restless: bool = False) -> None:
         path, thing = self._quiet.pop(key)
-        self._records[path] = _Record(path, _CONTENTS, thing, is_restless=is_restless)
+        # Not just its path, which is the name of the variable that may yet get another object.
+        self._records[f"{path}[:]"] = _Record(path, _CONTENTS, thing, is_restless=is_restless)
 
     def _changed_data(self, among: Iterable[int]) -> list[int]:
         return [key for key in among if thorough_look(self._data[key][1]) != self._stamps[key]]
@@ -370,9 +371,10 @@ class Changes:
         restore = Restore(
             self, Decoder(self.objects, reader_of_parts(saved, shared)), entries, keeps
         )
+        filled = {entry.path for entry in entries.values() if entry.key is None}
         for key in self._changed_data(self._data):
             path, thing = self._data[key]
-            is_undone = not (path in entries or keeps(path, None, thing))
+            is_undone = not (path in filled or keeps(f"{path}[:]", None, thing))
             if is_undone and (put_back := self._originals[key]):
                 with contextlib.suppress(CannotRebuild, IsOfProcess):
                     put_back()
