@@ -135,7 +135,7 @@ def tracker(variables):
     return Changes({}, [], Ownership("tests"), more=[namespaces.of_dict("v", variables)])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(40))
 def test_another_process_gets_any_changes_and_loses_its_own(seed):
     pick, variables, ranks = random.Random(seed), build(), RankStates()
     changes = tracker(variables)

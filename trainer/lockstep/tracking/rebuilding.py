@@ -61,6 +61,8 @@ class Decoder:
         return True
 
     def _note(self, token: str | None, value: Any) -> Any:
+        """No other copy may be written into it from now on."""
+        self._taken.add(id(value))
         if token is not None:
             self._by_token[token] = value
         return value
