@@ -87,8 +87,8 @@ INEXACT = {
         "epoch begins again at 0, and was at 1",
     ),
     "a loop that is not entered again": (
-        "for batch in run.batches(loader) if not run.step else ():\n"
-        " train_on(batch); run.commit(); pass",
+        "if run.step == 0:\n for batch in run.batches(loader):\n"
+        "  train_on(batch); run.commit(); pass",
         "has ended without going on in epoch 0",
     ),
     "a list of batches": (

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lockstep.state import fingerprint
+from lockstep.state import fingerprint, packing
 from lockstep.tracking import objects, ownership, stamps, values
 from lockstep.tracking.entries import SHARED, Entries, Entry, is_part, read_entry, reader_of_parts
 from lockstep.tracking.namespaces import DELETED, Namespace
@@ -30,6 +30,8 @@ _FIRST_PROBES = 6
 # In updates, of which a step has up to three.
 _OFTEN = 4
 _ORIGINAL_BYTES = 16 * 2**20
+# Of a larger weight, even a write that changes nothing is seen and saved.
+_ORIGINAL_WEIGHT_BYTES = 512 * 1024
 _SETTING_ITEMS = 16
 _CONTENTS = "contents"
 _NOTHING = Watch(())
@@ -122,11 +124,11 @@ class Changes:
             kept = thing.copy()
             return lambda: values.set_items(thing, kept)
         is_weight = stamps.is_trained(thing) or getattr(thing, "is_cuda", False)
-        if values.size_of(thing) > (objects.INLINE_BYTES if is_weight else _ORIGINAL_BYTES):
+        if values.size_of(thing) > (_ORIGINAL_WEIGHT_BYTES if is_weight else _ORIGINAL_BYTES):
             return None
         copy = self._encoder.copy(path, thing, None, in_place=True, reuses=False)
         self._encoder.release(copy)
-        tensors = {name: tensor.clone() for name, tensor in copy.tensors.items()}
+        tensors = {name: packing.cpu_copy(name, one) for name, one in copy.tensors.items()}
         parts = tensors | {name: objects.from_bytes(one) for name, one in copy.blocks.items()}
         return lambda: Decoder(self.objects, parts.__getitem__).fill(copy.tree, thing)
 
@@ -378,6 +380,8 @@ class Changes:
             if is_undone and (put_back := self._originals[key]):
                 with contextlib.suppress(CannotRebuild, IsOfProcess):
                     put_back()
+            elif is_undone and issubclass(type(thing), Tensor):
+                restore.failed[path] = "a large tensor that only this process has changed"
         restore.run([*self.namespaces, *frames], self._computed)
         self._settings = {name for name, entry in entries.items() if entry.is_setting}
         self._start_over()

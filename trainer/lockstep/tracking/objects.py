@@ -50,7 +50,7 @@ _SECRET = ("uncopied", "str", OF_PROCESS)
 
 SCALARS = frozenset((*values.SCALARS, bytes))
 # Larger tensors, and the blocks of long lists, are copied apart, and only when they change.
-INLINE_BYTES = 8192
+_INLINE_BYTES = 8192
 _BLOCKS = (32768, 1024, 32)
 # What a data set holds beyond these is not copied.
 _DATA_BYTES = 16 * 2**20
@@ -332,7 +332,7 @@ class Encoder:
         return "array", self._token(value) if is_array else None, is_array, data
 
     def _bytes(self, value: Any, nbytes: int, as_tensor: Callable[[], Tensor]) -> Any:
-        if nbytes <= INLINE_BYTES or self._in_block:
+        if nbytes <= _INLINE_BYTES or self._in_block:
             return copy_of_tensor(as_tensor())
         name = f"{self._name}#{len(self._copy.stamps)}"
         self._copy.parts.add(name)
