@@ -110,6 +110,8 @@ class _TrainerState:
         history = json.loads(counters["log_history"])
         vars(trainer.state).update(counters, log_history=history, **of_job)
         vars(trainer.control).update(saved["due"])
+        # It may have more steps now.
+        trainer.control.should_training_stop &= counters["global_step"] < counters["max_steps"]
         vars(trainer).update(saved["lossCounters"])
         trainer._tr_loss.copy_(saved["loss"])
         callbacks = trainer.callback_handler.callbacks
