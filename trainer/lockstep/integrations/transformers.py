@@ -182,7 +182,7 @@ class _Committer(TrainerCallback):
         self._epochs = Epochs(self._state)
         self._last_step: dict[str, Any] = {"was the last": False}
         self._state.begin(
-            roots={"step": self._last_step, "trainer": trainer},
+            roots={"step": self._last_step, "trainer": trainer, "loader": handler.train_dataloader},
             more=[
                 namespaces.of_some("trainer", vars(trainer), _is_tracked),
                 self._epochs.namespace,
