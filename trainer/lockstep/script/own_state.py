@@ -73,7 +73,7 @@ class _ModelState:
             for optimizer in self._optimizers:
                 optimizer.unreduced |= new
         return {
-            index: (one.detach(), [o.target.state.get(one) for o in self._optimizers])
+            index: (one.detach().clone(), [o.target.state.get(one) for o in self._optimizers])
             for index, one in enumerate(model.parameters if model.unreduced else ())
             if id(one) in model.unreduced
         }
