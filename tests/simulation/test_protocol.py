@@ -19,5 +19,6 @@ def test_no_schedule_loses_a_step_has_two_writers_or_fails_to_end(seeds):
 def test_only_an_error_that_came_before_the_first_step_both_times_ends_the_job(monkeypatch):
     monkeypatch.setattr("tests.simulation.ranks.Rank.error_text", lambda _: "the same")
     assert simulate(5522).faults.count("raise") > 1  # at step 6, and again after starting over
+    monkeypatch.setattr("tests.simulation.ranks.Rank.commit", lambda rank, _: rank.raise_error())
     with pytest.raises(AssertionError, match="the same error twice before the first step"):
-        simulate(4364)
+        simulate(5522)
