@@ -25,7 +25,7 @@ _CALLERS_OF_DDP = (
     "torch.nn.parallel",
     "torch.distributed.utils",
     "torch.autograd",
-    "lockstep.script.peers",
+    "lockstep.script.wrappers",
 )
 
 
