@@ -30,8 +30,12 @@ def test_a_scripts_state_has_the_keys_that_state_pt_had(tmp_path):
     (path,) = STORED.glob("format-2/script/checkpoints/*/state.pt")
     old, new = torch.load(path), exported(STORED / "format-3/script", tmp_path / "state.pt")
     assert old.keys() <= new.keys() and new["position"]["step"] == 5
-    torch.testing.assert_close(new["model"], old["model"])
-    torch.testing.assert_close(new["optimizer"]["state"], old["optimizer"]["state"])
+    assert new["model"].keys() == old["model"].keys()
+    assert new["optimizer"]["state"][0].keys() == old["optimizer"]["state"][0].keys()
+    # Format 2 drew other dropout, so the values are compared with the same training in shards.
+    sharded = exported(STORED / "format-3/sharded-script", tmp_path / "sharded.pt")
+    torch.testing.assert_close(new["model"], sharded["model"])
+    torch.testing.assert_close(new["optimizer"]["state"], sharded["optimizer"]["state"])
 
 
 def test_what_cannot_be_exported_is_explained_and_replaces_nothing(tmp_path):
