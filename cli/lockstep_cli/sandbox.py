@@ -4,8 +4,9 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
+
+from lockstep.script.folders import files_in
 
 # Beyond these, a file or a folder is taken for data and linked, unless it is named like an output.
 _FILE_BYTES = 32 * 2**20
@@ -18,17 +19,13 @@ _OUTPUT = re.compile(r"(?i)out|save|dest|log|result|sample|work|default_root|^-o
 _MAYBE_OUTPUT = re.compile(r"(?i)ckpt|checkpoint|model.?dir|run|exp")
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-
-
 def _is_data(path: Path) -> bool:
     if not path.is_dir():
         is_large = path.is_file() and path.stat().st_size > _FILE_BYTES
         return not path.is_file() or (is_large and not _SAVED.search(path.name))
     if path.name == ".git" or (path / "pyvenv.cfg").exists():
         return True
-    some = list(itertools.islice(_files(path), _FOLDER_FILES))
+    some = list(itertools.islice(files_in(path), _FOLDER_FILES))
     is_named_so = _OUTPUT.search(path.name) or _MAYBE_OUTPUT.search(path.name)
     is_output = is_named_so or any(_SAVED.search(one.name) for one in some)
     return len(some) == _FOLDER_FILES and not is_output
@@ -79,5 +76,5 @@ def _prepare(original: Path, copy: Path, *, is_read: bool) -> None:
 
 
 def stamps(folder: Path) -> dict[Path, tuple[int, int]]:
-    found = ((path, path.lstat()) for path in _files(folder) if not path.is_symlink())
+    found = ((path, path.lstat()) for path in files_in(folder) if not path.is_symlink())
     return {path: (status.st_size, status.st_ctime_ns) for path, status in found}

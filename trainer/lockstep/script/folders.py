@@ -60,14 +60,16 @@ def find_move(new: str, old: str, *, is_same_job: bool) -> Move | None:
     return move if _is_new(move.new) and not move.old.is_file() else None
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
 def _is_new(folder: Path) -> bool:
     """Whether it holds nothing from before this process."""
     with contextlib.suppress(OSError):
-        is_fresh = all(path.lstat().st_mtime > _began - _EARLIER_SECONDS for path in _files(folder))
+        is_fresh = all(
+            path.lstat().st_mtime > _began - _EARLIER_SECONDS for path in files_in(folder)
+        )
         return is_fresh and not folder.is_file()
     return True  # another rank is moving it
 

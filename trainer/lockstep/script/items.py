@@ -207,12 +207,16 @@ class Optimizer(Item):
         return {"state": {index: value for index, value in state.items() if index not in own}}
 
 
+def is_optimizer_wrapper(optimizer: Any) -> bool:
+    """Whether it is Accelerate's or Fabric's, which steps the real one."""
+    return type(optimizer).__name__.startswith(("AcceleratedOptimizer", "Fabric"))
+
+
 def item_for(target: Any) -> Item:
     if isinstance(target, nn.Module):
         return Model(target)
     if isinstance(target, torch.optim.Optimizer):
-        # The wrappers of Accelerate and Fabric step the real one.
-        is_wrapper = type(target).__name__.startswith(("AcceleratedOptimizer", "Fabric"))
+        is_wrapper = is_optimizer_wrapper(target)
         return Optimizer(operator.attrgetter("optimizer")(target) if is_wrapper else target)
     return Item(target)
 

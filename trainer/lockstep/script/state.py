@@ -41,6 +41,7 @@ from lockstep.script.items import (
     Model,
     Optimizer,
     Tree,
+    is_optimizer_wrapper,
 )
 from lockstep.script.own_state import OwnState
 from lockstep.script.places import Place, Places
@@ -337,7 +338,7 @@ class ScriptState:
 
     def _on_step(self, optimizer: Any, *_: Any) -> None:
         """Before any optimizer's step. A wrapper's is followed by that of the real one."""
-        if type(optimizer).__name__.startswith(("AcceleratedOptimizer", "Fabric")):
+        if is_optimizer_wrapper(optimizer):
             return
         if threading.current_thread() is threading.main_thread():
             self.before_step(optimizer)

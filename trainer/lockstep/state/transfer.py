@@ -23,7 +23,7 @@ def share(group: Group, state: dict[str, Any], allocate: packing.Visit = on_host
     if group.size > 1:
         skeleton, tensors = packing.pack(state, inline_bytes=_INLINE_BYTES)
         route.carry(torch.tensor([len(skeleton)]))
-        route.carry(torch.frombuffer(bytearray(skeleton), dtype=torch.uint8))
+        route.carry(packing.tensor_of(skeleton))
         for tensor in tensors.values():
             route.carry(tensor.contiguous())
     return state
