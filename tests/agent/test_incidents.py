@@ -34,3 +34,15 @@ def test_an_exception_of_several_lines_is_compared_whole():
         "step: RuntimeError: CUDA error: busy"
         in failure("busy").startup_verdict(failure("busy"))[1]
     )
+
+
+def test_a_worker_that_connects_late_hears_of_the_scripts_files_before_any_order():
+    world = running(workers=2, **TRAIN)
+    summary = Summary(report=Report(job_uid="uid"))
+    leader = Leader(Assignment.of(world.job, durable=False), (0, 0), summary, float, bool)
+    leader.take(world.rosters[-1].roster)
+    leader.receive((0, 0), WorkerStatus(member=MemberStatus(), ledger=Ledger(has_files=True)))
+    leader.lost((1, 0))
+    leader.decide()
+    _, told, order = leader.greeting((1, 0))
+    assert told.report.ledger.has_files and order.kind == "order"

@@ -99,9 +99,9 @@ class ScriptRound:
         if (results := self._world.results) is None:
             return
         if self._round.resumes:
-            results.needs_pull |= self._owner.ledger.has_files
             yield from self._await(results.share())
-            self._put(f"files-{self._index}", "some" * results.has_files)
+            knows_of_files = results.has_files or self._owner.ledger.has_files
+            self._put(f"files-{self._index}", "some" * knows_of_files)
             for other in range(self._round.size):
                 shared = yield from self._get(f"files-{other}")
                 results.needs_pull |= bool(shared)

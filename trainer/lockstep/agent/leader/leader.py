@@ -68,12 +68,12 @@ class Leader:
         self._statuses = {id: self._statuses[id] for id in members if id in self._statuses}
 
     def greeting(self, worker: WorkerId) -> list[AnyMessage]:
-        """The first messages on a new connection."""
+        """The first messages on a new connection. A worker needs the ledger before any order."""
         host = planning.host_of(self.roster, worker)
         hello = Hello(
             job_uid=self._uid, generation=self.generation, leader=self._me, to=worker, host=host
         )
-        return [hello, self._order] if self._order else [hello]
+        return [hello, self.summary, self._order] if self._order else [hello]
 
     def receive(self, worker: WorkerId, status: WorkerStatus) -> bool:
         """Says whether `decide` should be called soon."""
