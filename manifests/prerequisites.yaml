@@ -337,6 +337,11 @@ spec:
                 default: Recreate
                 description: For command. After a fault, Recreate replaces all pods; InPlace restarts
                   their processes.
+              autoResume:
+                type: boolean
+                default: true
+                description: For InPlace. A Hugging Face or Lightning Trainer recovers with no changed
+                  line.
               allowInexactRecovery:
                 type: boolean
                 default: false
@@ -876,6 +881,9 @@ spec:
             - rule: has(self.restartStrategy) == has(oldSelf.restartStrategy) && (!has(self.restartStrategy)
                 || self.restartStrategy == oldSelf.restartStrategy)
               message: 'restartStrategy cannot be changed: create a new job'
+            - rule: has(self.autoResume) == has(oldSelf.autoResume) && (!has(self.autoResume) || self.autoResume
+                == oldSelf.autoResume)
+              message: 'autoResume cannot be changed: create a new job'
             - rule: has(self.allowInexactRecovery) == has(oldSelf.allowInexactRecovery) && (!has(self.allowInexactRecovery)
                 || self.allowInexactRecovery == oldSelf.allowInexactRecovery)
               message: 'allowInexactRecovery cannot be changed: create a new job'
@@ -961,6 +969,19 @@ spec:
               spares:
                 type: integer
                 description: Spares that are warm, and could take a lost worker's place now.
+              protection:
+                type: object
+                properties:
+                  protected:
+                    type: boolean
+                    description: Whether training goes on from its last step after a crash.
+                  message:
+                    type: string
+                    default: ''
+                    description: 'If not: why, and what would protect it.'
+                required:
+                - protected
+                description: What a crash would cost. It is known from the first step.
               survivesNodeLoss:
                 type: boolean
                 description: Whether the training state would survive the loss of any one node right now.

@@ -21,6 +21,8 @@ DIVERGED = "Diverged"
 INEXACT_RECOVERY = "InexactRecovery"
 STARTUP_ERROR = "StartupError"
 REPLICA_MISMATCH = "ReplicaMismatch"
+UNPROTECTED = "Unprotected"
+"""No failure: `autoResume` cannot go on, and the script starts again without it."""
 
 NO_STORAGE = "without spec.storage there is no checkpoint"
 HEARTBEAT_TIMEOUT_SECONDS = 5
@@ -99,6 +101,8 @@ class Ledger(Record):
     replica_mismatches: Counter = 0
     has_files: bool = False
     """Whether a script has written to its working directory, so that a new pod must fetch that."""
+    auto_resume_ended: Counter = 0
+    """The round in which `autoResume` was given up, if it was."""
 
     @property
     def failures(self) -> int:

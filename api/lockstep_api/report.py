@@ -13,8 +13,8 @@ from lockstep_api.base import Record
 from lockstep_api.ledger import Counter, Failure, Ledger
 from lockstep_api.roster import WorkerId
 from lockstep_api.spec import MAX_WORKERS
-from lockstep_api.status import Progress, Recovery
-from lockstep_api.text import Message, Reason, tail
+from lockstep_api.status import Progress, Protection, Recovery
+from lockstep_api.text import Message, Reason, head, tail
 
 REPORT_VERSION = 1
 REPORT_PATH = "/report"
@@ -65,6 +65,7 @@ class Report(Record):
     """Members whose heartbeat has stopped."""
     spares: Counter | None = None
     """Those that are warm and idle, in a job that has any."""
+    protection: Protection | None = None
     survives_node_loss: bool | None = None
     keeps_results: bool | None = None
     """Unset by an agent of an earlier release, which sends nothing to a results pod."""
@@ -112,6 +113,8 @@ class Report(Record):
             report.message = tail(report.message, max(limit, 64))
             if report.last_failure:
                 report.last_failure.message = tail(report.last_failure.message, max(limit, 64))
+            if report.protection:
+                report.protection.message = head(report.protection.message, max(limit, 64))
             if limit < 1000:
                 report.notices = []
                 if report.progress and report.progress.metrics:

@@ -126,7 +126,7 @@ class Scheduling(Input):
 
 _FIXED = (
     "gpusPerWorker gpuResource processesPerWorker image env files code requirements mounts storage"
-    " scheduling command restartStrategy allowInexactRecovery train spares"
+    " scheduling command restartStrategy autoResume allowInexactRecovery train spares"
 )
 _USES_KUEUE = "has(self.scheduling) && self.scheduling.provider == 'kueue'"
 
@@ -190,6 +190,8 @@ class Spec(Input):
     """A program of your own."""
     restart_strategy: Literal["Recreate", "InPlace"] = "Recreate"
     """For command. After a fault, Recreate replaces all pods; InPlace restarts their processes."""
+    auto_resume: bool = True
+    """For InPlace. A Hugging Face or Lightning Trainer recovers with no changed line."""
     allow_inexact_recovery: bool = False
     """For InPlace. Go on, with a warning, where a recovery would change the script's result."""
     train: Train | None = None

@@ -10,7 +10,7 @@ from lockstep_api.base import Record
 from lockstep_api.ledger import Counter, Failure, Ledger, Limits, Seconds, Way
 from lockstep_api.roster import Member
 from lockstep_api.spec import Storage
-from lockstep_api.text import plural, printable
+from lockstep_api.text import Message, plural, printable
 
 State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
 STEP_PHASES = ("data", "forward", "backward", "reduction", "update")
@@ -131,6 +131,16 @@ class Recovery(Record):
         )
 
 
+class Protection(Record):
+    protected: bool
+    """Whether training goes on from its last step after a crash."""
+    message: Message = ""
+    """If not: why, and what would protect it."""
+
+    def line(self) -> str:
+        return "protected against crashes" if self.protected else f"not protected: {self.message}"
+
+
 class Condition(Record):
     type: Literal["Running", "Suspended", "Succeeded", "Failed"]
     """What the condition is about."""
@@ -243,6 +253,8 @@ class Status(Record):
     """Workers that are up."""
     spares: int | None = None
     """Spares that are warm, and could take a lost worker's place now."""
+    protection: Protection | None = None
+    """What a crash would cost. It is known from the first step."""
     survives_node_loss: bool | None = None
     """Whether the training state would survive the loss of any one node right now."""
     image: str | None = None

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+SCRIPT_SUFFIXES = ".py", ".sh", ".bash"
+_JOB_COMMANDS = {"run", "verify", "submit"}
+
 
 class _Version(Action):
     def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
@@ -17,8 +20,13 @@ class _Version(Action):
 def _add_manifest(command: ArgumentParser) -> None:
     command.add_argument(
         "manifest",
-        metavar="JOB.yaml|SCRIPT.py",
-        help="a TrainingJob, or - for standard input; or a script, with its arguments after --",
+        nargs="?",
+        metavar="JOB.yaml|SCRIPT",
+        help="a TrainingJob, or - for standard input; or a .py or .sh script, with its arguments"
+        " after --; or none, with any command after --",
+    )
+    command.add_argument(
+        "-m", dest="module", help="run this Python module, with its arguments after --"
     )
     command.add_argument("--workers", type=int, metavar="N", help="set spec.workers")
     command.add_argument("--gpus", type=int, metavar="N", help="set spec.gpusPerWorker")
@@ -186,7 +194,7 @@ def _add_export(command: ArgumentParser) -> None:
 
 
 _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
-    "run": (_add_run, "run a TrainingJob or a script on this machine"),
+    "run": (_add_run, "run a TrainingJob, a script or a command on this machine"),
     "verify": (_add_verify, "check that a script ends the same with and without kills"),
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
     "status": (_add_status, "show a job's progress, or what it is waiting for"),
@@ -201,16 +209,20 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
 
 
 def parse(parser: ArgumentParser, words: list[str]) -> Namespace:
-    """What follows a script's name and `--` is the script's own."""
+    """For a command that takes a job, what follows `--` is a script's own, or a whole command."""
     end = words.index("--") if "--" in words else len(words)
-    if not any(word.endswith(".py") for word in words[:end]):
+    if _JOB_COMMANDS.isdisjoint(words[:end]):
         end = len(words)
     options, unknown = parser.parse_known_args(words[:end])
-    if unknown:
-        is_script = getattr(options, "manifest", "").endswith(".py")
-        hint = "; a script's own arguments go after --" * is_script
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     options.arguments = words[end + 1 :]
+    if unknown:
+        first = getattr(options, "manifest", None) or ""
+        hint = ""
+        if getattr(options, "module", None) or first.endswith(SCRIPT_SUFFIXES):
+            hint = "; a script's own arguments go after --"
+        elif options.command in _JOB_COMMANDS and first and not Path(first).is_file():
+            hint = f"; a command goes after --, as in lockstep {options.command} -- {first} ..."
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     return options
 
 

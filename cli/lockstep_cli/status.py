@@ -89,6 +89,8 @@ def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[Rende
         yield Text(status.progress.line())
     if step_time := status.progress and status.progress.step_time():
         yield Text(step_time)
+    if status.protection and status.protection.line() not in headline:
+        yield Text(printable(status.protection.line()))
     if status.survives_node_loss is not None:
         verb = "would" if status.survives_node_loss else "would not"
         yield Text(f"the training state {verb} survive the loss of any one node")

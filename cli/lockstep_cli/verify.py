@@ -94,7 +94,7 @@ def compare(train: Callable[[Trial], Outcome], steps: int) -> int:
     if expected.steps < 2:
         raise CommandError(
             f"the script has committed {plural(expected.steps, 'step')}, so nothing could be"
-            " recovered: call lockstep.resume and run.commit, or an integration's resume"
+            " recovered: in a loop of your own, call lockstep.resume and run.commit"
         )
     kills = plan_kills(expected.ranks, expected.steps)
     _say("training again, and killing " + ", ".join(f"rank {r} in step {s}" for r, s in kills))

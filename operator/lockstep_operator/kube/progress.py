@@ -17,7 +17,7 @@ def _news_in(poll: polling.Poll) -> object:
     if (report := poll.report) is None:
         return poll.cut_off, poll.is_silent
     counts = report.ledger.failures, report.ledger.recoveries, report.ledger.steps_lost
-    safety = report.spares, report.survives_node_loss
+    safety = report.spares, report.protection, report.survives_node_loss
     words = report.phase, report.reason, report.notices, report.results_trouble
     return poll.cut_off, poll.partitioned, words, counts, safety
 

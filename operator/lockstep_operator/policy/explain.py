@@ -1,9 +1,15 @@
 """Says how an unfinished job is going, or what is in its way."""
 
+from lockstep_api.status import Protection
 from lockstep_api.text import plural
 from lockstep_operator.policy import gang, incidents, membership, results
 from lockstep_operator.policy.model import Why
 from lockstep_operator.policy.plan import Plan
+
+_RECREATE = (
+    "after a fault the script starts again from its own checkpoint: set spec.restartStrategy to"
+    " InPlace"
+)
 
 
 def state(plan: Plan) -> None:
@@ -12,6 +18,8 @@ def state(plan: Plan) -> None:
     plan.status.workers = min(running, plan.spec.workers)
     if report or not bookkeeping.members:
         plan.status.survives_node_loss = report.survives_node_loss if report else None
+    if not plan.spec.has_agent:
+        plan.status.protection = Protection(protected=False, message=_RECREATE)
     if plan.spec.spares:
         warm = (report.spares if report else plan.status.spares) or 0
         plan.status.spares = min(warm, running - plan.status.workers)
@@ -116,4 +124,10 @@ def _activity(plan: Plan) -> Why:
         notes.append(f"{plural(lost, 'step')} lost so far")
     if trouble := results.hindrance(plan) or plan.bookkeeping.results_trouble:
         notes.append(f"results are not being kept: {trouble}")
-    return Why(reason, "; ".join(notes) or f"{plural(plan.spec.workers, 'worker')} at work")
+    notes = notes or [f"{plural(plan.spec.workers, 'worker')} at work"]
+    protection = plan.status.protection
+    # Other jobs cannot expect more than they have, and the field alone says so.
+    could_be = plan.spec.has_agent and plan.spec.workers * plan.spec.processes > 1
+    if protection and not protection.protected and could_be:
+        notes.append(protection.line())
+    return Why(reason, "; ".join(notes))

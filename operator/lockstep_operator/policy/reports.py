@@ -38,6 +38,7 @@ def _take_progress(plan: Plan, report: Report) -> None:
         plan.events.append(Event("Recovered", report.last_recovery.line(), warning=lost))
     if report.survives_node_loss is not None:
         plan.bookkeeping.holds_state = True
+    plan.status.protection = report.protection or plan.status.protection
     if report.keeps_results:
         plan.bookkeeping.results_trouble = report.results_trouble
     _take_warnings(plan, report.notices)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lockstep.agent.rank import Rank
 from lockstep.protocol.messages import Incident
 from lockstep.protocol.rank_messages import Raised
-from lockstep_api.ledger import Failure, Ledger
+from lockstep_api.ledger import UNPROTECTED, Failure, Ledger
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,8 @@ class Failures:
     ) -> None:
         """Failures with no `place` are all one in their round."""
         failure = Failure(worker=self._worker, **cause._asdict())
-        log.error("%s", failure.headline)
+        if failure.reason != UNPROTECTED:
+            log.error("%s", failure.headline)
         if round > self._round:
             self._round = round
             self._in_round.clear()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from lockstep.agent.hangs import JobProgress
-from lockstep.agent.ports import Owner, World
+from lockstep.agent.ports import Owner, Rendezvous, World
 from lockstep.agent.rank import EXIT_SECONDS, Rank, State, way_after
 from lockstep.agent.script_round import ScriptRound, training_ranks
 from lockstep.agent.timing import Clock
@@ -43,6 +43,7 @@ class Participation:
         self._stopping_since: float | None = None
         self._paused_at: float | None = None
         self.script: ScriptRound | None = None
+        self._rendezvous: Rendezvous | None = None
         self._task: Iterator[None] | None = None
         """What a script's round is waiting for."""
         self._is_cleaning_up = False
@@ -69,11 +70,24 @@ class Participation:
     def _start_script(self, script: ScriptRound) -> Iterator[None]:
         processes = self._world.processes
         processes.warm_up(self.index, self.round.size)
-        rendezvous = yield from script.meet()
+        rendezvous = self._rendezvous = yield from script.meet()
         starts_ranks = processes.count == self._job.processes
         for local_rank in range(processes.count):
             number = self.index * processes.count + local_rank if starts_ranks else None
             rank = Rank(processes.start(local_rank, rendezvous), local_rank, number, self._clock)
+            rank.enter_round(number)
+            self._ranks.append(rank)
+
+    def start_launched(self, count: int) -> None:
+        if self.is_over or self._rendezvous is None:
+            return
+        command = self._children[0]
+        command.number = None
+        command.has_launched = True
+        for local_rank in range(count):
+            number = self.index * count + local_rank
+            process = self._world.processes.start_launched(local_rank, self._rendezvous)
+            rank = Rank(process, local_rank, number, self._clock)
             rank.enter_round(number)
             self._ranks.append(rank)
 
@@ -272,6 +286,8 @@ class Participation:
                 rank.stop()
             elif rank.local_rank is None:
                 continue  # it goes with the command that has started it
+            elif rank.has_launched:
+                rank.kill()  # which leaves it waiting for the next round, if it can
             elif has_exiting_rank and rank not in training_ranks(self._ranks):
                 rank.await_exit()  # a launcher, whose exit code is about to come
             elif has_state or rank.exiting:

@@ -38,6 +38,8 @@ class Rendezvous(NamedTuple):
     port: int
     origin: str = ""
     """The UID of the job that began the run, from which its random numbers and trackers derive."""
+    auto_resume: bool = False
+    """Whether a framework's trainer is to recover with no call of `resume`."""
 
 
 class Processes(Protocol):
@@ -53,6 +55,9 @@ class Processes(Protocol):
         """Gets the fork servers ready for that place among so many workers."""
 
     def start(self, local_rank: int, rendezvous: Rendezvous | None) -> Process: ...
+    def start_launched(self, local_rank: int, rendezvous: Rendezvous) -> Process:
+        """A rank that the command's launcher has asked for."""
+
     def free_port(self) -> int: ...
     def kill_strays(self) -> Future[None]:
         """Whatever a script's round has left running."""

@@ -77,6 +77,8 @@ class Rank:
         self.version: StateVersion | None = None
         """The state in it. Only a replicated one counts before it is frozen."""
         self.has_joined = False
+        self.has_launched = False
+        """It is a command whose launcher has left its ranks to the agent."""
         self.is_sharded = False
         self.is_restored = False
         self.has_left = False

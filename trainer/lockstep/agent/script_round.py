@@ -21,9 +21,15 @@ from lockstep_api.status import MAX_METRICS, Progress
 Result = TypeVar("Result")
 
 _RESTARTED = (
-    "warning: the script was started again from its top. It does not call lockstep.resume, so it"
-    " begins from its first step unless it loads a checkpoint of its own"
+    "warning: the script was started again from its top. It is not protected, so it begins from its"
+    " first step unless it loads a checkpoint of its own"
 )
+_NO_RESUME = "the script trains without lockstep.resume: call that, and run.commit after each step"
+_UNSEEN = (
+    "no PyTorch process has reported to Lockstep: if the command sets PYTHONPATH, have it add to"
+    " the old value"
+)
+_UNSEEN_SECONDS = 120
 
 
 def training_ranks(processes: Sequence[Rank]) -> list[Rank]:
@@ -55,6 +61,9 @@ class ScriptRound:
         self._may_start_over = index == 0 and round.number > 1 and owner.summary.metrics is None
         self._beats: int | None = None
         self._job_progress = JobProgress()
+        self._began_at = clock()
+        self.unprotected: str | None = None
+        """Why a crash would cost the script its steps, once that is known."""
         self.finished: str | None = None
         """Set once it has succeeded here, to any reservation about that."""
 
@@ -88,7 +97,9 @@ class ScriptRound:
         port = yield from self._get("port")
         origin = yield from self._get("origin")
         self._world.run_folder.note_origin(origin)
-        return Rendezvous(self._round.number, self._round.host, int(port), origin)
+        round = self._round
+        auto_resume = round.may_auto_resume and self._owner.job.spec.get("autoResume", True)
+        return Rendezvous(round.number, round.host, int(port), origin, auto_resume)
 
     def _restore_files(self) -> Iterator[None]:
         """If no worker holds a state, the script may load a checkpoint of its own.
@@ -123,6 +134,22 @@ class ScriptRound:
             self._check_group(processes)
         if any(one.beat.has_updated for one in processes):
             self._warn_of_starting_over(processes)
+
+    def judge_protection(self, processes: Sequence[Rank], *, has_ended: bool = False) -> None:
+        """A process that has not joined by its first step never will for that training."""
+        said = next(filter(None, (one.reported.unprotected for one in processes)), None)
+        has_joined = any(one.has_joined for one in processes)
+        has_trained = any(one.beat.has_updated or one.beat.step_at for one in processes)
+        is_late = (
+            has_ended
+            or self.finished is not None
+            or self._clock() - self._began_at >= _UNSEEN_SECONDS
+        )
+        is_unseen = is_late and not any(one.process.heartbeat for one in processes)
+        if said or has_joined:
+            self.unprotected = said
+        else:
+            self.unprotected = _NO_RESUME if has_trained else _UNSEEN if is_unseen else None
 
     def _metrics(self, ranks: Sequence[Rank]) -> Metrics | None:
         """The lowest rank's values win."""
@@ -182,6 +209,7 @@ class ScriptRound:
     def finish(self, processes: Sequence[Rank]) -> Iterator[None]:
         """The worker stays in the round, which another worker's failure may yet start again."""
         self._warn_of_starting_over(processes)
+        self.judge_protection(processes, has_ended=True)
         remarks = [self._check_group(processes)]
         if trouble := (yield from self._await(self._world.run_folder.finish(self._progress))):
             remarks.append(f"the last checkpoint is not saved: {trouble}")

@@ -39,7 +39,8 @@ _REFETCH_SECONDS = 1
 _SNAPSHOT_TRIES = 3
 _SECOND_SCRIPT = (
     "two processes of one rank call lockstep.resume: remove mp.spawn, since Lockstep starts each"
-    " rank itself, or give each script of the command a job of its own"
+    " rank itself, or give each script of the command a job of its own. If the first has only a"
+    " framework's Trainer, set spec.autoResume to false"
 )
 
 
@@ -141,9 +142,18 @@ class Supervisor:
 
     # From the processes.
 
+    def is_in_round(self, round: int) -> bool:
+        """Whether that round of a script is the one that this worker is in."""
+        return bool(self._part and self._part.script and self._part.round.number == round)
+
+    def launch(self, ranks: int) -> None:
+        """Starts the ranks that the command's launcher asks for."""
+        if self._part:
+            self._part.start_launched(ranks)
+
     def adopt(self, process: Process, number: int | None, round: int) -> bool:
         """One that a script has started. False if its round is over."""
-        if not (self._part and self._part.script and self._part.round.number == round):
+        if not self.is_in_round(round):
             return False
         rank = Rank(process, None, number, self._clock)
         rank.enter_round(number)
@@ -156,6 +166,8 @@ class Supervisor:
 
     def hear(self, process: Process, message: said.RankMessage) -> None:
         if (rank := self._rank_of(process)) is None:
+            if isinstance(message, said.Exiting):  # of a command that has outlasted its round
+                process.send(said.Command("stop"))
             return
         match message:
             case said.Put() | said.Notice():
@@ -206,6 +218,9 @@ class Supervisor:
 
     def _on_join(self, rank: Rank, join: said.Join) -> None:
         is_second = any(one.has_joined and one.number == rank.number for one in self.ranks)
+        if is_second and join.is_automatic:
+            rank.process.send(said.Command("stop"))
+            return
         rank.has_joined = True
         rank.is_sharded = join.is_sharded
         if self._part and self._part.script:
@@ -337,6 +352,8 @@ class Supervisor:
     def tick(self) -> None:
         """Call it a few times a second."""
         part = self._part
+        if part and part.script:
+            part.script.judge_protection(self.ranks)
         progress = part.job_progress() if part else hangs.JobProgress()
         working = training_ranks(self.ranks) if self._job.is_script else self.ranks
         for rank in [one for one in self.ranks if one.is_alive]:
@@ -375,6 +392,8 @@ class Supervisor:
             self._advance_stop(self._stop)
         elif not self._job.is_script:
             self._start_missing_ranks()
+        if ended := self._owner.ledger.auto_resume_ended:
+            self._world.snapshots.drop(lambda one: one.version.round <= ended)
         if self._order.is_restored:
             self._drop_stale_state(self._order)
         self._prefetch()
@@ -512,6 +531,7 @@ class Supervisor:
             "is_restored": bool(part and joined) and all(rank.is_restored for rank in joined),
             "has_left": part is not None and (part.has_left or part.is_over),
             "is_safe": part is not None and part.is_safe(is_handed_over=self._is_handed_over),
+            "unprotected": part.script.unprotected if part and part.script else None,
             "finished": part.script.finished if part and part.script else None,
             # Second copies come and go at every step, and matter only once the round is over.
             "snapshots": [] if part and not part.is_over else self._world.snapshots.held,

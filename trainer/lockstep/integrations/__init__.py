@@ -1,1 +1,1 @@
-"""One line that makes a Hugging Face or a Lightning Trainer lose no step."""
+"""What makes a Hugging Face or a Lightning Trainer report its steps, and lose none."""

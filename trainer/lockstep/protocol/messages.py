@@ -47,6 +47,7 @@ class Round(Record):
     resumes: bool = False
     """Nobody holds a state, so the round goes on from a checkpoint, or from the start."""
     saved_step: int = 0
+    may_auto_resume: bool = True
 
 
 class SaveOrder(Record):
@@ -156,6 +157,8 @@ class MemberStatus(Record):
     """By rank: what a step takes it, without the wait for its peers."""
     storage: StorageStatus | None = None
     """None until a rank has asked anything of the run's folder."""
+    unprotected: Message | None = None
+    """Why a script that is training would lose steps to a crash."""
     finished: Message | None = None
     """Set once a script has exited with code 0, to any reservation about that."""
 

@@ -8,8 +8,14 @@ from lockstep.protocol.snapshots import Endpoint, RestorePlan, Snapshot, StateVe
 AGENT_VARIABLE = "LOCKSTEP_AGENT"
 """JSON that tells a process its agent's socket, the job's number of workers, and its round.
 
-For a script it also has the run's origin: the UID of the job that began it.
+For a script it also has the ranks in each worker, whether trainers resume by themselves, and the
+run's origin: the UID of the job that began it.
 """
+LATER_ROUND_SUFFIX = ".json"
+"""After the socket's path, it names a file for a command that has outlasted its round: the number
+of that `round`, and the `variables` of the present one."""
+LOCAL_RANK_MACRO = "${local_rank}"
+"""In a launch's command, it stands for each rank's own number, as in torchrun."""
 JOB_VARIABLE = "LOCKSTEP_JOB"
 """For a recipe's rank: its job's `Assignment`."""
 
@@ -42,6 +48,8 @@ class Join(RankMessage):
     """Whether that round ended between two steps."""
     is_sharded: bool = False
     """No rank holds the whole state, so this process takes part in one round only."""
+    is_automatic: bool = False
+    """The script has not asked for it, so the agent may answer with the command "stop"."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,37 @@ class Exiting(RankMessage):
     """The process is ending. It waits for the command "stop", so that its state can be taken."""
 
     error: Raised | None = None
+
+
+# From a launcher, on a connection of its own.
+
+
+@dataclass(frozen=True)
+class Stream(RankMessage):
+    """Its file is the next of the launcher's standard streams. All three precede `Launch`."""
+
+
+@dataclass(frozen=True)
+class Launch(RankMessage):
+    """The launcher asks the agent to start its ranks, and waits for `LaunchOver`."""
+
+    pid: int
+    round: int
+    command: list[str]
+    variables: dict[str, str]
+    folder: str
+    umask: int
+    ranks: int | None = None
+    """In this worker. None for as many as the job has."""
+    obstacle: str | None = None
+    """Why it has to start them itself after all, for the agent to say."""
+
+
+@dataclass(frozen=True)
+class LaunchOver(RankMessage):
+    """From the agent: the ranks have succeeded, or else the launcher is to start them itself."""
+
+    has_run: bool
 
 
 # From a process: snapshots.
@@ -137,6 +176,8 @@ class Reported(RankMessage):
     first_step: int | None = None
     group_size: int | None = None
     """Of its default process group. None if it does not use torch."""
+    unprotected: str | None = None
+    """Why its training would not recover, if it knows a reason."""
 
 
 @dataclass(frozen=True)

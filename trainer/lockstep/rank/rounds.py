@@ -13,13 +13,12 @@ from lockstep import notices
 from lockstep.collectives.gpu import Gpu
 from lockstep.collectives.group import Group
 from lockstep.collectives.signals import RoundSignals
-from lockstep.errors import BadInput, FaultyReplica, Interrupted, TransferFailed
+from lockstep.errors import BadInput, CannotLoad, FaultyReplica, Interrupted, TransferFailed
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.rank_messages import Exiting, Join, Left, Raised
 from lockstep.rank.tracebacks import describe
 from lockstep.recovery.link import Link
 from lockstep.recovery.recovery import Options, Recovery
-from lockstep.recovery.restore import CannotLoad
 from lockstep.training import kernels
 from lockstep.training.build import Unsharded
 from lockstep.training.loop import Loop
@@ -92,7 +91,7 @@ class Rounds:
 
     def _restore(self, state: TrainingState, group: Group) -> None:
         recovery, counters = self._recovery, state.counters
-        loaded = recovery.restore(learns_frozen=True)
+        loaded = recovery.restore(is_committed=True)
         why_ended = best_step = None
         if group.signals.round.resumes and loaded:
             why_ended = state.why_ended() if counters.job_uid != self._job.uid else None

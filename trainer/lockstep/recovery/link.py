@@ -28,6 +28,24 @@ def settings() -> dict[str, Any] | None:
     return json.loads(os.environ[AGENT_VARIABLE]) if AGENT_VARIABLE in os.environ else None
 
 
+def ask_to_launch(agent: str, launch: said.Launch) -> bool:
+    """Returns once the agent's ranks have succeeded. False if it leaves them to this process."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            streams = [SharedFile(os.dup(number)) for number in range(3)]
+            connection.connect(agent)
+        except OSError:
+            return False  # as for another user than the agent's
+        wire = Wire(connection)
+        for stream in streams:
+            wire.send(said.Stream(), stream)
+        wire.send(launch)
+        for message, _ in wire.messages():
+            if isinstance(message, said.LaunchOver):
+                return message.has_run
+    os._exit(1)  # the agent is gone
+
+
 class Link:
     """Listens on a thread of its own, so that a command arrives whatever training is doing."""
 

@@ -18,6 +18,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lockstep.errors import CannotLoad
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.rank_messages import BeginRun, Restored
@@ -28,7 +29,7 @@ from lockstep.recovery.handover import LINEAGE, Handover, Offer
 from lockstep.recovery.link import Link
 from lockstep.recovery.outputs import Outputs
 from lockstep.recovery.replicas import ReplicaCheck
-from lockstep.recovery.restore import CannotLoad, Restorer
+from lockstep.recovery.restore import Restorer
 from lockstep.recovery.second_copy import SecondCopy
 from lockstep.recovery.snapshots import SnapshotWriter
 from lockstep.state.snapshot import Tree
@@ -79,6 +80,8 @@ class Recovery:
         self._options = options
         self._make_writer()
         self._check_replicas("")
+        if tracked.frozen:
+            self._restorer.compare_frozen(tracked.frozen, has_state=True)
         self._checkpointer.continue_with(self._writer, options.checkpoint_every_seconds)
         if self._second_copy:
             self._second_copy.writer = self._writer
@@ -99,10 +102,10 @@ class Recovery:
         """One item of that state, with its tensors."""
         return self._restorer.read_item(name)
 
-    def restore(self, *, learns_frozen: bool) -> Tree | None:
+    def restore(self, *, is_committed: bool) -> Tree | None:
         """Returns what it has loaded: nothing at the start of a run, or if this rank had the state.
 
-        `learns_frozen` is for a loop whose ranks have each built their frozen weights themselves.
+        `is_committed` says that the state could be handed over as it is, before its next commit.
         """
         round, tracked = self.round, self._tracked
         self._make_writer()
@@ -115,12 +118,12 @@ class Recovery:
             loaded, lineage, has_state = None, self.replicas.lineage, True
         self._check_replicas(lineage)
         self._is_from_checkpoint = round.start.resumes and loaded is not None
-        if learns_frozen and tracked.frozen:
-            if has_state and not round.start.resumes:
+        if tracked.frozen:
+            if is_committed and has_state and not round.start.resumes:
                 self._offer_state()  # the other ranks may turn out to need it
             self._restorer.compare_frozen(tracked.frozen, has_state=has_state)
         if not has_state:
-            raise CannotLoad
+            raise CannotLoad("the state that was handed over lacks frozen weights")
         return loaded
 
     def restore_again(self) -> None:

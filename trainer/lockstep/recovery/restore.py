@@ -21,10 +21,6 @@ from lockstep.state.snapshot import Tree
 from lockstep.state.stored import StoredState
 
 
-class CannotLoad(Exception):
-    """This process cannot take the round's state. A new one may, from another snapshot."""
-
-
 class _Source(NamedTuple):
     common: Snapshot
     checkpoint: str | None = None

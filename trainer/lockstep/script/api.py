@@ -56,8 +56,9 @@ def resume(
     Elsewhere training starts afresh. `second_copy` keeps each shard of a `fully_shard` model on
     another node too.
     """
-    from lockstep.script import items, loop, state, trainings
+    from lockstep.script import auto_resume, items, loop, state, trainings
 
+    auto_resume.leave_to_script()
     named = items.named(objects)
     turn = trainings.begin(
         checkpoint_every_seconds,

@@ -9,7 +9,7 @@ import torch
 from lockstep.errors import BadInput
 from lockstep.recovery import link
 from lockstep.script import peers
-from lockstep.script.items import Item, Model
+from lockstep.script.items import RESUMED, Item, Model
 from lockstep.state import packing
 
 
@@ -32,7 +32,8 @@ def can_be_restored(items: Mapping[str, Item]) -> None:
             skeleton = packing.pack({name: state})[0]
             torch.load(io.BytesIO(skeleton), weights_only=True)
         except (pickle.PickleError, AttributeError, TypeError):
+            what = f"lockstep.resume: the state_dict of the {type(item.target).__name__}"
+            what = "the checkpoint that the script resumed from" if name == RESUMED else what
             raise BadInput(
-                f"lockstep.resume: the state_dict of the {type(item.target).__name__} may hold only"
-                " tensors, numbers, strings, lists and dicts"
+                f"{what} may hold only tensors, numbers, strings, lists and dicts"
             ) from None

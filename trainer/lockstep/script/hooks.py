@@ -1,9 +1,10 @@
 """What every Python process of an InPlace job gets, with no line of the script changed."""
 
+import contextlib
 import functools
 import importlib
+import json
 import os
-import re
 import socket
 import sys
 import threading
@@ -13,22 +14,21 @@ from types import TracebackType
 from typing import Any
 
 from lockstep import notices
-from lockstep.errors import BadInput, FaultyReplica, InexactRecovery, Interrupted, TransferFailed
-from lockstep.protocol.rank_messages import Raised
+from lockstep.errors import BadInput, FaultyReplica, InexactRecovery, is_from_peer
+from lockstep.protocol.rank_messages import LATER_ROUND_SUFFIX, Raised
 from lockstep.recovery.link import settings
 from lockstep.reporting import client
-from lockstep.script import entropy, folders, session, trackers, trial
+from lockstep.script import auto_resume, entropy, folders, launchers, session, trackers, trial
 from lockstep.script.imports import watcher
 from lockstep.text import shortened
 
-_PEER_ERROR = re.compile(r"gloo/transport|NCCL.*(remote process|aborted)|ncclRemoteError")
 _STORE_SECONDS = 1
 _REASONS = {
     BadInput: "BadInput",
     FaultyReplica: "ReplicaMismatch",
     InexactRecovery: "InexactRecovery",
 }
-# The modules that define a Trainer, and the integration that reports for each.
+# The modules that define a Trainer, and the integration for each.
 _FRAMEWORKS = {
     "transformers.trainer": "transformers",
     "lightning.pytorch.trainer.trainer": "lightning",
@@ -44,7 +44,9 @@ _is_unprinted = False
 def install() -> None:
     if settings() is None:
         return
+    _catch_up_with_round()
     sys.meta_path.insert(0, watcher)
+    launchers.install()
     client.send_to(_report)
     notices.send_to(_notice)
     sys.excepthook = _on_error
@@ -54,9 +56,18 @@ def install() -> None:
     watcher.after("torch.optim.optimizer", _watch_updates)
     watcher.after("torch.distributed.distributed_c10d", _watch_groups)
     watcher.after("torch.distributed.rendezvous", _hasten_rendezvous)
+    watcher.after("torch.nn.parallel.distributed", _watch_wrappers)
     trackers.install()
     for module, integration in _FRAMEWORKS.items():
-        watcher.after(module, functools.partial(_add_reporting, integration))
+        watcher.after(module, functools.partial(_watch_trainers, integration))
+
+
+def _catch_up_with_round() -> None:
+    """A shell that has waited through a recovery still has the variables of its own round."""
+    given = settings() or {}
+    with contextlib.suppress(OSError), open(given["socket"] + LATER_ROUND_SUFFIX) as file:
+        later = json.load(file)
+        os.environ.update(later["variables"] if later["round"] == given["round"] else {})
 
 
 def begin_rank() -> None:
@@ -78,16 +89,31 @@ def _notice(text: str) -> None:
         agent.link.notice(text)
 
 
-def _add_reporting(integration: str, module: Any) -> None:
-    """On the Trainer's first use, since the framework is still being imported now."""
+def _watch_trainers(integration: str, module: Any) -> None:
+    """The integration is imported on a Trainer's first use, since its framework is not yet."""
     init = module.Trainer.__init__
 
     @functools.wraps(init)
-    def init_with_reporting(trainer: Any, *arguments: Any, **options: Any) -> None:
+    def init_and_attach(trainer: Any, *arguments: Any, **options: Any) -> None:
         init(trainer, *arguments, **options)
-        importlib.import_module(f"lockstep.integrations.{integration}")._add_reporting(trainer)
+        try:
+            found = importlib.import_module(f"lockstep.integrations.{integration}")
+            found.attach(trainer, module.Trainer)
+        except Exception as error:  # a version that Lockstep does not know must still train
+            auto_resume.decline(f"Lockstep cannot follow this version of {integration}: {error!r}")
 
-    module.Trainer.__init__ = init_with_reporting
+    module.Trainer.__init__ = init_and_attach
+
+
+def _watch_wrappers(module: Any) -> None:
+    init = module.DistributedDataParallel.__init__
+
+    @functools.wraps(init)
+    def note_and_init(wrapper: Any, module: Any, *arguments: Any, **options: Any) -> None:
+        wrappers = importlib.import_module("lockstep.script.wrappers")
+        init(wrapper, module, *arguments, **wrappers.before_wrapping(module, options))
+
+    module.DistributedDataParallel.__init__ = note_and_init
 
 
 def _watch_updates(optimizer: Any) -> None:
@@ -128,27 +154,13 @@ def _hasten_rendezvous(rendezvous: Any) -> None:
     rendezvous._create_c10d_store = create_when_listening
 
 
-def _is_from_peer(error: BaseException | None) -> bool:
-    """Only torch's own errors count: a tracker's connection can be reset by its peer too."""
-    for _ in range(10):
-        if error is None:
-            break
-        if isinstance(error, Interrupted | TransferFailed):
-            return True
-        is_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
-        if is_store or (isinstance(error, RuntimeError) and _PEER_ERROR.search(str(error))):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
-
-
 def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     global _error, _is_unprinted
     frames = [frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)]
     for _ in range(frames.index("_run_script") + 1 if "_run_script" in frames else 0):
         trace = trace.tb_next if trace else None
     _error = error.with_traceback(trace)
-    if session.current() and _is_from_peer(error):
+    if session.current() and is_from_peer(error):
         print("lockstep: a collective failed, as another rank is gone", file=sys.stderr)
     elif isinstance(error, tuple(_REASONS)):
         print(f"lockstep: {error}", file=sys.stderr)
@@ -169,4 +181,4 @@ def _describe(error: BaseException) -> Raised:
             return Raised(reason, str(error))
     text = "".join(traceback.format_exception(error))
     unprinted = shortened(text, 50_000, 50_000) if _is_unprinted else ""
-    return Raised("Exception", shortened(text, 500, 1300), _is_from_peer(error), unprinted)
+    return Raised("Exception", shortened(text, 500, 1300), is_from_peer(error), unprinted)

@@ -27,7 +27,8 @@ POSITION = "position"
 RANKS = "rankStates"
 FINISHED = "finishedTrainings"
 FROZEN = "frozenChecksums"
-LOCKSTEPS_OWN = {POSITION, RANKS, FINISHED, FROZEN, LINEAGE, "onGpu", "ownBuffers"}
+RESUMED = "resumedFrom"
+LOCKSTEPS_OWN = {POSITION, RANKS, FINISHED, FROZEN, RESUMED, LINEAGE, "onGpu", "ownBuffers"}
 """The keys of a state that stand for none of the script's objects. The last is of format 2."""
 
 Tree = dict[str, Any]
@@ -63,6 +64,20 @@ class Item:
     def replicated(self) -> Tree:
         """What every rank must hold alike."""
         return {}
+
+
+class Constant(Item):
+    """A tree that the training never changes, and that is read before the rest of the state."""
+
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(None)
+        self._remembered = tree
+
+    def remember(self) -> None:
+        pass
+
+    def load_state_dict(self, saved: Any) -> None:
+        pass
 
 
 class Model(Item):

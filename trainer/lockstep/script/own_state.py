@@ -155,12 +155,8 @@ class OwnState:
             given, self.frames(places.here()), owner, more=namespaces, unwatched=unwatched
         )
         self._notes: dict[str, bytes] = {}
-        if cut_at := self.changes.cut_at:
-            limits = f"{ownership.LIMITS.objects} objects, {ownership.LIMITS.depth} references deep"
-            warn(
-                f"Lockstep follows at most {limits}, and stopped at {cut_at}: if training changes"
-                " anything beyond, pass that to lockstep.resume"
-            )
+        self.lost: str | None = None
+        """Why a recovery from the last update would not be exact."""
 
     def frames(self, place: Place) -> list[Namespace]:
         stack = (one for one in self._places.stack() if one.f_code in place.sites)
@@ -194,8 +190,12 @@ class OwnState:
         sent, self._notes = {} if update.is_whole else self._notes, notes()
         update.entries |= {note_name(key): None for key in sent.keys() - self._notes.keys()}
         update.entries |= {note_name(k): v for k, v in self._notes.items() if sent.get(k) != v}
+        self.lost = None
         for name, kind in self.changes.lost.items():
-            warn(f"{name} holds a {kind} that changes, so a recovery will not be exact: {CURE}")
+            self.lost = (
+                f"{name} holds a {kind} that changes, so a recovery will not be exact: {CURE}"
+            )
+            warn(self.lost)
         return update
 
     def present(self, place: Place) -> States:

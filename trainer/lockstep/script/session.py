@@ -40,6 +40,8 @@ class Session:
         self._has_told_imports = False
         self.has_resumed = False
         self.is_sharded = False
+        self.unprotected: str | None = None
+        """Why the present training would not recover."""
         self.step_offset = 0
         """The steps of the script's earlier trainings, which the present one does not count."""
         self.before_exit: Callable[[], str | None] = lambda: None
@@ -78,6 +80,10 @@ class Session:
             metrics["total_steps"] += self.step_offset
         return metrics
 
+    def note_unprotected(self, why: str) -> None:
+        self.unprotected = why
+        self._has_news.set()
+
     def beat_if_training(self) -> None:
         if self._heartbeat.beats and self._heartbeat.activity != Activity.IDLE:
             self.beat()
@@ -106,7 +112,8 @@ class Session:
 
     def _send_values(self) -> None:
         group_size = Session.group_size if "torch" in sys.modules else None
-        self.link.send(Reported(self._readings.numbers, self._first_step, group_size))
+        numbers = self._readings.numbers
+        self.link.send(Reported(numbers, self._first_step, group_size, self.unprotected))
 
     def _is_waiting(self) -> bool:
         """Whether it is in a collective. On a GPU that shows wherever the host next waits."""

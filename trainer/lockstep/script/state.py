@@ -37,6 +37,8 @@ from lockstep.script.items import (
     LOCKSTEPS_OWN,
     POSITION,
     RANKS,
+    RESUMED,
+    Constant,
     Item,
     Model,
     Optimizer,
@@ -55,7 +57,7 @@ from lockstep.state.dtensors import DTensorRows
 from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Replicated, Sharded
 from lockstep.state.registry import Agreement, Registry
-from lockstep.tracking import objects
+from lockstep.tracking import objects, ownership
 from lockstep.tracking.changes import Update
 from lockstep.tracking.namespaces import Namespace
 
@@ -120,6 +122,7 @@ class ScriptState:
         """The job's step at which this training began."""
         self._committed = Item(self.position)
         self._ranks = RankStates()
+        self._resumed_from = {RESUMED: Constant(turn.resumed_from)} if turn.resumed_from else {}
         self._registry = self._new_registry()
         self.updates = Updates(self._registry, self._models, self.optimizers, self._before_update)
         self._frozen = Frozen({n: one.target for n, one in items.items() if isinstance(one, Model)})
@@ -153,6 +156,7 @@ class ScriptState:
 
     def _new_registry(self) -> Registry:
         ours = {POSITION: self._committed, RANKS: self._ranks, FINISHED: self._turn.finished}
+        ours |= self._resumed_from
         models = {name: item for name, item in self._items.items() if isinstance(item, Model)}
         remembered = [*self._items.values(), *ours.values()]
         rollback = _Remembering(remembered, self.position, lambda: self.updates.is_reversible())
@@ -179,8 +183,10 @@ class ScriptState:
         turn, recovery, agent = self._turn, self._recovery, self._agent
         self.position.step = self.first_step = self.first_step or step
         turn.end = self._end
+        wrappers.awaits_restore = False
         if recovery or turn.ended_as:
             self.own = OwnState(self._items, self.owner, self.places, roots or {}, more)
+            self._check_reach(self.own.changes.cut_at)
             paths = dict(enumerate([*log_folders, *trackers.log_folders]))
             named = {f"log folder {number}": path for number, path in paths.items()}
             frames = self.own.frames(self.places.here())
@@ -202,6 +208,15 @@ class ScriptState:
         if self.own and self.position.stopped_at == START:
             self.own.changes.expect_settings()
 
+    def _check_reach(self, cut_at: str | None) -> None:
+        if not cut_at:
+            return
+        limits = f"{ownership.LIMITS.objects} objects, {ownership.LIMITS.depth} references deep"
+        problem = f"Lockstep follows at most {limits}, and stopped at {cut_at}"
+        if self._turn.is_automatic and not self._turn.allows_inexact_recovery:
+            raise BadInput(f"{problem}: set spec.allowInexactRecovery if nothing beyond changes")
+        warn(f"{problem}: if training changes anything beyond, pass that to lockstep.resume")
+
     @functools.cached_property
     def _built_note(self) -> bytes:
         return objects.to_bytes(self._built | ({"numbers": {}} if self._rank else {}))
@@ -216,8 +231,7 @@ class ScriptState:
         recovery.round.peers.device = self._device
         if self._turn.is_first:
             recovery.track(tracked)
-            # DDP has made the ranks' frozen weights alike, so that says nothing of a new process's.
-            recovery.restore(learns_frozen=False)
+            recovery.restore(is_committed=False)
             recovery.begin()
             if not self.restart:
                 self._protect_shards()
@@ -327,6 +341,8 @@ class ScriptState:
             for doubt in everyones:
                 warn(f"the recovery is not exact: {doubt}")
             return
+        if self._turn.is_automatic:
+            raise InexactRecovery(". ".join(everyones[:3]))
         kept = "Run the job again in the same folder"
         if (recovery := self._recovery) and not is_alone and recovery.save_and_wait():
             kept = f"The checkpoint of step {self._committed.state_dict()['step']} is kept. {kept}"
@@ -426,9 +442,11 @@ class ScriptState:
 
     def _after_commit(self, recovery: Recovery) -> None:
         recovery.link.heartbeat.work_seconds = self.clock.end_step()
+        if self._agent and self.own:
+            self._agent.unprotected = self.own.lost
         if not self._has_committed:
             self._has_committed = True
-            checks.can_be_restored(self._items)
+            checks.can_be_restored(self._items | self._resumed_from)
             if self._registry.is_replicated:
                 # Until now the agent kept what was restored, which the script may have changed.
                 recovery.protect()
@@ -500,9 +518,9 @@ class ScriptState:
         if self.is_live and self._registry.is_replicated and self.updates.is_idle:
             state = self._registry.export_committed()
             state.pop(FINISHED)
-            state = self._frozen.leave_out(
-                state, self._frozen.unchanged(state, self._frozen.as_built)
-            )
+            frozen = self._frozen
+            known = frozen.rebuildable if peers.size() > 1 else frozen.as_built
+            state = frozen.leave_out(state, frozen.unchanged(state, known))
         self._recovery = None
         return state, (self.position.step, self.position.phase)
 

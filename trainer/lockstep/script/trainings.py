@@ -5,7 +5,6 @@ two trainings sees the same results, and only the last one trains.
 """
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,18 @@ from lockstep.notices import warn
 from lockstep.protocol.rank_messages import Join
 from lockstep.recovery.recovery import Options, Recovery
 from lockstep.reporting import client
-from lockstep.script import checks, entropy, hooks, loaders, peers, session
-from lockstep.script.items import FINISHED, Item, Tree
+from lockstep.script import auto_resume, checks, entropy, hooks, loaders, peers, session
+from lockstep.script.items import FINISHED, RESUMED, Item, Tree
 from lockstep.state import packing
 from lockstep.tracking import frames
 from lockstep.tracking.ownership import Ownership
 
 CHECK_REPLICAS_EVERY_STEPS = 500
 _FINISHED_BYTES = 8 * 2**30
+_LATER_SCRIPT = (
+    "the job keeps the state of the command's first script that trains, and this is a later one:"
+    " give each a job of its own"
+)
 
 
 class _Finished(Item):
@@ -64,6 +67,10 @@ class Turn:
         self.finished = _finished
         self.job_uid = ""
         self.allows_inexact_recovery = False
+        self.is_automatic = False
+        """Whether `autoResume` has begun it, and not the script."""
+        self.resumed_from: Tree = {}
+        """What a restart needs of the framework's own checkpoint, if it began from one."""
         self.end: Callable[[], tuple[Tree | None, tuple[int, int]]] | None = None
         """Ends it. Returns its last state, and that state's step and phase."""
 
@@ -87,6 +94,7 @@ def begin(
     *,
     is_sharded: bool = False,
     second_copy: bool = True,
+    is_automatic: bool = False,
 ) -> Turn:
     """On every rank, once the process group exists. `package` is the one that calls `resume`."""
     if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
@@ -101,36 +109,54 @@ def begin(
             warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
         return turn
     checks.one_group()
-    recovery = _join(agent, options, is_sharded=is_sharded)
+    join = Join(is_sharded=is_sharded, is_automatic=is_automatic)
+    if (recovery := _join(agent, options, join)) is None:
+        auto_resume.decline(_LATER_SCRIPT)
+        return turn
+    agent.unprotected = None
+    turn.is_automatic = is_automatic
     turn.job_uid = recovery.round.start.job_uid
     turn.allows_inexact_recovery = recovery.round.start.allows_inexact_recovery
-    if _turns and (end := _turns[-1].end):
-        state, turn.follows = end()
-        if _turns[-1].recovery:
-            _finished.add(state)
-        _turns[-1].end = None
+    if _turns:
+        turn.follows = _end(_turns[-1])
     turn.is_first = not any(one.recovery for one in _turns)
     if len(_turns) < len(_finished.states):
         turn.ended_as = _finished.states[len(_turns)]
     else:
         turn.recovery = recovery
     _turns.append(turn)
+    if (turn.peek() or {}).get(RESUMED):
+        turn.resumed_from = turn.read(RESUMED)
     return turn
 
 
-def _join(agent: session.Session, options: Options, *, is_sharded: bool) -> Recovery:
+def _end(last: Turn) -> tuple[int, int]:
+    """Returns the step and the phase that it has reached."""
+    end, last.end = last.end, None
+    if end is None:  # its framework found nothing to train, and will again after a restart
+        _finished.states += [None] * bool(last.recovery)
+        last.recovery = None
+        return last.follows
+    state, reached = end()
+    if last.recovery:
+        _finished.add(state)
+    return reached
+
+
+def _join(agent: session.Session, options: Options, join: Join) -> Recovery | None:
+    """None if the job's state is that of an earlier script of the command."""
     global _recovery
     if _recovery is None:
+        agent.link.send(join)
+        if (signals := agent.link.next_round()) is None:
+            return None
         agent.has_resumed = True
-        agent.is_sharded = is_sharded
-        agent.link.send(Join(is_sharded=is_sharded))
-        signals = agent.link.next_round()
-        assert signals
+        agent.is_sharded = join.is_sharded
         _recovery = Recovery(agent.link, options)
         _recovery.enter(peers.DefaultGroup(signals))
         if (_recovery.peek() or {}).get(FINISHED):
             _finished.states = _recovery.peek_at(FINISHED)
-    if is_sharded != agent.is_sharded:
+    if join.is_sharded != agent.is_sharded:
         raise BadInput(
             "one of the script's trainings is sharded and another is not: shard all of them or"
             " none, or give each a job of its own"
@@ -138,8 +164,12 @@ def _join(agent: session.Session, options: Options, *, is_sharded: bool) -> Reco
     return _recovery
 
 
-def calling_package() -> str:
-    """That of the code which has called Lockstep. It is the user's, even if it is installed."""
-    caller = frames.stack()[-1:] or [sys._getframe()]
-    name = caller[0].f_globals.get("__package__") or caller[0].f_globals.get("__name__", "")
-    return str(name).partition(".")[0]
+def calling_package(*skipped: str) -> str:
+    """That of the code which has called Lockstep, or else one of the `skipped` packages. It is the
+    user's, even if it is installed."""
+    names = (
+        one.f_globals.get("__package__") or one.f_globals.get("__name__", "")
+        for one in frames.stack()
+    )
+    packages = [str(name).partition(".")[0] for name in names]
+    return next((one for one in reversed(packages) if one not in skipped), "__main__")

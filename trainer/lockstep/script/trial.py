@@ -24,6 +24,10 @@ def _trial() -> Trial | None:
     return Trial(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
 
+def is_on() -> bool:
+    return _trial() is not None
+
+
 def origin() -> str | None:
     """All runs of one comparison draw the same."""
     return trial.origin if (trial := _trial()) else None

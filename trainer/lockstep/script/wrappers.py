@@ -1,6 +1,7 @@
 """Finds a script's DDP wrappers, and makes a restarted one sum as the one before it did."""
 
 import gc
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,20 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.script.peers import size
+from lockstep.state import frozen
+
+_HAS_INIT_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters
+
+awaits_restore = False
+"""Set while a framework wraps a model whose weights are about to be replaced."""
+
+
+def before_wrapping(module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """The options for a new wrapper, which is about to give every rank the weights of rank 0."""
+    if awaits_restore and _HAS_INIT_SYNC:
+        return options | {"init_sync": False}
+    frozen.note_as_built(module)
+    return options
 
 
 def wrappers_of(given: Sequence[nn.Module]) -> list[DistributedDataParallel]:

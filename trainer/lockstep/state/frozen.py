@@ -5,11 +5,12 @@ average, is saved and sent like any other.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lockstep.protocol.checkpoint_files import FROZEN
 from lockstep.state import fingerprint, packing
@@ -21,11 +22,28 @@ LEFT_OUT = "leftOut"
 """The key of a state under which it lists the checksums of the tensors that it lacks."""
 _MIN_BYTES = 64 * 1024
 
+_as_built = WeakTensorKeyDictionary()
+
 
 def checksum(tensor: Tensor) -> int:
     return fingerprint.of_value(
         (fingerprint.of_tensors([tensor]), tuple(tensor.shape), tensor.dtype)
     )
+
+
+def _frozen_in(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    for name, one in module.named_parameters(remove_duplicate=False):
+        if one.requires_grad or nn.parameter.is_lazy(one) or one.is_meta:
+            continue
+        if packing.is_dense(one) and not packing.is_dtensor(one) and one.nbytes >= _MIN_BYTES:
+            yield name, one
+
+
+def note_as_built(module: nn.Module) -> None:
+    """Call it before a broadcast or a checkpoint replaces weights that this process has built."""
+    for _, parameter in _frozen_in(module):
+        if parameter not in _as_built:
+            _as_built[parameter] = checksum(parameter)
 
 
 def path_of(name: str, total: int) -> str:
@@ -41,13 +59,15 @@ class Frozen:
         first_names: dict[nn.Parameter, str] = {}
         self._first_name: dict[str, str] = {}
         for path, module in modules.items():
-            for name, one in module.named_parameters(remove_duplicate=False):
-                is_whole = packing.is_dense(one) and not packing.is_dtensor(one)
-                if not one.requires_grad and is_whole and one.nbytes >= _MIN_BYTES:
-                    full = f"{path}/{name}"
-                    self._first_name[full] = first_names.setdefault(one, full)
+            for name, one in _frozen_in(module):
+                full = f"{path}/{name}"
+                self._first_name[full] = first_names.setdefault(one, full)
         self._parameters = {name: parameter for parameter, name in first_names.items()}
-        self.as_built = self.at_start = self.current()
+        self.at_start = self.current()
+        self.as_built: Checksums = {
+            name: _as_built.get(parameter, self.at_start[name])
+            for name, parameter in self._parameters.items()
+        }
         self.rebuildable: Checksums = {}
         """Those of `as_built` that another process is known to have built alike."""
 

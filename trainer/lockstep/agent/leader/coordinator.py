@@ -5,7 +5,7 @@ LISTENING (until every member has been called once) -> LEADING -> FINISHED
 
 import enum
 
-from lockstep.agent.leader import states, summary
+from lockstep.agent.leader import protection, states, summary
 from lockstep.agent.leader.recoveries import Recoveries
 from lockstep.agent.leader.rounds import Phase, Rounds
 from lockstep.agent.leader.view import View
@@ -22,8 +22,9 @@ from lockstep.protocol.messages import (
     WorkerStatus,
 )
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import NO_STORAGE, REPLICA_MISMATCH, Failure
+from lockstep_api.ledger import NO_STORAGE, REPLICA_MISMATCH, UNPROTECTED, Failure
 from lockstep_api.report import MAX_NOTICES
+from lockstep_api.status import Protection
 
 # Rounds may break this often at one step with nobody to blame before that counts as a failure.
 UNEXPLAINED_BREAKS = 3
@@ -38,6 +39,10 @@ _STARTED_OVER = (
 )
 _NO_RESUME = "call lockstep.resume, and set spec.storage for when every rank is lost"
 _NO_STATE = "no rank was left to hand over its state, and "
+_GIVEN_UP = (
+    "autoResume is off for the rest of this job, which goes on from the script's own checkpoint or"
+    " its start, since {}"
+)
 _OUT_OF_MEMORY = (
     "warning: during a recovery {}: raise its memory limit, since a hand-over takes a copy of the"
     " training state"
@@ -67,6 +72,7 @@ class Coordinator:
         self._last_failure = self._failure_at_start = last.report.last_failure
         self._metrics, self._outcome = last.metrics, last.outcome
         self._notices = dict.fromkeys(last.report.notices)
+        self._protection = last.report.protection
         self._incidents: list[Incident] = []
         self._last_order: Order | None = None
         self._paused_at: float | None = None
@@ -120,7 +126,8 @@ class Coordinator:
 
     def _note_first_step(self, step: int, view: View) -> None:
         reached, first = self._recoveries.step or 0, self._first_step
-        if self._is_script and reached > step and step <= (first or 0):
+        is_explained = bool(self._ledger.auto_resume_ended)
+        if self._is_script and reached > step and step <= (first or 0) and not is_explained:
             self._notices[f"{_STARTED_OVER.format(reached)}: {self._why_over(view)}"] = None
         self._first_step = step if first is None else min(first, step)
 
@@ -175,6 +182,9 @@ class Coordinator:
 
     def _count(self, incident: Incident, view: View) -> None:
         ledger, limits = self._ledger, view.roster.limits
+        if incident.failure.reason == UNPROTECTED:
+            self._end_auto_resume(incident)
+            return
         is_new = incident.key > ledger.incident
         if not is_new and incident.failure.reason == "OOMKilled":
             self._note_out_of_memory(incident.failure)
@@ -192,6 +202,28 @@ class Coordinator:
         self._last_failure = incident.failure
         if verdict := ledger.verdict(incident.failure, limits) or repeated:
             self._outcome = Outcome(phase="Failed", reason=verdict[0], message=verdict[1])
+
+    def _end_auto_resume(self, incident: Incident) -> None:
+        """It counts as no failure, and neither does any other of its round."""
+        ledger = self._ledger
+        ledger.incident = max(ledger.incident, incident.key)
+        if not ledger.auto_resume_ended:
+            ledger.auto_resume_ended = incident.key[0]
+            message = _GIVEN_UP.format(incident.failure.message)
+            self._protection = Protection(protected=False, message=message)
+            self._notices[f"warning: {self._protection.line()}"] = None
+
+    def _judge_protection(self, view: View, ranks: int) -> Protection | None:
+        """The reason for giving `autoResume` up says more than any later one."""
+        known = self._protection
+        found = protection.judge(view, ranks, has_checkpoints=self._is_durable)
+        is_explained = self._ledger.auto_resume_ended and known and not known.protected
+        if found and (not is_explained or (found.protected and self._rounds.order.is_restored)):
+            self._protection = found
+            is_new = found != known and not any(found.message in one for one in self._notices)
+            if is_new and not found.protected and ranks > 1:
+                self._notices[f"warning: {found.line()}"] = None
+        return self._protection
 
     def _note_out_of_memory(self, failure: Failure) -> None:
         """It counts as one with the failure before it, which would hide it."""
@@ -260,6 +292,7 @@ class Coordinator:
         # What a script saves by itself is not known.
         saved_step = max([known or 0, *saved]) if saved or not self._is_script else known
         troubles = (status.results_trouble for status in view.present.values())
+        ranks = len(members) * self._ranks_per_member
         report = self.summary.report.model_copy(
             update={
                 "phase": phase,
@@ -272,6 +305,7 @@ class Coordinator:
                 "saved_step": saved_step,
                 "unreachable": view.unreachable,
                 "spares": len(self._rounds.spares(view)) if self._has_spares else None,
+                "protection": self._judge_protection(view, ranks),
                 "survives_node_loss": states.survives_node_loss(view),
                 "results_trouble": next(filter(None, troubles), None),
                 "notices": list(self._notices)[-MAX_NOTICES:],
@@ -282,7 +316,7 @@ class Coordinator:
             limits=view.roster.limits,
             metrics=self._metrics,
             storage=storage if storage and storage.saved_at else self.summary.storage,
-            ranks=len(members) * self._ranks_per_member,
+            ranks=ranks,
             straggler=slow.rank if slow else None,
             outcome=self._outcome,
         )

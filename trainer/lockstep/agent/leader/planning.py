@@ -4,6 +4,7 @@ from lockstep.agent.leader.states import Available
 from lockstep.agent.leader.view import View
 from lockstep.protocol.messages import MemberId, Order, Round, SaveOrder, Transfer
 from lockstep.protocol.snapshots import RestorePlan
+from lockstep_api.ledger import Ledger
 from lockstep_api.roster import Roster, WorkerId
 from lockstep_api.text import listed, plural
 
@@ -85,13 +86,13 @@ def obstacle(view: View, *, has_state: bool, is_patient: bool) -> str:
 
 
 def order_for(
-    view: View, state: Available | None, number: int, follows: int | None, *, is_script: bool
+    view: View, state: Available | None, ledger: Ledger, follows: int | None, *, is_script: bool
 ) -> Order:
     """A script's writer is the worker of rank 0, whose reports make the history."""
     workers = next_members(view)
     generation = view.roster.generation
     round = Round(
-        number=number,
+        number=ledger.round,
         generation=generation,
         size=len(workers),
         writer=0 if is_script else workers.index(view.last_writer(workers)),
@@ -100,9 +101,10 @@ def order_for(
         plan=state and state.plan,
         resumes=state is None,
         saved_step=view.saved_step,
+        may_auto_resume=not ledger.auto_resume_ended,
     )
     members = [MemberId(worker, view.members[worker].join_number) for worker in workers]
-    return Order(running=number, generation=generation, round=round, members=members)
+    return Order(running=ledger.round, generation=generation, round=round, members=members)
 
 
 def host_of(roster: Roster, worker: WorkerId) -> str:

@@ -132,6 +132,10 @@ class Rounds:
     def _plan(self, view: View, ledger: Ledger) -> None:
         if any(view.members[one].handed_over for one in view.in_state(MemberState.BUILDING)):
             self._waiting_since = self._clock()  # a hand-over must not make an elastic job shrink
+        if holders := states.holders_up_to(view, ledger.auto_resume_ended):
+            self._transfer = None
+            self.waiting_for = f"{planning.names(holders)} to drop a state that is of no use"
+            return
         leavers = view.leavers - self._released
         kept = states.furthest(view, view.remaining)
         state = states.furthest(view, view.remaining | leavers) if leavers else kept
@@ -176,9 +180,7 @@ class Rounds:
     def _start(self, view: View, state: states.Available | None, ledger: Ledger) -> None:
         ledger.round += 1
         follows = self._last_started.running or None
-        order = planning.order_for(
-            view, state, ledger.round, follows, is_script=self._job.is_script
-        )
+        order = planning.order_for(view, state, ledger, follows, is_script=self._job.is_script)
         self._round = self._last_started = order
         self.phase = Phase.RUNNING
         self.waiting_for = ""

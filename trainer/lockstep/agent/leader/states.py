@@ -61,6 +61,15 @@ def _has_later_checkpoint(view: View, version: StateVersion) -> bool:
     return any(one.storage and one.storage.saved_step > version.step for one in writers)
 
 
+def holders_up_to(view: View, round: int) -> set[WorkerId]:
+    """The workers with a snapshot of that round, or of an earlier one."""
+    return {
+        worker
+        for worker, member in view.members.items()
+        if round and any(one.version.round <= round for one in member.snapshots)
+    }
+
+
 def what_is_lost(view: View) -> str | None:
     """A warning for a round that starts from storage, although some snapshots are left."""
     best = min(_pieces(view, view.members), key=lambda one: len(one.missing), default=None)

@@ -4,26 +4,31 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
+from lockstep.protocol.archive import SharedFile
+
 _PR_SET_CHILD_SUBREAPER = 36
 _TAIL_BYTES = 64 * 1024
 _KILL_SECONDS = 10
+_LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
 
 
 class ErrorOutput:
     """A pipe for standard error. It passes everything on, and remembers the end for the status."""
 
     def __init__(self) -> None:
-        reading, self.descriptor = os.pipe()
+        reading, writing = os.pipe()
+        self.file = SharedFile(writing)
         self._tail = b""
         threading.Thread(target=self._pass_on, args=[reading], daemon=True).start()
 
@@ -41,6 +46,26 @@ class ErrorOutput:
     @property
     def text(self) -> str:
         return self._tail.decode(errors="replace")
+
+
+class Inheritance(NamedTuple):
+    """What a child gets beside its variables. The defaults stand for the agent's own."""
+
+    stdin: SharedFile | None = None
+    stdout: SharedFile | None = None
+    stderr: SharedFile | None = None
+    folder: str | None = None
+    umask: int = -1
+    limits_of: int | None = None
+    """The process whose resource limits and CPUs it gets."""
+
+
+def _copy_limits(source: int, target: int) -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(target, os.sched_getaffinity(source))
+    for name in _LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            resource.prlimit(target, name, resource.prlimit(source, name))
 
 
 class Child(NamedTuple):
@@ -79,11 +104,23 @@ class Children:
             self._unclaimed[pid] = code
 
     def start(
-        self, command: Sequence[str], env: dict[str, str], errors: ErrorOutput, *inherit: int
+        self, command: Sequence[str], env: Mapping[str, str], given: Inheritance, *pass_fds: int
     ) -> Child:
+        streams = given.stdin, given.stdout, given.stderr
+        stdin, stdout, stderr = (file.descriptor if file else None for file in streams)
         process = subprocess.Popen(
-            command, env=env, stderr=errors.descriptor, pass_fds=inherit, process_group=0
+            command,
+            env=env,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=given.folder,
+            umask=given.umask,
+            pass_fds=pass_fds,
+            process_group=0,
         )
+        if given.limits_of:
+            _copy_limits(given.limits_of, process.pid)
         self._started[process.pid] = process
         return self.claim(process.pid)
 

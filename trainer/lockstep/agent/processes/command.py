@@ -1,12 +1,14 @@
 """Reads `spec.command`: which Python script it runs, if it is a launcher that Lockstep knows."""
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
 from typing import NamedTuple, NoReturn
 
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
+_SHEBANG = re.compile(rf"#!\s*(?:/usr/bin/env +)?((?:\S*/)?{_PYTHON.pattern})")
 _FLAG = re.compile(r"-[uBOqb]+|-[WX].+")
 _TORCHRUN_MODULES = "torch.distributed.run", "torch.distributed.launch"
 # Lockstep's rounds take the place of these.
@@ -29,7 +31,7 @@ class Script(NamedTuple):
 
 
 class Opaque(Exception):
-    """Why the command can only be run as it is, once in each worker."""
+    """Why the command has to be run as it is, once in each worker."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +39,8 @@ class _Parser(argparse.ArgumentParser):
         raise Opaque(f"torchrun's options are not all known to Lockstep ({message})")
 
 
-def parse(command: list[str], workers: int) -> Script:
+def parse(command: list[str], workers: int, ranks: int) -> Script:
+    """`ranks` is how many the spec gives each worker."""
     program, *rest = command
     name = os.path.basename(program)
     if _PYTHON.fullmatch(name):
@@ -46,7 +49,18 @@ def parse(command: list[str], workers: int) -> Script:
         return _torchrun([_interpreter_of(program)], rest, workers)
     if name == "accelerate" and rest[:1] == ["launch"]:
         return _accelerate([_interpreter_of(program)], rest[1:], workers)
-    raise Opaque(f"{name} is none of python, torchrun and accelerate launch")
+    # A tool's command may train, or may launch. With one rank in a worker it runs once either way.
+    if ranks == 1 and (path := shutil.which(program)) and (python := _first_line_of(path)):
+        return Script([python], "script", [path, *rest])
+    raise Opaque(f"{name} calls none of torchrun, accelerate launch and deepspeed")
+
+
+def parse_python(command: list[str], workers: int) -> Script:
+    """What a launcher runs for each rank."""
+    program, *rest = command
+    if not _PYTHON.fullmatch(name := os.path.basename(program)):
+        raise Opaque(f"the launcher runs {name}, and not a Python script")
+    return _python([program], rest, workers)
 
 
 def _python(python: list[str], words: list[str], workers: int) -> Script:
@@ -91,13 +105,19 @@ def _accelerate(python: list[str], words: list[str], workers: int) -> Script:
     return Script(python, "accelerate", words, max(int(total[1]) // workers, 1) if total else None)
 
 
+def _first_line_of(path: str) -> str | None:
+    """The Python that a console script names there."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if found := _SHEBANG.fullmatch(os.fsdecode(file.readline(4096)).strip()):
+            return found[1]
+    return None
+
+
 def _interpreter_of(program: str) -> str:
     """From the first line of a console script, or else from beside it."""
     if (path := shutil.which(program)) is None:
         raise Opaque(f"{program} is not on the PATH")
-    with open(path, "rb") as file:
-        first = os.fsdecode(file.readline(4096)).removeprefix("#!").strip()
-    if _PYTHON.fullmatch(os.path.basename(first)):
+    if first := _first_line_of(path):
         return first
     if beside := shutil.which("python3", path=os.path.dirname(path)):
         return beside

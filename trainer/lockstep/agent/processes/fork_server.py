@@ -6,9 +6,10 @@ import contextlib
 import json
 import signal
 import socket
+from collections.abc import Mapping
 from typing import Any
 
-from lockstep.agent.processes.children import Child, Children, ErrorOutput, signal_group
+from lockstep.agent.processes.children import Child, Children, Inheritance, signal_group
 from lockstep.protocol.rank_messages import Imports
 
 Answer = asyncio.Future[dict[str, Any]]
@@ -23,15 +24,15 @@ class ForkServer:
         children: Children,
         entry: list[str],
         arguments: list[str],
-        env: dict[str, str],
-        errors: ErrorOutput,
+        env: Mapping[str, str],
+        inheritance: Inheritance,
     ) -> None:
         """Raises OSError if the interpreter cannot be started."""
         self._children = children
         self._socket, theirs = socket.socketpair()
         with theirs:
             command = [*entry, str(theirs.fileno()), *arguments]
-            self.child = children.start(command, env, errors, theirs.fileno())
+            self.child = children.start(command, env, inheritance, theirs.fileno())
         self._answers: collections.deque[Answer] = collections.deque()
         self._has_all_imports = False
         self._is_dead = False

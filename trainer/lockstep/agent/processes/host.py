@@ -12,13 +12,14 @@ from typing import Any
 from lockstep.agent.failures import Exit
 from lockstep.agent.ports import Rendezvous
 from lockstep.agent.processes import children, forensics
+from lockstep.agent.processes.launches import Launches
 from lockstep.agent.processes.process import Connection, TrainingProcess
 from lockstep.agent.processes.starter import Starter
 from lockstep.agent.processes.variables import Variables
 from lockstep.agent.services import Services
 from lockstep.agent.supervisor import Supervisor
 from lockstep.protocol.archive import SharedFile
-from lockstep.protocol.rank_messages import Exiting, Hello, Imports, Raised, RankMessage
+from lockstep.protocol.rank_messages import Exiting, Hello, Imports, Raised, RankMessage, Stream
 from lockstep.storage.background import in_background
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import BAD_INPUT
@@ -53,6 +54,7 @@ class ProcessHost:
         self._listener.setblocking(False)
         variables = Variables(job.uid, path)
         self._starter = Starter(job, command, children.Children(), variables, notice)
+        self._launches = Launches(self._starter, lambda: self.supervisor)
         self.ranks = self._starter.ranks
         self.count = self._starter.count
         self.is_warm = False
@@ -91,12 +93,19 @@ class ProcessHost:
         self._work.put_nowait(self._run(process, local_rank, rendezvous))
         return process
 
+    def start_launched(self, local_rank: int, rendezvous: Rendezvous) -> TrainingProcess:
+        process = TrainingProcess(local_rank, is_launched=True)
+        self._work.put_nowait(self._run(process, local_rank, rendezvous))
+        return process
+
     def free_port(self) -> int:
         with socket.create_server(("", 0)) as probe:
             return int(probe.getsockname()[1])
 
     def kill_strays(self) -> Future[None]:
-        doomed = children.descendants(self._starter.server_pids)
+        if (wrapper := self._starter.wrapper) and not wrapper.is_waiting:
+            wrapper.end_launch()
+        doomed = children.descendants(self._starter.lasting_pids)
         return in_background(lambda: children.kill_and_wait(doomed))
 
     # A process's life.
@@ -113,14 +122,20 @@ class ProcessHost:
             return
         stacks = asyncio.create_task(self._read_stacks(process))
         try:
-            code = await asyncio.shield(child.exit)
+            await asyncio.wait([child.exit, process.spared], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         finally:
             stacks.cancel()
+        process.pid = 0
+        self._started.pop(child.pid, None)
+        if process.spared.done():
+            self.supervisor.exited(process, Exit(128 + signal.SIGKILL))
+            return
+        code = child.exit.result()
         if code or not self._is_script:
             # Data loaders keep the rank's sockets open, which would hide its death from its peers.
             children.signal_group(child.pid, signal.SIGKILL)
-        process.pid = 0
-        self._started.pop(child.pid, None)
+        elif process.is_launched and not process.unwanted.done():
+            self._launches.note_success()
         if listening := self._listening.get(process):
             await asyncio.wait([listening], timeout=_DRAIN_SECONDS)
         output = self._starter.errors_of(local_rank).text if self._is_script else ""
@@ -132,7 +147,10 @@ class ProcessHost:
         self, process: TrainingProcess, local_rank: int, rendezvous: Rendezvous | None
     ) -> children.Child | None:
         try:
-            child = await self._starter.start(local_rank, rendezvous, process.unwanted)
+            if rendezvous and process.is_launched:
+                child = await self._starter.start_launched(local_rank, rendezvous, process.unwanted)
+            else:
+                child = await self._starter.start(local_rank, rendezvous, process.unwanted)
         except OSError as error:
             message = f"spec.command: cannot start {error.filename}: {error.strerror}"
             self.supervisor.hear(process, Exiting(Raised(BAD_INPUT, message)))
@@ -140,6 +158,8 @@ class ProcessHost:
         if child:
             process.pid = child.pid
             self._started[child.pid] = process
+            if rendezvous and not process.is_launched:
+                self._launches.begin_round(process, rendezvous.round)
             if process.unwanted.done():
                 process.kill()
         return child
@@ -162,6 +182,9 @@ class ProcessHost:
             messages = connection.messages()
             # In Debian 12's Python, `anext` fails if its default is a tuple.
             hello, file = await anext(messages, None) or (None, None)
+            if isinstance(hello, Stream) and file:
+                await self._wait_for_ids()
+                await self._launches.serve(connection, messages, file)
             if not (isinstance(hello, Hello) and file):
                 return
             if (process := await self._identify(hello, connection, file)) is None:
@@ -178,12 +201,15 @@ class ProcessHost:
                     stacks.cancel()
             self.supervisor.disconnected(process)
 
+    async def _wait_for_ids(self, pid: int = 0) -> None:
+        """A process can call before its fork server has told its id."""
+        while pid not in self._started and self._starting:
+            await asyncio.wait(self._starting, return_when=asyncio.FIRST_COMPLETED)
+
     async def _identify(
         self, hello: Hello, connection: Connection, file: SharedFile
     ) -> TrainingProcess | None:
-        """A rank can call before its fork server has told its id."""
-        while hello.pid not in self._started and self._starting:
-            await asyncio.wait(self._starting, return_when=asyncio.FIRST_COMPLETED)
+        await self._wait_for_ids(hello.pid)
         process = self._started.get(hello.pid) or TrainingProcess(None)
         process.pid = hello.pid
         process.attach(connection, file)
@@ -198,6 +224,6 @@ class ProcessHost:
     ) -> None:
         if isinstance(message, Imports):
             if process.local_rank is not None:
-                self._starter.preload(process.local_rank, message)
+                self._starter.preload(process.local_rank, message, is_launched=process.is_launched)
         elif not self._services.handle(message, file, process.send):
             self.supervisor.hear(process, message)

@@ -7,7 +7,7 @@ import queue
 import signal
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from lockstep.agent.processes import forensics
 from lockstep.agent.processes.children import signal_group
@@ -66,9 +66,14 @@ class Connection:
 class TrainingProcess:
     """It exists from before its process does, so a signal or a stack may have to wait for that."""
 
-    def __init__(self, local_rank: int | None) -> None:
+    def __init__(self, local_rank: int | None, *, is_launched: bool = False) -> None:
         self.local_rank = local_rank
         """None for one that the agent did not start."""
+        self.is_launched = is_launched
+        """Whether the command's launcher has asked for it."""
+        self.is_spared: Callable[[], bool] = lambda: False
+        """While this holds, a signal leaves it running, and only sets `spared`."""
+        self.spared: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.pid = 0
         self.heartbeat: Heartbeat | None = None
         self.unwanted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -96,7 +101,10 @@ class TrainingProcess:
     def _signal(self, number: int) -> None:
         if not self.unwanted.done():
             self.unwanted.set_result(None)
-        if self.pid and self.local_rank is not None:
+        if self.is_spared():
+            if not self.spared.done():
+                self.spared.set_result(None)
+        elif self.pid and self.local_rank is not None:
             signal_group(self.pid, number)
         elif self.pid:
             with contextlib.suppress(ProcessLookupError, PermissionError):

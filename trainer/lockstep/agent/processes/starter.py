@@ -1,25 +1,22 @@
-"""Starts a worker's processes: warm from fork servers, or cold as the command is."""
+"""Starts a worker's processes: ranks from fork servers, or the command as it is."""
 
 import asyncio
-import contextlib
+import functools
 import os
-import sys
 from collections.abc import Callable
 
 from lockstep.agent.ports import Rendezvous
 from lockstep.agent.processes import command
-from lockstep.agent.processes.children import Child, Children, ErrorOutput
-from lockstep.agent.processes.fork_server import ForkServer
+from lockstep.agent.processes.children import Child, Children, ErrorOutput, Inheritance
+from lockstep.agent.processes.server_pool import Program, ServerPool
 from lockstep.agent.processes.variables import Placement, Variables
-from lockstep.protocol.rank_messages import Imports
+from lockstep.agent.processes.wrapper import Launcher, Wrapper
+from lockstep.protocol.rank_messages import Imports, Launch
 from lockstep_api.job import Assignment
-
-_SCRIPT_ENTRY = "__import__('lockstep.script.main', fromlist=['main']).main()"
 
 
 class Starter:
-    """A recipe's ranks share one fork server. Each of a script's has its own, for as long as its
-    rank stays the same, since libraries read the rank when they are imported."""
+    """Owns what outlives a round: the fork servers, and a command that waits at its launcher."""
 
     def __init__(
         self,
@@ -34,94 +31,118 @@ class Starter:
         self._children = children
         self._variables = variables
         self._notice = notice
-        self._is_cold = False
-        self._servers: dict[int, ForkServer] = {}
-        self._script: command.Script | None = None
+        self._why_cold = ""
+        script = None
         try:
-            self._script = command.parse(words, job.spec["workers"]) if words else None
+            script = command.parse(words, job.spec["workers"], job.processes) if words else None
         except command.Opaque as why:
-            self._say_cold(str(why))
-        self.ranks = (self._script and self._script.ranks) or job.processes
+            self._why_cold = str(why)
+        self.ranks = (script and script.ranks) or job.processes
         """In each worker. The command may say otherwise than the spec."""
-        self._is_opaque = bool(words) and self._script is None
-        self.count = 1 if self._is_opaque else self.ranks
+        self.count = 1 if self._why_cold else self.ranks
         self._place = Placement(0, 0, self.ranks)
         self._errors = [ErrorOutput() for _ in range(self.count if words else 1)]
+        self._pool = None if self._why_cold else self._own_pool(script)
+        self.wrapper: Wrapper | None = None
+        """The last run of a script's command, if that is the worker's only process."""
 
-    def _say_cold(self, why: str) -> None:
-        self._is_cold = True
+    def _own_pool(self, script: command.Script | None) -> ServerPool:
+        def variables(local_rank: int) -> dict[str, str]:
+            if script is None:
+                return dict(os.environ)
+            return self._variables.of_rank(self._place, local_rank, os.environ)
+
+        what = script or self._job.spec["train"].get("recipe", "")
+        program = Program(what, variables, self._inheritance)
+        return ServerPool(program, self._children, self.say_cold)
+
+    def _inheritance(self, local_rank: int) -> Inheritance:
+        return Inheritance(stderr=self.errors_of(local_rank).file)
+
+    def say_cold(self, why: str) -> None:
         self._notice(f"restarts are cold, and import everything again: {why}")
 
     @property
-    def server_pids(self) -> set[int]:
-        return {server.child.pid for server in self._servers.values()}
+    def waiting(self) -> Wrapper | None:
+        return self.wrapper if self.wrapper and self.wrapper.is_waiting else None
+
+    @property
+    def launcher(self) -> Launcher | None:
+        return self.wrapper.launcher if self.wrapper else None
+
+    @property
+    def lasting_pids(self) -> set[int]:
+        """The children that the end of a round leaves alive."""
+        pids = self._pool.pids if self._pool else set()
+        if (wrapper := self.waiting) and wrapper.launcher:
+            pids |= {wrapper.child.pid, *wrapper.launcher.pool.pids}
+        return pids
 
     def errors_of(self, local_rank: int) -> ErrorOutput:
         return self._errors[local_rank % len(self._errors)]
 
     def warm_up(self, index: int, workers: int) -> asyncio.Future[object]:
-        """An interpreter that cannot be started is left for `start` to name."""
         if (index, workers) != self._place[:2]:
             self._place = Placement(index, workers, self.ranks)
             self.close()
-        servers: list[ForkServer] = []
-        with contextlib.suppress(OSError):
-            servers += [] if self._is_opaque else map(self._server_for, range(self.count))
-        return asyncio.gather(*(asyncio.shield(server.settled) for server in servers))  # type: ignore[return-value]
-
-    def _key_of(self, local_rank: int) -> int:
-        return local_rank if self._script or self._is_cold else 0
-
-    def _server_for(self, local_rank: int) -> ForkServer:
-        key = self._key_of(local_rank)
-        if (server := self._servers.get(key)) and not server.child.exit.done():
-            return server
-        if script := self._script:
-            entry = [*script.python, "-c", _SCRIPT_ENTRY]
-            arguments = [script.kind, *script.words]
-            env = self._variables.of_rank(self._place, local_rank)
+        if self.waiting and (launcher := self.launcher):
+            settling = launcher.pool.warm_up(launcher.ranks)
         else:
-            entry = [sys.executable, "-P", "-m", "lockstep.rank"]
-            arguments = [self._job.spec["train"].get("recipe", "")]
-            env = dict(os.environ)
-        errors = self.errors_of(local_rank)
-        server = self._servers[key] = ForkServer(self._children, entry, arguments, env, errors)
-        return server
+            settling = self._pool.warm_up(self.count) if self._pool else []
+        return asyncio.gather(*settling)  # type: ignore[return-value]
 
-    def preload(self, local_rank: int, imports: Imports) -> None:
-        if server := self._servers.get(local_rank):
-            server.preload(imports)
+    def preload(self, local_rank: int, imports: Imports, *, is_launched: bool) -> None:
+        if pool := (self.launcher and self.launcher.pool) if is_launched else self._pool:
+            pool.preload(local_rank, imports)
 
     async def start(
         self, local_rank: int, rendezvous: Rendezvous | None, unwanted: asyncio.Future[None]
     ) -> Child | None:
         """None if it became unwanted before it was forked. Raises OSError for a missing program."""
-        if rendezvous:
-            variables = self._variables.of_round(self._place, rendezvous)
-        else:
-            variables = self._variables.of_recipe(self._place, local_rank, self._job)
         self.errors_of(local_rank).clear()
-        if self._is_opaque:
-            env = self._variables.of_worker(self._place) | variables
-            return self._children.start(self._words, env, self._errors[0])
-        while True:
-            key = self._key_of(local_rank)
-            server = self._server_for(local_rank)
-            await asyncio.wait([server.settled, unwanted], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-            if unwanted.done():
-                return None
-            if self._servers.get(key) is server and server.settled.done():
-                break
-        if (obstacle := server.settled.result().get("obstacle")) and not self._is_cold:
-            self._say_cold(f"the program cannot safely be forked, as {obstacle}")
-        if not self._is_cold and (child := await server.fork(variables)):
-            return child
-        # If the server has died, its exit code says why the rank could not start.
-        if self._servers.get(key) is server:
-            del self._servers[key]
-        return server.become_program(variables)
+        if rendezvous is None:
+            assert self._pool
+            variables = self._variables.of_recipe(self._place, local_rank, self._job)
+            return await self._pool.start(local_rank, variables, unwanted)
+        variables = self._variables.of_round(self._place, rendezvous)
+        if wrapper := self.waiting:
+            self._variables.pass_on(wrapper.round, variables)
+            return wrapper.child
+        if self.wrapper:
+            self.wrapper.kill()
+            if self._why_cold and not self.wrapper.launches:
+                self.say_cold(self._why_cold)
+        if self._pool:
+            child = await self._pool.start(local_rank, variables, unwanted)
+        else:
+            env = self._variables.of_worker(self._place, os.environ) | variables
+            child = self._children.start(self._words, env, self._inheritance(0))
+        self.wrapper = Wrapper(child, rendezvous.round) if child and self.count == 1 else None
+        return child
+
+    def pool_for(self, launch: Launch, inheritance: Inheritance) -> ServerPool:
+        """Raises `Opaque` if the launcher has to start its ranks itself."""
+        script = command.parse_python(launch.command, self._place.workers)
+        place = self._place._replace(ranks=launch.ranks or self.ranks)
+        variables = functools.partial(self._variables.of_rank, place, inherited=launch.variables)
+        if self._pool:
+            self._pool.close()  # what it has imported was only the tool's command line
+        program = Program(script, variables, lambda _: inheritance)
+        return ServerPool(program, self._children, self.say_cold)
+
+    async def start_launched(
+        self, local_rank: int, rendezvous: Rendezvous, unwanted: asyncio.Future[None]
+    ) -> Child | None:
+        if not (self.wrapper and self.wrapper.launcher):
+            return None
+        if not self.wrapper.launcher.is_first:
+            # Two launches of one command must not draw the same, or share a run in a tracker.
+            rendezvous = rendezvous._replace(origin=f"{rendezvous.origin}/{self.wrapper.launches}")
+        variables = self._variables.of_round(self._place, rendezvous)
+        return await self.wrapper.launcher.pool.start(local_rank, variables, unwanted)
 
     def close(self) -> None:
-        for server in self._servers.values():
-            server.kill()
-        self._servers.clear()
+        if self._pool:
+            self._pool.close()
+        if self.wrapper:
+            self.wrapper.kill()

@@ -1,13 +1,15 @@
-"""What a Lightning Trainer keeps outside its module and its callbacks: counters and metrics."""
+"""All that Lockstep knows of Lightning beyond its public names: its loops' counters, the metrics
+that it is reducing, and the way into the middle of an epoch."""
 
 import contextlib
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from lockstep.integrations.hooks import replaced
 from lockstep.tracking import namespaces
 from lockstep.tracking.namespaces import Namespace
 
@@ -61,6 +63,22 @@ class Progress:
         self._trainer = trainer
         self._loop = trainer.fit_loop.epoch_loop
         self._saved_trackers: dict[str, Any] = {}
+        self._first_batch = 0
+
+    def note_first_batch(self) -> None:
+        """At an epoch's start. After a checkpoint of its own, Lightning counts on from there,
+        though it reads its loader from the beginning."""
+        self._first_batch = self._loop.batch_progress.current.ready
+
+    def move_to(self, taken: int) -> int:
+        """After a restart, in which the loader has given that many batches. Returns how many of
+        them Lightning has yet to fetch, as it does ahead of a loader with no length."""
+        batches = self._loop.batch_progress.current
+        moved: int = self._first_batch + taken - batches.ready
+        if self._trainer.fit_loop._data_fetcher.length is None:
+            return moved
+        vars(batches).update({name: count + moved for name, count in vars(batches).items()})
+        return 0  # another number of ranks may have moved the place
 
     def _trackers(self) -> dict[str, Any]:
         loop = self._loop
@@ -76,6 +94,7 @@ class Progress:
         return {
             "trackers": json.dumps({name: _fields(one) for name, one in self._trackers().items()}),
             "epoch": trainer.current_epoch,
+            "firstBatch": [self._first_batch],
             "loggedStep": loop._batches_that_stepped,
             "skipsBackward": trainer.fit_loop._skip_backward,
             "metrics": dict(trainer._logger_connector._callback_metrics),
@@ -94,6 +113,8 @@ class Progress:
                 ahead = counters.ready - counters.processed
                 vars(counters).update(ready=value + ahead, started=value + ahead)
                 vars(counters).update(processed=value, completed=value)
+        elif name == "firstBatch":
+            self._first_batch = value[0]
         elif name == "loggedStep":
             loop._batches_that_stepped = value
         elif name == "skipsBackward":
@@ -159,3 +180,76 @@ def attributes_of(trainer: Any) -> list[Namespace]:
         namespaces.of_some("trainer", vars(trainer), is_setting),
         namespaces.of_some("trainer.fit_loop", vars(trainer.fit_loop), is_limit),
     ]
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def experiment_of(logger: Any) -> Any:
+    """Without making one, as the property would."""
+    return vars(logger).get("_experiment")
+
+
+def is_spawning(strategy: Any) -> bool:
+    return type(strategy.launcher).__name__ == "_MultiProcessingLauncher"
+
+
+def after_each_batch(
+    trainer: Any, action: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Later than any hook, since the module's own comes after the callbacks'."""
+    end_batch = trainer._logger_connector.on_batch_end
+
+    def act_and_end_batch() -> None:
+        action()
+        end_batch()
+
+    return replaced(trainer._logger_connector, "on_batch_end", act_and_end_batch)
+
+
+def resuming_from(trainer: Any, path: str | None) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile the Trainer loads that checkpoint, or none, whatever `fit` was given."""
+    connector = trainer._checkpoint_connector
+    start = connector.resume_start
+    return replaced(connector, "resume_start", lambda _, *rest, **more: start(path, *rest, **more))
+
+
+def _forget_own_checkpoint(trainer: Any) -> None:
+    """Its first iteration after one is special, and is long over."""
+    fit_loop = trainer.fit_loop
+    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+        loop._restarting = False
+        getattr(loop, "on_iteration_done", bool)()
+    for counters in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+        vars(counters).update(dict.fromkeys(vars(counters), counters.processed))
+
+
+def go_on_within_epoch(
+    trainer: Any, progress: Progress, reopen: Callable[[], None], after_step: Callable[[], None]
+) -> None:
+    """Leads Lightning into the epoch that was under way, even if that was its last."""
+    _forget_own_checkpoint(trainer)
+    loop = trainer.fit_loop.epoch_loop
+    limits = loop.max_steps, trainer.should_stop
+    loop.max_steps, trainer.should_stop = -1, False
+
+    def go_on(fetcher: Any) -> None:
+        """In place of the start of this one epoch: the rest of the step that was committed."""
+        del loop.on_run_start
+        loop.max_steps, trainer.should_stop = limits
+        progress.load_trackers()  # which the epoch's start has reset
+        reopen()
+        batches = loop.batch_progress.current
+        iter(fetcher)
+        fetcher.fetched += batches.ready
+        fetcher._start_profiler = loop._on_before_fetch
+        fetcher._stop_profiler = loop._on_after_fetch
+        if batches.ready:
+            trainer._logger_connector._first_loop_iter = False  # or it would reset the metrics
+        if batches.completed < batches.ready:
+            loop.batch_progress.increment_completed()
+            loop.on_advance_end(fetcher)
+            after_step()
+
+    loop.on_run_start = go_on

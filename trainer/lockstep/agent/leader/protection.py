@@ -1,0 +1,19 @@
+"""Says whether a crash would cost the job its steps. A pure function of a `View`."""
+
+from lockstep.agent.leader import states
+from lockstep.agent.leader.view import View
+from lockstep_api.status import Protection
+
+_ONE_RANK = "no second rank has the training state, so a crash goes back to {}: add a worker"
+
+
+def judge(view: View, ranks: int, *, has_checkpoints: bool) -> Protection | None:
+    """None while that is not known, as before the first step and during a recovery."""
+    if why := next(filter(None, (one.unprotected for one in view.members.values())), None):
+        return Protection(protected=False, message=why)
+    if not ranks or states.survives_node_loss(view) is None:
+        return None
+    if ranks == 1:
+        back_to = "the last checkpoint" if has_checkpoints else "the start"
+        return Protection(protected=False, message=_ONE_RANK.format(back_to))
+    return Protection(protected=True)
