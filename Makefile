@@ -8,7 +8,7 @@ NEEDS := all(map(importlib.util.find_spec, ["torch", "pytest", "pydantic"]))
 OWN_TORCH := $(shell $(PYTHON) -c 'import importlib.util; print("yes" * $(NEEDS))')
 GPU_PYTHON := $(if $(OWN_TORCH),$(PYTHON),$(BIN)/python)
 
-.PHONY: setup run demo check test test-soak test-gpu lint bench bench-gpu generate constraints
+.PHONY: setup run demo check test test-soak test-matrix test-gpu lint bench bench-gpu generate constraints
 
 setup: $(READY)
 
@@ -34,10 +34,13 @@ check: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'quick and not soak' $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not soak' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not soak and not matrix' $(ARGS)
 
 test-soak: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m soak $(ARGS)
+
+test-matrix: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m matrix $(ARGS)
 
 test-gpu: $(if $(OWN_TORCH),,$(READY))
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)

@@ -51,9 +51,9 @@ def running(folder, command, env=()):
         process.wait()
 
 
-def torchrun(folder, ranks, *arguments, env=()):
+def torchrun(folder, ranks, *arguments, env=(), python=sys.executable):
     options = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launcher = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return running(folder, [*launcher, *options, *arguments], env)
 
 

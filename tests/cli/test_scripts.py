@@ -1,7 +1,9 @@
-"""`lockstep run train.py`, with no manifest."""
+"""`lockstep run` with a script, a module or a command, and no manifest."""
 
 import pytest
 
+from lockstep_cli.grammar import build_parser, parse
+from lockstep_cli.scripts import load_job
 from tests.harness.local import lockstep
 
 
@@ -25,9 +27,44 @@ def test_a_script_runs_beside_its_data_with_its_arguments_as_typed(tmp_path):
         (["absent.py"], "absent.py: no such file"),
         (["train.py", "--lr", "1"], "a script's own arguments go after --"),
         (["train.py", "--workers", "0"], "spec.workers"),
+        ([], "or give a command after --"),
+        (["trl", "sft"], "a command goes after --"),
+        (["train.py", "-m", "other"], "give either train.py or -m other"),
+        (["job.yaml", "--", "--lr"], "job.yaml is a manifest, and takes no arguments"),
+        (["windows.sh"], "windows.sh has Windows line ends"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, words, message):
     (tmp_path / "train.py").touch()
+    (tmp_path / "windows.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
     done = lockstep("run", *words, cwd=tmp_path)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "command"),
+    [
+        ("-- trl sft --config $x.yaml", "trl-sft", "trl sft --config $$x.yaml"),
+        ("-- torchrun -m a -- b", "torchrun", "torchrun -m a -- b"),
+        ("-- accelerate launch go.py", "go", "accelerate launch go.py"),
+        ("-m package.train -- --lr 1", "package-train", "python3 -m package.train --lr 1"),
+        ("plain.sh -- a", "plain", "bash plain.sh a"),
+        ("-- ./strict.sh a", "strict", "/bin/sh -eu ./strict.sh a"),
+        ("-- /opt/in-the-image.sh", "in-the-image", "/opt/in-the-image.sh"),
+    ],
+)
+def test_any_command_becomes_a_job(tmp_path, monkeypatch, words, name, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plain.sh").write_text("true\n")
+    (tmp_path / "strict.sh").write_text("#! /bin/sh -eu\n")
+    options = parse(build_parser(), ["run", "--workers", "2", *words.split()])
+    job = load_job(options, brings_project=False)[0].job
+    assert (job.name, job.spec.command, job.spec.workers) == (name, command.split(), 2)
+    assert job.spec.restart_strategy == "InPlace"
+
+
+def test_submit_sends_the_current_folder_with_a_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "x.yaml").write_text("a: 1")
+    options = parse(build_parser(), ["submit", "--", "trl", "sft", "--config", "x.yaml"])
+    assert list(load_job(options, brings_project=True)[1].files) == ["x.yaml"]

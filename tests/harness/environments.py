@@ -14,9 +14,12 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.harness import tools
 
 FILES = tools.ROOT / "tests/environments"
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "AXOLOTL_DO_NOT_TRACK": "1"}
 _CONDA = "# On conda-forge's "
 
 
@@ -59,7 +62,13 @@ def binaries(name):
 
 def activated(name):
     """The variables with which a job runs in it."""
-    return {"PATH": f"{binaries(name)}{os.pathsep}{os.environ['PATH']}"}
+    path = f"{binaries(name)}{os.pathsep}{os.environ['PATH']}"
+    return {"PATH": path, "PYTHONDONTWRITEBYTECODE": "", **NO_TELEMETRY}
+
+
+def in_matrix(*values, id=None):
+    """A parameter that only `make test-matrix` runs."""
+    return pytest.param(*values, id=id, marks=pytest.mark.matrix)
 
 
 if __name__ == "__main__":

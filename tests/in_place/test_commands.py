@@ -29,20 +29,23 @@ PYTHON = [sys.executable]
             "accelerate launch --num_processes 8 a.py",
             (PYTHON, "accelerate", ["--num_processes", "8", "a.py"], 4),
         ),
+        ("./tool train a.yaml", (PYTHON, "script", ["./tool", "train", "a.yaml"], None)),
     ],
 )
 def test_known_launchers_are_read(monkeypatch, tmp_path, words, expected):
-    for name in ("torchrun", "accelerate"):
+    for name in ("torchrun", "accelerate", "tool"):
         (tmp_path / name).write_text(f"#!{sys.executable}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert command.parse(words.split(), workers=2) == expected
+    monkeypatch.chdir(tmp_path)
+    assert command.parse(words.split(), workers=2, ranks=1) == expected
 
 
 @pytest.mark.parametrize(
     ("words", "why"),
     [
-        ("bash train.sh", "bash is none of"),
+        ("bash train.sh", "bash calls none of"),
+        ("pytest train", "pytest calls none of"),  # it could start its two ranks itself
         ("python -c pass", "names no script"),
         ("python -I a.py", "names no script"),
         ("python -m torch.distributed.launch a.py", "names no script"),
@@ -52,9 +55,9 @@ def test_known_launchers_are_read(monkeypatch, tmp_path, words, expected):
         ("/absent/torchrun a.py", "not on the PATH"),
     ],
 )
-def test_any_other_command_says_why_it_is_cold(words, why):
+def test_any_other_command_runs_once_in_a_worker(words, why):
     with pytest.raises(command.Opaque, match=why):
-        command.parse(words.split(), workers=2)
+        command.parse(words.split(), workers=2, ranks=2)
 
 
 DESCRIBE = """
@@ -137,7 +140,7 @@ THREAD = "import threading; threading.Thread(target=threading.Event().wait, daem
     [
         (["python", "train.py"], "", None),
         (["python", "train.py"], THREAD, "cannot safely be forked, as an import started a thread"),
-        (["sh", "-c", "python train.py"], "", "sh is none of python, torchrun and accelerate"),
+        (["sh", "-c", "python train.py"], "", "sh calls none of torchrun, accelerate"),
     ],
 )
 def test_a_restart_imports_again_only_if_it_must_and_says_why(start, tmp_path, words, library, why):

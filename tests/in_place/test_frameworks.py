@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from benchmarks.launch import torchrun
-from tests.harness import chaos, scripts, web
+from tests.harness import chaos, environments, scripts, web
+from tests.harness.environments import in_matrix
 from tests.harness.jobs import load_job
 from tests.harness.tools import ROOT
 
@@ -33,6 +34,7 @@ def test_an_unchanged_lightning_script_shows_its_metrics_and_that_it_formed_no_g
     assert (progress["step"], progress["totalSteps"]) == (30, 30)
     assert progress["learningRate"] == pytest.approx(0.01 * 0.99**29, rel=0.02)
     assert 0 < progress["loss"] < 1 and 0 < progress["validationLoss"] < 1
+    assert "the Trainer has 1 of the job's ranks" in run.status["protection"]["message"]
     assert "with Lightning set strategy='ddp'" in run.log
     assert "2 ranks never formed one process group" in run.status["message"]
 
@@ -67,43 +69,50 @@ def faults_at(*places):
     return [chaos.fault(step, when, "kill", turn % 2) for turn, (step, when) in enumerate(places)]
 
 
+FAULTS = {
+    "trainer_habits.py": faults_at(
+        (7, "forward"), (10, "epoch"), (11, "forward"), (14, "update"), (25, "epoch"), (30, "end")
+    ),
+    "lightning_habits.py": faults_at(
+        (3, "forward"),
+        (13, "update"),
+        (15, "epoch"),
+        (33, "forward"),
+        (43, "forward"),
+        (48, "forward"),
+    ),
+}
+OLD_NAME = {"LIGHTNING": "pytorch_lightning"}
+
+
 @pytest.mark.parametrize(
-    ("name", "faults"),
+    ("command", "environment", "env"),
     [
-        (
-            "trainer_habits.py",
-            faults_at(
-                (7, "forward"),
-                (10, "epoch"),
-                (11, "forward"),
-                (14, "update"),
-                (25, "epoch"),
-                (30, "end"),
-            ),
-        ),
-        (
-            "lightning_habits.py",
-            faults_at(
-                (3, "forward"),
-                (13, "update"),
-                (15, "epoch"),
-                (33, "forward"),
-                (43, "forward"),
-                (48, "forward"),
-            ),
-        ),
+        ("trainer_habits.py --unchanged", None, {}),
+        ("trainer_habits.py --unchanged", "oldest", {}),
+        ("lightning_habits.py --unchanged", None, {}),
+        in_matrix("trainer_habits.py", None, {}),
+        in_matrix("trainer_habits.py", "oldest", {}),
+        in_matrix("trainer_habits.py --unchanged", "llamafactory", {}),
+        in_matrix("trainer_habits.py --unchanged", "axolotl", {}),
+        in_matrix("trainer_habits.py --unchanged", "torch-2.6", {}),
+        in_matrix("lightning_habits.py", None, OLD_NAME),
+        in_matrix("lightning_habits.py --unchanged", "oldest", OLD_NAME),
+        in_matrix("lightning_habits.py --unchanged", "torch-2.6", {}),
     ],
-    ids=["transformers", "lightning"],
 )
 def test_subclasses_callbacks_and_several_trainings_end_as_under_plain_torchrun(
-    start, tmp_path, name, faults
+    start, tmp_path, command, environment, env
 ):
-    spec = scripts.spec(name, workers=2)
-    run = start(spec, env=chaos.arm(tmp_path / "faults", faults)).finish()
-    assert chaos.fired(tmp_path / "faults") == len(faults)
-    assert run.status["stepsLost"] == 0, run.log
+    name, *arguments = command.split()
+    env = env | environments.activated(environment)
+    spec = scripts.spec(name, *arguments, workers=2)
+    run = start(spec, env=env | chaos.arm(tmp_path / "faults", FAULTS[name])).finish()
+    assert chaos.fired(tmp_path / "faults") == len(FAULTS[name])
+    assert (run.status["stepsLost"], run.status["protection"]["protected"]) == (0, True), run.log
     assert run.status["progress"]["step"] == (30 if name == "trainer_habits.py" else 50)
-    with torchrun(tmp_path / "plain", 2, scripts.SCRIPTS / name, "--unchanged") as process:
+    script = scripts.SCRIPTS / name, "--unchanged"
+    with torchrun(tmp_path / "plain", 2, *script, env=env, python="python") as process:
         assert process.wait(200) == 0
     torch.testing.assert_close(
         run.weights(), torch.load(tmp_path / "plain/model.pt"), rtol=0, atol=0

@@ -98,3 +98,33 @@ def test_so_do_a_scripts(start):
     env = {"STEPS": "10", "OTHER_BASE": "1"}
     second = start(inline(SCRIPT), output=first.output, env=env).finish()
     assert re.findall("base .*", second.log) == re.findall("base .*", first.log)
+
+
+ADAPTER = """
+    import glob, os, torch, lockstep
+
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(int(os.environ["RANK"]) if "UNLIKE" in os.environ else 1)
+    base = torch.nn.Linear(512, 512, bias=False).requires_grad_(False)
+    head = torch.nn.Linear(512, 1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(base, head))
+    optimizer = torch.optim.SGD(head.parameters(), 0.01)
+    run = lockstep.resume(model, optimizer)
+    if run.step and os.environ["RANK"] == "0":
+        held = glob.glob(f"/proc/{os.getppid()}/fd/*")
+        sizes = [os.path.getsize(one) for one in held if "memfd" in os.path.realpath(one)]
+        print("handed over", max(sizes))
+    while run.step < 4:
+        if (run.step, os.environ["RANK"], os.environ["LOCKSTEP_ATTEMPT"]) == (2, "1", "0"):
+            os.kill(os.getpid(), 9)
+        model(torch.ones(512)).backward()
+        optimizer.step()
+        run.commit()
+"""
+
+
+@pytest.mark.parametrize(("env", "copies"), [({}, 0), ({"UNLIKE": "1"}, 1)])
+def test_a_scripts_base_is_handed_over_only_if_ddp_has_made_it_alike(start, env, copies):
+    run = start(inline(ADAPTER, workers=2), env=env).finish()
+    assert int(re.search(r"handed over (\d+)", run.log)[1]) // BASE_BYTES == copies
+    assert (run.status["failures"], run.status["stepsLost"]) == (1, 0)

@@ -1,15 +1,14 @@
 """Lightning with a backbone that is unfrozen, a plateau on the epoch's loss, SWA, a folder named
 after the time, a stream and a second `fit()`. With `--unchanged` it has no Lockstep in it."""
 
+import importlib
 import os
 import sys
 import time
 from pathlib import Path
 
-import lightning as L
 import torch
 import torchmetrics
-from lightning.pytorch import callbacks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -20,6 +19,8 @@ if "--unchanged" in sys.argv:
 else:
     from lockstep.integrations.lightning import resume
 
+L = importlib.import_module(os.environ.get("LIGHTNING", "lightning.pytorch"))
+callbacks = L.callbacks
 steps_before = 0
 
 
