@@ -21,6 +21,7 @@ NAMES = [
     "goodput",
     "soak",
     "script_recovery",
+    "fine_tuning",
     "commit_cost",
     "chaos",
     "language_model",

@@ -1,5 +1,7 @@
 """`lockstep run` with a script, a module or a command, and no manifest."""
 
+import os
+
 import pytest
 
 from lockstep_cli.grammar import build_parser, parse
@@ -68,3 +70,14 @@ def test_submit_sends_the_current_folder_with_a_command(tmp_path, monkeypatch):
     (tmp_path / "x.yaml").write_text("a: 1")
     options = parse(build_parser(), ["submit", "--", "trl", "sft", "--config", "x.yaml"])
     assert list(load_job(options, brings_project=True)[1].files) == ["x.yaml"]
+
+
+def test_an_activated_environment_comes_before_locksteps_own(tmp_path):
+    (program := tmp_path / "bin/python").parent.mkdir()
+    program.write_text("#!/bin/sh\necho the users own")
+    program.chmod(0o755)
+    env = os.environ | {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+    env = {name: env[name] for name in env.keys() - {"VIRTUAL_ENV", "CONDA_DEFAULT_ENV"}}
+    for activated in ({}, {"VIRTUAL_ENV": str(tmp_path)}):
+        done = lockstep("run", "--", "python", "-c", "", cwd=tmp_path, env=env | activated)
+        assert done.returncode == 0 and ("the users own" in done.stdout) == bool(activated)

@@ -19,7 +19,7 @@ import pytest
 from tests.harness import tools
 
 FILES = tools.ROOT / "tests/environments"
-NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "AXOLOTL_DO_NOT_TRACK": "1"}
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _CONDA = "# On conda-forge's "
 
 
@@ -63,7 +63,8 @@ def binaries(name):
 def activated(name):
     """The variables with which a job runs in it."""
     path = f"{binaries(name)}{os.pathsep}{os.environ['PATH']}"
-    return {"PATH": path, "PYTHONDONTWRITEBYTECODE": "", **NO_TELEMETRY}
+    ours = {"PATH": path, "VIRTUAL_ENV": str(binaries(name).parent), "PYTHONDONTWRITEBYTECODE": ""}
+    return ours | NO_TELEMETRY
 
 
 def in_matrix(*values, id=None):

@@ -33,11 +33,11 @@ def write_model(folder):
     LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def rows(*columns, count=32):
+def rows(*columns, count=32, words=(3, 8)):
     draw = random.Random(0)
 
     def sentence():
-        return " " + " ".join(draw.choices(_WORDS, k=draw.randint(3, 8)))
+        return " " + " ".join(draw.choices(_WORDS, k=draw.randint(*words)))
 
     return "".join(json.dumps({c: sentence() for c in columns}) + "\n" for _ in range(count))
 
@@ -49,7 +49,6 @@ class Tool(NamedTuple):
     under_torchrun: str
     """What plain torchrun runs in the command's place."""
     weights: str = "output/*.safetensors"
-    env: dict = {}  # noqa: RUF012
 
     def write(self, folder):
         write_model(folder / "model")
@@ -78,7 +77,9 @@ def trl(method, columns, files=(), **settings):
     return Tool("tools", f"trl {arguments}", files, f"-m trl.scripts.{arguments}")
 
 
-_REWARD = "def variety(completions, **_):\n    return [len(set(one.split())) for one in completions]\n"
+_REWARD = (
+    "def variety(completions, **_):\n    return [len(set(one.split())) for one in completions]\n"
+)
 _LLAMA_FACTORY = {
     "model_name_or_path": "model",
     "stage": "sft",
@@ -94,24 +95,6 @@ _LLAMA_FACTORY_FILES = {
     "config.yaml": yaml.dump(_LLAMA_FACTORY),
     "data/dataset_info.json": json.dumps({"mine": {"file_name": "train.jsonl"}}),
     "data/train.jsonl": rows("instruction", "input", "output"),
-}
-_AXOLOTL = {
-    "base_model": "model",
-    "adapter": "lora",
-    "lora_r": 4,
-    "lora_alpha": 8,
-    "lora_dropout": 0.1,
-    "lora_target_linear": True,
-    "datasets": [{"path": "train.jsonl", "type": "completion"}],
-    "dataset_num_proc": 1,
-    "dataloader_num_workers": 0,
-    "sequence_len": 32,
-    "micro_batch_size": 2,
-    "gradient_accumulation_steps": 1,
-    "max_steps": STEPS,
-    "learning_rate": 0.001,
-    "optimizer": "adamw_torch",
-    "output_dir": "output",
 }
 _SENTENCES = f"""
 import transformers
@@ -155,7 +138,7 @@ TOOLS = {
         "grpo",
         ["prompt"],
         {"rewards.py": _REWARD},
-        reward_funcs="rewards.variety",
+        reward_funcs=["rewards.variety"],
         num_generations=2,
         num_iterations=3,
         max_completion_length=8,
@@ -172,13 +155,6 @@ TOOLS = {
         "env FORCE_TORCHRUN=1 NPROC_PER_NODE=1 llamafactory-cli train config.yaml",
         _LLAMA_FACTORY_FILES,
         "-m llamafactory.cli train config.yaml",
-    ),
-    "axolotl": Tool(
-        "axolotl",
-        "axolotl train config.yaml",
-        {"config.yaml": yaml.dump(_AXOLOTL), "train.jsonl": rows("text")},
-        "-m axolotl.cli.train config.yaml",
-        env={"ACCELERATE_USE_CPU": "true"},
     ),
     "sentence-transformers": Tool(
         "tools",

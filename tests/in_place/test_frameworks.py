@@ -94,7 +94,6 @@ OLD_NAME = {"LIGHTNING": "pytorch_lightning"}
         in_matrix("trainer_habits.py", None, {}),
         in_matrix("trainer_habits.py", "oldest", {}),
         in_matrix("trainer_habits.py --unchanged", "llamafactory", {}),
-        in_matrix("trainer_habits.py --unchanged", "axolotl", {}),
         in_matrix("trainer_habits.py --unchanged", "torch-2.6", {}),
         in_matrix("lightning_habits.py", None, OLD_NAME),
         in_matrix("lightning_habits.py --unchanged", "oldest", OLD_NAME),

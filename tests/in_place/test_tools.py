@@ -1,6 +1,7 @@
 """Fine-tuning tools, with the commands and the files that their users have."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -16,18 +17,19 @@ pytestmark = [pytest.mark.matrix, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("name", TOOLS)
-def test_a_kill_of_each_rank_costs_no_step_and_changes_no_bit(tmp_path, monkeypatch, name):
+def test_a_kill_of_each_rank_costs_no_step_and_changes_no_bit(tmp_path, name):
     tool, ours, plain = TOOLS[name], tmp_path / "lockstep", tmp_path / "plain"
-    env = environments.activated(tool.environment) | tool.env
+    env = environments.activated(tool.environment)
     env |= {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     words = tool.under_torchrun.split()
     with torchrun(tool.write(plain), 2, *words, env=env, python="python") as process:
-        assert process.wait(400) == 0
+        assert process.wait(120) == 0
     # The kills of `lockstep verify`, since there is no line of the tool in which to put one.
-    for variable, value in (env | variables_of(Trial("", 10**9, [[0, 5], [1, 11]]))).items():
-        monkeypatch.setenv(variable, value)
+    env = os.environ | env | variables_of(Trial("", 10**9, [[0, 5], [1, 11]]))
     command = [LOCKSTEP, "run", "--workers=2", "--json", "--", *tool.command.split()]
-    done = subprocess.run(command, cwd=tool.write(ours), capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tool.write(ours), env=env, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0, done.stderr
     status = json.loads(done.stdout)["status"]
     assert (status["failures"], status["stepsLost"]) == (2, 0), done.stderr

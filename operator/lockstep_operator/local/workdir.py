@@ -40,9 +40,11 @@ class WorkDir:
         self._given = {path: _version(path) for path in files if path.is_file()}
 
     def search_paths(self, environment: Mapping[str, str]) -> dict[str, str]:
-        path = {
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), environment.get("PATH", "")])
-        }
+        """Lockstep's own Python comes first, unless the user has activated another environment."""
+        folders = [str(Path(sys.executable).parent), environment.get("PATH", "")]
+        is_conda = environment.get("CONDA_DEFAULT_ENV", "base") != "base"
+        is_activated = is_conda or "VIRTUAL_ENV" in environment
+        path = {"PATH": os.pathsep.join(filter(None, folders[::-1] if is_activated else folders))}
         return path | search_paths({**environment, **path}, self._sources, self.packages)
 
     def keep_output(self, run_folder: str) -> list[str]:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from lockstep.errors import BadInput
 from lockstep.recipe import Stateful
 from lockstep.recovery.handover import LINEAGE
-from lockstep.state import packing
+from lockstep.state import frozen, packing
 from lockstep.state.dtensors import ShardedModule
 from lockstep.state.shadows import Shadows
 from lockstep.tracking import values
@@ -80,6 +80,14 @@ class Constant(Item):
         pass
 
 
+def _quantization_state(module: nn.Module) -> dict[str, int]:
+    """Checksums of what bitsandbytes keeps within its frozen weights. A state dict has those
+    tensors, but the module cannot load them, so a new process has to have built the same."""
+    weights = tuple(f"{n}." for n, one in module.named_parameters() if hasattr(one, "quant_state"))
+    state = module.state_dict() if weights else {}
+    return {name: frozen.checksum(one) for name, one in state.items() if name.startswith(weights)}
+
+
 class Model(Item):
     """Its buffers change in a forward pass, so each commit copies them."""
 
@@ -106,6 +114,7 @@ class Model(Item):
             for prefix, one in modules
             if type(one).get_extra_state is not nn.Module.get_extra_state
         ]
+        self._scales = _quantization_state(target)
         self.has_extra_state = bool(self._with_extra_state)
         self.backups: Copies = {}
         self._shadows = Shadows()
@@ -135,7 +144,13 @@ class Model(Item):
         for name, live in state.items():
             state[name] = self._remembered.get(name, self.backups.get(id(live), live))
         detached: Tree = packing.map_tensors(state, lambda _, tensor: tensor)
-        return detached
+        return detached | self._scales
+
+    def load_state_dict(self, saved: Any) -> None:
+        for name, total in self._scales.items():
+            if saved.get(name) != total:
+                raise ValueError(f"{name} differs, so the base model is another")
+        super().load_state_dict({k: v for k, v in saved.items() if k not in self._scales})
 
     def replicated(self) -> Tree:
         """Buffers may differ, as batch norm's do without DDP's broadcast."""

@@ -101,11 +101,17 @@ def _patch_accelerate(utilities: Any) -> None:
     utilities.prepare_simple_launcher_cmd_env = prepare_and_launch
 
 
-def _patch_trl(_: Any) -> None:
+def _patch_trl(command_line: Any) -> None:
     """Its command builds the training's arguments to check them, and would take a rank's place."""
-    if (settings() or {}).get("round"):
+    main = command_line.main
+
+    @functools.wraps(main)
+    def main_without_rank(*arguments: Any, **options: Any) -> Any:
         for name in _RANK_VARIABLES:
             os.environ.pop(name, None)
+        return main(*arguments, **options)
+
+    command_line.main = main_without_rank
 
 
 def _launch_for_deepspeed(_: Any) -> None:
