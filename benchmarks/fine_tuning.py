@@ -27,6 +27,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 KILLS = int(os.environ.get("KILLS", 4))
 TURNS = int(os.environ.get("TURNS", 12))
 STEPS_IN_A_TURN = 5
+# TRL's own LoRA, and a step that is short enough on one core to stand for a GPU's.
+SETTINGS = {
+    "use_peft": True,
+    "per_device_train_batch_size": 1,
+    "gradient_checkpointing": False,
+    "dtype": "float32",
+    "max_steps": 10**5,
+    "logging_steps": 1,
+    "save_strategy": "no",
+}
 
 
 class Job:
@@ -95,16 +105,19 @@ def step_times(*jobs):
     return times
 
 
-def main(folder):
+def commands_and_files():
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    settings = {"max_steps": 10**5, "logging_steps": 1, "save_strategy": "no", "lora_r": 16}
-    tool = fine_tuning.trl("sft", ["text"], model_name_or_path=model, **fine_tuning.LORA | settings)
+    tool = fine_tuning.trl("sft", ["text"], model_name_or_path=model, **SETTINGS)
     sentences = fine_tuning.rows("text", count=2000, words=(32, 32))
-    files = tool.files | {"data/train.jsonl": sentences}
     patient = "--set=spec.heartbeatTimeoutSeconds=600", "--set=spec.hangTimeoutSeconds=0"
     lockstep = [LOCKSTEP, "run", "--workers=2", *patient, "--", *tool.command.split()]
     torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     torchrun += ["--max-restarts=1000", "--monitor-interval=0.02", *tool.under_torchrun.split()]
+    return lockstep, torchrun, tool.files | {"data/train.jsonl": sentences}
+
+
+def main(folder):
+    lockstep, torchrun, files = commands_and_files()
     with contextlib.ExitStack() as stack:
         jobs = []
         for name, command in (("lockstep", lockstep), ("torchrun", torchrun)):

@@ -2,15 +2,22 @@
 
 import json
 import random
+import subprocess
+import sys
 import zipfile
 import zlib
 
+import pytest
 import torch
 
+from benchmarks.launch import torchrun
+from tests.harness import environments, fine_tuning
 from tests.harness.jobs import manifest, with_recipe
+from tests.harness.local import same_bits
 from tests.harness.ordeal import Ordeal
 from tests.harness.projects import write_tree, write_wheel
 from tests.harness.scripts import SCRIPTS
+from tests.harness.tools import ROOT
 
 TABLE = random.Random(0).randbytes(5_000_000)
 SAY = """
@@ -90,3 +97,37 @@ def test_requirements_reach_a_recipe_and_a_users_image_or_fail_in_the_installers
     assert "alpha 1.0" in namespace.lockstep("logs", "job").stdout
     status = failing.wait_status(state="Failed", saying="No matching distribution found for absent")
     assert status["lastFailure"]["reason"] == "SetupFailed"
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(1500)
+def test_an_unchanged_trl_sft_loses_a_pod_and_ends_as_under_plain_torchrun(
+    restricted_namespace, tmp_path
+):
+    namespace, wheels, steps = restricted_namespace, tmp_path / "claim/wheels", 400
+    namespace.claim("runs", tmp_path / "claim")
+    pins = "-c", ROOT / "constraints.txt", "-c", environments.FILES / "tools.txt"
+    pip = sys.executable, "-m", "pip", "download", "--quiet", f"--dest={wheels}"
+    subprocess.run([*pip, *pins, "trl", "peft"], check=True)
+    tool = fine_tuning.trl("sft", ["text"], max_steps=steps, save_steps=steps, **fine_tuning.LORA)
+    project = write_tree(tool.write(tmp_path / "project"), {"requirements.txt": "trl\npeft\n"})
+    variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels", "OMP_NUM_THREADS": "1"}
+    variables |= {"HF_HUB_OFFLINE": "1", "HF_HOME": "/tmp/cache", **environments.NO_TELEMETRY}
+    settings = (
+        "--set=spec.storage.claimName=runs",
+        "--set=spec.mounts=[{claimName: runs, subPath: wheels, mountPath: /wheels}]",
+        f"--set=spec.env={[{'name': name, 'value': value} for name, value in variables.items()]}",
+    )
+    words = "submit", "--workers=2", *settings, "-oname", "--", *tool.command.split()
+    job = namespace.job(namespace.lockstep(*words, cwd=project).stdout.strip().rpartition("/")[2])
+    job.wait_for(job.step, "the first step", 600)
+    namespace.delete_pod(job.pods()[0], grace=0)
+    status = job.wait_status(600, state="Succeeded", failures=0, disruptions=1, stepsLost=0)
+    assert status["protection"]["protected"] and 0 < status["lastRecovery"]["step"] < steps
+
+    namespace.lockstep("download", job.name, "--output=results", cwd=tmp_path)
+    env = environments.activated("tools") | {"HF_HOME": str(tmp_path / "cache")}
+    with torchrun(project, 2, *tool.under_torchrun.split(), env=env, python="python") as process:
+        assert process.wait(300) == 0
+    folders = tmp_path / "results/workdir", project
+    assert same_bits(*(fine_tuning.weights_in(folder, tool) for folder in folders))

@@ -97,7 +97,7 @@ class Namespace:
         return self.kube.kubectl(f"--namespace={self.name}", *arguments, **options)
 
     def lockstep(self, *arguments, code=0, env=None, **options):
-        command = [*self.kube.prefix, LOCKSTEP, *map(str, arguments), "-n", self.name]
+        command = [*self.kube.prefix, LOCKSTEP, "-n", self.name, *map(str, arguments)]
         env = os.environ | (env or {}) | {"KUBECONFIG": self.kube.kubeconfig}
         done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
         assert done.returncode == code, done.stdout + done.stderr
