@@ -14,6 +14,7 @@ from torch import nn
 
 import faults
 
+os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # transformers 4.57 cannot load to cpu:0
 OUTPUT = Path(os.environ.get("OUTPUT", "output"))
 POINTS = torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
 ROWS = [{"inputs": point, "labels": point[:3].argmax()} for point in POINTS]

@@ -6,6 +6,7 @@ needed, under the registry's lock. Everything else is copied at each commit.
 
 import operator
 import re
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,6 +37,7 @@ Copies = dict[int, Tensor]
 """By the `id` of the tensor that each stands in for."""
 
 
+_FUNCTIONS = types.FunctionType, types.MethodType
 _FLAT = {Tensor, int, float, bool, type(None)}
 
 
@@ -43,6 +45,13 @@ def copied(tree: Any) -> Any:
     if type(tree) in (int, float, bool, type(None)):
         return tree
     return packing.map_tensors(tree, lambda _, tensor: tensor.clone())
+
+
+def _without_functions(tree: Any) -> Any:
+    """Such as those in the state dicts of an older torch's schedulers, which have them anyway."""
+    if type(tree) is not dict:
+        return tree
+    return {k: _without_functions(v) for k, v in tree.items() if not isinstance(v, _FUNCTIONS)}
 
 
 class Item:
@@ -53,7 +62,7 @@ class Item:
         self._remembered: Any = None
 
     def remember(self) -> None:
-        self._remembered = copied(self.target.state_dict())
+        self._remembered = copied(_without_functions(self.target.state_dict()))
 
     def state_dict(self) -> Any:
         return self._remembered
