@@ -12,11 +12,10 @@ spec:
     train.py: |
       import torch
       from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-      from lockstep.integrations.transformers import resume  # new
 
       config = GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
       data = [{"input_ids": row, "labels": row} for row in torch.arange(16_000).view(-1, 16) % 50]
       args = TrainingArguments(max_steps=500, learning_rate=0.003, use_cpu=not torch.cuda.is_available())
       trainer = Trainer(GPT2LMHeadModel(config), args, train_dataset=data)
-      trainer.train(resume_from_checkpoint=resume(trainer))  # was trainer.train()
+      trainer.train()
       trainer.save_model("model")

@@ -11,7 +11,6 @@ spec:
     train.py: |
       import os, torch, lightning as L
       from torch import nn
-      from lockstep.integrations.lightning import resume
 
       class Quadrants(L.LightningModule):
           def __init__(self):
@@ -27,6 +26,6 @@ spec:
       L.seed_everything(0)
       model, loader = Quadrants(), torch.utils.data.DataLoader(torch.randn(6400, 2), 32)
       trainer = L.Trainer(strategy="ddp", num_nodes=2, max_steps=1500, logger=False, enable_checkpointing=False)
-      trainer.fit(model, loader, ckpt_path=resume(trainer))
+      trainer.fit(model, loader)
       if trainer.is_global_zero:
           torch.save(model.net.state_dict(), os.environ["LOCKSTEP_RUN_DIR"] + "/model.pt")

@@ -12,7 +12,8 @@ from torch.optim import swa_utils
 
 import lockstep as api
 from lockstep.collectives.place import Place
-from lockstep_cli.grammar import build_parser
+from lockstep_cli import scripts
+from lockstep_cli.grammar import build_parser, parse
 from tests.docs.pages import PAGES, blocks
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
@@ -27,7 +28,7 @@ def commands(page):
 def test_no_snippet_goes_untested():
     found = {page: len(code) for page in PAGES if (code := blocks(page, "python"))}
     one_each = dict.fromkeys(
-        ["README.md", "getting-started.md", "recipes.md", "scripts.md", "techniques.md", "fsdp.md"],
+        ["getting-started.md", "recipes.md", "scripts.md", "techniques.md", "fsdp.md"],
         1,
     )
     assert found == one_each | {"data.md": 2, "hooks.md": 5}
@@ -53,11 +54,14 @@ def test_the_readmes_job_is_the_example_but_for_its_schedule(tmp_path):
     assert load_job(str(tmp_path / "job.yaml")).spec == example.spec
 
 
-def test_the_readmes_script_is_the_example_and_its_commands_parse():
-    example = load_job(str(ROOT / "manifests/examples/hugging-face.yaml"))
-    assert blocks("README.md", "python") == [example.spec.files["train.py"]]
-    parsed = [build_parser().parse_args(shlex.split(line)) for line in commands("README.md")]
-    assert [one.command for one in parsed] == ["run", "submit"]
+@pytest.mark.parametrize("page", ["README.md", "fine-tuning.md"])
+def test_the_commands_for_tools_make_jobs(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert len(lines := commands(page)) == 3
+    for line in lines:
+        options = parse(build_parser(), shlex.split(line))
+        spec = scripts.load_job(options, brings_project=False)[0].job.spec
+        assert spec.workers > 1 and spec.restart_strategy == "InPlace" and spec.auto_resume
 
 
 def test_the_sharded_head_trains():

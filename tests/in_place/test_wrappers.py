@@ -111,3 +111,21 @@ def test_a_launcher_that_keeps_to_its_own_node_is_left_alone(start):
 def test_a_command_that_hides_lockstep_from_python_is_not_protected(start):
     run = start(inline("import os", "sh", "-c", "PYTHONPATH=. python train.py")).finish()
     assert "if the command sets PYTHONPATH" in run.status["protection"]["message"]
+
+
+def test_a_stop_reaches_a_shells_trap_once_its_ranks_have_saved(start):
+    text = """
+    import signal, sys, time
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(1) or print("rank saved")))
+    print("rank began")
+    time.sleep(1000)
+    """
+    line = "trap 'echo shell uploaded' TERM; torchrun train.py; true"
+    run = start(inline(text, "bash", "-c", line))
+    run.wait_for(lambda: "rank began" in run.log, "the rank")
+    run.process.terminate()
+    assert re.findall("rank saved|shell uploaded", run.finish(130).log) == [
+        "rank saved",
+        "shell uploaded",
+    ]

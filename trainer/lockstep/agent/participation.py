@@ -287,13 +287,20 @@ class Participation:
             elif rank.local_rank is None:
                 continue  # it goes with the command that has started it
             elif rank.has_launched:
-                rank.kill()  # which leaves it waiting for the next round, if it can
+                self._end_wrapper(rank, is_to_exit=self.is_planned and not has_state)
             elif has_exiting_rank and rank not in training_ranks(self._ranks):
                 rank.await_exit()  # a launcher, whose exit code is about to come
             elif has_state or rank.exiting:
                 rank.kill()
             else:
                 rank.terminate(_TERM_SECONDS[self.is_planned])  # it may want to save its own state
+
+    def _end_wrapper(self, command: Rank, *, is_to_exit: bool) -> None:
+        """A shell that traps SIGTERM expects its ranks to have saved their state by then."""
+        if not is_to_exit:
+            command.kill()  # which leaves it waiting for the next round, if it can
+        elif not any(rank.is_alive for rank in self._children if rank is not command):
+            command.terminate(_TERM_SECONDS[True])
 
     def is_safe(self, *, is_handed_over: bool) -> bool:
         """Whether nothing that other workers do can harm a state here any more."""

@@ -72,7 +72,7 @@ class TrainingProcess:
         self.is_launched = is_launched
         """Whether the command's launcher has asked for it."""
         self.is_spared: Callable[[], bool] = lambda: False
-        """While this holds, a signal leaves it running, and only sets `spared`."""
+        """While this holds, `kill` leaves it running, and only sets `spared`."""
         self.spared: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.pid = 0
         self.heartbeat: Heartbeat | None = None
@@ -101,7 +101,7 @@ class TrainingProcess:
     def _signal(self, number: int) -> None:
         if not self.unwanted.done():
             self.unwanted.set_result(None)
-        if self.is_spared():
+        if number == signal.SIGKILL and self.is_spared():
             if not self.spared.done():
                 self.spared.set_result(None)
         elif self.pid and self.local_rank is not None:
