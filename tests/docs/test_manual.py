@@ -57,7 +57,8 @@ def test_the_readmes_job_is_the_example_but_for_its_schedule(tmp_path):
 @pytest.mark.parametrize("page", ["README.md", "fine-tuning.md"])
 def test_the_commands_for_tools_make_jobs(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert len(lines := commands(page)) == 3
+    lines = commands(page)
+    assert len(lines) == 3
     for line in lines:
         options = parse(build_parser(), shlex.split(line))
         spec = scripts.load_job(options, brings_project=False)[0].job.spec

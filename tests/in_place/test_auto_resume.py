@@ -84,6 +84,100 @@ def test_a_recovery_that_would_be_inexact_goes_on_from_the_scripts_own_checkpoin
     assert run.log.count("not protected: ") == 1 and "has caught" not in run.log
 
 
+SKIPPING = """
+    import os, torch, transformers
+
+    class Net(torch.nn.Linear):
+        def forward(self, inputs):
+            return {"loss": super().forward(inputs).square().mean()}
+
+    for rate in (0.1, 0.2):
+        if os.path.exists(f"{rate}.done"):
+            continue
+        arguments = transformers.TrainingArguments(
+            "output", max_steps=2, learning_rate=rate, use_cpu=True, report_to="none"
+        )
+        torch.manual_seed(0)
+        model, rows = Net(1, 1), [{"inputs": torch.ones(1)}] * 32
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+        print("rate", rate, model.bias.item(), flush=True)
+        torch.distributed.barrier()
+        if rate == 0.2 and os.environ["LOCKSTEP_ATTEMPT"] == "0":
+            FAULT
+        open(f"{rate}.done", "w").close()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise ValueError", "a training with another learning rate"),
+        pytest.param("raise torch.OutOfMemoryError", "ran out of memory", marks=pytest.mark.soak),
+    ],
+)
+def test_a_script_that_skips_finished_work_never_gets_another_trainings_weights(
+    start, fault, message
+):
+    run = start(inline(SKIPPING.replace("FAULT", fault), workers=2)).finish()
+    found = re.findall(r"rate 0.2 (-?[.\d]+)", run.log)
+    assert len(found) == 4 and len(set(found)) == 1
+    assert message in run.status["protection"]["message"]
+
+
+LIGHTNING = """
+    import os, sys, lightning, torch
+    from torch.utils.data import DataLoader
+
+    class Stateful(DataLoader):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, saved):
+            pass
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.batches = torch.nn.Linear(1, 1), 0
+
+        def on_train_epoch_start(self):
+            if self.trainer.is_global_zero:
+                next(iter(self.trainer.train_dataloader))
+
+        def training_step(self, batch):
+            if (self.global_rank, self.global_step, os.environ["LOCKSTEP_ATTEMPT"]) == (1, 5, "0"):
+                os.kill(os.getpid(), 9)
+            self.batches += 1
+            return self.net(torch.ones(1)).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    trainer = lightning.Trainer(
+        accelerator="cpu", strategy="ddp", devices=2, max_epochs=2, logger=False,
+        enable_progress_bar=False,
+    )
+    loader = eval(sys.argv[1])
+    trainer.fit(model := Net(), loader)
+    saved = torch.load(trainer.checkpoint_callback.best_model_path)["loops"]["fit_loop"]
+    print("took", model.batches, "saved", len(saved["state_dict"]), flush=True)
+"""
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("loader", "is_protected"),
+    [("DataLoader(range(8))", True), ("[Stateful(range(8)), DataLoader(range(8))]", False)],
+)
+def test_lightning_may_start_its_own_ranks_and_read_its_loader(start, loader, is_protected):
+    line = f"python train.py '{loader}'; exit $?"
+    run = start(inline(LIGHTNING, "sh", "-c", line, processesPerWorker=2)).finish()
+    assert run.log.count(f"took 8 saved {int(not is_protected)}") == 2
+    status = run.status
+    assert (status["failures"], status["protection"]["protected"]) == (1, is_protected)
+    assert (status["stepsLost"] == 0) == is_protected and "is off" not in run.log
+
+
 def test_a_loop_without_resume_is_told_so_at_its_first_step(start):
     text = """
     import time, torch

@@ -26,6 +26,8 @@ RANK = """
     while attempt == "0":
         lockstep.report()
         time.sleep(0.1)
+    time.sleep(rank == "3")
+    open(f"ended-{rank}", "w").close()
 """
 
 
@@ -51,6 +53,7 @@ def test_a_shell_script_runs_once_and_its_ranks_get_all_that_it_has_set_up(start
     echo "before $NODE_RANK"
     mkdir -p inner && cd inner && ulimit -n 321
     MINE=yes torchrun --tee 3 --nproc-per-node 2 ../train.py --lr 'a b' | sed -u 's/^/piped /'
+    test -f ended-3
     python -c "import os, torch; print('after', os.environ['LOCKSTEP_ATTEMPT'])"
     """
     run = wrapped(start, tmp_path, script, workers=2)
@@ -129,3 +132,25 @@ def test_a_stop_reaches_a_shells_trap_once_its_ranks_have_saved(start):
         "rank saved",
         "shell uploaded",
     ]
+
+
+def test_a_command_goes_on_if_it_ends_its_launcher(start):
+    text = "import time; open('began', 'w').close(); time.sleep(1000)"
+    line = "torchrun train.py & until test -f began; do sleep 0.1; done; kill $!; echo went on"
+    run = start(inline(text, "sh", "-c", line)).finish()
+    assert (run.log.count("went on"), run.status["failures"]) == (1, 0)
+
+
+def test_a_python_command_that_has_waited_through_a_recovery_can_train_afterwards(start):
+    driver = """if True:
+        import subprocess, torch, lockstep
+
+        subprocess.run(["torchrun", "train.py"], check=True)
+        torch.distributed.init_process_group("gloo")
+        lockstep.resume().commit()
+        torch.distributed.barrier()
+    """
+    text = "import os; assert os.environ['LOCKSTEP_ATTEMPT'] != '0' or os.environ['RANK'] == '0'"
+    spec = inline(text, "python", "driver.py", files={"driver.py": driver}, workers=2)
+    status = start(spec).finish(timeout=60).status
+    assert (status["failures"], status["progress"]["step"]) == (1, 1)

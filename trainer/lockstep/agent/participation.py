@@ -44,6 +44,9 @@ class Participation:
         self._paused_at: float | None = None
         self.script: ScriptRound | None = None
         self._rendezvous: Rendezvous | None = None
+        self._launched: list[Rank] = []
+        """The ranks of the launcher that is waiting."""
+        self._launches = 0
         self._task: Iterator[None] | None = None
         """What a script's round is waiting for."""
         self._is_cleaning_up = False
@@ -84,12 +87,30 @@ class Participation:
         command = self._children[0]
         command.number = None
         command.has_launched = True
+        self._launches += 1
+        self._launched = []
         for local_rank in range(count):
             number = self.index * count + local_rank
             process = self._world.processes.start_launched(local_rank, self._rendezvous)
             rank = Rank(process, local_rank, number, self._clock)
             rank.enter_round(number)
             self._ranks.append(rank)
+            self._launched.append(rank)
+
+    def abandon_launch(self) -> None:
+        """Ends its ranks, as the launcher would have. The command's exit code alone then counts."""
+        if self.is_over or self.has_left:
+            return
+        launched, self._launched = self._launched, []
+        for rank in launched:
+            rank.is_in_round = False
+            if rank.is_alive:
+                rank.terminate(_TERM_SECONDS[True])
+
+    def _release_launcher(self, script: ScriptRound) -> Iterator[None]:
+        """As torchrun does, it waits for the other workers, whose files the next line may read."""
+        yield from script.wait_for_all(f"launch-{self._launches}")
+        self._world.processes.release_launcher()
 
     def send_start(self, rank: Rank) -> None:
         round, job = self.round, self._job
@@ -208,6 +229,10 @@ class Participation:
                 self._break_off(rank)
             elif rank.state is State.FREEZING and self._is_late(rank):
                 rank.kill()
+        is_launch_over = self._launched and all(one.exit_code == 0 for one in self._launched)
+        if self.script and is_launch_over and not (self.is_over or self.has_left):
+            self._launched = []
+            self._task = self._release_launcher(self.script)
         if self.script and self._has_succeeded and not (self.finished_at or self.is_over):
             self.finished_at = self._clock()
             self._save_final_state()
@@ -225,7 +250,7 @@ class Participation:
 
     @property
     def _has_succeeded(self) -> bool:
-        children = self._children
+        children = [rank for rank in self._children if rank.is_in_round]
         return bool(children) and all(one.exit_code == 0 for one in children) and not self.has_left
 
     def _save_final_state(self) -> None:

@@ -58,6 +58,9 @@ class Processes(Protocol):
     def start_launched(self, local_rank: int, rendezvous: Rendezvous) -> Process:
         """A rank that the command's launcher has asked for."""
 
+    def release_launcher(self) -> None:
+        """Lets it exit with code 0."""
+
     def free_port(self) -> int: ...
     def kill_strays(self) -> Future[None]:
         """Whatever a script's round has left running."""

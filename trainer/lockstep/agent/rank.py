@@ -77,6 +77,8 @@ class Rank:
         self.version: StateVersion | None = None
         """The state in it. Only a replicated one counts before it is frozen."""
         self.has_joined = False
+        self.is_automatic = False
+        """It has joined by `autoResume`."""
         self.has_launched = False
         """It is a command whose launcher has left its ranks to the agent."""
         self.is_sharded = False
@@ -115,6 +117,11 @@ class Rank:
     @property
     def is_alive(self) -> bool:
         return self.state is not State.GONE
+
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether its script has come to its end with no error."""
+        return self.exiting is not None and self.exiting.error is None
 
     @property
     def is_writing(self) -> bool:

@@ -204,6 +204,12 @@ class ScriptRound:
         )
         return problem
 
+    def wait_for_all(self, name: str) -> Iterator[None]:
+        """Until every worker has got to the point of that name."""
+        self._put(f"{name}-{self._index}", "")
+        for other in range(self._round.size):
+            yield from self._get(f"{name}-{other}")
+
     # After it has ended.
 
     def finish(self, processes: Sequence[Rank]) -> Iterator[None]:

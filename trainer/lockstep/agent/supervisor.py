@@ -30,7 +30,7 @@ from lockstep.protocol.messages import (
     SaveOrder,
 )
 from lockstep.protocol.snapshots import StateVersion
-from lockstep_api.ledger import BAD_INPUT, DIVERGED
+from lockstep_api.ledger import BAD_INPUT, DIVERGED, UNPROTECTED
 from lockstep_api.roster import WorkerId
 
 # A script may answer the loss of a peer with an exit code. This is for the news of that loss.
@@ -39,9 +39,9 @@ _REFETCH_SECONDS = 1
 _SNAPSHOT_TRIES = 3
 _SECOND_SCRIPT = (
     "two processes of one rank call lockstep.resume: remove mp.spawn, since Lockstep starts each"
-    " rank itself, or give each script of the command a job of its own. If the first has only a"
-    " framework's Trainer, set spec.autoResume to false"
+    " rank itself, or give each script of the command a job of its own"
 )
+_ASKS_LATER = "a later script of the command calls lockstep.resume, and a job has one state"
 
 
 @dataclasses.dataclass
@@ -151,6 +151,11 @@ class Supervisor:
         if self._part:
             self._part.start_launched(ranks)
 
+    def abandon_launch(self, round: int) -> None:
+        """The launcher is gone, and its command has gone on without it."""
+        if self._part and self.is_in_round(round):
+            self._part.abandon_launch()
+
     def adopt(self, process: Process, number: int | None, round: int) -> bool:
         """One that a script has started. False if its round is over."""
         if not self.is_in_round(round):
@@ -217,15 +222,21 @@ class Supervisor:
                 self._owner.hear(outcome)
 
     def _on_join(self, rank: Rank, join: said.Join) -> None:
-        is_second = any(one.has_joined and one.number == rank.number for one in self.ranks)
-        if is_second and join.is_automatic:
+        rank.number = join.rank if rank.number is None else rank.number
+        joined = [one for one in self.ranks if one.has_joined]
+        earlier = [one for one in joined if one.number == rank.number]
+        if join.is_automatic and (earlier or any(one.has_succeeded for one in joined)):
             rank.process.send(said.Command("stop"))
             return
         rank.has_joined = True
         rank.is_sharded = join.is_sharded
+        rank.is_automatic = join.is_automatic
         if self._part and self._part.script:
-            if is_second:
-                self._fail(rank, FailureCause(None, BAD_INPUT, None, _SECOND_SCRIPT))
+            if earlier:
+                reason, message = BAD_INPUT, _SECOND_SCRIPT
+                if earlier[0].is_automatic:
+                    reason, message = UNPROTECTED, _ASKS_LATER
+                self._fail(rank, FailureCause(None, reason, None, message))
                 self._part.has_failed = True
             elif rank.state is State.IN_ROUND:
                 self._part.send_start(rank)
@@ -407,7 +418,7 @@ class Supervisor:
         wanted = transfer.version if transfer and transfer.source == self._id else None
         if self._stop and self._stop.saves and self._is_unsaved(version := self._version):
             wanted = version
-        has_ended = any(r.has_joined and r.exiting and not r.exiting.error for r in self.ranks)
+        has_ended = any(rank.has_joined and rank.has_succeeded for rank in self.ranks)
         is_planned = part is None or part.is_planned or has_ended or self._stop is not None
         stored = self._world.run_folder.stored_frozen
         for_storage = is_planned and self._job.durable and self._is_writer

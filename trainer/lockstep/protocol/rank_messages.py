@@ -50,6 +50,8 @@ class Join(RankMessage):
     """No rank holds the whole state, so this process takes part in one round only."""
     is_automatic: bool = False
     """The script has not asked for it, so the agent may answer with the command "stop"."""
+    rank: int | None = None
+    """A script's, in its process group. Lightning starts processes with no RANK."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,11 @@ from lockstep.text import shortened
 
 OLDEST_TORCH = "2.6"
 _OFF = "autoResume is off: turn it on, or add the line that calls Lockstep's resume"
+_UNPROTECTED = "Unprotected"
+_OUT_OF_MEMORY = (
+    "the GPU ran out of memory while Lockstep held the model of a finished training: give what"
+    " follows the training a script of its own"
+)
 _OWN_LOOP = (
     "this Trainer runs beside a loop that calls lockstep.resume: add the line that calls Lockstep's"
     " resume to it, unless that loop is still under way"
@@ -27,6 +32,7 @@ _OWN_LOOP = (
 
 _is_left_to_script = False
 _is_training = False
+_holds_finished = False
 
 
 def leave_to_script() -> None:
@@ -83,10 +89,11 @@ def applies(obstacle: str | None) -> bool:
 @contextlib.contextmanager
 def training(*, is_automatic: bool) -> Iterator[None]:
     """Around a framework's training. A Trainer that runs within it is left alone."""
-    global _is_training
+    global _is_training, _holds_finished
     was_training, _is_training = _is_training, True
     try:
         yield
+        _holds_finished |= is_automatic
     except Exception as error:
         if is_automatic and not trial.is_on() and (why := _own_trouble(error)):
             _give_up(why)
@@ -101,18 +108,24 @@ def _own_trouble(error: Exception) -> str | None:
         return None
     if isinstance(error, BadInput | InexactRecovery | CannotLoad):
         return str(error)
-    modules = (
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    if "lockstep.script.state" not in modules:
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    if not (modules[-1].startswith("lockstep.") or "lockstep.script.state" in modules):
         return None
     traceback.print_exception(error)
     return f"keeping the training state has failed with {error!r}"
 
 
+def explain_uncaught(error: BaseException) -> Raised | None:
+    """For an error that ends the script, if it may be protection's doing."""
+    if _holds_finished and type(error).__name__ == "OutOfMemoryError" and not trial.is_on():
+        return Raised(_UNPROTECTED, _OUT_OF_MEMORY)
+    return None
+
+
 def _give_up(why: str) -> None:
     """Without unwinding, since the script could catch the error and go on half restored."""
     if agent := session.current():
-        agent.report_exit(Raised("Unprotected", shortened(why, 1200, 400)))
+        agent.report_exit(Raised(_UNPROTECTED, shortened(why, 1200, 400)))
         sys.stdout.flush()
         os._exit(1)

@@ -40,6 +40,10 @@ def note_start() -> None:
     _began = time.time()
 
 
+def without_stamps(path: str) -> str:
+    return _STAMP.sub("", path)
+
+
 def find_move(new: str, old: str, *, is_same_job: bool) -> Move | None:
     """If the paths differ by a stamp. In another job, `run-2` for `run-1` is the user's choice."""
     mine, theirs = Path(os.path.abspath(new)).parts, Path(os.path.abspath(old)).parts

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import json
 import os
 import socket
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 
 from lockstep import notices
 from lockstep.errors import BadInput, FaultyReplica, InexactRecovery, is_from_peer
-from lockstep.protocol.rank_messages import LATER_ROUND_SUFFIX, Raised
+from lockstep.protocol.rank_messages import Raised
 from lockstep.recovery.link import settings
 from lockstep.reporting import client
 from lockstep.script import auto_resume, entropy, folders, launchers, session, trackers, trial
@@ -44,7 +43,7 @@ _is_unprinted = False
 def install() -> None:
     if settings() is None:
         return
-    _catch_up_with_round()
+    session.catch_up()
     sys.meta_path.insert(0, watcher)
     launchers.install()
     client.send_to(_report)
@@ -60,14 +59,6 @@ def install() -> None:
     trackers.install()
     for module, integration in _FRAMEWORKS.items():
         watcher.after(module, functools.partial(_watch_trainers, integration))
-
-
-def _catch_up_with_round() -> None:
-    """A shell that has waited through a recovery still has the variables of its own round."""
-    given = settings() or {}
-    with contextlib.suppress(OSError), open(given["socket"] + LATER_ROUND_SUFFIX) as file:
-        later = json.load(file)
-        os.environ.update(later["variables"] if later["round"] == given["round"] else {})
 
 
 def begin_rank() -> None:
@@ -110,8 +101,10 @@ def _watch_wrappers(module: Any) -> None:
 
     @functools.wraps(init)
     def note_and_init(wrapper: Any, module: Any, *arguments: Any, **options: Any) -> None:
-        wrappers = importlib.import_module("lockstep.script.wrappers")
-        init(wrapper, module, *arguments, **wrappers.before_wrapping(module, options))
+        with contextlib.suppress(Exception):  # it only saves time, and no script has asked for it
+            wrappers = importlib.import_module("lockstep.script.wrappers")
+            options = wrappers.before_wrapping(module, options)
+        init(wrapper, module, *arguments, **options)
 
     module.DistributedDataParallel.__init__ = note_and_init
 
@@ -127,6 +120,7 @@ def _watch_updates(optimizer: Any) -> None:
 
 def _watch_groups(c10d: Any) -> None:
     update = c10d._update_default_pg
+    init = c10d.init_process_group
 
     def update_and_note(group: Any) -> None:
         update(group)
@@ -134,7 +128,13 @@ def _watch_groups(c10d: Any) -> None:
             session.Session.group_size = max(session.Session.group_size, group.size())
             session.connect()  # in a process that the script has forked
 
+    @functools.wraps(init)
+    def catch_up_and_init(*arguments: Any, **options: Any) -> Any:
+        session.catch_up()
+        return init(*arguments, **options)
+
     c10d._update_default_pg = update_and_note
+    c10d.init_process_group = catch_up_and_init
 
 
 def _hasten_rendezvous(rendezvous: Any) -> None:
@@ -176,6 +176,8 @@ def _on_exit() -> None:
 
 
 def _describe(error: BaseException) -> Raised:
+    if explained := auto_resume.explain_uncaught(error):
+        return explained
     for kind, reason in _REASONS.items():
         if isinstance(error, kind):
             return Raised(reason, str(error))

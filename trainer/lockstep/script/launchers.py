@@ -17,6 +17,7 @@ from typing import Any
 from lockstep.protocol.rank_messages import LOCAL_RANK_MACRO, Launch
 from lockstep.recovery import link
 from lockstep.recovery.link import settings
+from lockstep.script import session
 from lockstep.script.imports import watcher
 
 # With one device, TRL's command starts its script with no launcher.
@@ -43,6 +44,7 @@ def _launch(
     obstacle: str | None = None,
 ) -> bool:
     """Returns once the agent's ranks have succeeded. False if it leaves them to the launcher."""
+    session.catch_up()
     given = settings()
     if not (given and given["round"]):
         return False
@@ -61,6 +63,8 @@ def _obstacle_in(config: Any) -> str | None:
     workers = (settings() or {}).get("workers", 1)
     if not config.min_nodes <= workers <= config.max_nodes:
         return f"torchrun's --nnodes is {config.max_nodes}, and spec.workers is {workers}"
+    if not hasattr(config, "logs_specs"):
+        return "torch is older than Lockstep supports"
     logs = config.logs_specs.root_log_dir
     if logs != os.devnull and not os.path.basename(logs).startswith("torchelastic_"):
         return "torchrun is given --log-dir"

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from lockstep.script import entropy
+from lockstep.script import entropy, peers
 from lockstep.tracking import generators
 
 _REMEMBERED_BATCHES = 4096
@@ -224,7 +224,7 @@ class Batches:
             twin._iterator._index_sampler = order
 
     def _requests(self) -> Iterator[Any]:
-        seed = self._seed if self.loader.num_workers else None
+        seed = generators.derive(self._seed, peers.rank()) if self.loader.num_workers else None
         return _requests(self.order, self._first_loaded, self.first_counted, seed, self._samples)
 
     def samples_in(self, batches: int) -> Samples | None:

@@ -1,7 +1,7 @@
 """A rank's own state: all that its training has changed, but for the weights and the moments."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -222,13 +222,13 @@ class OwnState:
         return found
 
 
-def checksums(items: Mapping[str, Item]) -> list[int]:
-    """Of the weights and the moments as they are now."""
+def checksums(items: Mapping[str, Item], skipped: Collection[int]) -> list[int]:
+    """Of the weights and the moments as they are now, but for those of the `skipped` ids."""
     tensors: list[Tensor] = [
         p for one in items.values() if isinstance(one, Model) for p in one.parameters
     ]
     states = [
         list(one.target.state.values()) for one in items.values() if isinstance(one, Optimizer)
     ]
-    tensors = [one for one in tensors if not nn.parameter.is_lazy(one)]
+    tensors = [one for one in tensors if not (nn.parameter.is_lazy(one) or id(one) in skipped)]
     return fingerprint.of_tensors([*tensors, *packing.tensors_of(states).values()])

@@ -24,6 +24,10 @@ _OTHER_BATCH = (
     "the loader no longer gives the same batch {} of epoch {}, so samples would be missed and"
     " repeated: give its shuffle and its augmentation a seed, or give it a state_dict"
 )
+_OTHER_TRAINING = (
+    "the restarted command has come to a training with another {}, so it skips or changes its"
+    " trainings: have it go through all of them, since a finished one takes no time"
+)
 LOOKS_AHEAD = (
     "the loop prefetches from run.batches, so the batch that it had fetched ahead would be lost:"
     " put the prefetcher inside, as in run.batches(Prefetcher(loader))"
@@ -66,8 +70,10 @@ class Restart:
 
     # In `resume`.
 
-    def compare_settings(self, place: Place) -> None:
+    def compare_settings(self, place: Place, *, is_finished: bool) -> None:
         old = self._first_built()
+        if self.is_same_run and (name := settings.other_training(old, self._built, is_finished)):
+            self.doubts.append(_OTHER_TRAINING.format(name))
         if not self.is_resized and (name := settings.other_data(old, self._built)):
             self._differs(
                 f"the data set has another {name}",

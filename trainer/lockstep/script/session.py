@@ -1,6 +1,7 @@
 """A script's process as its agent sees it: what it reports, and whether it is making progress."""
 
 import contextlib
+import json
 import os
 import sys
 import threading
@@ -9,7 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.rank_messages import AGENT_VARIABLE, Exiting, Imports, Raised, Reported
+from lockstep.protocol.rank_messages import (
+    AGENT_VARIABLE,
+    LATER_ROUND_SUFFIX,
+    Exiting,
+    Imports,
+    Raised,
+    Reported,
+)
 from lockstep.recovery.link import Link, settings
 from lockstep.reporting.readings import Readings
 from lockstep.script import trial
@@ -154,9 +162,23 @@ def current() -> Session | None:
     return _session
 
 
+def catch_up() -> None:
+    """A command that has waited at its launcher through a recovery still has an earlier round's
+    variables, and this process may have a connection of that round."""
+    global _session
+    if (given := settings()) is None:
+        return
+    with contextlib.suppress(OSError), open(given["socket"] + LATER_ROUND_SUFFIX) as file:
+        if (later := json.load(file))["round"] == given["round"]:
+            os.environ.update(later["variables"])
+            _session = None
+
+
 def connect() -> Session | None:
     """None outside an InPlace job, and in a fork server."""
     global _session
+    if _session is None:
+        catch_up()
     if _session is None and (given := settings()) and given["round"]:
         with _connecting:
             _session = _session or Session(Link.connect(given, can_abort=False))

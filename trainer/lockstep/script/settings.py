@@ -5,6 +5,7 @@ data sets another split.
 """
 
 import os
+import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import Dataset
 
-from lockstep.script import reading
+from lockstep.script import folders, reading
 from lockstep.state import packing
 from lockstep.tracking import ownership
 from lockstep.tracking.changes import Changes
@@ -27,6 +28,7 @@ _MAX_SETTINGS = 2000
 _MAX_PATH = 1024
 _MAX_NAMED = 8
 _SAMPLES = 256
+_SCRIPT = "script"
 
 
 def variables(
@@ -55,9 +57,9 @@ def _digest(value: Any) -> tuple[int, int] | None:
     return None
 
 
-def describe(changes: Changes, frames: Sequence[Namespace], folders: Mapping[str, str]) -> Built:
-    """`folders` are more paths, which are in no variable."""
-    built: Built = {"numbers": {}, "paths": dict(folders), "data": {}}
+def describe(changes: Changes, frames: Sequence[Namespace], paths: Mapping[str, str]) -> Built:
+    """`paths` are those that are in no variable."""
+    built: Built = {"numbers": {}, "paths": dict(paths), "data": {}}
     datasets = (one for one in changes.objects.values() if issubclass(type(one), Dataset))
     of_datasets = {id(vars(one)) for one in datasets if hasattr(one, "__dict__")}
     for namespace, key, value in variables(changes, frames):
@@ -78,6 +80,21 @@ def other_data(old: Built, new: Built) -> str | None:
     """The first of the data sets' variables that differs."""
     both = (name for name in old["data"] if name in new["data"])
     return next((name for name in both if old["data"][name] != new["data"][name]), None)
+
+
+def identify(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers and the names among a training's settings, and its script."""
+    plain = {str(k): v for k, v in values.items() if type(v) in (int, float, str) and v == v}
+    unstamped = {k: folders.without_stamps(v) for k, v in plain.items() if type(v) is str}
+    return plain | unstamped | {_SCRIPT: os.path.basename(sys.argv[0])}
+
+
+def other_training(old: Built, new: Built, is_finished: bool) -> str | None:
+    """The first setting that tells them apart. A name may be random, as a temporary folder's is,
+    so it counts only where a script may have skipped a training."""
+    then, now = old.get("identity", {}), new.get("identity", {})
+    counted = (k for k in then if is_finished or k == _SCRIPT or type(then[k]) is not str)
+    return next((name for name in counted if now.get(name, then[name]) != then[name]), None)
 
 
 def changed(old: Built, new: Built, is_trained: Any) -> str | None:

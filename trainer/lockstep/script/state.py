@@ -20,6 +20,7 @@ from lockstep.protocol.rank_messages import Left
 from lockstep.recovery.context import Tracked
 from lockstep.recovery.recovery import Recovery
 from lockstep.script import (
+    auto_resume,
     checks,
     folders,
     format2,
@@ -178,19 +179,25 @@ class ScriptState:
         more: Sequence[Namespace] = (),
         log_folders: Sequence[str] = (),
         step: int = 0,
+        identity: Mapping[str, Any] | None = None,
     ) -> None:
-        """Restores the training. `step` is where a framework stands by itself."""
+        """Restores the training. `step` is where a framework stands by itself, and `identity` has
+        the settings that tell this training from the script's others."""
         turn, recovery, agent = self._turn, self._recovery, self._agent
         self.position.step = self.first_step = self.first_step or step
         turn.end = self._end
         wrappers.awaits_restore = False
         if recovery or turn.ended_as:
             self.own = OwnState(self._items, self.owner, self.places, roots or {}, more)
-            self._check_reach(self.own.changes.cut_at)
             paths = dict(enumerate([*log_folders, *trackers.log_folders]))
             named = {f"log folder {number}": path for number, path in paths.items()}
             frames = self.own.frames(self.places.here())
             self._built = settings.describe(self.own.changes, frames, named)
+            if turn.is_automatic:
+                rates = {f"learning rate {n}": v for n, v in enumerate(self._learning_rates())}
+                self._built["identity"] = settings.identify({**(identity or {}), **rates})
+            if not self._is_within_reach(self.own.changes.cut_at):
+                turn.end = self._recovery = self.own = recovery = None
         self.find_wrappers()
         if turn.ended_as:
             self._load_finished()
@@ -208,14 +215,24 @@ class ScriptState:
         if self.own and self.position.stopped_at == START:
             self.own.changes.expect_settings()
 
-    def _check_reach(self, cut_at: str | None) -> None:
-        if not cut_at:
-            return
+    def _is_within_reach(self, cut_at: str | None) -> bool:
+        """False if `autoResume` has to leave the training alone. All ranks agree."""
+        is_strict = self._turn.is_automatic and not self._turn.allows_inexact_recovery
+        if not (cut_at := next(filter(None, peers.gather(cut_at)), None) if is_strict else cut_at):
+            return True
         limits = f"{ownership.LIMITS.objects} objects, {ownership.LIMITS.depth} references deep"
         problem = f"Lockstep follows at most {limits}, and stopped at {cut_at}"
-        if self._turn.is_automatic and not self._turn.allows_inexact_recovery:
-            raise BadInput(f"{problem}: set spec.allowInexactRecovery if nothing beyond changes")
-        warn(f"{problem}: if training changes anything beyond, pass that to lockstep.resume")
+        if not is_strict:
+            warn(f"{problem}: if training changes anything beyond, pass that to lockstep.resume")
+            return True
+        problem += ": set spec.allowInexactRecovery if nothing beyond changes"
+        if self._turn.peek():
+            raise BadInput(problem)
+        auto_resume.decline(problem)
+        return False
+
+    def _learning_rates(self) -> list[Any]:
+        return [group.get("lr") for one in self.optimizers for group in one.target.param_groups]
 
     @functools.cached_property
     def _built_note(self) -> bytes:
@@ -267,7 +284,7 @@ class ScriptState:
         if self._ranks.latest.own and not self.restart:
             is_same_job = saved[POSITION]["job"] == self._turn.job_uid
             self.restart = Restart(self.own, self._ranks, self._built, is_same_job=is_same_job)
-            self.restart.compare_settings(place)
+            self.restart.compare_settings(place, is_finished=bool(self._turn.ended_as))
         if self.restart:
             self.restart.restore(place)  # it may add the groups that an optimizer's state is of
         try:
@@ -279,7 +296,7 @@ class ScriptState:
         if self.restart:
             self.restart.restore(place)
             self.restart.note_restored()
-            self._checksums = own_state.checksums(self._items)
+            self._checksums = own_state.checksums(self._items, self._frozen.untouched)
         elif RANKS not in saved:
             self.stored_position = saved[POSITION]
             format2.load_own_buffers(saved, self._items)
@@ -316,7 +333,11 @@ class ScriptState:
     def enter(self, place: Place) -> None:
         """When a restored rank is back in its loop: undoes what the script has done on the way."""
         assert self.restart
-        if any(peers.gather(own_state.checksums(self._items) != self._checksums)):
+        if any(
+            peers.gather(
+                own_state.checksums(self._items, self._frozen.untouched) != self._checksums
+            )
+        ):
             self._recovery.restore_again() if self._recovery else self._load_finished()
         self.restart.restore_and_check(place)
 

@@ -100,6 +100,7 @@ def begin(
     if not (isinstance(checkpoint_every_seconds, int | float) and checkpoint_every_seconds > 0):
         raise BadInput("lockstep.resume: checkpoint_every_seconds must be a number above 0")
     hooks.install()
+    session.catch_up()
     loaders.begin_training()
     entropy.end_of_setup()
     options = Options(checkpoint_every_seconds, CHECK_REPLICAS_EVERY_STEPS, second_copy)
@@ -109,7 +110,7 @@ def begin(
             warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
         return turn
     checks.one_group()
-    join = Join(is_sharded=is_sharded, is_automatic=is_automatic)
+    join = Join(is_sharded=is_sharded, is_automatic=is_automatic, rank=peers.rank())
     if (recovery := _join(agent, options, join)) is None:
         auto_resume.decline(_LATER_SCRIPT)
         return turn

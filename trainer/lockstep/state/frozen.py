@@ -68,6 +68,8 @@ class Frozen:
             name: _as_built.get(parameter, self.at_start[name])
             for name, parameter in self._parameters.items()
         }
+        self.untouched: set[int] = set()
+        """The ids of the parameters that a loaded state had left out, as no step changes them."""
         self.rebuildable: Checksums = {}
         """Those of `as_built` that another process is known to have built alike."""
 
@@ -105,6 +107,7 @@ class Frozen:
         if not (listed := tree.pop(LEFT_OUT, None)):
             return tree
         own = self.current()
+        self.untouched = {id(self._parameters.get(first)) for first, _ in listed.values()}
         found = {
             first: self._parameters[first].detach()
             if own.get(first) == total

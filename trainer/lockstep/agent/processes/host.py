@@ -98,6 +98,9 @@ class ProcessHost:
         self._work.put_nowait(self._run(process, local_rank, rendezvous))
         return process
 
+    def release_launcher(self) -> None:
+        self._launches.release()
+
     def free_port(self) -> int:
         with socket.create_server(("", 0)) as probe:
             return int(probe.getsockname()[1])
@@ -134,8 +137,6 @@ class ProcessHost:
         if code or not self._is_script:
             # Data loaders keep the rank's sockets open, which would hide its death from its peers.
             children.signal_group(child.pid, signal.SIGKILL)
-        elif process.is_launched and not process.unwanted.done():
-            self._launches.note_success()
         if listening := self._listening.get(process):
             await asyncio.wait([listening], timeout=_DRAIN_SECONDS)
         output = self._starter.errors_of(local_rank).text if self._is_script else ""

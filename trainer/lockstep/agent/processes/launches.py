@@ -1,5 +1,6 @@
 """The agent's end of `script.launchers`: it takes over a launcher's ranks, or leaves them to it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 
 from lockstep.agent.processes import command
@@ -11,6 +12,9 @@ from lockstep.agent.supervisor import Supervisor
 from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.rank_messages import Launch, LaunchOver
 
+# A command that fails with its launcher does so within this, and its ranks then hand over.
+_FAILURE_SECONDS = 1
+
 
 class Launches:
     """One launcher at a time, and only of a command that is not itself training."""
@@ -18,26 +22,19 @@ class Launches:
     def __init__(self, starter: Starter, supervisor: Callable[[], Supervisor]) -> None:
         self._starter = starter
         self._supervisor = supervisor
-        self._command: TrainingProcess | None = None
-        """The wrapper, as this round's supervisor knows it."""
+        self._round = 0
 
     def begin_round(self, process: TrainingProcess, round: int) -> None:
         """Once the command runs. If it is still waiting at its launcher, the ranks start now."""
         if (wrapper := self._starter.wrapper) is None:
             return
-        self._command = process
+        self._round = round
         process.is_spared = lambda: wrapper.is_waiting
         if wrapper.launcher and self._supervisor().is_in_round(round):
-            wrapper.launcher.succeeded = 0
             self._supervisor().launch(wrapper.launcher.ranks)
 
-    def note_success(self) -> None:
-        """Of one launched rank. After the last, the command goes on, unless its round is over."""
-        wrapper = self._starter.wrapper
-        if not (wrapper and (launcher := wrapper.launcher) and self._command):
-            return
-        launcher.succeeded += 1
-        if launcher.succeeded == launcher.ranks and not self._command.unwanted.done():
+    def release(self) -> None:
+        if (wrapper := self._starter.wrapper) and (launcher := wrapper.launcher):
             wrapper.end_launch()
             launcher.release()
 
@@ -50,16 +47,18 @@ class Launches:
         async for message, file in messages:
             if file:
                 streams.append(file)
-            elif isinstance(message, Launch) and self._supervisor().is_in_round(message.round):
-                launcher = self._take(wrapper, message, streams, connection)
+            elif isinstance(message, Launch):
+                if self._supervisor().is_in_round(message.round):
+                    launcher = self._take(wrapper, message, streams, connection)
                 streams = []  # or the command's pipes would stay open
                 if launcher is None:
                     connection.send(LaunchOver(has_run=False))
         if wrapper and launcher and wrapper.launcher is launcher:
             wrapper.end_launch()
-            for rank in self._supervisor().ranks:
-                if isinstance(process := rank.process, TrainingProcess) and process.is_launched:
-                    process.terminate()  # as the launcher would have on its way out
+            round = self._round
+            await asyncio.sleep(_FAILURE_SECONDS)
+            if wrapper.launcher is None:
+                self._supervisor().abandon_launch(round)
 
     def _take(
         self, wrapper: Wrapper | None, launch: Launch, streams: list[SharedFile], to: Connection

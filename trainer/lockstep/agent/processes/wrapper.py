@@ -23,8 +23,6 @@ class Launcher:
     """Whether the command has trained nothing before. A new pod would do that part again."""
     release: Callable[[], None]
     """Lets it exit with code 0."""
-    succeeded: int = 0
-    """How many of this round's ranks have."""
 
 
 @dataclass

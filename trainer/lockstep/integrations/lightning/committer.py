@@ -10,12 +10,14 @@ from lockstep.errors import BadInput
 from lockstep.integrations.hooks import replaced
 from lockstep.integrations.lightning import callbacks, internals, own_checkpoint
 from lockstep.integrations.lightning.internals import Progress, StateDicts
-from lockstep.script import items, trainings, wrappers
+from lockstep.script import auto_resume, items, trainings, wrappers
 from lockstep.script.epochs import Epochs, open_early
 from lockstep.script.own_state import computed
 from lockstep.script.position import START
 from lockstep.script.reading import END, Reading
 from lockstep.script.state import ScriptState, refuse_if_sharded
+
+_SEVERAL_LOADERS = "Lockstep follows one training loader: combine the data sets"
 
 
 class _Loader:
@@ -26,16 +28,26 @@ class _Loader:
         self._committer = committer
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("state_dict", "load_state_dict", "wrapped"):
-            # The state is each rank's own, so Lightning must not load it.
-            raise AttributeError(name)
-        return getattr(self.wrapped, name)
+        return getattr(vars(self).get("wrapped"), name)
 
     def __len__(self) -> int:
         return len(self.wrapped)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._committer.batches(self.wrapped)
+        """A hook may read `trainer.train_dataloader` too, which is no epoch."""
+        is_epoch = self._committer.is_active and internals.is_called_by_loop()
+        return self._committer.batches(self.wrapped) if is_epoch else iter(self.wrapped)
+
+
+class _StatefulLoader(_Loader):
+    """Lightning keeps the state of such a loader in its own checkpoints."""
+
+    def state_dict(self) -> Any:
+        return self.wrapped.state_dict()
+
+    def load_state_dict(self, saved: Any) -> None:
+        if not self._committer.is_restart:
+            self.wrapped.load_state_dict(saved)
 
 
 def _models_of_callbacks(trainer: Any) -> list[torch.nn.Module]:
@@ -81,7 +93,11 @@ class Committer:
         self._turn: trainings.Turn | None = None
         self._until_start = contextlib.ExitStack()
         self._until_end = contextlib.ExitStack()
+        self._module_has_hook = False
         self.state: ScriptState | None = None
+        self.is_active = False
+        """Whether it follows the fit that is under way."""
+        self.is_restart = False
 
     @classmethod
     def of(cls, trainer: Any) -> "Committer | None":
@@ -108,12 +124,17 @@ class Committer:
         trainer, process = self._trainer, self._trainer.strategy.process_dataloader
         self.state = None
         self._turn = trainings.begin(self._interval, self._package, is_automatic=self._is_automatic)
-        if self._turn.peek():
+        self.is_active = True
+        self.is_restart = self._turn.peek() is not None
+        if self.is_restart:
             wrappers.awaits_restore = True
             callbacks.allow_saving_config_again(trainer)
 
         def process_resumably(loader: Any) -> Any:
-            return _Loader(process(loader), self) if trainer.training else process(loader)
+            loader = process(loader)
+            is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+            kind = _StatefulLoader if is_stateful else _Loader
+            return kind(loader, self) if trainer.training else loader
 
         self._until_start.enter_context(own_checkpoint.loading(trainer, self._turn))
         self._until_end.enter_context(
@@ -122,7 +143,7 @@ class Committer:
         self._until_end.enter_context(internals.after_each_batch(trainer, self._commit))
 
     def _end_fit(self) -> None:
-        wrappers.awaits_restore = False
+        self.is_active = wrappers.awaits_restore = False
         self._until_start.close()
         self._until_end.close()
 
@@ -133,8 +154,12 @@ class Committer:
         assert self._turn
         self._until_start.close()
         loader, *others = internals.training_loaders(trainer)
+        if others and self._is_automatic and not self.is_restart:
+            auto_resume.decline(_SEVERAL_LOADERS)
+            self._end_fit()
+            return
         if others:
-            raise BadInput("Lockstep follows one training loader: combine the data sets")
+            raise BadInput(_SEVERAL_LOADERS)
         self._commit_last(trainer, module)
         self._progress = progress = Progress(trainer)
         models = trainer.strategy.model, *_models_of_callbacks(trainer)
@@ -159,6 +184,7 @@ class Committer:
             ],
             log_folders=[one.log_dir for one in writing if one.log_dir],
             step=trainer.global_step,
+            identity={**module.hparams, "folder": str(trainer.default_root_dir)},
         )
         self._step = trainer.global_step
         if state.position.stopped_at != START or state.stored_position:

@@ -4,6 +4,7 @@ that it is reducing, and the way into the middle of an epoch."""
 import contextlib
 import copy
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -184,6 +185,11 @@ def attributes_of(trainer: Any) -> list[Namespace]:
 
 def training_loaders(trainer: Any) -> list[Any]:
     return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def is_called_by_loop() -> bool:
+    """For a loader's `__iter__`: whether the fit loop has called that."""
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".combined_loader")
 
 
 def experiment_of(logger: Any) -> Any:

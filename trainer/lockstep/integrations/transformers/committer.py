@@ -19,6 +19,17 @@ from lockstep.script.state import ScriptState, refuse_if_sharded
 from lockstep.state import frozen
 from lockstep.tracking import namespaces
 
+_IDENTITY = (
+    "output_dir",
+    "seed",
+    "max_steps",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "weight_decay",
+    "warmup_steps",
+)
+
 
 class _Batches:
     """Stands in for the training loader, in the Trainer's loop."""
@@ -119,6 +130,8 @@ class Committer(TrainerCallback):
                 self._epochs.namespace,
             ],
             step=state.global_step,
+            identity={name: getattr(args, name, None) for name in _IDENTITY}
+            | {"model": getattr(trainer.model, "name_or_path", None)},
         )
         self._enter_loop()
         return trainer.control
