@@ -63,6 +63,7 @@ def refused(cluster, namespace, tmp_path_factory):
 
 
 @pytest.mark.usefixtures("refused")
+@pytest.mark.soak
 def test_a_45_second_save_completes_after_sigterm(cluster, kube, namespace, tmp_path):
     tmp_path.chmod(0o777)
     namespace.claim("runs", tmp_path)

@@ -220,3 +220,27 @@ def test_reporting_that_fails_lets_the_training_go_on(trainer, notices, monkeypa
     trainer.add_callback(Reporter(trainer))
     assert trainer.train().global_step == 2
     assert notices == ["warning: some metrics cannot be reported: TypeError in on_step_end"]
+
+
+@pytest.mark.parametrize("environment", [in_matrix(None), in_matrix("oldest")])
+def test_a_trainer_goes_on_in_mid_epoch_on_another_number_of_ranks(start, environment):
+    text = """
+    import os, torch, transformers
+
+    class Net(torch.nn.Linear):
+        def forward(self, inputs):
+            os.write(1, f"sample {inputs.item():.0f}\\n".encode())
+            return {"loss": super().forward(inputs).mean()}
+
+    arguments = transformers.TrainingArguments(
+        "output", max_steps=int(os.environ["STEPS"]), num_train_epochs=1, use_cpu=True,
+        per_device_train_batch_size=1, gradient_accumulation_steps=2, report_to="none",
+    )
+    rows = [{"inputs": torch.tensor([float(number)])} for number in range(24)]
+    transformers.Trainer(Net(1, 1), arguments, train_dataset=rows).train()
+    """
+    env = environments.activated(environment)
+    first = start(inline(text, workers=3), env=env | {"STEPS": "2"}).finish()
+    second = start(inline(text, workers=2), env=env | {"STEPS": "5"}, output=first.output).finish()
+    samples = re.findall(r"sample (\d+)", first.log + second.log)
+    assert sorted(map(int, samples)) == list(range(24)), second.log

@@ -25,7 +25,9 @@ SOAK = pytest.mark.soak
             Script("plain.py --stream", 1, count=5), id="script with a stream", marks=SOAK
         ),
         pytest.param(Script("gan.py"), id="script with two optimizers", marks=SOAK),
-        pytest.param(Script("sharded.py --batch-norm", 1, True, count=5), id="sharded script"),
+        pytest.param(
+            Script("sharded.py --batch-norm", 1, True, count=5), id="sharded script", marks=SOAK
+        ),
         pytest.param(Script("sharded.py", is_sharded=True), id="sharded workers", marks=SOAK),
         pytest.param(Script("lit.py", count=5), id="lightning"),
     ],

@@ -20,6 +20,7 @@ def in_s3(s3, tmp_path):
     return "s3://runs/shards"
 
 
+@pytest.mark.soak
 def test_a_stream_in_s3_gives_each_sample_once_through_kills_and_resizes(live, tmp_path, s3, in_s3):
     for name in ("kill-3-1", "kill-6-0"):
         (tmp_path / name).touch()

@@ -21,8 +21,8 @@ from lockstep_api.status import MAX_METRICS, Progress
 Result = TypeVar("Result")
 
 _RESTARTED = (
-    "warning: the script was started again from its top. It is not protected, so it begins from its"
-    " first step unless it loads a checkpoint of its own"
+    "warning: the script was started again from its top. It does not call lockstep.resume and has"
+    " no protected Trainer, so it begins from its first step unless it loads its own checkpoint"
 )
 _NO_RESUME = "the script trains without lockstep.resume: call that, and run.commit after each step"
 _UNSEEN = (
