@@ -25,7 +25,7 @@ from tests.harness.projects import write_tree
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 KILLS = int(os.environ.get("KILLS", 4))
-TURNS = int(os.environ.get("TURNS", 12))
+TURNS = int(os.environ.get("TURNS", 24))
 STEPS_IN_A_TURN = 5
 # TRL's own LoRA, and a step that is short enough on one core to stand for a GPU's.
 SETTINGS = {
