@@ -28,7 +28,7 @@ def load_job(
         raise UsageError(f"give either {path} or -m {options.module}, and arguments after --")
     if not (path or options.module) and len(arguments) == 1 and _MANIFEST.fullmatch(arguments[0]):
         path, arguments = arguments[0], []
-    if path and not path.endswith(SCRIPT_SUFFIXES):
+    if path and not path.lower().endswith(SCRIPT_SUFFIXES):
         return _load_manifest(path, arguments, options, settings)
     first = "" if path or options.module else "".join(arguments[:1])
     if first.endswith(SCRIPT_SUFFIXES) and os.path.isfile(first):  # or it may be in the image
@@ -74,7 +74,7 @@ def _target(path: str, folder: Path | None) -> str:
 
 def _interpreter(path: str) -> list[str]:
     """A shell script's is on its first line, which counts even if the file is not executable."""
-    if path.endswith(".py"):
+    if path.lower().endswith(".py"):
         return ["python3"]
     try:
         with open(path, "rb") as file:

@@ -11,7 +11,7 @@ from torch import nn
 from lockstep import Recipe
 from lockstep.collectives.place import Place
 from lockstep.state import packing
-from lockstep.state.layouts import PerRank, Replicated, Rows, Sharded
+from lockstep.state.layouts import PerRank, Replicated, Sharded, Sharding
 from lockstep.state.registry import Registry
 from tests.harness.local import same_bits
 from tests.harness.ranks import CPU, state_of
@@ -28,7 +28,7 @@ class Item:
         self.tensor = saved["tensor"]
 
 
-class SevenRows(Rows):
+class SevenRows(Sharding):
     def total(self, tensor):
         return 7
 

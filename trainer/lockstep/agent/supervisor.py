@@ -200,6 +200,9 @@ class Supervisor:
                 rank.is_restored = True
                 rank.version = None if rank.is_sharded else message.version
                 self._failed_loads.clear()
+            case said.Resharded():
+                rank.is_sharded = message.is_sharded
+                rank.version = None
             case said.LoadFailed():
                 self._note_failed_load()
             case said.Left():

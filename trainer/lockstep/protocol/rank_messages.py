@@ -55,6 +55,13 @@ class Join(RankMessage):
 
 
 @dataclass(frozen=True)
+class Resharded(RankMessage):
+    """The state has turned out to be sharded, or a script's next training is not."""
+
+    is_sharded: bool
+
+
+@dataclass(frozen=True)
 class LoadFailed(RankMessage):
     """Loading a snapshot has raised an error that may be the snapshot's doing."""
 

@@ -19,13 +19,10 @@ class Checkpointer:
         writer: SnapshotWriter,
         every_seconds: float,
         saved_step: int,
-        *,
-        is_sharded: bool,
     ) -> None:
         self._round = round
         self._writer = writer
         self._every_seconds = every_seconds
-        self._has_share = round.is_writer or (is_sharded and writer.is_primary)
         self._files: dict[int | None, SharedFile] = {}
         self._stored_frozen: list[str] = []
         self._begun_at = -math.inf
@@ -33,7 +30,11 @@ class Checkpointer:
         self.saved_step = saved_step
         self.is_spoilt = False
         """The next pass changed the state while it was being copied, so another is due."""
-        self.can_save = round.start.can_save and (round.start.is_folder_shared or not is_sharded)
+
+    @property
+    def can_save(self) -> bool:
+        start = self._round.start
+        return start.can_save and (start.is_folder_shared or not self._writer.is_sharded)
 
     def continue_with(self, writer: SnapshotWriter, every_seconds: float) -> None:
         self._writer = writer
@@ -56,7 +57,7 @@ class Checkpointer:
         """Waits for the last checkpoint, to use its memory again. Says if this rank has a share."""
         self.saved_step = step
         self.is_spoilt = False
-        if not self._has_share:
+        if not (self._round.is_writer or (self._writer.is_sharded and self._writer.is_primary)):
             return False
         reply = self._round.ask_storage(AwaitCheckpoints(step))
         if reply.error:

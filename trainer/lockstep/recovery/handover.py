@@ -49,14 +49,15 @@ class Handover:
             self._offering.wait_for(lambda: not self._has_refused)
             self._offer = offer
 
-    def switch_to(self, tracked: Tracked, offer: Offer) -> None:
-        """Never returns in a process whose earlier state has been frozen."""
-        with self._tracked.registry.backing_up():
-            self.make_offer(offer)
-            self._tracked = tracked
+    def switch_to(self, tracked: Tracked) -> None:
+        """While there is no offer."""
+        self._tracked = tracked
 
-    def withdraw_offer(self) -> None:
-        self._offer = None
+    def withdraw_offer(self) -> bool:
+        """Says whether there was one."""
+        with self._offering:
+            offer, self._offer = self._offer, None
+        return offer is not None
 
     def note_idle(self) -> StateVersion | None:
         """At the end of a round: the replicated state that this rank keeps for the next.

@@ -13,15 +13,16 @@ The loop never chooses how to recover. Its agent may let it abort its process gr
 another round, if it can. Otherwise another thread hands the state over, and a new process begins.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lockstep.errors import CannotLoad
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.rank_messages import BeginRun, Restored
+from lockstep.protocol.rank_messages import BeginRun, Resharded, Restored
 from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.context import Peers, RoundContext, Tracked
@@ -68,6 +69,7 @@ class Recovery:
         self._options = options
         self._second_copy: SecondCopy | None = None
         self._copy_error: Exception | None = None
+        self._is_known_as_sharded = False
 
     def track(self, tracked: Tracked) -> None:
         self._tracked = tracked
@@ -75,17 +77,25 @@ class Recovery:
 
     def continue_with(self, tracked: Tracked, options: Options) -> None:
         """Within a round: another state, committed already, takes the place of the first."""
+        with self.resharding():
+            self._tracked = tracked
+            self._options = options
+            self._handover.switch_to(tracked)
+            self._check_replicas("")
+        self._restorer.compare_frozen(tracked.frozen, has_state=True)
+
+    @contextlib.contextmanager
+    def resharding(self) -> Iterator[None]:
+        """Within a round, around a change of how the state is spread over the ranks."""
         self.wait_for_copies()
-        self._tracked = tracked
-        self._options = options
+        with self._tracked.registry.backing_up():  # which a frozen process never gets
+            was_offered = self._handover.withdraw_offer()
+            yield
         self._make_writer()
-        self._check_replicas("")
-        if tracked.frozen:
-            self._restorer.compare_frozen(tracked.frozen, has_state=True)
-        self._checkpointer.continue_with(self._writer, options.checkpoint_every_seconds)
-        if self._second_copy:
-            self._second_copy.writer = self._writer
-        self._handover.switch_to(tracked, self._offer())
+        self._checkpointer.continue_with(self._writer, self._options.checkpoint_every_seconds)
+        self._plan_second_copy()
+        if was_offered:
+            self._offer_state()
 
     # The start of a round.
 
@@ -118,9 +128,9 @@ class Recovery:
             loaded, lineage, has_state = None, self.replicas.lineage, True
         self._check_replicas(lineage)
         self._is_from_checkpoint = round.start.resumes and loaded is not None
-        if tracked.frozen:
-            if is_committed and has_state and not round.start.resumes:
-                self._offer_state()  # the other ranks may turn out to need it
+        if tracked.frozen and is_committed and has_state and not round.start.resumes:
+            self._offer_state()  # the other ranks may turn out to need it
+        if tracked.frozen or self._is_sharded:
             self._restorer.compare_frozen(tracked.frozen, has_state=has_state)
         if not has_state:
             raise CannotLoad("the state that was handed over lacks frozen weights")
@@ -136,6 +146,9 @@ class Recovery:
         shard = tracked.registry.shard_of(round.place).rank
         self._shards = round.peers.gather(shard) if self._is_sharded else [0] * round.place.ranks
         self._writer = SnapshotWriter(tracked, self.link.heartbeat, round.place, self._shards)
+        if self._is_sharded != self._is_known_as_sharded:
+            self._is_known_as_sharded = self._is_sharded
+            self.link.send(Resharded(self._is_sharded))
 
     def _check_replicas(self, lineage: str) -> None:
         tracked, every = self._tracked, self._options.check_replicas_every_steps
@@ -159,12 +172,9 @@ class Recovery:
         """Once all ranks have the round's state, whether restored or new."""
         round, start = self.round, self.round.start
         step = self.link.heartbeat.step = self._tracked.position.step
-        is_sharded = self._is_sharded
         saved_step = step if start.resumes or start.saved_step == step else -1
         seconds = self._options.checkpoint_every_seconds
-        self._checkpointer = Checkpointer(
-            round, self._writer, seconds, saved_step, is_sharded=is_sharded
-        )
+        self._checkpointer = Checkpointer(round, self._writer, seconds, saved_step)
         if round.is_writer:
             self.link.send(
                 BeginRun(
@@ -179,10 +189,17 @@ class Recovery:
             )
         self._next_vote = step + 1
         self._last_vote = step, time.monotonic()
-        if is_sharded and self._options.second_copy:
-            self._second_copy = SecondCopy(round, self._writer, self._shards)
-        elif is_sharded and not self._checkpointer.can_save:
-            warn(_UNPROTECTED)
+        self._plan_second_copy()
+
+    def _plan_second_copy(self) -> None:
+        if not (self._is_sharded and self._options.second_copy):
+            self._second_copy = None
+            if self._is_sharded and not self._checkpointer.can_save:
+                warn(_UNPROTECTED)
+        elif self._second_copy:
+            self._second_copy.redirect(self._writer, self._shards)
+        else:
+            self._second_copy = SecondCopy(self.round, self._writer, self._shards)
 
     def protect(self) -> None:
         """From now on this rank can give its state to others, so their snapshots may go."""

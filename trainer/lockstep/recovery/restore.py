@@ -107,7 +107,7 @@ class Restorer:
             stored = StoredState(open_snapshot(source.common), open_part, open_frozen)
             allocate = registry.receiving_in_place() if registry.is_replicated else on_host
             common, read = stored.read_common(
-                registry.rows, is_per_rank=registry.is_per_rank, allocate=allocate
+                registry.sharding, is_per_rank=registry.is_per_rank, allocate=allocate
             )
             common = tracked.frozen.put_back(common, stored.read_frozen)
             state = registry.join(common, self._round.place, read)
@@ -156,7 +156,8 @@ class Restorer:
         frozen.rebuildable = {
             name: total
             for index, (name, total) in enumerate(frozen.as_built.items())
-            if peers.size > 1 and all(theirs and theirs[index] == total for theirs in said)
+            if peers.size > 1
+            and all((theirs or [])[index : index + 1] == [total] for theirs in said)
         }
         if has_state and None in said:
             raise Interrupted

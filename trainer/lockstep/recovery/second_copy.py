@@ -27,11 +27,7 @@ class SecondCopy:
     def __init__(self, round: RoundContext, writer: SnapshotWriter, shards: list[int]) -> None:
         self._round = round
         self._link = round.link
-        self.writer = writer
-        places = zip(round.locations, shards, strict=True)
-        ranks = [holders.Location(one.node, one.agent.token, shard) for one, shard in places]
-        holder = holders.choose(ranks).get(round.place.rank)
-        self._holder = None if holder is None else round.locations[holder].agent
+        self.redirect(writer, shards)
         self._files: dict[str, SharedFile] = {}
         self._slot = 0
         self._part_id = ""
@@ -40,6 +36,15 @@ class SecondCopy:
         self._on_complete: Callable[[], None] = lambda: None
         self.sent: Future[Reply] | None = None
         """The newest copy's way to the holder. None if it could not be written."""
+
+    def redirect(self, writer: SnapshotWriter, shards: list[int]) -> None:
+        """For the next copy. `shards` has the part that each rank holds."""
+        self._writer = writer
+        locations = self._round.locations
+        places = zip(locations, shards, strict=True)
+        ranks = [holders.Location(one.node, one.agent.token, shard) for one, shard in places]
+        holder = holders.choose(ranks).get(self._round.place.rank)
+        self._holder = None if holder is None else locations[holder].agent
 
     def begin(self, version: StateVersion, *, keeps_last: bool) -> bool:
         """False if that state has its copy already.
@@ -66,10 +71,10 @@ class SecondCopy:
         copies: Copies = []
         for piece in [common] * self._round.is_first_in_worker + [own]:
             rank = self._round.place.rank
-            id = f"{version.round}.{version.generation}-{rank}-{piece.shard}-{self._slot}"
+            id = f"{version.round}.{version.generation}-{rank}-{piece is own}-{self._slot}"
             self._link.send(Withdrawn(id))
             file = self._files[id] = self._files.get(id) or SharedFile.in_memory()
-            snapshot = self.writer.write(piece, version, file, self.writer.for_recovery(), id)
+            snapshot = self._writer.write(piece, version, file, self._writer.for_recovery(), id)
             copies.append((Written(snapshot), file))
         self._part_id = id
         return copies

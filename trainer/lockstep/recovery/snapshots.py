@@ -16,7 +16,7 @@ from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep.recovery.context import Tracked
 from lockstep.state import frozen, packing, snapshot
 from lockstep.state.frozen import Checksums
-from lockstep.state.snapshot import RowRange, Tree
+from lockstep.state.snapshot import Chunk, Tree
 
 
 class Piece(NamedTuple):
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
     tree: Tree
     shard: int | None = None
-    rows: dict[str, RowRange] | None = None
+    chunks: dict[str, Chunk] | None = None
 
 
 class FrozenRule(NamedTuple):
@@ -47,13 +47,14 @@ class SnapshotWriter:
         self._heartbeat = heartbeat
         self._place = place
         self._shard = shards[place.rank]
-        self._shards = 0 if self._registry.is_replicated else max(shards) + 1
+        self.is_sharded = not self._registry.is_replicated
+        self._shards = max(shards) + 1 if self.is_sharded else 0
         self.is_primary = shards.index(self._shard) == place.rank
         """Under hybrid sharding several ranks hold a part, and the first is the one to save it."""
 
     def pieces(self, tree: Tree) -> tuple[Piece, Piece | None]:
-        common, own, rows = self._registry.split(tree, self._place)
-        return Piece(common), Piece(own, self._shard, rows) if self._shards else None
+        common, own, chunks = self._registry.split(tree, self._place)
+        return Piece(common), Piece(own, self._shard, chunks) if self._shards else None
 
     def for_recovery(self) -> FrozenRule:
         return FrozenRule(self._frozen.rebuildable)
@@ -83,7 +84,7 @@ class SnapshotWriter:
         if piece.shard is None:
             tree = self._leave_out_frozen(tree, rule, archive)
         with archive.entry(CHUNKS):
-            skeleton = snapshot.write(archive, tree, piece.rows or {}, self._note_progress)
+            skeleton = snapshot.write(archive, tree, piece.chunks or {}, self._note_progress)
         if is_checkpoint:
             packing.from_bytes(skeleton)  # better to hear now that it would not load
         is_primary = piece.shard is None or self.is_primary

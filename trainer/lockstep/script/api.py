@@ -53,17 +53,16 @@ def resume(
 
     Call it on every rank, once the process group exists, and again for each further training. In a
     job with `restartStrategy: InPlace` the state comes from a surviving rank or a checkpoint.
-    Elsewhere training starts afresh. `second_copy` keeps each shard of a `fully_shard` model on
-    another node too.
+    Elsewhere training starts afresh. `second_copy` keeps each rank's share of a sharded state
+    on another node too.
     """
-    from lockstep.script import auto_resume, items, loop, state, trainings
+    from lockstep.script import adapters, auto_resume, loop, trainings
 
     auto_resume.leave_to_script()
-    named = items.named(objects)
+    named = adapters.named(objects)
     turn = trainings.begin(
         checkpoint_every_seconds,
         trainings.calling_package(),
-        is_sharded=state.is_sharded(named),
         second_copy=second_copy,
     )
     return Run(loop.Loop(named, turn))

@@ -4,20 +4,15 @@ Weights and an optimizer's moments are too large to copy at every step. They are
 needed, under the registry's lock. Everything else is copied at each commit.
 """
 
-import operator
-import re
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
-from torch.utils.data import DataLoader
 
-from lockstep.errors import BadInput
-from lockstep.recipe import Stateful
 from lockstep.recovery.handover import LINEAGE
 from lockstep.state import frozen, packing
 from lockstep.state.dtensors import ShardedModule
@@ -29,7 +24,9 @@ RANKS = "rankStates"
 FINISHED = "finishedTrainings"
 FROZEN = "frozenChecksums"
 RESUMED = "resumedFrom"
-LOCKSTEPS_OWN = {POSITION, RANKS, FINISHED, FROZEN, RESUMED, LINEAGE, "onGpu", "ownBuffers"}
+OWN_PART = "ownPart"
+LOCKSTEPS_OWN = {POSITION, RANKS, FINISHED, FROZEN, RESUMED, OWN_PART, LINEAGE, "onGpu"}
+LOCKSTEPS_OWN |= {"ownBuffers"}
 """The keys of a state that stand for none of the script's objects. The last is of format 2."""
 
 Tree = dict[str, Any]
@@ -47,6 +44,14 @@ def copied(tree: Any) -> Any:
     return packing.map_tensors(tree, lambda _, tensor: tensor.clone())
 
 
+def sample(weight: Tensor) -> Tensor:
+    """Its first few values on this rank."""
+    if is_lazy(weight) or weight.layout != torch.strided:
+        return torch.zeros(1, device=weight.device)
+    local = packing.local(weight).detach()
+    return local.as_strided([min(local.numel(), 8)], [1])
+
+
 def _without_functions(tree: Any) -> Any:
     """Such as those in the state dicts of an older torch's schedulers, which have them anyway."""
     if type(tree) is not dict:
@@ -57,12 +62,21 @@ def _without_functions(tree: Any) -> Any:
 class Item:
     """An object that is small enough to copy at each commit, such as a scheduler."""
 
+    is_opaque = False
+    """Whether it is known that every rank holds a share of its own."""
+
     def __init__(self, target: Any) -> None:
         self.target = target
+        self.given = target
+        """As the script has it, which may be a wrapper."""
         self._remembered: Any = None
 
+    @staticmethod
+    def state_of(target: Any) -> Any:
+        return copied(_without_functions(target.state_dict()))
+
     def remember(self) -> None:
-        self._remembered = copied(_without_functions(self.target.state_dict()))
+        self._remembered = self.state_of(self.target)
 
     def state_dict(self) -> Any:
         return self._remembered
@@ -101,19 +115,17 @@ class Model(Item):
     """Its buffers change in a forward pass, so each commit copies them."""
 
     def __init__(self, target: nn.Module) -> None:
-        self.given = target
+        given = target
         while isinstance(target, DistributedDataParallel) or hasattr(target, "_orig_mod"):
             target = next(target.children())
         super().__init__(target)
+        self.given = given
+        self.sharded = ShardedModule(target) if self._has_dtensors() else None
+        self.weights: Mapping[str, Tensor] = dict(target.named_parameters())
+        """The tensors in which this rank holds the parameters' values."""
         self.parameters = list(target.parameters())
-        kinds = {type(one).__name__ for one in target.modules()}
-        if other := kinds & {"FullyShardedDataParallel", "DeepSpeedEngine"}:
-            raise BadInput(
-                f"lockstep.resume cannot keep a model that {min(other)} has sharded: use"
-                " fully_shard, or remove the call and save and load checkpoints in the script"
-            )
-        is_sharded = any(map(packing.is_dtensor, self.parameters))
-        self.sharded = ShardedModule(target) if is_sharded else None
+        self.is_kept_alike = False
+        """Whether a wrapper averages all its gradients over all ranks."""
         modules = [
             (f"{n}." if n else "", m) for n, m in target.named_modules(remove_duplicate=False)
         ]
@@ -123,12 +135,19 @@ class Model(Item):
             for prefix, one in modules
             if type(one).get_extra_state is not nn.Module.get_extra_state
         ]
-        self._scales = _quantization_state(target)
+        self._scales = {} if self.is_opaque else _quantization_state(target)
         self.has_extra_state = bool(self._with_extra_state)
         self.backups: Copies = {}
         self._shadows = Shadows()
         self.unreduced: set[int] = set()
         """The ids of the parameters that each rank trains by itself."""
+
+    def _has_dtensors(self) -> bool:
+        """After an evaluation, `fully_shard` may have left all its weights gathered."""
+        is_fsdp = any(hasattr(one, "_get_fsdp_state") for one in self.target.modules())
+        return not self.is_opaque and (
+            is_fsdp or any(map(packing.is_dtensor, self.target.parameters()))
+        )
 
     def buffers(self) -> dict[str, Tensor]:
         return {
@@ -147,9 +166,12 @@ class Model(Item):
             extra
         )
 
-    def state_dict(self) -> Tree:
+    def _live_state(self) -> Tree:
         sharded = self.sharded
-        state: Tree = sharded.state_dict() if sharded else self.target.state_dict(keep_vars=True)
+        return sharded.state_dict() if sharded else self.target.state_dict(keep_vars=True)
+
+    def state_dict(self) -> Tree:
+        state = self._live_state()
         for name, live in state.items():
             state[name] = self._remembered.get(name, self.backups.get(id(live), live))
         detached: Tree = packing.map_tensors(state, lambda _, tensor: tensor)
@@ -163,18 +185,50 @@ class Model(Item):
 
     def replicated(self) -> Tree:
         """Buffers may differ, as batch norm's do without DDP's broadcast."""
+        if self.sharded:
+            plain = {n: one for n, one in self.weights.items() if not packing.is_dtensor(one)}
+            return plain | self.sharded.shards
         return {n: p for n, p in self.target.named_parameters() if id(p) not in self.unreduced}
+
+
+class LocalShards(Model):
+    """A model whose library keeps a rank's shards apart from the parameters that it gathers."""
+
+    is_opaque = True
+
+    def __init__(
+        self,
+        target: nn.Module,
+        shards: Mapping[str, Tensor],
+        after_loading: Callable[[], object] = bool,
+    ) -> None:
+        super().__init__(target)
+        self.weights = shards
+        self._after_loading = after_loading
+
+    def _live_state(self) -> Tree:
+        return {**self.weights, **self._remembered}
+
+    def load_state_dict(self, saved: Any) -> None:
+        for name, tensor in {**self.weights, **self.buffers()}.items():
+            if tensor.shape != saved[name].shape:
+                raise ValueError(f"{name} has another size on this rank")
+            tensor.detach().copy_(saved[name])
+        for name, module in self._with_extra_state:
+            module.set_extra_state(saved[name])
+        self._after_loading()
+
+    def replicated(self) -> Tree:
+        return dict(self.weights)
 
 
 class Optimizer(Item):
     """A scheduler changes its learning rates at any time, so each commit copies those."""
 
+    announces_steps = False
+    """Whether an update begins before torch's hooks hear of it. See `announce_steps`."""
+
     def __init__(self, target: Any) -> None:
-        if type(target).__name__ == "ZeroRedundancyOptimizer":
-            raise BadInput(
-                "lockstep.resume needs the optimizer's whole state on every rank:"
-                " use a plain optimizer in place of ZeroRedundancyOptimizer"
-            )
         super().__init__(target)
         self._backup: Tree | None = None
         self._moments: dict[Tensor, Tree] | None = None
@@ -185,6 +239,19 @@ class Optimizer(Item):
     @property
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    @property
+    def own_weights(self) -> list[Tensor]:
+        """Those that it saves itself, since no model has them."""
+        return []
+
+    def has_gradients(self) -> bool:
+        """Whether there are some that no step has used."""
+        groups = self.given.param_groups
+        return any(one.grad is not None for group in groups for one in group["params"])
+
+    def announce_steps(self, before_step: Callable[[Any], None], wait: Callable[[], None]) -> None:
+        """`before_step` takes the target. `wait` returns once nobody is reading the state."""
 
     def remember(self) -> None:
         self._backup = self._moments = None
@@ -248,32 +315,6 @@ class Optimizer(Item):
 
 def is_optimizer_wrapper(optimizer: Any) -> bool:
     """Whether it is Accelerate's or Fabric's, which steps the real one."""
-    return type(optimizer).__name__.startswith(("AcceleratedOptimizer", "Fabric"))
-
-
-def item_for(target: Any) -> Item:
-    if isinstance(target, nn.Module):
-        return Model(target)
-    if isinstance(target, torch.optim.Optimizer):
-        is_wrapper = is_optimizer_wrapper(target)
-        return Optimizer(operator.attrgetter("optimizer")(target) if is_wrapper else target)
-    return Item(target)
-
-
-def named(objects: Iterable[Stateful]) -> dict[str, Item]:
-    """As they appear in a checkpoint: model, optimizer, optimizer_2, and others by their class."""
-    items: dict[str, Item] = {}
-    for number, target in enumerate(objects, 1):
-        if isinstance(target, DataLoader) or target is None:
-            continue  # a loader's state is a rank's own, and `batches` takes care of it
-        if not (hasattr(target, "state_dict") and hasattr(target, "load_state_dict")):
-            raise BadInput(
-                f"lockstep.resume: argument {number} is a {type(target).__name__}, which needs"
-                " state_dict and load_state_dict methods"
-            )
-        item = item_for(target)
-        kind = type(target if type(item) is Item else item).__name__
-        name = re.sub("(?<=[a-z])(?=[A-Z])", "_", kind).lower()
-        names = (name, *(f"{name}_{count}" for count in range(2, len(items) + 3)))
-        items[next(one for one in names if one not in items and one not in LOCKSTEPS_OWN)] = item
-    return items
+    wrappers = "AcceleratedOptimizer", "DeepSpeedOptimizerWrapper", "Fabric"
+    is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
+    return is_optimizer and type(optimizer).__name__.startswith(wrappers)

@@ -134,7 +134,7 @@ class OwnState:
             for name, one in items.items()
             if isinstance(one, Model)
         }
-        given = {name: getattr(item, "given", item.target) for name, item in items.items()}
+        given = {name: item.given for name, item in items.items()}
         given |= {f"{GENERATOR}{n}": one for n, one in entropy.process_generators().items()}
         given |= {"persistent workers": loaders.persistent, **roots}
         stack = places.stack()
@@ -143,7 +143,10 @@ class OwnState:
         for name, model in self.models.items():
             item = items[name]
             assert isinstance(item, Model)
-            unwatched.update(map(id, [*item.parameters, *model.statistics()]))
+            unwatched.update(
+                map(id, [*item.parameters, *item.weights.values(), *model.statistics()])
+            )
+        unwatched.update(id(weight) for one in optimizers for weight in one.own_weights)
         namespaces = [
             *more,
             *(computed(f"{name} state", one.read, one.write) for name, one in self.models.items()),
@@ -209,6 +212,16 @@ class OwnState:
         with torch.no_grad():
             return self.changes.restore(states.of(rank), states.shared, self.frames(place), keeps)
 
+    def remember(self) -> Callable[[], None]:
+        """Gives a function that puts the present state back, from the same place in the script."""
+        place = self._places.here()
+        present = self.present(place)
+
+        def put_back() -> None:
+            self.restore(present, 0, place)
+
+        return put_back
+
     def differences(self, states: States, rank: int, place: Place) -> list[str]:
         """The variables that are not as they were saved, though they have been restored."""
         found, now = [], self.present(place).of(0)
@@ -225,7 +238,7 @@ class OwnState:
 def checksums(items: Mapping[str, Item], skipped: Collection[int]) -> list[int]:
     """Of the weights and the moments as they are now, but for those of the `skipped` ids."""
     tensors: list[Tensor] = [
-        p for one in items.values() if isinstance(one, Model) for p in one.parameters
+        p for one in items.values() if isinstance(one, Model) for p in one.weights.values()
     ]
     states = [
         list(one.target.state.values()) for one in items.values() if isinstance(one, Optimizer)

@@ -47,7 +47,6 @@ class Session:
         self._gpu: int | None = None
         self._has_told_imports = False
         self.has_resumed = False
-        self.is_sharded = False
         self.unprotected: str | None = None
         """Why the present training would not recover."""
         self.step_offset = 0

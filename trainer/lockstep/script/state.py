@@ -32,6 +32,8 @@ from lockstep.script import (
     trial,
     wrappers,
 )
+from lockstep.script.adapters import pipelining
+from lockstep.script.distribution import Distribution
 from lockstep.script.items import (
     FINISHED,
     FROZEN,
@@ -49,14 +51,13 @@ from lockstep.script.items import (
 from lockstep.script.own_state import OwnState
 from lockstep.script.places import Place, Places
 from lockstep.script.position import COMMIT, START, Position
-from lockstep.script.rank_states import RankStates, note_name
+from lockstep.script.rank_states import RankStates, note_name, read_note
 from lockstep.script.restart import Restart
 from lockstep.script.trainings import Turn
 from lockstep.script.updates import Updates
 from lockstep.script.work_clock import WorkClock
-from lockstep.state.dtensors import DTensorRows
 from lockstep.state.frozen import Frozen
-from lockstep.state.layouts import Replicated, Sharded
+from lockstep.state.layouts import Replicated
 from lockstep.state.registry import Agreement, Registry
 from lockstep.tracking import objects, ownership
 from lockstep.tracking.changes import Update
@@ -69,18 +70,6 @@ _TWICE = (
     "lockstep.resume was called twice, and both runs commit: pass all objects that train together"
     " to a single call"
 )
-
-
-def is_sharded(items: Mapping[str, Item]) -> bool:
-    return any(isinstance(item, Model) and item.sharded for item in items.values())
-
-
-def refuse_if_sharded(items: Mapping[str, Item]) -> None:
-    if is_sharded(items):
-        raise BadInput(
-            "the one-line resume needs the whole model on every rank, and this one is sharded:"
-            " remove it and use the framework's checkpoints, or write a loop with fully_shard"
-        )
 
 
 class _Remembering:
@@ -125,8 +114,11 @@ class ScriptState:
         self._ranks = RankStates()
         self._resumed_from = {RESUMED: Constant(turn.resumed_from)} if turn.resumed_from else {}
         self._registry = self._new_registry()
+        self._distribution = Distribution(items, self._registry) if turn.recovery else None
+        self._samples = b""
         self.updates = Updates(self._registry, self._models, self.optimizers, self._before_update)
-        self._frozen = Frozen({n: one.target for n, one in items.items() if isinstance(one, Model)})
+        whole = {n: one for n, one in items.items() if isinstance(one, Model) and not one.is_opaque}
+        self._frozen = Frozen({name: one.target for name, one in whole.items()})
         self._registry.add(FROZEN, self._frozen, Replicated(), Agreement.NONE)
         self.clock = WorkClock([p for one in self._models for p in one.parameters if turn.recovery])
         self._wrappers: list[DistributedDataParallel] = []
@@ -134,6 +126,7 @@ class ScriptState:
         self._sharing = threading.Lock()
         self._commit_place: Place | None = None
         self._has_committed = False
+        self._was_restored = False
         self._has_ended = False
         self._owes_vote = False
         self._checksums: list[int] = []
@@ -162,10 +155,8 @@ class ScriptState:
         remembered = [*self._items.values(), *ours.values()]
         rollback = _Remembering(remembered, self.position, lambda: self.updates.is_reversible())
         registry = Registry(self._device, {n: one.target for n, one in models.items()}, rollback)
-        sharded = {name: model.sharded for name, model in models.items() if model.sharded}
-        layout = Sharded(DTensorRows(sharded)) if sharded and self._agent else Replicated()
         for name, item in self._items.items():
-            registry.add(name, item, layout, compared=item.replicated)
+            registry.add(name, item, Replicated(), compared=item.replicated)
         for name, item in ours.items():
             registry.add(name, item, Replicated(), Agreement.NONE)
         return registry
@@ -188,6 +179,7 @@ class ScriptState:
         turn.end = self._end
         wrappers.awaits_restore = False
         if recovery or turn.ended_as:
+            more = [*more, *pipelining.namespaces(self._remember_own)]
             self.own = OwnState(self._items, self.owner, self.places, roots or {}, more)
             paths = dict(enumerate([*log_folders, *trackers.log_folders]))
             named = {f"log folder {number}": path for number, path in paths.items()}
@@ -208,12 +200,18 @@ class ScriptState:
         if recovery and agent:
             if self._has_loop:
                 self._hook = register_optimizer_step_pre_hook(self._on_step)
+            for optimizer in self.optimizers:
+                optimizer.announce_steps(self.before_step, self._registry.wait_for_readers)
             agent.before_exit = self._before_exit
             agent.begin_at(self.position.step)
         if self.restart:
             self.conclude_restart(is_over=self.position.stopped_at == START)
         if self.own and self.position.stopped_at == START:
             self.own.changes.expect_settings()
+
+    def _remember_own(self) -> Callable[[], None]:
+        assert self.own
+        return self.own.remember()
 
     def _is_within_reach(self, cut_at: str | None) -> bool:
         """False if `autoResume` has to leave the training alone. All ranks agree."""
@@ -246,13 +244,18 @@ class ScriptState:
             self._registry, self._frozen, self.position, step_of, self._load, self._settle
         )
         recovery.round.peers.device = self._device
+        assert self._distribution
         if self._turn.is_first:
+            self._distribution.find(by_value=False, saved=self._turn.peek())
             recovery.track(tracked)
             recovery.restore(is_committed=False)
             recovery.begin()
+            if not self._registry.is_replicated:
+                self._distribution.find(by_value=True, around_change=recovery.resharding)
             if not self.restart:
                 self._protect_shards()
             return
+        self._distribution.find(by_value=True)
         self.position.job = self._turn.job_uid
         self._share_and_commit(self._update(self.places.here()), START)
         self.updates.back_up_weights()
@@ -279,6 +282,7 @@ class ScriptState:
                 f"the saved state has {', '.join(had)}, but lockstep.resume was given"
                 f" {', '.join(given)}: {_UNDO}"
             )
+        self._was_restored = True
         self._ranks.load_state_dict(saved.get(RANKS))
         place = self.places.here(with_helpers=True)
         if self._ranks.latest.own and not self.restart:
@@ -308,6 +312,8 @@ class ScriptState:
         self._wrappers = wrappers.wrappers_of([model.given for model in self._models])
         for wrapper in self._wrappers:
             wrappers.pin_buckets(wrapper)
+        for one in self._models:
+            one.is_kept_alike |= wrappers.keep_alike(self._wrappers, one.target)
         wrapped = [parameter for wrapper in self._wrappers for parameter in wrapper.parameters()]
         for name, model in self.own.models.items() if self.own else ():
             if not set(wrapped).isdisjoint(self._items[name].target.parameters()):
@@ -375,7 +381,8 @@ class ScriptState:
 
     def _on_step(self, optimizer: Any, *_: Any) -> None:
         """Before any optimizer's step. A wrapper's is followed by that of the real one."""
-        if is_optimizer_wrapper(optimizer):
+        is_announced = (one.announces_steps and one.target is optimizer for one in self.optimizers)
+        if is_optimizer_wrapper(optimizer) or any(is_announced):
             return
         if threading.current_thread() is threading.main_thread():
             self.before_step(optimizer)
@@ -393,7 +400,7 @@ class ScriptState:
         check()
 
     def _own_notes(self, _: Place) -> dict[str, bytes]:
-        notes = {"built": self._built_note}
+        notes = {"built": self._built_note} | ({"samples": self._samples} if self._samples else {})
         for key, paths in (("links", folders.links), ("tensorboard", trackers.log_folders)):
             notes |= {key: objects.to_bytes(paths)} if paths else {}
         return notes
@@ -429,6 +436,9 @@ class ScriptState:
             return not is_accumulating
         self._commit_place = place
         updates.note_collectives()
+        assert self._distribution
+        samples = self._distribution.samples()
+        self._samples = objects.to_bytes(samples) if samples else b""
         position.phase, position.stopped_at, position.job = 0, COMMIT, self._turn.job_uid
         if updates.holds_lock:
             self._commit_before_sharing(self._update(place))
@@ -465,14 +475,28 @@ class ScriptState:
         recovery.link.heartbeat.work_seconds = self.clock.end_step()
         if self._agent and self.own:
             self._agent.unprotected = self.own.lost
-        if not self._has_committed:
-            self._has_committed = True
+        is_first, self._has_committed = not self._has_committed, True
+        samples = [read_note(entries, "samples", {}) for entries in self._ranks.latest.own]
+        if is_first or recovery.replicas.is_due() or Distribution.have_parted(samples):
+            self._look_for_differences(recovery, is_first=is_first)
+        self.updates.warn_of_collectives()
+        if is_first:
             checks.can_be_restored(self._items | self._resumed_from)
             if self._registry.is_replicated:
                 # Until now the agent kept what was restored, which the script may have changed.
                 recovery.protect()
         if recovery.replicas.is_due():
             recovery.replicas.run()
+
+    def _look_for_differences(self, recovery: Recovery, *, is_first: bool = False) -> None:
+        """The replica check is left to judge only what a wrapper keeps alike."""
+        distribution, was_replicated = self._distribution, self._registry.is_replicated
+        assert distribution
+        is_new = is_first and not self._was_restored
+        if is_new or distribution.needs_watching or not was_replicated:
+            distribution.find(by_value=True, around_change=recovery.resharding)
+        if was_replicated and not self._registry.is_replicated:
+            recovery.protect()
 
     def mark(self, point: str, place: Place, *, starts_epoch: bool = False) -> None:
         """Commits what the script has done since the last step, so that this is not done again."""
@@ -518,6 +542,7 @@ class ScriptState:
             return
         vote = recovery.vote()
         if vote.save:
+            self._look_for_differences(recovery)
             recovery.replicas.run()
             recovery.save()
         if vote.pause:
@@ -564,5 +589,5 @@ class ScriptState:
 
     def learning_rate(self) -> dict[str, Any]:
         with contextlib.suppress(LookupError):
-            return {"learning_rate": self.optimizers[0].target.param_groups[0]["lr"]}
+            return {"learning_rate": self.optimizers[0].given.param_groups[0]["lr"]}
         return {}

@@ -92,7 +92,6 @@ def begin(
     checkpoint_every_seconds: float,
     package: str,
     *,
-    is_sharded: bool = False,
     second_copy: bool = True,
     is_automatic: bool = False,
 ) -> Turn:
@@ -110,7 +109,7 @@ def begin(
             warn("lockstep.resume restores nothing without spec.restartStrategy: InPlace")
         return turn
     checks.one_group()
-    join = Join(is_sharded=is_sharded, is_automatic=is_automatic, rank=peers.rank())
+    join = Join(is_automatic=is_automatic, rank=peers.rank())
     if (recovery := _join(agent, options, join)) is None:
         auto_resume.decline(_LATER_SCRIPT)
         return turn
@@ -152,16 +151,10 @@ def _join(agent: session.Session, options: Options, join: Join) -> Recovery | No
         if (signals := agent.link.next_round()) is None:
             return None
         agent.has_resumed = True
-        agent.is_sharded = join.is_sharded
         _recovery = Recovery(agent.link, options)
         _recovery.enter(peers.DefaultGroup(signals))
         if (_recovery.peek() or {}).get(FINISHED):
             _finished.states = _recovery.peek_at(FINISHED)
-    if join.is_sharded != agent.is_sharded:
-        raise BadInput(
-            "one of the script's trainings is sharded and another is not: shard all of them or"
-            " none, or give each a job of its own"
-        )
     return _recovery
 
 

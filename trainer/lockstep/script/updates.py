@@ -17,8 +17,8 @@ from torch.nn.parameter import is_lazy
 from lockstep.errors import BadInput
 from lockstep.notices import warn
 from lockstep.script import peers
-from lockstep.script.items import Copies, Model, Optimizer
-from lockstep.state.packing import local, raw_bytes
+from lockstep.script.items import Copies, Model, Optimizer, sample
+from lockstep.state.packing import raw_bytes
 from lockstep.state.registry import Registry
 from lockstep.state.shadows import Shadows
 
@@ -62,10 +62,11 @@ class Updates:
         self._backups: Copies = {}
         self._versions: list[int] = []
         self._samples: list[Tensor] = []
-        self._parameters = [parameter for model in models for parameter in model.parameters]
+        self._parameters = [weight for model in models for weight in model.weights.values()]
         self._ids = set(map(id, self._parameters))
         # A write through `.data` leaves no mark, so a few values of each model are compared too.
-        groups = [one.parameters for one in optimizers] + [one.parameters for one in models]
+        groups = [[p for p in one.parameters if id(p) in self._ids] for one in optimizers]
+        groups += [list(one.weights.values()) for one in models]
         self._sampled = {id(some[-1]): some for some in groups if some}
         self._volatile: dict[int, Tensor] = {}
         """The parameters that are backed up from one commit to the next."""
@@ -73,6 +74,7 @@ class Updates:
         self._steps = 0
         self._changed_in_step: int | None = None
         self._takes_steps_back = False
+        self._has_late_collective = False
         for model in models:
             model.backups = self._backups
         self._take_steps_back_if_within(_SMALL_BYTES)
@@ -98,7 +100,9 @@ class Updates:
                 return  # what it trains is among the rank's variables
         if self.is_idle:
             self.note_changes()
-        is_backed_up = self._takes_steps_back or key in self._need_backup
+        # A sharded state is never read in the middle of a step, so its lock may be held for good.
+        needs_backup = self._takes_steps_back or key in self._need_backup
+        is_backed_up = needs_backup and self._registry.is_replicated
         if self._lock is None and not is_backed_up:
             self._before_lock()
             self._take_lock()
@@ -136,8 +140,8 @@ class Updates:
     def _may_change(self, stepped: list[Tensor]) -> set[int]:
         """The ids of those, and of the models that no optimizer trains, such as an average."""
         trained = {id(p) for one in self._optimizers.values() for p in one.parameters}
-        others = (m for m in self._models if trained.isdisjoint(map(id, m.parameters)))
-        return {*map(id, stepped), *(id(p) for model in others for p in model.parameters)}
+        models = (set(map(id, model.weights.values())) for model in self._models)
+        return {*map(id, stepped)}.union(*filter(trained.isdisjoint, models))
 
     def back_up_weights(self) -> None:
         """Before code that runs again after a restart, and so may do with them what it likes."""
@@ -159,8 +163,7 @@ class Updates:
 
     def is_accumulating(self) -> bool:
         """Whether gradients wait for a later step, as after one of Accelerate's micro-batches."""
-        parameters = (p for one in self._optimizers.values() for p in one.parameters)
-        return self.is_idle and any(parameter.grad is not None for parameter in parameters)
+        return self.is_idle and any(one.has_gradients() for one in self._optimizers.values())
 
     def note_collectives(self) -> None:
         """Call it at the commit, before Lockstep's own."""
@@ -172,8 +175,12 @@ class Updates:
             is_followed = key != last if now is None else now != before
             if is_followed and key not in self._need_backup:
                 self._need_backup.add(key)
-                if key == last:
-                    warn(_COLLECTIVE)
+                self._has_late_collective |= key == last
+
+    def warn_of_collectives(self) -> None:
+        """Once it is known whether the state is sharded."""
+        if self._has_late_collective and self._registry.is_replicated:
+            warn(_COLLECTIVE)
 
     def commit(self) -> None:
         """The weights as they are now, and all else that the registry remembers."""
@@ -186,7 +193,7 @@ class Updates:
         self._backups.update(self._shadows.by_id)
         self._versions = [parameter._version for parameter in self._parameters]
         if not self._takes_steps_back:
-            self._samples = [_sample(some[-1]).clone() for some in self._sampled.values()]
+            self._samples = [sample(some[-1]).clone() for some in self._sampled.values()]
         lock, self._lock = self._lock, None
         lock.close()
 
@@ -212,9 +219,9 @@ class Updates:
             return []
         versions = zip(self._parameters, self._versions, strict=False)
         changed: list[Tensor] = [p for p, version in versions if p._version != version]
-        for some, sample in zip(self._sampled.values(), self._samples * samples, strict=False):
+        for some, before in zip(self._sampled.values(), self._samples * samples, strict=False):
             is_unseen = id(some[-1]) not in self._backups
-            if is_unseen and raw_bytes(_sample(some[-1])) != raw_bytes(sample):
+            if is_unseen and raw_bytes(sample(some[-1])) != raw_bytes(before):
                 changed += some
         return [parameter for parameter in changed if id(parameter) not in self._backups]
 
@@ -231,10 +238,3 @@ class Updates:
         elif self._steps > _SAMPLED_STEPS:
             warn(_CHANGED)
         self._changed_in_step = self._steps
-
-
-def _sample(parameter: Tensor) -> Tensor:
-    if is_lazy(parameter) or parameter.layout != torch.strided:
-        return torch.zeros(1)
-    rows = local(parameter).detach()
-    return rows.as_strided([min(rows.numel(), 8)], [1])

@@ -39,6 +39,19 @@ def wrappers_of(given: Sequence[nn.Module]) -> list[DistributedDataParallel]:
     return sorted((w for w in positions if positions[w] < len(order)), key=positions.__getitem__)
 
 
+def keep_alike(found: Sequence[DistributedDataParallel], module: nn.Module) -> bool:
+    """Whether those wrappers average all the module's gradients over all ranks."""
+    reduced = {
+        id(parameter)
+        for wrapper in found
+        if wrapper.process_group.size() == size()
+        for name, parameter in wrapper.module.named_parameters()
+        if name not in wrapper.parameters_to_ignore
+    }
+    trained = {id(one) for one in module.parameters() if one.requires_grad}
+    return bool(trained) and trained <= reduced
+
+
 def pin_buckets(wrapper: Any) -> None:
     """DDP regroups its buckets after its first backward pass, so a process's first step would sum
     in another order than the later ones. This makes that pass a dummy, with no forward pass.

@@ -1,5 +1,7 @@
 """Reads a checkpoint outside any job, with its shards joined and its frozen weights put back."""
 
+import functools
+
 from lockstep.collectives.place import Place
 from lockstep.errors import BadInput, Damaged
 from lockstep.protocol.archive import Archive, SharedFile
@@ -16,7 +18,8 @@ from lockstep.storage.folder import Folder
 def read_whole(folder: Folder, step: int | None) -> tuple[str, Tree]:
     """The path and the state of the checkpoint of that step, or else of the newest.
 
-    Of what each rank has for itself, this gives rank 0's.
+    Of what each rank has for itself, this gives rank 0's. Items that cannot be joined, such as
+    ZeRO's partitions, are in a list `ranks`.
     """
 
     def download(path: str) -> Archive:
@@ -30,8 +33,11 @@ def read_whole(folder: Folder, step: int | None) -> tuple[str, Tree]:
         )
         common, read = stored.read_common(None, is_per_rank=False)
         state = Frozen({}).put_back(common, stored.read_frozen)
-        if "rows" in state.get("parts", {}):
-            state = resharding.put_rows_together(state, None, Place(), read)
+        parts = state.get("parts", {})
+        if "rows" in parts:
+            state = resharding.put_together(state, None, Place(), read)
+        elif part_of_rank := parts.get(resharding.PART_OF_RANK):
+            state["ranks"] = list(map(functools.cache(read), part_of_rank))
     except Damaged as damage:
         raise BadInput(f"{folder.url(path)} is damaged: {damage}; choose another --step") from None
     return path, {key: value for key, value in state.items() if key != "parts"}

@@ -80,6 +80,12 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its memory is gone, as FSDP leaves what it has gathered. A read would crash."""
+    tensor = local(tensor)
+    return is_dense(tensor) and bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
+
+
 def nbytes(tree: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_of(tree).values() if is_dense(tensor))
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lockstep.collectives.place import Place
 from lockstep.recipe import Stateful
 from lockstep.state import fingerprint, packing, resharding
-from lockstep.state.layouts import Layout, PerRank, Replicated, Rows, Sharded
+from lockstep.state.layouts import Layout, Opaque, PerRank, Replicated, Sharded, Sharding
 from lockstep.state.placement import Placement
 from lockstep.state.streams import CommitStream
 
@@ -80,6 +80,10 @@ class Registry:
         self._agreements[name] = agreement
         self._compared[name] = compared or item.state_dict
 
+    def set_layout(self, name: str, layout: Layout) -> None:
+        """For an item that has turned out to be spread otherwise."""
+        self._layouts[name] = layout
+
     @contextlib.contextmanager
     def commit(self) -> Iterator[None]:
         with self._lock:
@@ -119,12 +123,12 @@ class Registry:
         required, expected = {}, {}
         for name, compared in self._compared.items():
             layout, agreement = self._layouts[name], self._agreements[name]
-            if agreement is Agreement.NONE or isinstance(layout, PerRank):
+            if agreement is Agreement.NONE or isinstance(layout, PerRank | Opaque):
                 continue
             for path, value in fingerprint.leaves(compared(), name):
                 if not (isinstance(value, Tensor) and agreement is Agreement.REQUIRED):
                     expected[path] = value
-                elif not (isinstance(layout, Sharded) and layout.rows.total(value)):
+                elif not (isinstance(layout, Sharded) and layout.sharding.total(value)):
                     required[path] = value
         return required, expected
 
@@ -137,12 +141,12 @@ class Registry:
         return any(isinstance(layout, PerRank) for layout in self._layouts.values())
 
     @property
-    def rows(self) -> Rows | None:
-        return resharding.rows_of(self._layouts)
+    def sharding(self) -> Sharding | None:
+        return resharding.sharding_of(self._layouts)
 
     def shard_of(self, place: Place) -> Place:
         """Which of the state's parts a rank holds, and how many there are."""
-        return self.rows.among(place) if self.rows else place
+        return self.sharding.among(place) if self.sharding else place
 
     def export(self) -> Tree:
         """Shares its tensors with the live state."""
@@ -216,7 +220,7 @@ class Registry:
         for layout in set(self._layouts.values()):
             if isinstance(layout, Sharded):
                 with self.commit():
-                    layout.rows.assign(place)
+                    layout.sharding.assign(place)
 
     def split(self, tree: Tree, place: Place) -> resharding.Split:
         """An exported state, as what all ranks hold alike and what this one holds alone."""
@@ -244,7 +248,7 @@ class Registry:
         if is_source or keeps_rows:
             prepare()
         mine = self.split(self.export(), place)
-        per_rank = {name: item for name, item in mine.own.items() if name not in mine.rows}
+        per_rank = {name: item for name, item in mine.own.items() if name not in mine.chunks}
         common = share(mine.common | per_rank if is_source else {})
         if not is_source:
             self.load(self.join(common, place, lambda *_: mine.own if keeps_rows else {}))

@@ -11,7 +11,7 @@ Tied tensors begin at the same place.
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,15 +31,15 @@ def everything(_: str) -> bool:
     return True
 
 
-class RowRange(NamedTuple):
-    """Where a shard lies in its tensor."""
+class Chunk(NamedTuple):
+    """Where a shard lies in its tensor, which has that shape."""
 
-    first: int
-    total: int
+    shape: Sequence[int]
+    offset: Sequence[int]
 
 
 def write(
-    out: Appender, state: Tree, rows: Mapping[str, RowRange], on_progress: Callable[[], None]
+    out: Appender, state: Tree, shards: Mapping[str, Chunk], on_progress: Callable[[], None]
 ) -> bytes:
     """Returns the skeleton. It makes plain copies, since a GPU that is stuck may run no kernel."""
     stand_in = torch.empty(0, device="meta")
@@ -56,7 +56,7 @@ def write(
             beginnings[key] = end
             end += tensor.nbytes
             tensors.append(tensor)
-        chunks.append(_describe(name, tensor, rows.get(name), beginnings[key]))
+        chunks.append(_describe(name, tensor, shards.get(name), beginnings[key]))
         return stand_in
 
     skeleton = packing.to_bytes(packing.map_tensors(state, take_out))
@@ -69,13 +69,13 @@ def write(
     return skeleton
 
 
-def _describe(name: str, tensor: Tensor, rows: RowRange | None, begins: int) -> dict[str, Any]:
+def _describe(name: str, tensor: Tensor, shard: Chunk | None, begins: int) -> dict[str, Any]:
     size = list(tensor.shape)
     return {
         "name": name,
         "dtype": str(tensor.dtype).removeprefix("torch."),
-        "shape": [rows.total, *size[1:]] if rows else size,
-        "offset": [rows.first, *[0] * (len(size) - 1)] if rows else [0] * len(size),
+        "shape": list(shard.shape) if shard else size,
+        "offset": list(shard.offset) if shard else [0] * len(size),
         "size": size,
         "begins": begins,
     }

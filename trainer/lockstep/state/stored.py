@@ -9,7 +9,7 @@ from lockstep.errors import Damaged
 from lockstep.protocol.archive import Archive
 from lockstep.state import formats, frozen, packing, resharding
 from lockstep.state.frozen import LEFT_OUT
-from lockstep.state.layouts import Rows
+from lockstep.state.layouts import Sharding
 from lockstep.state.placement import on_host
 from lockstep.state.snapshot import Only, Tree, everything
 
@@ -51,21 +51,21 @@ class StoredState:
         raise Damaged(f"the frozen {name} now has other values, and {path} is missing or damaged")
 
     def read_common(
-        self, rows: Rows | None, *, is_per_rank: bool, allocate: packing.Visit = on_host
+        self, sharding: Sharding | None, *, is_per_rank: bool, allocate: packing.Visit = on_host
     ) -> tuple[Tree, resharding.ReadPart]:
         """For a state of that layout: what to join, and how to read the parts that go with it."""
         sources = [self._common]
         parts = self._common.outline.get("parts", {})
-        if parts.get("perRank") and "rows" not in parts and not is_per_rank:
+        is_split = "rows" in parts or resharding.PART_OF_RANK in parts
+        if parts.get("perRank") and not (is_split or is_per_rank):
             sources.insert(0, self._part(0))  # all ranks now hold the same, and take the first's
 
         def read(only: Only, allocate: packing.Visit = on_host) -> Tree:
             return {k: v for source in sources for k, v in source.read(only, allocate).items()}
 
-        may_split = rows is not None and "rows" not in parts
-        whole = (
-            rows.to_split(packing.tensors_of(read(lambda _: False))) if rows and may_split else {}
-        )
+        whole: dict[str, Tensor] = {}
+        if sharding and not is_split:
+            whole = sharding.to_split(packing.tensors_of(read(lambda _: False)))
         if not whole:
             return read(everything, allocate), self.read_part
 

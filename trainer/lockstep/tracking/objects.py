@@ -305,6 +305,8 @@ class Encoder:
     def _tensor(self, value: Tensor) -> Any:
         if value.is_meta or nn.parameter.is_lazy(value) or not packing.is_dense(value):
             return self._uncopied(value)
+        if packing.is_freed(value):
+            return "uncopied", "Tensor", OF_PROCESS
         path = self._aliased.get(place := packing.identity(value)) if value.numel() else None
         if (
             path

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lockstep.tracking import generators, namespaces, reach
@@ -49,6 +48,7 @@ _SOME_ATTRIBUTES = {
     "GradientState": ("sync_gradients",),
     "ExperimentWriter": ("metrics", "metrics_keys"),  # of Lightning's CSVLogger
     "DistributedDataParallel": ("require_forward_param_sync", "require_backward_grad_sync"),
+    **dict.fromkeys(("DeepSpeedEngine", "FullyShardedDataParallel"), ("training",)),
 }
 _PLAIN = (dict, list, tuple, set, frozenset, types.SimpleNamespace, argparse.Namespace)
 # With what a LightningModule notes of the hook that is running, and of its metrics' addresses.
@@ -89,6 +89,12 @@ def is_note_of_setup(name: object, value: Any) -> bool:
 def is_credential(name: object, value: Any) -> bool:
     """Such a string is kept out of checkpoints."""
     return type(value) is str and bool(_NAME_OF_CREDENTIAL.search(str(name)))
+
+
+def _is_flattened(value: Any) -> bool:
+    """Whether it is one of the older FSDP's flat parameters, or a view of one."""
+    tensors = (value, value._base) if issubclass(type(value), Tensor) else ()
+    return any(hasattr(one, "_local_shard") for one in tensors)
 
 
 @functools.cache
@@ -148,7 +154,7 @@ class Ownership:
         kind = type(thing)
         if (names := _SOME_ATTRIBUTES.get(kind.__name__)) and not self.is_own(thing):
             some = namespaces.of_some(path, vars(thing), lambda key, _: key in names)
-            is_wrapper = issubclass(kind, DistributedDataParallel)
+            is_wrapper = issubclass(kind, nn.Module)
             return [some, (f"{path}.module", thing.module)] if is_wrapper else [some]
         if issubclass(kind, nn.Module):
             return self._of_module(path, thing)
@@ -172,7 +178,7 @@ class Ownership:
             # A library's hooks are not restored, so neither is its note that they are there.
             is_note = type(value) is bool and "hook" in key and not self.is_own(module)
             is_weight = f"{key}_v" in module._parameters or f"{key}_orig" in module._parameters
-            return not (key in _IN_EVERY_MODULE or is_note or is_weight)
+            return not (key in _IN_EVERY_MODULE or is_note or is_weight or _is_flattened(value))
 
         def is_own_hook(_: int, hook: Any) -> bool:
             return self.is_own(hook)
@@ -184,5 +190,6 @@ class Ownership:
         for name in _HOOKS:
             if isinstance(hooks := attributes.get(name), dict):
                 parts.append(namespaces.of_some(f"{path}.{name}", hooks, is_own_hook))
-        parts += [(f"{path}.{name}", one) for name, one in module._parameters.items()]
+        for name, one in module._parameters.items():
+            parts.append((f"{path}.{name}", getattr(one, "ds_tensor", one)))  # ZeRO-3's partition
         return [*parts, (f"{path}.__class__", type(module))]

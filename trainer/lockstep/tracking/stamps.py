@@ -44,11 +44,15 @@ class Identities(list[Any]):
     __hash__ = None
 
 
+def _is_freed(tensor: Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and packing.is_freed(tensor)
+
+
 def stamp(value: Any, effort: Effort = THOROUGH, depth: int = 3) -> object:
     """Equal to an earlier one if the value is unchanged. None for what is not plain data."""
     kind = type(value)
     if issubclass(kind, Tensor):
-        return None if value.is_meta else _of_tensor(value)
+        return None if value.is_meta or _is_freed(value) else _of_tensor(value)
     if packing.is_array(value) and kind.__name__ != "memmap":
         stride = 1 if value.nbytes <= effort.array_bytes else value.size // _SAMPLES + 1
         return value.shape, zlib.crc32((value.flat[::stride] if stride > 1 else value).tobytes())

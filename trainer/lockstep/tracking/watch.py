@@ -88,7 +88,7 @@ def thorough_look(thing: Any) -> object:
 
 
 def _of_tensor(tensor: Tensor) -> object:
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or packing.is_freed(tensor):
         return None
     version = stamps.version_of(tensor)
     if tensor.is_cpu and packing.is_dense(tensor) and tensor.is_contiguous():

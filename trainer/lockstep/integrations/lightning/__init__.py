@@ -19,7 +19,7 @@ __all__ = ["resume"]
 
 OLDEST = "2.2"
 _LIBRARIES = "lightning", "pytorch_lightning"
-_SHARDING = "DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy"
+_SHARDING = "DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"
 _TUNING = "LearningRateFinder", "BatchSizeFinder"
 
 
@@ -51,8 +51,8 @@ def _obstacle(trainer: Any) -> str | None:
         return problem
     if callbacks.is_a(trainer.strategy, *_SHARDING):
         return (
-            f"{type(trainer.strategy).__name__} shards the model, and Lockstep needs all of it on"
-            " every rank: use Lightning's own checkpoints, or train with strategy='ddp'"
+            f"{type(trainer.strategy).__name__} is not supported: use Lightning's own checkpoints,"
+            " or train with ModelParallelStrategy or strategy='ddp'"
         )
     return None
 

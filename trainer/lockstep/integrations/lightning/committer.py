@@ -10,12 +10,12 @@ from lockstep.errors import BadInput
 from lockstep.integrations.hooks import replaced
 from lockstep.integrations.lightning import callbacks, internals, own_checkpoint
 from lockstep.integrations.lightning.internals import Progress, StateDicts
-from lockstep.script import auto_resume, items, trainings, wrappers
+from lockstep.script import adapters, auto_resume, items, trainings, wrappers
 from lockstep.script.epochs import Epochs, open_early
 from lockstep.script.own_state import computed
 from lockstep.script.position import START
 from lockstep.script.reading import END, Reading
-from lockstep.script.state import ScriptState, refuse_if_sharded
+from lockstep.script.state import ScriptState
 
 _SEVERAL_LOADERS = "Lockstep follows one training loader: combine the data sets"
 
@@ -163,9 +163,8 @@ class Committer:
         self._commit_last(trainer, module)
         self._progress = progress = Progress(trainer)
         models = trainer.strategy.model, *_models_of_callbacks(trainer)
-        tracked = items.named([*models, *trainer.optimizers])
+        tracked = adapters.named([*models, *trainer.optimizers])
         tracked["trainer"] = items.Item(StateDicts(trainer, progress))
-        refuse_if_sharded(tracked)
         self.state = state = ScriptState(tracked, self._turn, has_loop=False)
         self._epochs = Epochs(state)
         writing = trainer.loggers if trainer.is_global_zero else []

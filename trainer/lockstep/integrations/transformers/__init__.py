@@ -42,14 +42,11 @@ def attach(trainer: Any, base: Any) -> None:
 
 
 def _obstacle(trainer: Any) -> str | None:
-    if problem := auto_resume.too_old("transformers", OLDEST) or internals.unknown_loop():
-        return problem
-    if internals.is_sharded(trainer):
-        return (
-            "DeepSpeed, FSDP or tensor parallelism shards the model, and Lockstep needs all of it"
-            " on every rank: use the Trainer's own checkpoints, or train with DDP"
-        )
-    return None
+    return (
+        auto_resume.too_old("transformers", OLDEST)
+        or internals.unknown_loop()
+        or internals.unknown_sharding(trainer)
+    )
 
 
 def _obstacle_to_auto_resume(trainer: Any, trial: Any) -> str | None:

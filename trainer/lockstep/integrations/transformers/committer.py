@@ -10,12 +10,12 @@ from transformers import TrainerCallback
 from lockstep.errors import BadInput
 from lockstep.integrations.hooks import replaced
 from lockstep.integrations.transformers import internals, own_checkpoint
-from lockstep.script import auto_resume, items, trainings, wrappers
+from lockstep.script import adapters, auto_resume, items, trainings, wrappers
 from lockstep.script.epochs import Epochs
 from lockstep.script.own_state import computed
 from lockstep.script.position import START
 from lockstep.script.reading import Reading
-from lockstep.script.state import ScriptState, refuse_if_sharded
+from lockstep.script.state import ScriptState
 from lockstep.state import frozen
 from lockstep.tracking import namespaces
 
@@ -106,15 +106,15 @@ class Committer(TrainerCallback):
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is self)
         turn, self._turn = self._turn or self._begin(), None
         turn.resumed_from = turn.resumed_from or own_checkpoint.describe(trainer, self._asked_for)
+        model, optimizer = adapters.items_for([trainer.model_wrapped, trainer.optimizer])
         tracked = {
-            "model": items.Model(trainer.model_wrapped),
-            "optimizer": items.item_for(trainer.optimizer),
+            "model": model,
+            "optimizer": optimizer,
             "scheduler": items.Item(trainer.lr_scheduler),
             "trainer": items.Item(internals.TrainerState(trainer)),
         }
         if scaler := trainer.accelerator.scaler:
             tracked["scaler"] = items.Item(scaler)
-        refuse_if_sharded(tracked)
         self._first_epoch, self._skipped = internals.first_position()
         self._state = ScriptState(tracked, turn, has_loop=False)
         self._state.position.epoch = self._first_epoch

@@ -16,7 +16,6 @@ import transformers
 
 from lockstep.errors import BadInput
 from lockstep.integrations.hooks import replaced
-from lockstep.state import packing
 from lockstep.tracking import frames
 from lockstep.tracking.namespaces import Namespace
 
@@ -51,9 +50,12 @@ def unknown_loop() -> str | None:
     )
 
 
-def is_sharded(trainer: Any) -> bool:
-    is_planned = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-    return is_planned or any(map(packing.is_dtensor, trainer.model.parameters()))
+def unknown_sharding(trainer: Any) -> str | None:
+    """Says so if the Trainer shards in a way that has no adapter."""
+    kind = trainer.accelerator.distributed_type.value
+    if kind in ("XLA", "MEGATRON_LM"):
+        return f"{kind} shards the model: use the Trainer's own checkpoints"
+    return None
 
 
 def is_tracked(attribute: str, _: Any) -> bool:

@@ -10,11 +10,11 @@ from torch import nn
 
 from lockstep.collectives import waits
 from lockstep.collectives.group import Group
-from lockstep.collectives.place import guard_collectives
+from lockstep.collectives.place import Place, guard_collectives
 from lockstep.errors import BadInput
 from lockstep.recovery.outputs import Weights
 from lockstep.state import packing
-from lockstep.state.dtensors import DTensorRows, ShardedModule
+from lockstep.state.dtensors import DTensorSharding, ShardedModule
 from lockstep.state.layouts import Sharded
 from lockstep.training import export
 from lockstep.training.learner import Learner
@@ -34,8 +34,8 @@ class Fsdp(Strategy):
         assert learner.root
         self._root = cast(Any, learner.root)
         self.views = {path: ShardedModule(module) for path, module in learner.modules.items()}
-        self._rows = DTensorRows(self.views)
-        self.layout = Sharded(self._rows)
+        self._sharding = DTensorSharding(self.views)
+        self.layout = Sharded(self._sharding)
         self._used: set[nn.Parameter] = set()
         self._watched: set[nn.Parameter] = set()
         self._places = {
@@ -73,7 +73,7 @@ class Fsdp(Strategy):
             names=list(learner.counters.metrics),
             shards=learner.parameters,
             used_shards=self._used,
-            replicas=group.size // self._rows.place.ranks,
+            replicas=group.size // self._sharding.among(Place()).ranks,
         )
 
     def model_for(self, *, is_stand_in: bool) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from lockstep.errors import BadInput
 from lockstep.nn.margin_head import heads_in
 from lockstep.recipe import Recipe
 from lockstep.state import packing
-from lockstep.state.layouts import Rows
+from lockstep.state.layouts import Sharding
 
 
 def _identity(tensor: Tensor) -> int:
@@ -22,7 +22,7 @@ def _identity(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class ShardedHeads(Rows):
+class ShardedHeads(Sharding):
     """Splits each head's weight, and the optimizer's moments for it."""
 
     def __init__(self, recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
