@@ -24,6 +24,8 @@ NAMES = [
     "fine_tuning",
     "commit_cost",
     "chaos",
+    "sharded_soak",
+    "zero",
     "language_model",
     "streams",
     "awkward_parts",

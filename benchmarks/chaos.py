@@ -14,7 +14,7 @@ LENGTH = {"EPOCHS": str(STEPS // 10), "STEPS": str(STEPS)}
 SCRIPTS = "plain.py", "gan.py", "sharded.py", "lit.py", "hugging_face.py"
 
 
-def soak(folder, client, faults, spec):
+def soak(folder, client, faults, spec, env=None):
     numbers = itertools.count()
     with contextlib.ExitStack() as runs:
 
@@ -22,7 +22,7 @@ def soak(folder, client, faults, spec):
             run = Run(folder / str(next(numbers)), spec | {"backoffLimit": FAULTS}, env=env)
             return runs.enter_context(contextlib.closing(run))
 
-        status = ordeal(start, folder, client, faults, spec).status
+        status = ordeal(start, folder, client, faults, spec, env).status
     print(
         f"  {folder.name}: {len(faults)} faults, {status['failures']} incidents, the same bits,"
         f" {status['stepsLost']} steps lost",

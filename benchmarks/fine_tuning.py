@@ -27,6 +27,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 KILLS = int(os.environ.get("KILLS", 4))
 TURNS = int(os.environ.get("TURNS", 24))
 STEPS_IN_A_TURN = 5
+UNDER_LOCKSTEP = [LOCKSTEP, "run", "--workers=2", "--set=spec.heartbeatTimeoutSeconds=600"]
+UNDER_LOCKSTEP += ["--set=spec.hangTimeoutSeconds=0", "--"]
+UNDER_TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+UNDER_TORCHRUN += ["--max-restarts=1000", "--monitor-interval=0.02"]
 # TRL's own LoRA, and a step that is short enough on one core to stand for a GPU's.
 SETTINGS = {
     "use_peft": True,
@@ -40,8 +44,8 @@ SETTINGS = {
 
 
 class Job:
-    def __init__(self, folder, command, files):
-        env = launch.environment(folder) | environments.activated("tools")
+    def __init__(self, folder, command, files, environment="tools"):
+        env = launch.environment(folder) | environments.activated(environment)
         env |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self._process = psutil.Popen(command, cwd=write_tree(folder, files), env=env, **pipes)
@@ -69,7 +73,7 @@ class Job:
             with contextlib.suppress(psutil.Error):
                 one.send_signal(number)
 
-    def _rank(self, number):
+    def rank(self, number):
         """The busiest processes are the ranks."""
         family = launch.family_of(self._process)
         for one in family:
@@ -80,7 +84,7 @@ class Job:
 
     def recovery(self, number):
         self.steps(6)
-        victim = self._rank(number)
+        victim = self.rank(number)
         time.sleep(0.1)  # into the forward pass
         killed_at = time.monotonic()
         victim.kill()
@@ -105,33 +109,42 @@ def step_times(*jobs):
     return times
 
 
+def compare_steps(*jobs):
+    ours, theirs = step_times(*jobs)
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    print(
+        f"  a step takes {mean(ours):.3f} s, and {mean(theirs):.3f} s under torchrun:"
+        f" {mean(ratios):.3f} ± {2 * stdev(ratios) / TURNS**0.5:.3f} times as long",
+        flush=True,
+    )
+
+
+def side_by_side(stack, folder, commands, files, environment="tools"):
+    """Lockstep's job and torchrun's, both past their first steps, and stopped."""
+    jobs = []
+    for name, command in zip(("lockstep", "torchrun"), commands, strict=True):
+        job = Job(folder / name, command, files, environment)
+        jobs.append(stack.enter_context(contextlib.closing(job)))
+        job.steps(12)  # by which Lockstep's fork servers have all their imports
+        job.signal_all(signal.SIGSTOP)
+    return jobs
+
+
 def commands_and_files():
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     tool = fine_tuning.trl("sft", ["text"], model_name_or_path=model, **SETTINGS)
     sentences = fine_tuning.rows("text", count=2000, words=(32, 32))
-    patient = "--set=spec.heartbeatTimeoutSeconds=600", "--set=spec.hangTimeoutSeconds=0"
-    lockstep = [LOCKSTEP, "run", "--workers=2", *patient, "--", *tool.command.split()]
-    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    torchrun += ["--max-restarts=1000", "--monitor-interval=0.02", *tool.under_torchrun.split()]
+    lockstep = [*UNDER_LOCKSTEP, *tool.command.split()]
+    torchrun = [*UNDER_TORCHRUN, *tool.under_torchrun.split()]
     return lockstep, torchrun, tool.files | {"data/train.jsonl": sentences}
 
 
 def main(folder):
-    lockstep, torchrun, files = commands_and_files()
+    *commands, files = commands_and_files()
     with contextlib.ExitStack() as stack:
-        jobs = []
-        for name, command in (("lockstep", lockstep), ("torchrun", torchrun)):
-            jobs.append(stack.enter_context(contextlib.closing(Job(folder / name, command, files))))
-            jobs[-1].steps(12)  # by which Lockstep's fork servers have all their imports
-            jobs[-1].signal_all(signal.SIGSTOP)
+        jobs = side_by_side(stack, folder, commands, files)
         if TURNS:
-            ours, theirs = step_times(*jobs)
-            ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
-            print(
-                f"  a step takes {mean(ours):.3f} s, and {mean(theirs):.3f} s under torchrun:"
-                f" {mean(ratios):.3f} ± {2 * stdev(ratios) / TURNS**0.5:.3f} times as long",
-                flush=True,
-            )
+            compare_steps(*jobs)
         recoveries = []
         for job in jobs:
             job.signal_all(signal.SIGCONT)

@@ -1,9 +1,16 @@
 """One job with no storage goes through every kind of loss that a cluster can inflict."""
 
-import pytest
+import site
 
+import pytest
+import torch
+
+from tests.harness import environments
+from tests.harness.clients import Parallel
 from tests.harness.jobs import manifest, paced
+from tests.harness.local import same_bits
 from tests.harness.ordeal import Ordeal
+from tests.harness.scripts import SCRIPTS
 
 STEPS = 1000
 
@@ -96,4 +103,49 @@ def test_a_sharded_job_survives_a_power_loss_and_scaling(cluster, kube, namespac
     assert job.wait_status(failures=0, disruptions=2)["stepsLost"] <= 1
     (event,) = (one for one in job.events() if one["reason"] == "WorkerDisrupted")
     assert event["message"].startswith("workers ") and node in event["message"]
+    job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.soak
+def test_an_unchanged_trainer_under_zero_3_survives_a_power_loss_with_no_storage(
+    cluster, kube, namespace, tmp_path
+):
+    """The pods take their libraries from the host, so that a replacement installs nothing."""
+    client, steps = Parallel("parallel_trainer.py zero 3"), 80
+    (deepspeed,) = environments.binaries("deepspeed").parent.glob("lib/*/site-packages")
+    folders = {"deepspeed": deepspeed, "libraries": site.getsitepackages()[0], "out": tmp_path}
+    tmp_path.chmod(0o777)
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in folders]
+    volumes = [{"name": name, "hostPath": {"path": str(path)}} for name, path in folders.items()]
+    variables = {"PYTHONPATH": "/deepspeed:/libraries", "DS_ACCELERATOR": "cpu", "HOME": "/tmp"}
+    variables |= {"WEIGHTS": "/out/model.pt", "OUTPUT": "/tmp/output", "OMP_NUM_THREADS": "1"}
+    variables |= {"STEPS": str(steps), "STEP_SECONDS": "0.5", **environments.NO_TELEMETRY}
+    names = "parallel_trainer.py", "on_cpus.py", "faults.py"
+    spec = {
+        "restartStrategy": "InPlace",
+        "workers": 2,
+        "command": ["python", *client.command.split()],
+        "files": {name: (SCRIPTS / name).read_text() for name in names},
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "template": {
+            "spec": {
+                "containers": [{"name": "trainer", "volumeMounts": mounts}],
+                "volumes": volumes,
+            }
+        },
+    }
+    job = namespace.submit(manifest(**spec))
+    job.wait_for(lambda: job.step() > 5, "the first steps", 300)
+    job.wait_status(survivesNodeLoss=True)
+
+    node = job.pods()[0]["spec"]["nodeName"]
+    cluster.control("node-stop", node)
+    try:
+        status = job.wait_status(600, state="Succeeded", failures=0, disruptions=1)
+    finally:
+        cluster.control("node-start", node)
+    assert status["stepsLost"] <= 1 and 5 <= status["lastRecovery"]["step"] < steps
+    assert status["protection"]["protected"]
+    assert same_bits(torch.load(tmp_path / "model.pt"), client.plainly(tmp_path / "plain", steps))
     job.wait_for(lambda: not kube.get(f"/api/v1/nodes/{node}")["spec"].get("taints"), "the node")

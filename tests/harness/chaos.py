@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from tests.harness.jobs import train
@@ -34,6 +34,7 @@ IN_A_SCRIPT = [
     *([(when, "kill")] for when in ("forward", "update", "commit", "epoch", "soon")),
     *([(when, "raise")] for when in ("forward", "update", "commit")),
 ]
+KILLS = [[(when, "kill")] for when in ("forward", "update", "commit", "soon")]
 FEW = [[("commit", "kill")], [("soon", "kill")], [("validation", "kill")], [("backward", "raise")]]
 _TRANSFORMER = {
     "recipe": "tests.recipes.transformer:build",
@@ -58,7 +59,7 @@ def fault(step, when, how, rank, **more):
     return {"step": step, "when": when, "how": how, "rank": rank, **more}
 
 
-def plan(seed, kinds, ranks, first, spacing, count=None):
+def plan(seed, kinds, ranks, first, spacing, count=None, longest_delay=0.01):
     """Every kind once, or again and again until there are `count` faults."""
     generator, chosen, step = random.Random(seed), [], first
     count = count or sum(map(len, kinds))
@@ -68,7 +69,8 @@ def plan(seed, kinds, ranks, first, spacing, count=None):
                 break
             for (when, how), rank in zip(kind, generator.sample(range(ranks), 2), strict=False):
                 whom = None if when in _FOR_WHOEVER_GETS_THERE else rank
-                chosen.append(fault(step, when, how, whom, delay=generator.uniform(0, 0.01)))
+                delay = generator.uniform(0, longest_delay)
+                chosen.append(fault(step, when, how, whom, delay=delay))
             step += spacing
     return chosen
 
@@ -139,3 +141,12 @@ def redone(folder):
         furthest[rank] = step
         excused.discard(rank)
     return again
+
+
+def most_redone(folder):
+    """The most steps that any one process committed after a predecessor of its rank had."""
+    furthest, again = defaultdict(int), Counter()
+    for pid, step, _, rank in sorted(logged(folder, "commits"), key=lambda entry: entry.at):
+        again[pid] += step <= furthest[rank]
+        furthest[rank] = max(furthest[rank], step)
+    return max(again.values())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from benchmarks.launch import torchrun
-from tests.harness import chaos, scripts
+from tests.harness import chaos, environments, scripts
 from tests.harness.chaos import fault
 from tests.harness.local import same_bits
 
@@ -71,6 +71,76 @@ class Script:
             expected = torch.load(folder / "model.pt")
         assert same_bits(disturbed.weights(), expected), disturbed.log
         assert "warning: " not in disturbed.log and "restarts are cold" not in disturbed.log
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """One of the scripts that shard, with its arguments. Its state has that many `parts`."""
+
+    command: str
+    ranks: int = 2
+    parts: int | None = None
+    is_sharded = True
+
+    @property
+    def env(self):
+        name = "deepspeed" if "zero" in self.command.split() else None
+        return environments.activated(name) | {"DS_ACCELERATOR": "cpu"}
+
+    def spec(self, steps, **variables):
+        workers = 2 if self.ranks == 4 else self.ranks
+        spec = scripts.spec(*self.command.split(), workers=workers, ranks=self.ranks)
+        variables["STEPS"] = steps
+        spec["env"] += [{"name": name, "value": str(one)} for name, one in variables.items()]
+        return spec
+
+    def plan(self, seed, count=2, step_seconds=0):
+        faults = chaos.plan(seed, chaos.KILLS, self.ranks, 3, 3, count, step_seconds + 0.01)
+        return faults, self.spec(faults[-1]["step"] + 3, STEP_SECONDS=step_seconds)
+
+    def plainly(self, folder, steps, **variables):
+        """Each rank's weights, from torchrun."""
+        name, *arguments = self.command.split()
+        command, env = (scripts.SCRIPTS / name, *arguments), self.env | variables
+        env["STEPS"] = str(steps)
+        with torchrun(folder, self.ranks, *command, env=env, python="python") as process:
+            assert process.wait(1800) == 0
+        return torch.load(folder / "model.pt")
+
+    def compare(self, disturbed, run_again, folder):
+        expected = self.plainly(folder, disturbed.status["progress"]["step"])
+        assert same_bits(disturbed.weights(), expected), disturbed.log
+        assert "\nwarning: " not in disturbed.log and "restarts are cold" not in disturbed.log
+        assert disturbed.status["protection"]["protected"]
+        last = max(disturbed.output.glob("checkpoints/*"))
+        parts = {path.read_bytes() for path in last.glob("part-*/chunks.bin")}
+        assert len(parts) == (self.parts or self.ranks), "each part must hold something else"
+
+
+# CI has the first group, and `make test-soak` the second.
+PARALLEL = [
+    Parallel("parallel.py zero 1"),
+    Parallel("parallel.py zero 2 bf16 frozen offload"),
+    Parallel("parallel_trainer.py zero 3 bf16 frozen offload best"),
+    Parallel("parallel_trainer.py fsdp 2 saves"),
+    Parallel("parallel.py accelerate"),
+    Parallel("parallel_lightning.py"),
+    Parallel("parallel.py fsdp1"),
+    Parallel("parallel.py zero_redundancy"),
+    Parallel("parallel.py tensor_parallel fsdp", 4),
+    Parallel("parallel.py pipeline"),
+]
+MORE_PARALLEL = [
+    Parallel("parallel.py zero 3 bf16 frozen offload compiled", 3),
+    Parallel("parallel_trainer.py zero 1"),
+    Parallel("parallel_trainer.py zero 2 bf16 frozen offload saves"),
+    Parallel("parallel.py accelerate zero"),
+    Parallel("parallel.py fsdp1 original frozen", 3),
+    Parallel("parallel.py tensor_parallel"),
+    Parallel("parallel.py pipeline alike", 4, parts=2),
+    Parallel("parallel.py pipeline fsdp", 4),
+    Parallel("parallel_lightning.py", 4),
+]
 
 
 def sharded_loop(name, kinds=chaos.FEW, workers=1):

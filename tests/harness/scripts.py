@@ -8,11 +8,11 @@ SCRIPTS = ROOT / "tests/scripts"
 RANKS = 3
 
 
-def spec(name, *arguments, workers=RANKS, launcher="python", **fields):
+def spec(name, *arguments, workers=RANKS, ranks=RANKS, launcher="python", **fields):
     return {
         "restartStrategy": "InPlace",
         "workers": workers,
-        "processesPerWorker": RANKS // workers,
+        "processesPerWorker": ranks // workers,
         "backoffLimit": 20,
         "command": [*launcher.split(), str(SCRIPTS / name), *arguments],
         "env": [{"name": "WEIGHTS", "value": "$(LOCKSTEP_RUN_DIR)/model.pt"}],

@@ -51,7 +51,7 @@ def test_known_launchers_are_read(monkeypatch, tmp_path, words, expected):
         ("python -m torch.distributed.launch a.py", "names no script"),
         ("python -m torch.distributed.run --tee 3 a.py", "--tee"),
         ("python -m torch.distributed.run --standalone a.py", "--standalone"),
-        ("python -m accelerate.commands.launch --use_deepspeed a.py", "--use_deepspeed"),
+        ("python -m accelerate.commands.launch --tpu a.py", "--tpu"),
         ("/absent/torchrun a.py", "not on the PATH"),
     ],
 )

@@ -63,3 +63,5 @@ def at(when, step):
             _strike(number, fault["how"], step)
         elif fault["when"] == "soon" and when == "forward":
             threading.Timer(fault["delay"], _strike, [number, fault["how"], step]).start()
+    if when == "forward":
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))

@@ -1,5 +1,6 @@
 """Makes libraries shard on CPUs as they do on GPUs, and saves what each rank has ended with."""
 
+import importlib
 import os
 
 import torch
@@ -8,9 +9,7 @@ import torch.distributed as dist
 
 def deepspeed_config(stage, *options):
     """Unless the options have `compiled`, DeepSpeed then builds none of its C++."""
-    import deepspeed
-
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     zero = {"stage": stage, "stage3_param_persistence_threshold": 30}
     zero |= {"reduce_bucket_size": 10**6, "allgather_bucket_size": 10**6}
     zero |= {"stage3_prefetch_bucket_size": 10**6}

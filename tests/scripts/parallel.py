@@ -6,6 +6,7 @@ A kind gives the objects for `resume`, and a function that takes a step on a bat
 import os
 import sys
 
+import on_cpus
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import faults
 import lockstep
-import on_cpus
 
 KIND, *OPTIONS = sys.argv[1:]
 STEPS = int(os.environ.get("STEPS", 12))
@@ -31,8 +31,7 @@ def network():
 
 
 def optimizer_of(model):
-    kind = torch.optim.Adafactor if "adafactor" in OPTIONS else torch.optim.AdamW
-    return kind([one for one in model.parameters() if one.requires_grad], lr=0.01)
+    return torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr=0.01)
 
 
 def with_scheduler(model, optimizer, backward=None):

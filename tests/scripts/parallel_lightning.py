@@ -3,6 +3,7 @@
 import os
 
 import lightning as L
+import on_cpus
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -11,7 +12,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 import faults
-import on_cpus
 
 
 class Regressor(L.LightningModule):

@@ -4,12 +4,12 @@ best model."""
 import os
 import sys
 
+import on_cpus
 import torch
 import transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import faults
-import on_cpus
 
 KIND, NUMBER, *OPTIONS = sys.argv[1:]
 
@@ -38,6 +38,7 @@ if KIND == "zero":
 else:
     on_cpus.allow_fsdp()
     config = {"version": int(NUMBER), "fsdp_version": int(NUMBER)}
+    config["state_dict_type"] = "SHARDED_STATE_DICT"  # Accelerate gathers no whole one on CPUs
     sharding = {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
 saves = {"save_steps": 4, "save_total_limit": 1, "load_best_model_at_end": "best" in OPTIONS}
 arguments = TrainingArguments(

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import io
 import json
+import mmap
 import os
 import sys
 import tempfile
@@ -28,6 +29,7 @@ class SharedFile:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self._mapping: mmap.mmap | None = None
 
     @classmethod
     def in_memory(cls) -> "SharedFile":
@@ -70,6 +72,15 @@ class SharedFile:
             if count:
                 left[0] = left[0][count:]
         return offset
+
+    def mapped(self, nbytes: int) -> memoryview:
+        """Gives the file that size, and returns its memory. The mapping is kept for the next call,
+        since faulting its pages in costs as much as a copy."""
+        if self._mapping is None or len(self._mapping) < nbytes:
+            os.ftruncate(self.descriptor, room := nbytes + nbytes // 64)
+            self._mapping = mmap.mmap(self.descriptor, room)
+        os.ftruncate(self.descriptor, nbytes)
+        return memoryview(self._mapping)[:nbytes]
 
     def open(self) -> BinaryIO:
         return open_range(self.fill, self.size)

@@ -6,7 +6,6 @@ Each request is a line. "TOKEN get ID OFFSET LENGTH" is answered with those byte
 
 import contextlib
 import io
-import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
@@ -102,5 +101,5 @@ def _receive_range(
 
 
 def receive_file(stream: io.BufferedReader, target: SharedFile, nbytes: int) -> None:
-    _receive_range(stream, target, 0, nbytes, lambda *_: None)
-    os.ftruncate(target.descriptor, nbytes)
+    if stream.readinto(target.mapped(nbytes)) != nbytes:
+        raise ConnectionError("Connection closed by peer")

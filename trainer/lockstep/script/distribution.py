@@ -93,7 +93,8 @@ class Distribution:
             "sums": {k: fingerprint.of_value(fingerprint.of_tensors(some)) for k, some in groups},
             "small": fingerprint.of_value(list(small)),
             "isOpaque": item.is_opaque or not all(self._sharding.is_known(*o) for o in dtensors),
-            "isShared": bool(dtensors) or (not (tensors or isinstance(item, Model)) and is_large),
+            # Once anything is opaque, so are chunks, and an optimizer with no state to tell by.
+            "follows": bool(dtensors) or (isinstance(item, Optimizer) and not tensors),
             "isKeptAlike": getattr(item, "is_kept_alike", None),
         }
 
@@ -128,22 +129,23 @@ class Distribution:
     def _find_opaque(self, said: Sequence[Tree]) -> set[str] | None:
         """None if all is replicated, or is in known chunks."""
         names = list(dict.fromkeys(name for one in said for name in one))
-        found, differing, follow = set(self._opaque or ()), set(), set()
+        declared, uneven, differing, follow = set(), set(), set(), set()
         for name in names:
             every = [one[name] for one in said if name in one]
-            is_uneven = len(every) < len(said) or len({one["form"] for one in every}) > 1
-            if is_uneven or any(one["isOpaque"] for one in every):
-                found.add(name)
+            if name in (self._opaque or ()) or any(one["isOpaque"] for one in every):
+                declared.add(name)
+            elif len(every) < len(said) or len({one["form"] for one in every}) > 1:
+                uneven.add(name)
             elif _conflict([one["sums"] for one in every]):
                 differing.add(name)
-            elif every[0]["isShared"] or len({one["small"] for one in every}) > 1:
+            elif every[0]["follows"] or len({one["small"] for one in every}) > 1:
                 follow.add(name)
         # What a wrapper should have kept alike is for the replica check to judge.
-        if not any(said[0][name]["isKeptAlike"] for name in differing):
-            found |= differing
-        if found and self._opaque is None and peers.rank() == 0 and (new := found & differing):
-            notice(f"{', '.join(sorted(new))}: each rank has its own, so each rank's is kept")
-        return found | follow if found else None
+        is_faulty = any(said[0][name]["isKeptAlike"] for name in differing)
+        found = uneven if is_faulty else uneven | differing
+        if found and not declared and peers.rank() == 0:
+            notice(f"{', '.join(sorted(found))}: each rank has its own, so each rank's is kept")
+        return declared | found | follow if declared or found else None
 
     def _parts(self, said: Sequence[Tree], opaque: set[str], *, by_value: bool) -> list[int]:
         """An optimizer that an adapter calls opaque may have no state yet by which to tell."""

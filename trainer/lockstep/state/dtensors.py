@@ -116,6 +116,7 @@ class DTensorSharding(Sharding):
             for path, module in modules.items()
             for key, shard in module.shards.items()
         }
+        self._module_paths = tuple(f"{path}/" for path in modules)
         self._weight_of = weight_of
         self._by_shape = {tuple(shard.shape): shard for shard in self._shards.values()}
         self._meshes = list(dict.fromkeys(one.device_mesh for one in self._shards.values()))
@@ -128,7 +129,8 @@ class DTensorSharding(Sharding):
 
     def _find_cuts(self, mesh: Any, placements: Sequence[Any]) -> Cuts | None:
         """None if a rank's values are no box of the tensor, as with a partial sum."""
-        plain, strided = [], []
+        plain: list[tuple[int, int]] = []
+        strided: list[tuple[int, int]] = []
         for number, (kind, arguments) in enumerate(map(_describe, placements)):
             if kind == "Replicate":
                 continue
@@ -149,8 +151,9 @@ class DTensorSharding(Sharding):
         return *plain, *strided
 
     def _like(self, name: str, shape: Sequence[int]) -> Any:
-        candidates = self._shards.get(name), self._weight_of(name)
-        if (weight := next((one for one in candidates if one is not None), None)) is not None:
+        if name.startswith(self._module_paths):
+            return self._shards.get(name)
+        if (weight := self._weight_of(name)) is not None:
             return weight
         return self._by_shape.get(tuple(shape), next(iter(self._shards.values()), None))
 

@@ -171,8 +171,13 @@ def put_together(common: Tree, sharding: Sharding | None, place: Place, read: Re
     }
     own_part = (sharding.among(place) if sharding else place).rank % parts["ranks"]
     found = _read_boxes(parts, likes, wanted, own_part, read)
+    were_whole = sharding.to_split({n: likes[n] for n in likes.keys() - shapes}) if sharding else {}
 
     def put_shard(name: str, like: Tensor) -> Tensor:
+        if sharding and name in were_whole:
+            box = _own_box(sharding, place, name, like.shape)
+            whole = tuple(map(range, like.shape))
+            return sharding.for_loading(name, like[_within(box, whole)].clone(), like.shape)
         if name not in wanted:
             return like
         shard = found.pop(name) if name in found else like.new_empty(_size(wanted[name]))

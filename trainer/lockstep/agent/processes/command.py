@@ -99,7 +99,7 @@ def _torchrun(python: list[str], words: list[str], workers: int) -> Script:
 
 def _accelerate(python: list[str], words: list[str], workers: int) -> Script:
     """Its `--num_processes` counts over all machines."""
-    if unfit := {"--use_deepspeed", "--tpu", "--no_python", "--no-python"} & set(words):
+    if unfit := {"--tpu", "--no_python", "--no-python"} & set(words):
         raise Opaque(f"accelerate launch is given {min(unfit)}")
     total = re.search(r"(?:^|\0)--num[_-]processes[=\0](\d+)", "\0".join(words))
     return Script(python, "accelerate", words, max(int(total[1]) // workers, 1) if total else None)

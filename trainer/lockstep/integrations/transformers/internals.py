@@ -26,7 +26,12 @@ _LOADER = "train_dataloader"
 _OF_LAST_STEP = "grad_norm", "learning_rate"
 _ARGUMENTS_OF_LOG = "model", "trial", "epoch", "ignore_keys_for_eval", "start_time"
 _VARIABLES = _EPOCH, _BATCHES, _CHECKPOINT, _LOADER, "steps_in_epoch", *_ARGUMENTS_OF_LOG
-_METHODS = "_maybe_log_save_evaluate", "_load_rng_state", "_load_from_checkpoint"
+_METHODS = (
+    "_maybe_log_save_evaluate",
+    "_load_rng_state",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+)
 _UNTRACKED = "_eval_dataloaders", "get_resumed_dataloader", *_METHODS
 _OF_JOB = "max_steps", "num_train_epochs", "is_world_process_zero", "is_local_process_zero"
 
@@ -131,8 +136,23 @@ def keeping_generators(trainer: Any) -> contextlib.AbstractContextManager[None]:
     return replaced(trainer, "_load_rng_state", lambda *_, **__: None)
 
 
-def keeping_weights(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    return replaced(trainer, "_load_from_checkpoint", lambda *_, **__: None)
+@contextlib.contextmanager
+def loading_only(trainer: Any, load_settings: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile the Trainer calls that, and loads no weights and no moments from a checkpoint,
+    until it has begun to train."""
+    with contextlib.ExitStack() as until_start:
+
+        def load_and_stop(*_: Any, **__: Any) -> None:
+            load_settings()
+            until_start.close()
+
+        for target, name, stand_in in (
+            (trainer, "_load_from_checkpoint", lambda *_, **__: None),
+            (_module(), "deepspeed_load_checkpoint", lambda *_, **__: None),
+            (trainer, "_load_optimizer_and_scheduler", load_and_stop),
+        ):
+            until_start.enter_context(replaced(target, name, stand_in))
+        yield
 
 
 def read_loss(trainer: Any) -> dict[str, Any]:

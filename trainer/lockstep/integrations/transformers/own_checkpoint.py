@@ -1,24 +1,22 @@
 """The Trainer's own checkpoint, if a training began from one.
 
 Lockstep keeps what training has changed since then, so a restart has to begin from the same. The
-Trainer may have deleted it by then. The state therefore has a copy of its small files.
+Trainer may have deleted it by then. The state therefore has a copy of its small parts.
 """
 
 import contextlib
-import io
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from lockstep.integrations.transformers import internals
-from lockstep.script.items import Tree
+from lockstep.script.items import Item, Tree, copied
 
-_SMALL_FILES = TRAINER_STATE_NAME, SCHEDULER_NAME, "scaler.pt"
+_SMALL_FILES = TRAINER_STATE_NAME, "scaler.pt"
 
 
 def describe(trainer: Any, asked_for: Any) -> Tree:
@@ -28,8 +26,9 @@ def describe(trainer: Any, asked_for: Any) -> Tree:
     folder = Path(get_last_checkpoint(trainer.args.output_dir) if asked_for is True else asked_for)
     paths = (folder / name for name in _SMALL_FILES)
     files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    torch.save(trainer.optimizer.state_dict() | {"state": {}}, groups := io.BytesIO())
-    return {"folder": str(folder), "files": files | {OPTIMIZER_NAME: groups.getvalue()}}
+    groups = [dict(group, params=None) for group in trainer.optimizer.param_groups]
+    scheduler = Item.state_of(trainer.lr_scheduler)
+    return {"folder": str(folder), "files": files, "groups": copied(groups), "scheduler": scheduler}
 
 
 @contextlib.contextmanager
@@ -42,7 +41,13 @@ def again(trainer: Any, described: Tree) -> Iterator[str | None]:
     if state.is_file() and state.read_bytes() == files[TRAINER_STATE_NAME]:
         yield described["folder"]
         return
-    with tempfile.TemporaryDirectory() as folder, internals.keeping_weights(trainer):
-        for name in files.keys() & {*_SMALL_FILES, OPTIMIZER_NAME}:
+
+    def load_settings() -> None:
+        for group, saved in zip(trainer.optimizer.param_groups, described["groups"], strict=True):
+            group.update(saved, params=group["params"])
+        trainer.lr_scheduler.load_state_dict(copied(described["scheduler"]))
+
+    with tempfile.TemporaryDirectory() as folder, internals.loading_only(trainer, load_settings):
+        for name in files.keys() & set(_SMALL_FILES):
             Path(folder, name).write_bytes(files[name])
         yield folder

@@ -95,6 +95,10 @@ def _gather_again(engine: Any) -> None:
     getattr(engine.optimizer, "checkpoint_event_epilogue", bool)()
 
 
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _numbers(holder: Any, names: Sequence[str] | None = None) -> Tree:
     held = vars(holder).items() if holder is not None else ()
     chosen = {name: value for name, value in held if names is None or name in names}
@@ -183,9 +187,10 @@ class _EngineOptimizer(Optimizer):
         }
 
     def replicated(self) -> Tree:
-        masters = self.own_weights
+        """In float32, a master may be the very memory of the model's weights."""
+        masters, in_model = self.own_weights, set(map(_memory_of, self._model.weights.values()))
         return {
-            "masters": [one.detach() for one in masters],
+            "masters": [None if _memory_of(one) in in_model else one for one in masters],
             "moments": [dict(self.target.state.get(one, {})) for one in masters],
         }
 
@@ -194,10 +199,12 @@ class _EngineOptimizer(Optimizer):
         moments = packing.map_tensors(
             saved["moments"], lambda n, t: t.to(device) if n in on_device else t, "moments"
         )
-        for master, weights, state in zip(self.own_weights, saved["masters"], moments, strict=True):
-            if master.shape != weights.shape:
+        lists = self.own_weights, self.replicated()["masters"], saved["masters"], moments
+        for master, own, weights, state in zip(*lists, strict=True):
+            if weights is not None and master.shape == weights.shape:
+                master.detach().copy_(weights)
+            elif weights is not None or own is not None:
                 raise ValueError("DeepSpeed has partitioned the weights otherwise")
-            master.detach().copy_(weights)
             present = self.target.state[master]
             present.update({k: values.overwrite(present.get(k), v) for k, v in state.items()})
         for group, settings in zip(self.target.param_groups, saved["param_groups"], strict=True):
