@@ -117,6 +117,7 @@ def test_an_unchanged_trainer_under_zero_3_survives_a_power_loss_with_no_storage
     folders = {"deepspeed": deepspeed, "libraries": site.getsitepackages()[0], "out": tmp_path}
     tmp_path.chmod(0o777)
     mounts = [{"name": name, "mountPath": f"/{name}"} for name in folders]
+    container = {"name": "trainer", "volumeMounts": mounts}
     volumes = [{"name": name, "hostPath": {"path": str(path)}} for name, path in folders.items()]
     variables = {"PYTHONPATH": "/deepspeed:/libraries", "DS_ACCELERATOR": "cpu", "HOME": "/tmp"}
     variables |= {"WEIGHTS": "/out/model.pt", "OUTPUT": "/tmp/output", "OMP_NUM_THREADS": "1"}
@@ -128,12 +129,7 @@ def test_an_unchanged_trainer_under_zero_3_survives_a_power_loss_with_no_storage
         "command": ["python", *client.command.split()],
         "files": {name: (SCRIPTS / name).read_text() for name in names},
         "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "template": {
-            "spec": {
-                "containers": [{"name": "trainer", "volumeMounts": mounts}],
-                "volumes": volumes,
-            }
-        },
+        "template": {"spec": {"containers": [container], "volumes": volumes}},
     }
     job = namespace.submit(manifest(**spec))
     job.wait_for(lambda: job.step() > 5, "the first steps", 300)

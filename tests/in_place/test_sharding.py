@@ -28,6 +28,31 @@ def test_a_kill_of_the_first_and_of_the_last_rank_changes_no_bit(start, tmp_path
     assert run.log.count("recovered by hand-over") == 2
 
 
+@SOAK
+def test_a_commit_within_an_accumulation_only_counts(start, tmp_path):
+    client = Parallel("parallel.py accelerate accumulate")
+    faults = [fault(6, "forward", "kill", 0)]
+    ordeal(start, tmp_path, client, faults, client.spec(8, STEP_SECONDS=0.3), client.env)
+
+
+@SOAK
+def test_zero_3_goes_on_from_its_parts_in_s3(start, tmp_path, s3):
+    client, weights = Parallel("parallel.py zero 3"), tmp_path / "model.pt"
+    options = {"output": "s3://runs/zero", "env": client.env | s3.env}
+
+    def spec(steps, **variables):
+        made = client.spec(steps, **variables)
+        made["env"][0] = {"name": "WEIGHTS", "value": str(weights)}
+        return made
+
+    stopped = start(spec(10**4, STEP_SECONDS=0.1), **options)
+    stopped.wait_for_step(3)
+    stopped.process.terminate()
+    step = stopped.finish(130).status["progress"]["step"]
+    assert f"checkpoint of step {step}\n" in start(spec(step + 3), **options).finish().log
+    assert same_bits(torch.load(weights), client.plainly(tmp_path / "plain", step + 3))
+
+
 def exported(run, folder):
     path = folder / "state.pt"
     assert lockstep("export", run.output, "--output", path, "--force").returncode == 0

@@ -133,17 +133,20 @@ def accelerate():
 
     if "zero" in OPTIONS:
         config = on_cpus.deepspeed_config(3) | {"train_micro_batch_size_per_gpu": 8}
-        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(config, zero3_init_flag=False))
+        plugin = DeepSpeedPlugin(config, zero3_init_flag=False)
+        accelerator = Accelerator(deepspeed_plugin=plugin)
     else:
         on_cpus.allow_fsdp()
+        passes = 2 if "accumulate" in OPTIONS else 1
         plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
-        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
+        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin, gradient_accumulation_steps=passes)
     model, optimizer = accelerator.prepare(model := network(), optimizer_of(model))
 
     def step(inputs):
-        accelerator.backward(mse_loss(model(inputs), inputs.tanh()))
-        optimizer.step()
-        optimizer.zero_grad()
+        with accelerator.accumulate(model):
+            accelerator.backward(mse_loss(model(inputs), inputs.tanh()))
+            optimizer.step()
+            optimizer.zero_grad()
 
     return (model, optimizer), step
 

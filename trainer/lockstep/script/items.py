@@ -245,11 +245,6 @@ class Optimizer(Item):
         """Those that it saves itself, since no model has them."""
         return []
 
-    def has_gradients(self) -> bool:
-        """Whether there are some that no step has used."""
-        groups = self.given.param_groups
-        return any(one.grad is not None for group in groups for one in group["params"])
-
     def announce_steps(self, before_step: Callable[[Any], None], wait: Callable[[], None]) -> None:
         """`before_step` takes the target. `wait` returns once nobody is reading the state."""
 

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import glob
-import os
 import sys
 import types
 from collections import deque
@@ -19,6 +18,8 @@ from lockstep.tracking.namespaces import Namespace
 
 # A larger dict counts as one value. Of a longer list only the first items are looked into.
 _MAX_DICT_ITEMS, _MAX_LIST_ITEMS = 512, 32
+_NEVER_OWN = "lockstep", "torch", "deepspeed"
+"""Even if they are run from a checkout."""
 _IN_EVERY_MODULE = vars(nn.Module()).keys()
 
 Predicate = Callable[[Any], bool]
@@ -61,8 +62,9 @@ def own_modules(package: str | None) -> Callable[[str], bool]:
     @functools.cache
     def is_own(name: str) -> bool:
         top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None) or ""
-        is_installed = top in (*sys.stdlib_module_names, "lockstep") or "-packages" in file
-        root = file.partition(f"/{top}/")[0] if f"/{top}/" in file else os.path.dirname(file)
+        is_installed = top in (*sys.stdlib_module_names, *_NEVER_OWN) or "-packages" in file
+        depth = name.count(".") + 1 + file.endswith("/__init__.py")
+        root = "/".join(file.split("/")[:-depth])
         return top in (package, "__main__") or not (is_installed or _has_distributions(root))
 
     return is_own

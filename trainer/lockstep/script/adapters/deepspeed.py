@@ -115,7 +115,6 @@ class _EngineOptimizer(Optimizer):
         super().__init__(engine.basic_optimizer)
         self._engine = engine
         self._model = model
-        self._micro_steps = engine.micro_steps
         self._first_update = self._updates()
         """After which DeepSpeed's Adam for CPUs began to count in the run's first process."""
 
@@ -129,9 +128,6 @@ class _EngineOptimizer(Optimizer):
         """ZeRO-3 lends each to the optimizer only for its update."""
         lent = getattr(self._engine.optimizer, "fp32_partitioned_groups_flat", None)
         return list(lent or super().parameters)
-
-    def has_gradients(self) -> bool:
-        return bool(self._engine.micro_steps != self._micro_steps)
 
     def announce_steps(self, before_step: Callable[[Any], None], wait: Callable[[], None]) -> None:
         def before(holder: Any, name: str, action: Callable[[], None]) -> None:
@@ -167,7 +163,6 @@ class _EngineOptimizer(Optimizer):
 
     def remember(self) -> None:
         super().remember()
-        self._micro_steps = self._engine.micro_steps
         numbers = {name: _numbers(*held) for name, held in self._holders().items()}
         objects = {name: Item.state_of(one) for name, one in self._stateful().items()}
         self._small = copied(numbers) | objects
