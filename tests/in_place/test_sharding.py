@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.launch import torchrun
+from lockstep.script import host_memory
 from tests.harness import chaos
 from tests.harness.chaos import fault
 from tests.harness.clients import MORE_PARALLEL, PARALLEL, Parallel, ordeal
@@ -51,6 +52,27 @@ def test_zero_3_goes_on_from_its_parts_in_s3(start, tmp_path, s3):
     step = stopped.finish(130).status["progress"]["step"]
     assert f"checkpoint of step {step}\n" in start(spec(step + 3), **options).finish().log
     assert same_bits(torch.load(weights), client.plainly(tmp_path / "plain", step + 3))
+
+
+@SOAK
+def test_a_trainer_whose_copies_would_not_fit_goes_on_unprotected(start):
+    status = start(Parallel("parallel_trainer.py fsdp 2 cramped").spec(3)).finish().status
+    assert status["failures"] == 0 and "raise the memory limit" in status["protection"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8192),
+        ({"memory.max": "max", "memory.stat": "anon 100"}, 8192),
+        ({"memory.max": "1000\n", "memory.stat": "anon 100\nfile 500\nshmem 50"}, 850),
+        ({"memory/memory.limit_in_bytes": "1000", "memory/memory.stat": "total_rss 300"}, 700),
+    ],
+)
+def test_free_memory_is_the_nodes_or_the_pods(tmp_path, files, expected):
+    write_tree(tmp_path / "sys/fs/cgroup", files)
+    write_tree(tmp_path, {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\n"})
+    assert host_memory.available_bytes(tmp_path) == expected
 
 
 def exported(run, folder):
@@ -183,3 +205,50 @@ def test_what_differs_between_ranks_is_found(start, tmp_path, trainings, lost_at
     assert ours == theirs and len(ours) == 2 * trainings.count("train")
     assert run.status["failures"] == 2 and run.status["stepsLost"] <= lost_at_most
     assert ("each rank has its own" in run.log) == bool(lost_at_most)
+
+
+HABITS = """
+import copy, os, sys, time, torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+import lockstep
+
+dist.init_process_group("gloo")
+rank, habit = dist.get_rank(), sys.argv[1]
+torch.manual_seed(0)
+model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+target = copy.deepcopy(model).requires_grad_(False)
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+if habit == "zero moments":  # of the first two layers, as with LoRA
+    nn.init.zeros_(model[2].weight)
+    model = nn.parallel.DistributedDataParallel(model)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+torch.manual_seed(rank)
+run = lockstep.resume(model, target, optimizer)
+for step in range(run.step, 8):
+    if (os.environ.get("LOCKSTEP_ATTEMPT"), rank, step) == ("0", 1, 7):
+        os.kill(os.getpid(), 9)
+    optimizer.zero_grad()
+    inputs = torch.randn(3, 4)
+    (model(inputs) - target(inputs) - 1).square().mean().backward()
+    if (habit, rank, step) != ("a skipped update", 0, 3):
+        optimizer.step()
+    if (habit, step) == ("a target network", 2):
+        target.load_state_dict(model.state_dict())
+    run.commit()
+    time.sleep(0.2)
+print(f"result {rank} {[one.sum().item() for one in model.parameters()]}.", flush=True)
+dist.barrier()
+"""
+
+
+@SOAK
+@pytest.mark.parametrize("habit", ["zero moments", "a skipped update", "a target network"])
+def test_ranks_that_only_look_alike_are_kept_apart(start, tmp_path, habit):
+    plain = write_tree(tmp_path / "plain", {"train.py": HABITS})
+    with torchrun(plain, 3, "train.py", habit) as process:
+        assert process.wait(200) == 0
+    run = start(inline(HABITS, "python", "train.py", habit, workers=3)).finish()
+    logs = run.log, (plain / "log").read_text()
+    ours, theirs = (set(re.findall(r"result .*?\]\.", log)) for log in logs)
+    assert ours == theirs and len(ours) == 3 and run.status["failures"] == 1

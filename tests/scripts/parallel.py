@@ -77,7 +77,7 @@ def zero_redundancy():
 
 
 def fsdp1():
-    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
     model = FullyShardedDataParallel(
@@ -85,7 +85,10 @@ def fsdp1():
         auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
         device_id=torch.device("cpu"),
         use_orig_params="original" in OPTIONS,
+        sharding_strategy=None if "original" in OPTIONS else ShardingStrategy.SHARD_GRAD_OP,
     )
+    with torch.no_grad():
+        model(torch.zeros(1, 8))  # an evaluation, which leaves the weights gathered
     return with_scheduler(model, optimizer_of(model))
 
 

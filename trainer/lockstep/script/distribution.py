@@ -66,10 +66,13 @@ class Distribution:
         return None
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
+        """Of a small item only the DTensors, since the rest is among the rank's own state."""
         item = self._items[name]
-        tree = item.replicated() if isinstance(item, Model | Optimizer) else {}
-        leaves = fingerprint.leaves(tree, name)
-        return {path: one for path, one in leaves if isinstance(one, Tensor) and not is_lazy(one)}
+        if isinstance(item, Model | Optimizer):
+            leaves = fingerprint.leaves(item.replicated(), name)
+            return {path: t for path, t in leaves if isinstance(t, Tensor) and not is_lazy(t)}
+        leaves = fingerprint.leaves(item.target.state_dict() if self._has_dtensors else {}, name)
+        return {path: one for path, one in leaves if packing.is_dtensor(one)}
 
     def _by_key(self, name: str, tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
@@ -87,14 +90,17 @@ class Distribution:
         dtensors = [(path, one) for path, one in tensors.items() if packing.is_dtensor(one)]
         groups = self._by_key(name, tensors).items() if by_value else ()
         is_large = isinstance(item, Model | Optimizer)
-        small = () if is_large or not by_value else fingerprint.leaves(Item.state_of(item.target))
+        small = (
+            () if is_large or not by_value else fingerprint.leaves(Item.state_of(item.target), name)
+        )
         return {
             "form": fingerprint.of_value(forms),
             "sums": {k: fingerprint.of_value(fingerprint.of_tensors(some)) for k, some in groups},
-            "small": fingerprint.of_value(list(small)),
+            "small": fingerprint.of_value([one for one in small if one[0] not in tensors]),
             "isOpaque": item.is_opaque or not all(self._sharding.is_known(*o) for o in dtensors),
             # Once anything is opaque, so are chunks, and an optimizer with no state to tell by.
             "follows": bool(dtensors) or (isinstance(item, Optimizer) and not tensors),
+            "isOwn": item.is_opaque and isinstance(item, Optimizer),
             "isKeptAlike": getattr(item, "is_kept_alike", None),
         }
 
@@ -148,9 +154,9 @@ class Distribution:
         return declared | found | follow if declared or found else None
 
     def _parts(self, said: Sequence[Tree], opaque: set[str], *, by_value: bool) -> list[int]:
-        """An optimizer that an adapter calls opaque may have no state yet by which to tell."""
+        """Shares of an optimizer can be alike by chance, as LoRA's zero moments are at first."""
         own = [{name: one[name] for name in sorted(opaque) if name in one} for one in said]
-        is_unsure = any(d["isOpaque"] and not d["sums"] for one in own for d in one.values())
+        is_unsure = any(described["isOwn"] for one in own for described in one.values())
         return list(range(len(said))) if is_unsure or not by_value else _numbered(own)
 
     def _apply(
@@ -170,19 +176,18 @@ class Distribution:
     # At every step.
 
     def _choose_samples(self, said: Sequence[Tree]) -> None:
-        """The trained weights of which another rank is taken to hold a copy."""
+        """The weights of which another rank is taken to hold a copy."""
         self._sampled = {}
         parts, me = self._sharding.part_of_each_rank or [], peers.rank()
         others = [one for rank, one in enumerate(said) if rank != me]
         for name, model in self._models.items():
             if model.is_kept_alike:
                 continue
-            trained = {n: one for n, one in self._tensors(name).items() if one.requires_grad}
             if name in (self._opaque or ()):
                 if parts.count(parts[me]) > 1:
                     self._sampled[f"{name} {parts[me]}"] = list(model.weights.values())
                 continue
-            for key, weights in self._by_key(name, trained).items():
+            for key, weights in self._by_key(name, self._tensors(name)).items():
                 if any(key in one[name]["sums"] for one in others):
                     self._sampled[key] = weights
 

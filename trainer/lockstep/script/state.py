@@ -179,7 +179,7 @@ class ScriptState:
         turn.end = self._end
         wrappers.awaits_restore = False
         if recovery or turn.ended_as:
-            more = [*more, *pipelining.namespaces(self._remember_own)]
+            more = [*more, pipelining.namespace(self._remember_own)]
             self.own = OwnState(self._items, self.owner, self.places, roots or {}, more)
             paths = dict(enumerate([*log_folders, *trackers.log_folders]))
             named = {f"log folder {number}": path for number, path in paths.items()}
@@ -426,7 +426,7 @@ class ScriptState:
         position, updates = self.position, self.updates
         if self._has_ended:
             raise BadInput(_TWICE)
-        is_accumulating = updates.is_accumulating() if self.is_live else False
+        is_accumulating = self.is_live and self._is_accumulating()
         if self._turn.ended_as and not updates.is_accumulating():
             raise BadInput(f"a training that the run had finished now takes more steps: {_UNDO}")
         if self.is_live:
@@ -448,6 +448,14 @@ class ScriptState:
         self._after_commit(self._recovery)
         self._owes_vote = True
         return True
+
+    def _is_accumulating(self) -> bool:
+        """Libraries that shard keep gradients out of sight, and one stage may skip its update. So
+        there it goes by whether any rank has stepped."""
+        if self._registry.is_replicated or not self._has_loop:
+            return self.updates.is_accumulating()
+        said = peers.gather([self.updates.is_idle, bool(self.optimizers)])
+        return all(is_idle for is_idle, _ in said) and any(trains for _, trains in said)
 
     def _commit_before_sharing(self, update: Update) -> None:
         """The weights have changed for good, so this step must count even if the gather fails."""
@@ -482,6 +490,8 @@ class ScriptState:
         self.updates.warn_of_collectives()
         if is_first:
             checks.can_be_restored(self._items | self._resumed_from)
+            if self._turn.is_automatic and not (self._registry.is_replicated or self._was_restored):
+                checks.copies_fit(self._registry, recovery.round.place)
             if self._registry.is_replicated:
                 # Until now the agent kept what was restored, which the script may have changed.
                 recovery.protect()

@@ -162,13 +162,9 @@ class Updates:
         return id(optimizer) in self._stepped
 
     def is_accumulating(self) -> bool:
-        """Whether gradients wait for a later step, as after one of Accelerate's micro-batches.
-
-        Libraries that shard keep those out of sight, so there any commit with no update may be one.
-        """
-        is_sharded = not self._registry.is_replicated
+        """Whether gradients wait for a later step, as after one of Accelerate's micro-batches."""
         parameters = (p for one in self._optimizers.values() for p in one.parameters)
-        return self.is_idle and any(is_sharded or one.grad is not None for one in parameters)
+        return self.is_idle and any(parameter.grad is not None for parameter in parameters)
 
     def note_collectives(self) -> None:
         """Call it at the commit, before Lockstep's own."""

@@ -53,6 +53,8 @@ _SOME_ATTRIBUTES = {
 _PLAIN = (dict, list, tuple, set, frozenset, types.SimpleNamespace, argparse.Namespace)
 # With what a LightningModule notes of the hook that is running, and of its metrics' addresses.
 _IN_EVERY_MODULE = {*vars(nn.Module()), "_current_fx_name", "_metric_attributes"} - {"training"}
+# The last is what ZeroRedundancyOptimizer has gathered for the script to save.
+_OF_OPTIMIZERS_PROCESS = ("step", "_opt_called", "_all_state_dicts")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _NAME_OF_CLOCK = re.compile(
     r"(?i)^_*(t\d?|t_\w+|tic|toc|start|started|end|last|now|began|begin|deadline)$"
@@ -169,7 +171,7 @@ class Ownership:
         return None
 
     def _is_optimizers_setting(self, key: str, value: Any) -> bool:
-        return not (key.endswith("_hooks") or key in ("step", "_opt_called"))
+        return not (key.endswith("_hooks") or key in _OF_OPTIMIZERS_PROCESS)
 
     def _of_module(self, path: str, module: nn.Module) -> list[Part]:
         attributes = vars(module)

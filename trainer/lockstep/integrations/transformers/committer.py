@@ -113,6 +113,10 @@ class Committer(TrainerCallback):
             "scheduler": items.Item(trainer.lr_scheduler),
             "trainer": items.Item(internals.TrainerState(trainer)),
         }
+        if getattr(args, "sync_ref_model", False) and getattr(trainer, "ref_model", None):
+            (reference,) = adapters.items_for([trainer.ref_model])  # of TRL
+            if reference.is_opaque or getattr(reference, "sharded", None):
+                tracked["reference"] = reference  # too large for a rank's own state
         if scaler := trainer.accelerator.scaler:
             tracked["scaler"] = items.Item(scaler)
         self._first_epoch, self._skipped = internals.first_position()

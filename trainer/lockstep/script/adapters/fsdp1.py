@@ -27,4 +27,12 @@ def adapt(target: Any, _: Sequence[Any]) -> list[Item] | None:
         for name, one in target.named_parameters()
         if not (hasattr(one, "_fsdp_flattened") or hasattr(one, "_local_shard"))
     }
-    return [LocalShards(target, shards | ignored)]
+    units = kind.fsdp_modules(target)
+    return [LocalShards(target, shards | ignored, lambda: _drop_gathered(units))]
+
+
+def _drop_gathered(units: Sequence[Any]) -> None:
+    """A forward pass with no backward pass leaves weights gathered, which the next would use."""
+    for handle in filter(None, (unit._handle for unit in units)):
+        handle.reshard(handle.uses_sharded_strategy and not handle.needs_unshard())
+        handle._prefetched = False

@@ -6,51 +6,72 @@ that pass already.
 """
 
 import functools
-import gc
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from lockstep.script.imports import watcher
 from lockstep.script.own_state import computed
 from lockstep.tracking.namespaces import Namespace
 
-_MODULE = "torch.distributed.pipelining.schedules"
+Remember = Callable[[], Callable[[], None]]
+"""Gives a function that puts the rank's present state back."""
+
+_METHODS = {
+    "PipelineScheduleSingle": "_initialize_stage",
+    "PipelineScheduleMulti": "_initialize_stages",
+}
 
 
-def _setup_of(schedule: Any) -> list[bool]:
-    return [value for name, value in vars(schedule).items() if name.endswith("_initialized")]
+class _Setups:
+    """What one training's schedules have set up, by a name that is the same in every process."""
+
+    def __init__(self, remember: Remember) -> None:
+        self._remember = remember
+        self._done: dict[str, list[bool]] = {}
+        self._restored: set[str] = set()
+        """Those that have not been called since they were restored."""
+
+    def read(self) -> dict[str, list[bool]]:
+        return dict(self._done)
+
+    def write(self, name: str, setup: list[bool]) -> None:
+        self._done[name] = setup
+        self._restored.add(name)
+
+    def initialize(self, schedule: Any, call: Callable[[], None]) -> None:
+        name = f"{type(schedule).__name__} {schedule._n_microbatches} {schedule._loss_fn is None}"
+        put_back = self._remember() if name in self._restored else None
+        call()
+        setup = [value for key, value in vars(schedule).items() if key.endswith("_initialized")]
+        others = self._restored - {name}
+        if put_back and self._done[name] == setup:
+            put_back()
+        self._done[name] = setup
+        self._restored = others
 
 
-def namespaces(remember: Callable[[], Callable[[], None]]) -> list[Namespace]:
-    """For the rank's state. `remember` gives a function that puts the present one back."""
-    if _MODULE not in sys.modules:
-        return []
-    kind = sys.modules[_MODULE]._PipelineSchedule
-    schedules = [one for one in gc.get_objects() if issubclass(type(one), kind)]
-    pending: dict[int, list[bool]] = {}
-    """What each had set up in the process before, until it is first called in this one."""
+_current: list[_Setups] = []
 
-    def watch(number: int, schedule: Any) -> None:
-        name = "_initialize_stages" if hasattr(schedule, "_stages") else "_initialize_stage"
-        initialize = getattr(schedule, name)
 
-        @functools.wraps(initialize)
-        def initialize_unseen(*arguments: Any, **options: Any) -> None:
-            put_back = remember() if number in pending else bool
-            initialize(*arguments, **options)
-            if pending.pop(number, None) == _setup_of(schedule):
-                put_back()
+def _watch(kind: type, method: str) -> None:
+    initialize = getattr(kind, method)
 
-        setattr(schedule, name, initialize_unseen)
+    @functools.wraps(initialize)
+    def initialize_unseen(schedule: Any, *arguments: Any, **options: Any) -> None:
+        _current[0].initialize(schedule, lambda: initialize(schedule, *arguments, **options))
 
-    def read() -> dict[int, list[bool]]:
-        return {n: pending.get(n, _setup_of(one)) for n, one in enumerate(schedules)}
+    setattr(kind, method, initialize_unseen)
 
-    def write(number: int, setup: list[bool]) -> None:
-        pending.pop(number, None)
-        if setup != _setup_of(schedules[number]):
-            pending[number] = setup
 
-    for number, schedule in enumerate(schedules):
-        watch(number, schedule)
-    return [computed("pipeline schedules", read, write)] if schedules else []
+def _watch_schedules(module: Any) -> None:
+    for kind, method in _METHODS.items():
+        if hasattr(getattr(module, kind, None), method):
+            _watch(getattr(module, kind), method)
+
+
+def namespace(remember: Remember) -> Namespace:
+    """For the rank's state of a training that begins."""
+    is_first, _current[:] = not _current, [setups := _Setups(remember)]
+    if is_first:
+        watcher.after("torch.distributed.pipelining.schedules", _watch_schedules)
+    return computed("pipeline schedules", setups.read, setups.write)
