@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lockstep.errors import BadInput, InexactRecovery
@@ -56,6 +55,7 @@ from lockstep.script.restart import Restart
 from lockstep.script.trainings import Turn
 from lockstep.script.updates import Updates
 from lockstep.script.work_clock import WorkClock
+from lockstep.script.wrapped_models import WrappedModels
 from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Replicated
 from lockstep.state.registry import Agreement, Registry
@@ -101,7 +101,8 @@ class ScriptState:
         self._turn = turn
         self._recovery = turn.recovery
         self._items = dict(items)
-        self._models = [item for item in items.values() if isinstance(item, Model)]
+        models = {name: item for name, item in items.items() if isinstance(item, Model)}
+        self._models = list(models.values())
         self.optimizers = [item for item in items.values() if isinstance(item, Optimizer)]
         self._has_loop = has_loop
         self._rank = peers.rank()
@@ -117,12 +118,10 @@ class ScriptState:
         self._distribution = Distribution(items, self._registry) if turn.recovery else None
         self._samples = b""
         self.updates = Updates(self._registry, self._models, self.optimizers, self._before_update)
-        whole = {n: one for n, one in items.items() if isinstance(one, Model) and not one.is_opaque}
-        self._frozen = Frozen({name: one.target for name, one in whole.items()})
+        self._frozen = Frozen({n: one.target for n, one in models.items() if not one.is_opaque})
         self._registry.add(FROZEN, self._frozen, Replicated(), Agreement.NONE)
         self.clock = WorkClock([p for one in self._models for p in one.parameters if turn.recovery])
-        self._wrappers: list[DistributedDataParallel] = []
-        self._broadcasts: list[wrappers.LocalBroadcast] = []
+        self._wrapped = WrappedModels(models, self._ranks)
         self._sharing = threading.Lock()
         self._commit_place: Place | None = None
         self._has_committed = False
@@ -306,35 +305,11 @@ class ScriptState:
             format2.load_own_buffers(saved, self._items)
 
     def find_wrappers(self) -> None:
-        """The script may have wrapped its model after `resume`."""
-        if self._wrappers:
-            return
-        self._wrappers = wrappers.wrappers_of([model.given for model in self._models])
-        for wrapper in self._wrappers:
-            wrappers.pin_buckets(wrapper)
-        for one in self._models:
-            one.is_kept_alike |= wrappers.keep_alike(self._wrappers, one.target)
-        wrapped = [parameter for wrapper in self._wrappers for parameter in wrapper.parameters()]
-        for name, model in self.own.models.items() if self.own else ():
-            if not set(wrapped).isdisjoint(self._items[name].target.parameters()):
-                model.reduced = {id(one) for one in wrapped if one.requires_grad}
-            for wrapper in self._wrappers if self.is_live else ():
-                is_whole = wrapper.module is self._items[name].target
-                if is_whole and wrapper.process_group.size() == peers.size() > 1:
-                    self._spare_broadcast(wrapper, name)
-
-    def _spare_broadcast(self, wrapper: DistributedDataParallel, name: str) -> None:
-        def take_rank_zeros() -> None:
-            if self.own and self._rank:
-                self.own.models[name].take_statistics(name, self._ranks.latest)
-
-        if wrappers.has_only_statistics(wrapper):
-            self._broadcasts.append(wrappers.LocalBroadcast(wrapper, take_rank_zeros))
+        self._wrapped.find(self.own, is_live=self.is_live)
 
     def _exchange(self, update: Update, point: str) -> None:
         self._ranks.exchange(update, point)
-        for broadcast in self._broadcasts:
-            broadcast.is_fresh = True
+        self._wrapped.note_statistics(are_fresh=True)
 
     def enter(self, place: Place) -> None:
         """When a restored rank is back in its loop: undoes what the script has done on the way."""
@@ -564,8 +539,7 @@ class ScriptState:
 
     def _end(self) -> tuple[Tree | None, tuple[int, int]]:
         self._has_ended = True
-        for broadcast in self._broadcasts:
-            broadcast.is_fresh = False
+        self._wrapped.note_statistics(are_fresh=False)
         if self._hook:
             self._hook.remove()
         if self.is_live and not self._committed.state_dict():
