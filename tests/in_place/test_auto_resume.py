@@ -95,12 +95,13 @@ SKIPPING = """
         if os.path.exists(f"{rate}.done"):
             continue
         arguments = transformers.TrainingArguments(
-            "output", max_steps=2, learning_rate=rate, use_cpu=True, report_to="none"
+            "output", max_steps=2, learning_rate=rate, use_cpu=True, report_to="none",
+            disable_tqdm=True,
         )
         torch.manual_seed(0)
         model, rows = Net(1, 1), [{"inputs": torch.ones(1)}] * 32
         transformers.Trainer(model, arguments, train_dataset=rows).train()
-        print("rate", rate, model.bias.item(), flush=True)
+        print(f"rate {rate} {model.bias.item()}", flush=True)
         torch.distributed.barrier()
         if rate == 0.2 and os.environ["LOCKSTEP_ATTEMPT"] == "0":
             FAULT

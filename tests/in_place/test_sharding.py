@@ -29,6 +29,10 @@ def test_a_kill_of_the_first_and_of_the_last_rank_changes_no_bit(start, tmp_path
     assert run.log.count("recovered by hand-over") == 2
 
 
+def saved_step(interrupted):
+    return int(re.findall(r"to resume from step (\d+)", interrupted.finish(130).log)[0])
+
+
 @SOAK
 def test_a_commit_within_an_accumulation_only_counts(start, tmp_path):
     client = Parallel("parallel.py accelerate accumulate")
@@ -49,7 +53,7 @@ def test_zero_3_goes_on_from_its_parts_in_s3(start, tmp_path, s3):
     stopped = start(spec(10**4, STEP_SECONDS=0.1), **options)
     stopped.wait_for_step(3)
     stopped.process.terminate()
-    step = stopped.finish(130).status["progress"]["step"]
+    step = saved_step(stopped)
     assert f"checkpoint of step {step}\n" in start(spec(step + 3), **options).finish().log
     assert same_bits(torch.load(weights), client.plainly(tmp_path / "plain", step + 3))
 
@@ -92,7 +96,7 @@ def test_an_opaque_state_is_saved_on_sigterm_and_needs_the_size_that_it_had(
     first = start(client.spec(10**4, STEP_SECONDS=0.1, SAVE_SECONDS=0.2), env=env)
     first.wait_for(lambda: list(first.output.glob("checkpoints/*/manifest.json")), "a checkpoint")
     first.process.send_signal(signal.SIGTERM)
-    steps = first.finish(130).status["progress"]["step"] + 3
+    steps = saved_step(first) + 3
 
     larger = start(Parallel(command, 4).spec(steps), env=env, output=first.output).finish(2)
     assert "spread over 2 ranks" in larger.status["message"] and "Traceback" not in larger.log
