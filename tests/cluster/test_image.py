@@ -1,5 +1,7 @@
 """What the trainer image holds for GPU jobs, as far as a cluster without GPUs can show it."""
 
+import pytest
+
 from tests.harness.jobs import manifest, train
 
 # What NCCL and Triton look for at run time.
@@ -22,6 +24,7 @@ def build():
 """
 
 
+@pytest.mark.soak
 def test_the_image_compiles_a_model_and_holds_the_rdma_libraries(restricted_namespace):
     settings = train(recipe="check:build", compile=True, steps=60, dropLast=True)
     spec = {"files": {"check.py": CHECK}, "backoffLimit": 0, "train": settings}

@@ -134,6 +134,7 @@ def test_a_parameter_inside_a_reentrant_checkpoint_is_not_taken_for_unused():
     assert on_gpus(buckets_sent_early, "reentrant") == [([0] * 3, 0)] * RANKS
 
 
+@pytest.mark.soak
 def test_a_compiled_model_sends_buckets_between_the_parts_of_its_backward_pass():
     for early, graphs in on_gpus(buckets_sent_early, "compile", ranks=2):
         assert graphs == 4 and min(early) >= 2

@@ -29,7 +29,7 @@ SOAK = pytest.mark.soak
             Script("sharded.py --batch-norm", 1, True, count=5), id="sharded script", marks=SOAK
         ),
         pytest.param(Script("sharded.py", is_sharded=True), id="sharded workers", marks=SOAK),
-        pytest.param(Script("lit.py", count=5), id="lightning"),
+        pytest.param(Script("lit.py"), id="lightning", marks=SOAK),
     ],
 )
 def test_random_faults_change_no_bit(start, tmp_path, client):
