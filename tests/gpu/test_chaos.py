@@ -17,8 +17,7 @@ SOAK = pytest.mark.soak
         pytest.param(sharded_loop("fsdp", chaos.FEW[:2], 2), id="fsdp", marks=SOAK),
         pytest.param(sharded_loop("head", chaos.FEW[:2], 2), id="sharded head", marks=SOAK),
         pytest.param(sharded_loop("bmuf", chaos.FEW[:2], 2), id="bmuf", marks=SOAK),
-        pytest.param(Script("plain.py --gpu", count=2), id="short script"),
-        pytest.param(Script("plain.py --gpu"), id="script", marks=SOAK),
+        pytest.param(Script("plain.py --gpu", count=5), id="script"),
         pytest.param(Script("sharded.py --gpu", is_sharded=True), id="sharded script", marks=SOAK),
     ],
 )

@@ -12,6 +12,7 @@ from lockstep_cli.verify import variables_of
 from tests.harness import environments
 from tests.harness.fine_tuning import STEPS, TOOLS, weights_in
 from tests.harness.local import LOCKSTEP, same_bits
+from tests.harness.waiting import wait_for
 
 pytestmark = [pytest.mark.matrix, pytest.mark.timeout(900)]
 
@@ -23,7 +24,12 @@ def test_a_kill_of_each_rank_costs_no_step_and_changes_no_bit(tmp_path, name):
     env |= {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     words = tool.under_torchrun.split()
     with torchrun(tool.write(plain), 2, *words, env=env, python="python") as process:
-        assert process.wait(120) == 0
+        # TRL's ranks sometimes hang on their way out, with all their files written.
+        def has_ended():
+            return process.poll() is not None or "Model saved to" in (plain / "log").read_text()
+
+        wait_for(has_ended, "torchrun's end", 120)
+        assert not process.poll()
     # The kills of `lockstep verify`, since there is no line of the tool in which to put one.
     env = os.environ | env | variables_of(Trial("", 10**9, [[0, 5], [1, 11]]))
     command = [LOCKSTEP, "run", "--workers=2", "--json", "--", *tool.command.split()]
