@@ -52,6 +52,11 @@ def is_stateful(thing: object) -> bool:
     return all(hasattr(type(thing), method) for method in ("state_dict", "load_state_dict"))
 
 
+def is_a(thing: object, *names: str) -> bool:
+    """By the names of its classes, so that their library need not be imported."""
+    return any(kind.__name__ in names for kind in type(thing).__mro__)
+
+
 def is_code(thing: object) -> bool:
     return issubclass(type(thing), types.FunctionType | type | types.ModuleType)
 

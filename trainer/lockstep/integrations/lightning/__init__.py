@@ -14,6 +14,7 @@ from lockstep.integrations.lightning import callbacks, internals
 from lockstep.integrations.lightning.committer import Committer
 from lockstep.integrations.lightning.reporter import Reporter
 from lockstep.script import auto_resume, trainings
+from lockstep.tracking import reach
 
 __all__ = ["resume"]
 
@@ -49,7 +50,7 @@ def attach(trainer: Any, base: Any) -> None:
 def _obstacle(trainer: Any) -> str | None:
     if problem := auto_resume.too_old(callbacks.package_of(trainer).partition(".")[0], OLDEST):
         return problem
-    if callbacks.is_a(trainer.strategy, *_SHARDING):
+    if reach.is_a(trainer.strategy, *_SHARDING):
         return (
             f"{type(trainer.strategy).__name__} is not supported: use Lightning's own checkpoints,"
             " or train with ModelParallelStrategy or strategy='ddp'"
@@ -60,7 +61,7 @@ def _obstacle(trainer: Any) -> str | None:
 def _obstacle_to_auto_resume(trainer: Any) -> str | None:
     if obstacle := _obstacle(trainer):
         return obstacle
-    if any(callbacks.is_a(one, *_TUNING) for one in trainer.callbacks):
+    if any(reach.is_a(one, *_TUNING) for one in trainer.callbacks):
         return "Lightning's tuner trains within this fit: tune in a fit of its own"
     if internals.is_spawning(trainer.strategy):
         return "the Trainer spawns its ranks: set strategy='ddp'"

@@ -4,11 +4,9 @@ import functools
 import importlib
 from typing import Any
 
+from lockstep.tracking import reach
+
 _TRAINER_MODULE = ".trainer.trainer"
-
-
-def is_a(thing: Any, *names: str) -> bool:
-    return any(kind.__name__ in names for kind in type(thing).__mro__)
 
 
 def package_of(trainer: Any) -> str:
@@ -32,5 +30,5 @@ def _subclass(hooks: type, package: str) -> type:
 def allow_saving_config_again(trainer: Any) -> None:
     """LightningCLI refuses to start if it finds the `config.yaml` of the attempt before."""
     for callback in trainer.callbacks:
-        if is_a(callback, "SaveConfigCallback"):
+        if reach.is_a(callback, "SaveConfigCallback"):
             callback.overwrite = True

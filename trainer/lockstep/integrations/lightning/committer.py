@@ -16,6 +16,7 @@ from lockstep.script.own_state import computed
 from lockstep.script.position import START
 from lockstep.script.reading import END, Reading
 from lockstep.script.state import ScriptState
+from lockstep.tracking import reach
 
 _SEVERAL_LOADERS = "Lockstep follows one training loader: combine the data sets"
 
@@ -193,7 +194,7 @@ class Committer:
         """After the hooks that may change the state, but before a checkpoint's collectives."""
 
         def order(callback: Any) -> tuple[bool, bool]:
-            return callbacks.is_a(callback, "Checkpoint"), callback is self
+            return reach.is_a(callback, "Checkpoint"), callback is self
 
         trainer.callbacks = sorted(trainer.callbacks, key=order)
         self._module_has_hook = not module.on_train_batch_end.__module__.endswith("core.hooks")

@@ -1,4 +1,4 @@
-"""A DeepSpeed engine, at any stage of ZeRO. This is all that Lockstep knows of DeepSpeed.
+"""A DeepSpeed engine, at any stage of ZeRO.
 
 Its own `state_dict` methods use collectives, and round the weights through their masters. So this
 keeps each tensor that a rank holds as it is.
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lockstep.errors import BadInput
 from lockstep.script.items import Item, LocalShards, Model, Optimizer, Tree, copied
 from lockstep.state import packing
-from lockstep.tracking import values
+from lockstep.tracking import reach, values
 
 _WRAPPERS = (
     "DeepSpeedZeroOptimizer",
@@ -34,7 +34,7 @@ _NEGLIGIBLE = 2**-26
 
 
 def _is_engine(thing: Any) -> bool:
-    return any(base.__name__ == "DeepSpeedEngine" for base in type(thing).__mro__)
+    return reach.is_a(thing, "DeepSpeedEngine")
 
 
 def _trains(engine: Any) -> bool:

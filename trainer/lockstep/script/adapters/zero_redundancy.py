@@ -5,10 +5,11 @@ from typing import Any
 
 from lockstep.errors import BadInput
 from lockstep.script.items import Item, Optimizer
+from lockstep.tracking import reach
 
 
 def adapt(target: Any, _: Sequence[Any]) -> list[Item] | None:
-    if all(base.__name__ != "ZeroRedundancyOptimizer" for base in type(target).__mro__):
+    if not reach.is_a(target, "ZeroRedundancyOptimizer"):
         return None
     if target._overlap_with_ddp:
         raise BadInput(
