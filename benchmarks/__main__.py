@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 NAMES = [
+    "large_state",
     "throughput",
     "release",
     "replica_check",

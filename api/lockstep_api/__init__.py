@@ -17,3 +17,6 @@ METRICS_PORT = 9090
 AGENT_PORT = 29400
 MASTER_PORT = 29500
 RESULTS_PORT = 29401
+POD_IP_VARIABLE = "LOCKSTEP_POD_IP"
+SPILL_VARIABLE = "LOCKSTEP_SPILL_DIR"
+"""A folder on a disk, for the copies of a state that do not fit into memory."""

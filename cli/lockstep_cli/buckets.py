@@ -25,7 +25,7 @@ def _opened(location: str, purpose: str) -> Iterator[Folder]:
 
 def copy_in(location: str, source: Path, name: str) -> None:
     with _opened(location, "upload the project") as folder, source.open("rb") as stream:
-        folder.upload(name, stream)
+        folder.upload(name, stream, source.stat().st_size)
 
 
 def copy_out(location: str, names: list[str], target: Path) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from lockstep.agent.leader.leader import Leader
 from lockstep.agent.leader.partitions import to_leave_out
-from lockstep.protocol.messages import MemberStatus, Order, Summary, WorkerStatus
+from lockstep.protocol.messages import MemberStatus, Summary, WorkerStatus
 from lockstep.protocol.snapshots import StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
@@ -53,7 +53,7 @@ def test_a_new_leader_waits_for_a_silent_worker_only_if_it_lacks_the_state(versi
 
     leader, _ = leader_of(await_second, spares=1)
     leader.receive((0, 0), status(state="ready", version=version, is_uniform=True))
-    (order,) = (one for one in leader.decide() if isinstance(one, Order))
+    order = leader.decide().orders[0, 0]
     assert (order.round is not None) == (version is not None)
     assert leader.summary.report.unreachable == [(1, 0)]
 

@@ -42,7 +42,7 @@ def order_for(*workers, indices=None, size=None, quorum=1, waited=0, **job):
     rounds.advance(view, Ledger(round=7))
     now += waited
     rounds.advance(view, Ledger(round=7))
-    return rounds.order
+    return rounds.decision
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def order_for(*workers, indices=None, size=None, quorum=1, waited=0, **job):
 def test_a_round_whose_ranks_are_alike_starts_with_no_snapshot(workers, options, members):
     order = order_for(*workers, **options)
     assert [id.worker[0] for id in order.members] == members
-    assert (order.round.number, order.round.plan) == (8, None)
+    assert (order.round.number, order.plan) == (8, None)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,8 @@ def test_one_worker_writes_the_furthest_state_for_those_that_lack_it(workers, so
 def test_a_worker_that_is_still_building_fetches_it_and_a_spare_does_not():
     workers = worker(6, written=6), worker(state="building"), worker(round=0)
     transfer = order_for(*workers[:2], worker(round=0, state="building"), size=2).transfer
-    assert (transfer.snapshot.version.step, transfer.receivers) == (6, [(1, 0)])
-    assert order_for(workers[0], worker(5), size=2).round.plan.version.step == 6
+    assert (transfer.snapshot.version.step, transfer.receivers) == (6, {(1, 0)})
+    assert order_for(workers[0], worker(5), size=2).plan.version.step == 6
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_worker_that_is_still_building_fetches_it_and_a_spare_does_not():
 )
 def test_it_waits_rather_than_lose_a_state_or_change_the_size(workers, options):
     order = order_for(*workers, **options)
-    assert (order.round, order.released) == (None, [])
+    assert (order.round, order.released) == (None, set())
 
 
 @pytest.mark.parametrize(
@@ -122,20 +122,20 @@ def test_a_needed_leaver_trains_on_for_a_while_until_its_successor_is_warm(
         relieved=relieved,
     )
     assert [id.worker[0] for id in order.members] == members
-    assert order.released == ([] if 0 in members else [(0, 0)])
+    assert order.released == (set() if 0 in members else {(0, 0)})
 
 
 def test_a_leaver_hands_over_or_saves_before_it_may_go():
     assert order_for(worker(5, leaving=0), worker(), quorum=2).transfer.source == (0, 0)
     leaver = worker(5, written=5, leaving=9)
     order = order_for(leaver, worker(), quorum=2)
-    assert (order.transfer.receivers, order.released) == ([(1, 0)], [])
-    assert order_for(leaver, worker(written=5), quorum=2).released == [(0, 0)]
+    assert (order.transfer.receivers, order.released) == ({(1, 0)}, set())
+    assert order_for(leaver, worker(written=5), quorum=2).released == {(0, 0)}
     order = order_for(leaver, durable=True)
-    assert (order.save.plan.version.step, order.released, order.is_last_copy) == (5, [(0, 0)], True)
+    assert (order.save.plan.version.step, order.released, order.is_last_copy) == (5, {(0, 0)}, True)
     saved = worker(5, written=5, leaving=0, storage=StorageStatus(begun_step=5, saved_step=5))
     order = order_for(saved, durable=True, successor=True)
-    assert (order.save, order.released) == (None, [(0, 0)])
+    assert (order.save, order.released) == (None, {(0, 0)})
 
 
 @pytest.mark.parametrize(("size", "running"), [(2, 3), (3, 0)])
@@ -157,7 +157,7 @@ def test_a_leaver_with_no_state_to_offer_does_not_train_on():
         workers = worker(step, leaving=0), worker(step)
         return order_for(*workers, quorum=2, relieved=True).released
 
-    assert (released(5), released(None)) == ([], [(0, 0)])
+    assert (released(5), released(None)) == (set(), {(0, 0)})
 
 
 def test_a_rank_that_leaves_a_round_ends_it_for_all():
@@ -227,7 +227,7 @@ def holding(shard, *steps, copy=None, copied=None, **fields):
 
 
 def supplied(order):
-    plan = order.round.plan
+    plan = order.plan
     return plan and (plan.version.step, [int(part.id[-1]) for part in plan.parts])
 
 
@@ -252,10 +252,10 @@ def test_a_round_starts_from_the_furthest_sharded_state_that_is_whole(workers, p
 
 def test_a_leaver_stays_only_for_a_shard_that_no_other_holds():
     covered = order_for(holding(0, 5, copy=2), holding(1, 5, leaving=0), holding(2, 5, copy=1))
-    assert (supplied(covered), covered.released) == ((5, [0, 2, 2]), [(1, 0)])
+    assert (supplied(covered), covered.released) == ((5, [0, 2, 2]), {(1, 0)})
     needed = order_for(holding(0, 5), holding(1, 5, leaving=0), holding(2, 5), durable=True)
-    assert (supplied(needed), needed.released, len(needed.members)) == ((5, [0, 1, 2]), [], 2)
-    assert needed.save.plan == needed.round.plan
+    assert (supplied(needed), needed.released, len(needed.members)) == ((5, [0, 1, 2]), set(), 2)
+    assert needed.save.plan == needed.plan
     everyone = order_for(*(holding(n, 5, leaving=0) for n in range(3)), durable=True)
     assert (everyone.round, len(everyone.save.plan.parts), len(everyone.released)) == (None, 3, 3)
 

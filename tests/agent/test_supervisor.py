@@ -11,7 +11,7 @@ from lockstep.agent.rank import State, way_after
 from lockstep.agent.supervisor import Supervisor
 from lockstep.protocol import rank_messages as said
 from lockstep.protocol.heartbeat import Activity, Heartbeat
-from lockstep.protocol.messages import MemberId, Order, Round, Summary, Transfer
+from lockstep.protocol.messages import Order, Place, Round, Summary
 from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
@@ -36,7 +36,7 @@ class InRound:
         self.now, self.processes = 1, []
         self.cache = mock.Mock(held=[], drop=self._drop)
         processes = mock.Mock(start=self._start, count=ranks, is_warm=True, free_port=lambda: 1)
-        world = World(processes, self.cache, mock.Mock(status=None))
+        world = World(processes, self.cache, mock.Mock(status=None), mock.Mock())
         summary = Summary(report=Report(job_uid="uid"))
         facts = {"ledger": Ledger(), "hang_timeout": 600, "step": 5, "summary": summary}
         owner = mock.Mock(job=job(gpus, recovery, ranks), **facts)
@@ -57,8 +57,8 @@ class InRound:
 
     def enter_round(self, number):
         round = Round(number=number, generation=0, size=1, writer=0, host="")
-        me = MemberId((0, 0), self.supervisor.status().join_number)
-        self.supervisor.obey(Order(running=number, round=round, members=[me]))
+        me = Place(0, self.supervisor.status().join_number)
+        self.supervisor.obey(Order(running=number, round=round, place=me))
 
     def hear_all(self, message):
         for process in self.processes[:]:
@@ -91,7 +91,7 @@ class InRound:
     ("recovery", "gpus", "after_a_fault", "after_a_pause"),
     [
         ("live", 0, "inPlace", "inPlace"),
-        ("live", 1, "handover", "inPlace"),
+        ("live", 1, "handover", "handover"),
         ("inPlace", 1, "inPlace", "inPlace"),
         ("handover", 0, "handover", "inPlace"),
         ("handover", 1, "handover", "handover"),
@@ -158,11 +158,10 @@ def test_a_sharded_rank_is_read_only_if_no_collective_can_hold_its_device(is_pla
 
 def test_only_the_first_try_at_building_prefetches_the_state():
     one, counts = InRound(), []
-    transfer = Transfer(version=VERSION, snapshot=SNAPSHOT, receivers=[(0, 0)])
     for _ in range(2):
         one.supervisor.exited(one.processes[-1], Exit(137, is_out_of_memory=True))
         one.supervisor.failures.uncounted.clear()
-        one.supervisor.obey(Order(transfer=transfer))
+        one.supervisor.obey(Order(fetch=SNAPSHOT))
         counts.append(one.cache.fetch.call_count)
         one.supervisor.obey(Order())
         one.after(5)

@@ -79,7 +79,7 @@ def _open_gpu(variables, rank):
         from tests.gpu import stand_in
 
         stand_in.install()
-    return Gpu(0).device
+    return Gpu(0, joins_again=True).device
 
 
 def on_gpus(function, *arguments, ranks=RANKS):

@@ -3,18 +3,26 @@
 import json
 
 import numpy as np
+import torch
 
-from lockstep.protocol.archive import Archive, ArchiveWriter, SharedFile
+from lockstep.protocol.archive import Archive, ArchiveWriter
 from lockstep.protocol.checkpoint_files import CHUNKS
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.state import formats, snapshot
+from lockstep.state.staging import Staging
 from lockstep.storage import checkpoints
 from lockstep.storage.folder import Folder
+
+
+def new_file(nbytes):
+    (file := SharedFile.in_memory()).resize(nbytes)
+    return file
 
 
 def file_of(state, rows=None):
     archive = ArchiveWriter(SharedFile.in_memory())
     with archive.entry(CHUNKS):
-        snapshot.write(archive, state, rows or {}, lambda: None)
+        snapshot.write(archive, state, rows or {}, Staging(torch.device("cpu")))
     archive.finish()
     return archive.file
 
@@ -25,7 +33,7 @@ def opened(file):
 
 def read_checkpoint(path):
     """Without its parts and its frozen weights."""
-    checkpoints.download(Folder(str(path.parent)), path.name, file := SharedFile.in_memory())
+    file = checkpoints.download(Folder(str(path.parent)), path.name, new_file)
     return opened(file).read()
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from benchmarks.launch import torchrun
-from lockstep.script import host_memory
 from tests.harness import chaos
 from tests.harness.chaos import fault
 from tests.harness.clients import MORE_PARALLEL, PARALLEL, Parallel, ordeal
@@ -56,27 +55,6 @@ def test_zero_3_goes_on_from_its_parts_in_s3(start, tmp_path, s3):
     step = saved_step(stopped)
     assert f"checkpoint of step {step}\n" in start(spec(step + 3), **options).finish().log
     assert same_bits(torch.load(weights), client.plainly(tmp_path / "plain", step + 3))
-
-
-@SOAK
-def test_a_trainer_whose_copies_would_not_fit_goes_on_unprotected(start):
-    status = start(Parallel("parallel_trainer.py fsdp 2 cramped").spec(3)).finish().status
-    assert status["failures"] == 0 and "raise the memory limit" in status["protection"]["message"]
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 8192),
-        ({"memory.max": "max", "memory.stat": "anon 100"}, 8192),
-        ({"memory.max": "1000\n", "memory.stat": "anon 100\nfile 500\nshmem 50"}, 850),
-        ({"memory/memory.limit_in_bytes": "1000", "memory/memory.stat": "total_rss 300"}, 700),
-    ],
-)
-def test_free_memory_is_the_nodes_or_the_pods(tmp_path, files, expected):
-    write_tree(tmp_path / "sys/fs/cgroup", files)
-    write_tree(tmp_path, {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\n"})
-    assert host_memory.available_bytes(tmp_path) == expected
 
 
 def exported(run, folder):

@@ -1,7 +1,6 @@
 """An unchanged Trainer under `zero STAGE` or `fsdp VERSION`, which evaluates, saves and picks its
 best model."""
 
-import importlib
 import os
 import sys
 
@@ -68,8 +67,6 @@ model = transformers.GPT2LMHeadModel(
 model.transformer.wpe.requires_grad_("frozen" not in OPTIONS)
 rows = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(100, (30, 10))]
 trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:6], callbacks=[Faults()])
-if "cramped" in OPTIONS:
-    importlib.import_module("lockstep.script.host_memory").available_bytes = lambda: 1000
 trainer.train(resume_from_checkpoint=os.environ.get("RESUME"))
 assert trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
 losses = [entry.get("loss", entry.get("eval_loss", 0)) for entry in trainer.state.log_history]

@@ -62,7 +62,7 @@ class Group:
                 self._next_step()
 
         def restore(rank):
-            if rank.start.plan:
+            if rank.start.state:
                 rank.load(lambda weights: begin(rank, weights))
             else:
                 assert self.start.resumes or rank.version, "a rank has no state"

@@ -3,10 +3,9 @@
 from lockstep.agent.ports import World
 from lockstep.agent.timing import HEARTBEAT_SECONDS
 from lockstep.agent.worker import State, Worker
-from lockstep.protocol.messages import Order
 from lockstep.protocol.rank_messages import Put
 from tests.simulation.network import End, Pipe
-from tests.simulation.services import Cache, Processes, RunFolder
+from tests.simulation.services import Cache, Memory, Processes, RunFolder
 
 
 class Pod:
@@ -14,7 +13,7 @@ class Pod:
         self.world, self.time, self.id = world, world.time, id
         self.is_alive, self.is_leaving, self.cut_off_until = True, False, 0
         self.processes, self.cache, self.folder = Processes(self), Cache(self), RunFolder(self)
-        parts = World(self.processes, self.cache, self.folder)
+        parts = World(self.processes, self.cache, self.folder, Memory())
         self.worker = Worker(world.job, id, parts, self.time, self._changed)
         self.ends, self._calls, self._leader, self._due = [], {}, None, set()
         self.rosters = Pipe(self.time)
@@ -125,11 +124,14 @@ class Pod:
 
     def _decide(self):
         if self._leader:
-            messages = self._leader.decide()
-            for message in messages:
-                if isinstance(message, Order) and message.round:
-                    self.world.check_order(self._leader, message)
-            self._tell_all(messages)
+            news = self._leader.decide()
+            decision = self._leader.decision
+            if news.orders and decision.round:
+                self.world.check_order(self._leader, decision)
+            for id, order in news.orders.items():
+                if call := self._calls.get(id):
+                    call.send(order)
+            self._tell_all([news.summary] if news.summary else [])
 
     def _tell_all(self, messages):
         for call in filter(None, self._calls.values()):

@@ -93,6 +93,7 @@ class Rank:
     def _receive(self, message):
         if not self.is_alive:
             return
+        self.heartbeat.heard_at = self.time.now
         if isinstance(message, said.Start):
             self.aborted = self.paused = self.unblocked = self.has_left = False
             self.start, self.group = message, self.world.group_of(message)
@@ -100,6 +101,9 @@ class Rank:
             self.group.add(self)
         elif isinstance(message, said.WriteSnapshot):
             self.time.after(self.time.delay(), self._hand_over, message)
+        elif isinstance(message, said.Reply):
+            self._parts[message.snapshot.shard] = message.snapshot
+            self._locate_next()
         elif message.verb == "pause":
             self.paused = True
         else:
@@ -174,12 +178,12 @@ class Rank:
     # A round.
 
     def load(self, then):
-        """As the round's plan says: through its own agent, unless it is new and alone there."""
-        plan = self.start.plan
+        """Through its own agent, unless it is new and alone there. It asks for every shard."""
+        start, state = self.start, self.start.state
 
         def read(own):
-            found = [own and self.pod.cache.read(one) for one in (own, *plan.parts)]
-            if not self.is_working or self.start.plan is not plan:
+            found = [own and self.pod.cache.read(one) for one in (own, *self._parts.values())]
+            if not self.is_working or self.start is not start:
                 return
             if not all(found):
                 self.leave()
@@ -188,12 +192,23 @@ class Rank:
             self.origin = None
             then(found[0])
 
-        if self.version == plan.version:
+        def fetch():
+            if self.version is None and len(self.pod.worker.supervisor.ranks) == 1:
+                self.time.after(self.time.delay(), lambda: read(state))
+            else:
+                self.pod.cache.fetch(state).add_done_callback(lambda pull: read(pull.result()))
+
+        if self.version == state.version:
             then(self.weights)
-        elif self.version is None and len(self.pod.worker.supervisor.ranks) == 1:
-            self.time.after(self.time.delay(), lambda: read(plan.common))
+            return
+        self._parts, self._on_located = {}, fetch
+        self._locate_next()
+
+    def _locate_next(self):
+        if len(self._parts) < self.start.state.shards:
+            self.tell(said.Locate(len(self._parts)))
         else:
-            self.pod.cache.fetch(plan.common).add_done_callback(lambda pull: read(pull.result()))
+            self._on_located()
 
     def begin(self, weights, holder):
         self.weights, self.heartbeat.step, self.first_step = weights, weights.step, weights.step

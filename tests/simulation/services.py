@@ -103,6 +103,10 @@ class Cache:
         self._world.time.after(self._world.time.delay(), begin)
 
 
+class Memory:
+    peak_bytes, shortage = 0, None
+
+
 class RunFolder:
     stored_frozen = ()
 

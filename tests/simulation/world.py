@@ -206,7 +206,7 @@ class World:
             reached, step = self._furthest(members), self.storage.newest().step
         else:
             reached = self._furthest(pod for pod in members if pod.id in leader._statuses)
-            step = (round.plan or leader._statuses[order.members[0].worker].member).version.step
+            step = (round.state or leader._statuses[order.members[0].worker].member).version.step
         # A second copy may arrive, or be written, after its agent has last listed its own.
         assert step >= reached - self.is_sharded, f"went on from {step}, with step {reached} alive"
 

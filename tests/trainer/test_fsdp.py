@@ -157,7 +157,7 @@ def sharded_and_whole(group, params):
         state = state_of(lambda: load_recipe("language_model", params), group=group, **fields)
         results.append([one.agreed.metrics["loss"] for one in take_steps(state, 3, group)])
     if weights := state.strategy.exported_weights():
-        Folder(str(folder)).upload("model.pt", weights.open())
+        Folder(str(folder)).upload("model.pt", weights.open(), weights.size)
     hooks.on_end(state, group.rank)
     return results
 

@@ -37,7 +37,7 @@ def mixed(place):
     rows = SevenRows()
     shard = Item(torch.tensor(place.rows_of(7)))
     items = Item(torch.ones(2)), shard, Item(torch.tensor([place.rank]))
-    registry = Registry(CPU, {}, mock.Mock())
+    registry = Registry(CPU, {}, {}, mock.Mock())
     for name, item, layout in zip(
         "abc", items, (Replicated(), Sharded(rows), PerRank()), strict=True
     ):

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import os
 import socket
-from threading import Event
+from collections import Counter
+from threading import Barrier, Event
 
 import pytest
 import torch
@@ -12,18 +14,25 @@ from hypothesis import strategies as st
 
 from lockstep.agent.snapshot_cache import SnapshotCache
 from lockstep.errors import TransferFailed
-from lockstep.protocol import transport
+from lockstep.protocol import pieces, transport
 from lockstep.protocol.archive import Archive
 from lockstep.protocol.rank_messages import Start, Written
-from lockstep.protocol.snapshots import RestorePlan, Snapshot, StateVersion
+from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep.protocol.wire import Wire
 from lockstep.recovery import holders
 from lockstep.state import formats, packing
 from lockstep.state.stored import StoredState
 from tests.harness.local import same_bits
-from tests.harness.snapshots import file_of, opened
+from tests.harness.snapshots import file_of, new_file, opened
 
 pytestmark = pytest.mark.quick
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that these states take many pieces, threads and connections."""
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 2**18)
+
 
 DTYPES = torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64
 tensors = st.builds(
@@ -81,7 +90,7 @@ def read(snapshot):
 
 @pytest.fixture
 def caches():
-    return [SnapshotCache("127.0.0.1", lambda: None) for _ in range(2)]
+    return [SnapshotCache("127.0.0.1", new_file, lambda: None) for _ in range(2)]
 
 
 def test_a_worker_fetches_a_snapshot_once_for_all_its_ranks(caches, monkeypatch):
@@ -99,13 +108,12 @@ def test_a_worker_fetches_a_snapshot_once_for_all_its_ranks(caches, monkeypatch)
 def test_a_rank_reads_a_snapshot_while_it_arrives(caches, monkeypatch, breaks):
     state, pull, go_on = {name: torch.rand(2**20) for name in "ab"}, transport.pull, Event()
 
-    def stalling(snapshot, file, progress):
-        def note(offset, count):
-            progress(offset, count)
-            if offset <= 5 * 2**20 < offset + count and go_on.wait(60) and breaks:
-                raise ConnectionError
-
-        pull(snapshot, file, note)
+    def stalling(snapshot, file, ranges, on_range, on_progress):
+        early = [one for one in ranges if one == ranges[0] or one[0] < 5 * 2**20]
+        pull(snapshot, file, early, on_range, on_progress)
+        if go_on.wait(60) and breaks:
+            raise TransferFailed
+        pull(snapshot, file, sorted({*ranges} - {*early}), on_range, on_progress)
 
     monkeypatch.setattr(transport, "pull", stalling)
     theirs = held_by(caches[0], state)
@@ -120,6 +128,38 @@ def test_a_rank_reads_a_snapshot_while_it_arrives(caches, monkeypatch, breaks):
         go_on.set()
         with pytest.raises(TransferFailed) if breaks else contextlib.nullcontext():
             assert same_bits(stored.read(), state)
+
+
+def test_receivers_serve_others_and_do_without_a_relay_that_fails(monkeypatch):
+    source, *receivers = [SnapshotCache("127.0.0.1", new_file, lambda: None) for _ in range(9)]
+    state, pull, pulled = {"w": torch.rand(2**20)}, transport.pull, []
+    monkeypatch.setattr(transport, "pull", lambda *a: pulled.append(a[0].endpoint) or pull(*a))
+    theirs = held_by(source, state)
+    copies = [one.result() for one in [cache.fetch(theirs) for cache in receivers[:7]]]
+    assert all(same_bits(read(copy), state) for copy in copies)
+    assert len(pulled) == 7 and max(map(pulled.count, pulled)) == 2
+
+    for cache in receivers[:7]:
+        cache.drop(lambda _: True)
+    assert same_bits(read(receivers[7].fetch(theirs).result()), state)
+    assert pulled[-2] != pulled[-1] == source.endpoint
+
+
+def test_a_large_range_comes_over_several_connections(caches, monkeypatch):
+    state, connect, connections = {"w": torch.rand(2**22)}, transport._connect, []
+    monkeypatch.setattr(transport, "_connect", lambda to: connections.append(to) or connect(to))
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    send, all_four = transport.send_range, Barrier(4)
+
+    def send_together(connection, file, offset, count):
+        if count == pieces.PIECE_BYTES and offset < 5 * count and len(met) < 4:
+            met.append(offset)
+            all_four.wait(60)
+        send(connection, file, offset, count)
+
+    met = []
+    monkeypatch.setattr(transport, "send_range", send_together)
+    assert same_bits(read(held_by(caches[0], state)), state) and len(connections) == 4
 
 
 def test_a_stranger_can_neither_read_nor_plant_a_snapshot(caches):
@@ -147,14 +187,14 @@ def test_a_second_copy_replaces_its_slot_until_its_round_is_over(caches):
 
 def test_messages_keep_their_types_and_their_files():
     snapshot = Snapshot("a", StateVersion(5, True, 1), 10)
-    sent = [Start(1, 1, 0, 1, plan=RestorePlan(snapshot, [snapshot])), Written(snapshot)]
+    sent = [Start(1, 1, 0, 1, state=snapshot), Written(snapshot)]
     ours, theirs = socket.socketpair()
     with ours:
         Wire(ours).send(sent[0])
         Wire(ours).send(sent[1], file_of({"w": torch.ones(2)}))
     with theirs:
         (start, none), (written, file) = Wire(theirs).messages()
-    assert [start, written] == sent and start.plan.parts[0].version.phase
+    assert [start, written] == sent and start.state.version.phase
     assert none is None and opened(file).read()["w"].tolist() == [1, 1]
 
 
@@ -164,13 +204,25 @@ def test_messages_keep_their_types_and_their_files():
         ("a", "0", 1, {}),
         ("aaa", "000", 3, {}),  # their one agent has each copy already
         ("aaaa", "0011", 4, {0: 2, 1: 3, 2: 0, 3: 1}),
-        ("abab", "0123", 4, {0: 1, 1: 2, 2: 3, 3: 0}),
+        ("abab", "0123", 4, {0: 1, 1: 0, 2: 3, 3: 2}),
         ("aab", "012", 3, {0: 2, 1: 2, 2: 0}),
-        ("aaab", "0123", 4, {0: 3, 1: 3, 2: 0, 3: 1}),  # two copies at most
+        ("aaab", "0123", 4, {0: 3, 1: 3, 2: 0, 3: 0}),  # two copies at most
         ("aabb", "0011", 2, {}),  # each shard has a replica on the other node
-        ("abab", "0123", 2, {0: 1, 1: 2}),
+        ("abab", "0123", 2, {0: 1, 1: 0}),
     ],
 )
 def test_a_copy_is_as_far_from_its_owner_as_can_be(nodes, workers, shards, expected):
     places = enumerate(zip(nodes, workers, strict=True))
     assert holders.choose([holders.Location(*place, n % shards) for n, place in places]) == expected
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 4)), min_size=1, max_size=8))
+def test_holders_are_in_other_workers_and_on_other_nodes_if_those_have_room(workers):
+    places = [(node, index) for index, (node, count) in enumerate(workers) for _ in range(count)]
+    ranks = [holders.Location(*place, shard) for shard, place in enumerate(places)]
+    chosen = holders.choose(ranks)
+    assert all(ranks[owner].worker != ranks[holder].worker for owner, holder in chosen.items())
+    assert max(Counter(chosen.values()).values(), default=0) <= holders.MAX_COPIES
+    largest = max(Counter(one.node for one in ranks).values())
+    if largest <= holders.MAX_COPIES * (len(ranks) - largest):
+        assert all(ranks[chosen[rank]].node != one.node for rank, one in enumerate(ranks))

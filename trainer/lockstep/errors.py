@@ -28,6 +28,10 @@ class Interrupted(BaseException):
     """
 
 
+class NoRoom(OSError):
+    """A copy of the state fits neither into the pod's memory nor onto its disk."""
+
+
 class InexactRecovery(Exception):
     """Going on from the restored state would change the result. The job ends with this message."""
 

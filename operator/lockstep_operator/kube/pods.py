@@ -6,7 +6,16 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from lockstep_api import CONTAINER, MASTER_PORT, METRICS_PORT, RESULTS_PORT, WORKER_LABEL, results
+from lockstep_api import (
+    CONTAINER,
+    MASTER_PORT,
+    METRICS_PORT,
+    POD_IP_VARIABLE,
+    RESULTS_PORT,
+    SPILL_VARIABLE,
+    WORKER_LABEL,
+    results,
+)
 from lockstep_api.job import Job
 from lockstep_api.report import (
     POD_TERMINATION_BYTES,
@@ -24,7 +33,6 @@ from lockstep_operator.policy.environment import grace_seconds, rendezvous_varia
 from lockstep_operator.policy.model import Create
 
 IDENTITY = ("securityContext", "imagePullSecrets", "tolerations", "serviceAccountName")
-_POD_IP = "LOCKSTEP_POD_IP"
 _ISTIO_INJECT = "sidecar.istio.io/inject"
 OUTSIDE_THE_MESH = {_ISTIO_INJECT: "false", "istio.io/dataplane-mode": "none"}
 _INJECTED_CONTAINERS = 2  # that a webhook may add, unknown to us
@@ -52,6 +60,8 @@ def build_pod(
     )
     try:
         _leave_the_mesh(pod["metadata"])
+        if pod["spec"].get("hostNetwork"):  # which would otherwise resolve no Service
+            pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         _set_requests(pod, job, settings)
         _set_threads(trainer_of(pod), job.spec.processes)
         _set_termination_bytes(pod, job)
@@ -252,7 +262,7 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
     if job.storage and job.storage.url:
         run_dir = str(job.status.run_folder).replace("$", "$$")
     if not spec.has_agent and create.index == 0:
-        master = f"$({_POD_IP})"  # c10d's host is whoever finds its own address there
+        master = f"$({POD_IP_VARIABLE})"  # c10d's host is whoever finds its own address there
     variables = rendezvous_variables(
         spec,
         index=create.index,
@@ -270,15 +280,15 @@ def _environment(job: Job, create: Create, master: str) -> list[Object]:
         ).as_variables()
     if spec.command:
         # Under c10d, torchrun would give the other pods a host name that they cannot resolve.
-        variables["PET_LOCAL_ADDR"] = f"$({_POD_IP})"
+        variables["PET_LOCAL_ADDR"] = f"$({POD_IP_VARIABLE})"
     if spec.files and spec.runs_entrypoint:  # nothing of ours runs that could add to the image's
         variables["PYTHONPATH"] = volumes.WORK_DIR
     theirs = [variable.to_wire() for variable in spec.env]
     taken = {variable.name for variable in spec.env}
     ours: list[Object] = [{"name": n, "value": v} for n, v in variables.items()]
-    if spec.command:
-        ours.insert(0, _from_field(_POD_IP, "status.podIP"))
+    ours.insert(0, _from_field(POD_IP_VARIABLE, "status.podIP"))
     if spec.has_agent:
+        ours.append({"name": SPILL_VARIABLE, "value": volumes.SPILL_DIR})
         ours.append(_from_field("LOCKSTEP_NODE", "spec.nodeName"))
     return [variable for variable in ours if variable["name"] not in taken] + theirs
 

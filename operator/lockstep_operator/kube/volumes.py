@@ -9,6 +9,7 @@ RUN_DIR = "/lockstep/run"
 WORK_DIR = "/lockstep/work"
 AGENT_DIR = "/lockstep/agent"
 PACKAGES_DIR = "/lockstep/packages"
+SPILL_DIR = "/lockstep/spill"
 SETUP_FILE = "/lockstep/setup/setup.json"
 JOB_FILE = "/lockstep/job/job.json"
 ROSTER_FILE = "/lockstep/roster/roster"
@@ -85,6 +86,7 @@ class Volumes:
             self._mount(self._volume("run", emptyDir={}), RUN_DIR)
         if spec.has_agent:
             self._add_agent_files(config_map)
+            self._mount(self._volume("spill", emptyDir={}), SPILL_DIR)
         if spec.copies_agent:
             self._mount(self._volume("agent", emptyDir={}), AGENT_DIR, readOnly=True)
         if spec.files or spec.code:

@@ -8,8 +8,12 @@ _C10D = re.compile(r"(?i)rdzv[-_]backend[=\s\"']+c10d")
 
 
 def grace_seconds(spec: Spec) -> int:
-    """A worker with an agent finishes its step, hands over its state and saves a checkpoint."""
-    return 120 if spec.has_agent else 30
+    """A worker with an agent finishes its step, hands over its state and saves a checkpoint.
+
+    It exits as soon as that is done. The limit is for a large state, and is the longest that the
+    cluster autoscaler allows by default.
+    """
+    return 600 if spec.has_agent else 30
 
 
 def settings_of(spec: Spec) -> str:

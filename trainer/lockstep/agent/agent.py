@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lockstep import web
+from lockstep.agent.allocator import Allocator
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.connections import Connections
 from lockstep.agent.metrics import WorkerMetrics
@@ -24,6 +25,8 @@ from lockstep.agent.snapshot_cache import SnapshotCache
 from lockstep.agent.worker import State, Worker
 from lockstep.protocol.messages import MAX_LINE_BYTES
 from lockstep.protocol.rank_messages import Notice
+from lockstep.protocol.shared_file import SharedFile
+from lockstep.storage.folder import Folder
 from lockstep_api.job import Assignment
 from lockstep_api.report import Report
 from lockstep_api.roster import WorkerId
@@ -60,19 +63,25 @@ class Agent:
         self._connections: Connections | None = None
         job = settings.assignment
         host = settings.agent_socket.getsockname()[0]
-        cache = SnapshotCache("" if host in ("::", "0.0.0.0") else host, self._note_change)
-        location = os.environ["LOCKSTEP_RUN_DIR"]
-        folder = RunFolder(location, job, cache, self._notice, self._note_change)
+        SharedFile.close_in_background()
+        allocator = Allocator(job, self._notice)
+        host = "" if host in ("::", "0.0.0.0") else host
+        cache = SnapshotCache(host, allocator.new_file, self._note_change)
+        location = Folder(os.environ["LOCKSTEP_RUN_DIR"], buffer_bytes=allocator.buffer_bytes)
+        folder = RunFolder(
+            location, job, cache, allocator.new_file, self._notice, self._note_change
+        )
         self._processes = ProcessHost(
             job,
             settings.command,
             settings.scratch,
-            Services(cache, folder),
+            Services(cache, folder, allocator),
             self._notice,
             self._note_change,
         )
         job.processes = self._processes.ranks
-        world = World(self._processes, cache, folder, settings.results)
+        allocator.pids = self._processes.pids
+        world = World(self._processes, cache, folder, allocator, settings.results)
         self._worker = Worker(
             job, settings.worker, world, time.monotonic, self._note_change, settings.node
         )

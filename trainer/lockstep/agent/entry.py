@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from lockstep import web
+from lockstep.agent import rank_defaults
 from lockstep.agent.agent import Agent, Settings
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep.results.sync import ResultsSync
@@ -54,10 +55,9 @@ def main() -> int:
     level = logging.CRITICAL if options.quiet else logging.INFO
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
     logging.getLogger("lockstep").setLevel(level)
-    # For the ranks. Huge pages spare a new one most of the page faults of filling its memory.
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     fix_hash_seed()
     assignment = read_assignment(options.job)
+    os.environ.update(rank_defaults.of(assignment, os.environ))
     # Taken out, since trackers and crash reporters upload a script's environment.
     secret = os.environ.pop(SECRET_VARIABLE, "").encode()
     settings = Settings(

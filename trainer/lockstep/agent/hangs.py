@@ -10,7 +10,7 @@ STOPPED_SECONDS = 10
 BUILD_SECONDS = 600
 # An abort frees a rank within milliseconds on gloo and seconds on NCCL, unless a library is stuck.
 ABORT_SECONDS = 10
-# A hand-over may go this long without copying a tensor.
+# A hand-over may go this long without a sign of life.
 COPY_SECONDS = 30
 # A hung rank gets this long to begin its hand-over. It cannot, if it hangs within a commit.
 HUNG_HANDOVER_SECONDS = 3
@@ -40,14 +40,16 @@ def vitals_of(beat: Heartbeat | None, job: JobProgress, now: float, stopped: flo
     if beat is None:
         return Vitals(Activity.WAITING_FOR_PEERS, now - (job.beat_at or now), stopped)
     activity = Activity(beat.activity)
-    beat_at = beat.beat_at
+    beat_at = max(beat.beat_at, beat.copied_at)  # an update waits for the copy of the last step
     if activity == Activity.BUILDING and job.has_begun:
         activity = Activity.WORKING
         if not beat.beats:
             beat_at = job.beat_at or now
     if beat.seen_waiting_at and now - beat.seen_waiting_at < _SEEN_SECONDS:
         is_training = activity == Activity.WORKING or (beat.beats and activity == Activity.BUILDING)
-        return Vitals(Activity.WAITING_FOR_PEERS, now - beat_at if is_training else 0, stopped)
+        # torch's own timeout is off on NCCL, so one that reports nothing must be watched too.
+        since = beat_at if is_training else beat.stuck_since or now
+        return Vitals(Activity.WAITING_FOR_PEERS, now - since, stopped)
     return Vitals(activity, now - beat_at, stopped)
 
 
@@ -74,11 +76,16 @@ def missed_abort(beat: Heartbeat, now: float, owed_since: float) -> bool:
 
 
 def missed_handover(
-    beat: Heartbeat, activity: Activity, now: float, asked_at: float, *, is_hung: bool
+    beat: Heartbeat, activity: Activity, now: float, asked_at: float, *, is_hung: bool, on_gpu: bool
 ) -> bool:
-    """A rank that is at work may be in a long commit, which the hand-over waits for."""
+    """A rank that is at work may be in a long commit, which the hand-over waits for.
+
+    On a GPU one that does not even hear the request is stuck with the GIL behind a dead collective.
+    """
     if beat.copied_at >= asked_at:
         return now - beat.copied_at >= COPY_SECONDS
     if is_hung:
         return now - asked_at >= HUNG_HANDOVER_SECONDS
+    if on_gpu and beat.heard_at < asked_at:
+        return now - asked_at >= COPY_SECONDS
     return activity != Activity.WORKING and now - max(asked_at, beat.beat_at) >= COPY_SECONDS

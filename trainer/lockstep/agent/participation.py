@@ -1,16 +1,16 @@
 """A worker's part in one round: its ranks enter, train, and leave in one of the three ways."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from lockstep.agent.hangs import JobProgress
 from lockstep.agent.ports import Owner, Rendezvous, World
 from lockstep.agent.rank import EXIT_SECONDS, Rank, State, way_after
 from lockstep.agent.script_round import ScriptRound, training_ranks
+from lockstep.agent.shard_requests import ShardRequests
 from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import Order, Round
 from lockstep.protocol.rank_messages import Command, Join, Put, Start
-from lockstep.protocol.snapshots import RestorePlan, Snapshot
+from lockstep.protocol.snapshots import Snapshot
 from lockstep_api.ledger import Way
 
 # Between SIGTERM and SIGKILL for a script, by whether the end of the round was planned.
@@ -18,6 +18,8 @@ _TERM_SECONDS = {True: 30, False: 3}
 # A sharded script whose ranks do not stop together in this time is in a long step, where all of
 # them have the same state anyway.
 _PAUSE_SECONDS = 2
+# In a job of more workers, even a lone rank's agent fetches the state, so that it can serve others.
+_FEW_WORKERS = 4
 
 
 class Participation:
@@ -50,18 +52,19 @@ class Participation:
         self._task: Iterator[None] | None = None
         """What a script's round is waiting for."""
         self._is_cleaning_up = False
-        self.finished_at: float | None = None
+        self._is_finishing = False
+        self.shard_requests = ShardRequests(self.round.state.version if self.round.state else None)
         self._enter()
 
     def _enter(self) -> None:
         round, world = self.round, self._world
         world.snapshots.round = round.number, round.generation
         world.run_folder.enter_round(round, is_writer=self.index == round.writer)
-        lacking = not self._ranks or any(
-            round.plan and rank.version != round.plan.version for rank in self._ranks
-        )
-        if round.plan and lacking and len(self._ranks) != 1:  # a lone rank reads at the source
-            world.snapshots.fetch(round.plan.common)  # while the ranks connect, or build a model
+        if state := round.state:
+            lacking = not self._ranks or any(rank.version != state.version for rank in self._ranks)
+            reads_at_source = len(self._ranks) == 1 and round.size <= _FEW_WORKERS
+            if lacking and not reads_at_source:
+                world.snapshots.fetch(state)  # while the ranks connect, or build a model
         if self._job.is_script:
             self.script = ScriptRound(self._owner, world, round, self.index, self._clock)
             self._task = self._start_script(self.script)
@@ -124,7 +127,7 @@ class Participation:
             endpoint=self._world.snapshots.endpoint,
             node=self._owner.node,
             is_writers_worker=self.index == round.writer,
-            plan=round.plan and self._nearest(round.plan),
+            state=round.state,
             resumes=round.resumes,
             saved_step=round.saved_step,
             # A script may write checkpoints of its own, and the pod's disk is small.
@@ -134,11 +137,6 @@ class Participation:
             allows_inexact_recovery=job.spec.get("allowInexactRecovery", False),
         )
         rank.process.send(start)
-
-    def _nearest(self, plan: RestorePlan) -> RestorePlan:
-        held = {(one.version, one.shard): one for one in self._world.snapshots.held}
-        parts = [held.get((part.version, part.shard), part) for part in plan.parts]
-        return dataclasses.replace(plan, parts=parts)
 
     @property
     def _inside(self) -> list[Rank]:
@@ -152,6 +150,7 @@ class Participation:
 
     def obey(self, order: Order) -> None:
         self.order = order
+        self.shard_requests.answer_from(order.parts)
         if not self._is_running:
             self.is_over = True
         elif order.pause and self._paused_at is None and not (self.is_over or self._has_broken):
@@ -233,8 +232,8 @@ class Participation:
         if self.script and is_launch_over and not (self.is_over or self.has_left):
             self._launched = []
             self._task = self._release_launcher(self.script)
-        if self.script and self._has_succeeded and not (self.finished_at or self.is_over):
-            self.finished_at = self._clock()
+        if self.script and self._has_succeeded and not (self._is_finishing or self.is_over):
+            self._is_finishing = True
             self._save_final_state()
             self._task = self.script.finish(self._ranks)
         self._resume_task()
@@ -283,7 +282,7 @@ class Participation:
         return since is not None and self._clock() - since >= EXIT_SECONDS
 
     def _is_late(self, rank: Rank) -> bool:
-        return self._is_out_of_time and rank.seconds_in_state >= EXIT_SECONDS
+        return self._is_out_of_time and rank.silent_seconds >= EXIT_SECONDS
 
     def _break_off(self, rank: Rank) -> None:
         if self._is_late(rank):

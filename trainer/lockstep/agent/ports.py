@@ -89,6 +89,9 @@ class RunFolder(Protocol):
     def enter_round(self, round: Round, *, is_writer: bool) -> None: ...
     def leave_round(self, *, is_planned: bool) -> None: ...
     def save(self, snapshots: Sequence[Snapshot], round: int, generation: int) -> None: ...
+    def note_uploads_elsewhere(self) -> None:
+        """Another worker is still sending its parts of a checkpoint."""
+
     def find_origin(self) -> Future[str]: ...
     def note_origin(self, origin: str) -> None: ...
     def log_progress(self, progress: Progress) -> None: ...
@@ -96,6 +99,15 @@ class RunFolder(Protocol):
         """At a script's end. Gives the reason if the last checkpoint could not be saved."""
 
     def close(self, *, is_last_copy: bool, has_failed: bool) -> Future[None]: ...
+
+
+class Memory(Protocol):
+    """The room for the worker's copies. `allocator` has the details."""
+
+    peak_bytes: int
+    job_peak_bytes: int
+    has_run_out: bool
+    shortage: str | None
 
 
 class Results(Protocol):
@@ -118,6 +130,7 @@ class World(NamedTuple):
     processes: Processes
     snapshots: Snapshots
     run_folder: RunFolder
+    memory: Memory
     results: Results | None = None
 
 

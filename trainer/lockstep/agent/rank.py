@@ -50,13 +50,13 @@ def way_after(job: Assignment, *, planned: bool, is_sharded: bool = False) -> Wa
     setting = job.spec["train"].get("recovery", "live")
     if is_sharded:
         return "checkpoint" if setting == "checkpoint" and not planned else "handover"
-    if setting == "inPlace" or (planned and (setting == "live" or not job.uses_gpus)):
+    if setting == "inPlace" or (planned and not job.uses_gpus):
         return "inPlace"
     if planned or setting == "handover":
         return "handover"
     if setting == "checkpoint":
         return "checkpoint"
-    # An abort in the middle of a step has not yet been tested on real NCCL.
+    # An abort has not yet been tested on real NCCL.
     return "handover" if job.uses_gpus else "inPlace"
 
 
@@ -130,6 +130,11 @@ class Rank:
     @property
     def seconds_in_state(self) -> float:
         return self._clock() - self._since
+
+    @property
+    def silent_seconds(self) -> float:
+        """The same, but since its last progress with a copy."""
+        return self._clock() - max(self._since, self.beat.copied_at)
 
     def enter_round(self, number: int | None) -> None:
         self.number = number
@@ -245,7 +250,9 @@ class Rank:
         if self.state is State.FREEZING or self._writing_since is not None:
             asked_at = self._writing_since or self._since
             is_hung = bool(self.hang)
-            if hangs.missed_handover(self.beat, vitals.activity, now, asked_at, is_hung=is_hung):
+            if hangs.missed_handover(
+                self.beat, vitals.activity, now, asked_at, is_hung=is_hung, on_gpu=on_gpu
+            ):
                 log.warning("rank %s could not hand its state over", self.number)
                 self.kill()
                 return

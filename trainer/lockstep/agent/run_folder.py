@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from lockstep.agent.snapshot_cache import SnapshotCache
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.messages import Round, StorageStatus
 from lockstep.protocol.rank_messages import BeginRun, OpenRun, RankMessage, Reply, Saves
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep.storage import access, checkpoints, record
 from lockstep.storage.background import in_background
@@ -22,8 +22,8 @@ from lockstep.storage.writer import Writer
 from lockstep_api.job import Assignment
 from lockstep_api.status import Progress
 
-# Most of a pod's grace period. The rest is for saying what could not be saved.
-GRACE_SECONDS = 100
+# The last save is given up after this long with no byte moving.
+_PATIENCE_SECONDS = 100
 _LOG_SECONDS = 1
 
 
@@ -32,17 +32,19 @@ class RunFolder:
 
     def __init__(
         self,
-        location: str,
+        folder: Folder,
         job: Assignment,
         cache: SnapshotCache,
+        new_file: Callable[[int], SharedFile],
         notice: Callable[[str], None],
         changed: Callable[[], None],
     ) -> None:
         self._job = job
         self._cache = cache
+        self._new_file = new_file
         self._notice = notice
         self._changed = changed
-        self.writer = Writer(Folder(location), job, notice, self._note_news)
+        self.writer = Writer(folder, job, notice, self._note_news)
         self._is_used = False
         self._round: Round | None = None
         self._left = 0
@@ -101,6 +103,9 @@ class RunFolder:
         self._told = None
         self._note_news()
 
+    def note_uploads_elsewhere(self) -> None:
+        self.writer.checkpoints.others_moved_at = time.monotonic()
+
     def find_origin(self) -> Future[str]:
         """The UID of the job that began the run. The folder is read only if no round has said."""
 
@@ -141,7 +146,7 @@ class RunFolder:
         self.writer.add_file(RESULT, json.dumps(result, indent=2).encode() + b"\n")
 
         def flush() -> str | None:
-            error = self.writer.flush_for(GRACE_SECONDS, retries=True, is_final=True)
+            error = self.writer.flush_for(_PATIENCE_SECONDS, retries=True, is_final=True)
             is_unsaved = error and self.writer.checkpoints.is_writing()
             return access.describe(self.writer.folder, error) if error and is_unsaved else None
 
@@ -149,7 +154,7 @@ class RunFolder:
 
     def close(self, *, is_last_copy: bool, has_failed: bool) -> Future[None]:
         def close() -> None:
-            error = self.writer.flush_for(GRACE_SECONDS, retries=is_last_copy, is_final=False)
+            error = self.writer.flush_for(_PATIENCE_SECONDS, retries=is_last_copy, is_final=False)
             if has_failed and self._job.is_script and not error:
                 self.writer.remove_result()  # its own ranks may have finished before others failed
             self.writer.release()
@@ -161,7 +166,7 @@ class RunFolder:
     def open(self, request: OpenRun) -> Reply:
         """Blocks."""
         self._is_used = True
-        found = self.writer.open(request.ranks, request.damaged)
+        found = self.writer.open(request.ranks, request.damaged, self._new_file)
         is_shared = self._job.durable or (self._round is not None and self._round.size == 1)
         if found is None or (found.shards and not is_shared):
             return Reply()
@@ -174,8 +179,7 @@ class RunFolder:
         """However many ranks ask for it, a worker reads it once."""
 
         def download() -> Snapshot:
-            checkpoints.download(self.writer.folder, path, file := SharedFile.in_memory())
-            return self._hold(file)
+            return self._hold(checkpoints.download(self.writer.folder, path, self._new_file))
 
         known = self._downloads.get(path)
         if known is None or (known.done() and known.exception()):

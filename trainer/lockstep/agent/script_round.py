@@ -66,6 +66,8 @@ class ScriptRound:
         """Why a crash would cost the script its steps, once that is known."""
         self.finished: str | None = None
         """Set once it has succeeded here, to any reservation about that."""
+        self.finished_at: float | None = None
+        """From then on it waits for the other workers. Its last save may take any time before."""
 
     def _await(self, future: Future[Result]) -> Generator[None, None, Result]:
         future.add_done_callback(lambda _: self._owner.changed())
@@ -222,6 +224,7 @@ class ScriptRound:
         if results := self._world.results:
             yield from self._await(results.push(PATIENCE_SECONDS))
         self.finished = "; ".join(filter(None, remarks))
+        self.finished_at = self._clock()
         self._owner.changed()
 
     def clean_up(self, *, is_planned: bool) -> Iterator[None]:

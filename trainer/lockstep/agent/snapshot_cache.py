@@ -7,7 +7,6 @@ runs. `protocol.transport` describes the requests.
 import contextlib
 import dataclasses
 import hmac
-import io
 import json
 import secrets
 import socket
@@ -19,24 +18,31 @@ from typing import NamedTuple
 from lockstep import web
 from lockstep.agent.arrival import Arrival
 from lockstep.errors import TransferFailed
-from lockstep.protocol import transport, wire
-from lockstep.protocol.archive import SharedFile
+from lockstep.protocol import pieces, transport, wire
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import Endpoint, Snapshot
 from lockstep.storage.background import in_background
 
 _MAX_REQUEST_BYTES = 1024
+# Each agent that has a snapshot, or is getting it, serves this many others.
+_FAN_OUT = 2
 
 
 class _Entry(NamedTuple):
     snapshot: Snapshot
     file: SharedFile
+    receivers: list[Endpoint]
+    """The agents that have come for it, in that order."""
 
 
 class SnapshotCache:
     """Any thread may call it. Nothing here takes longer for a larger state."""
 
-    def __init__(self, host: str, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, host: str, new_file: Callable[[int], SharedFile], changed: Callable[[], None]
+    ) -> None:
         """With no `host` it listens on every address, and is told its own by the leader."""
+        self._new_file = new_file
         self._changed = changed
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
@@ -52,6 +58,11 @@ class SnapshotCache:
         with self._lock:
             return [one.snapshot for one in self._entries.values() if one.snapshot.version.round]
 
+    @property
+    def files(self) -> list[SharedFile]:
+        with self._lock:
+            return [one.file for one in self._entries.values()]
+
     def file_of(self, id: str) -> SharedFile | None:
         entry = self._entries.get(id)
         return entry.file if entry else None
@@ -59,15 +70,13 @@ class SnapshotCache:
     def add(self, snapshot: Snapshot, file: SharedFile) -> Snapshot:
         served = dataclasses.replace(snapshot, endpoint=self.endpoint)
         with self._lock:
-            self._entries[snapshot.id] = _Entry(served, file)
+            self._entries[snapshot.id] = _Entry(served, file, [])
         return served
 
     def drop(self, is_unwanted: Callable[[Snapshot], bool]) -> None:
         with self._lock:
-            unwanted = [id for id, entry in self._entries.items() if is_unwanted(entry.snapshot)]
-            dropped = [self._entries.pop(id) for id in unwanted]
-        if dropped:
-            in_background(dropped.clear)  # freeing takes a tenth of a second for each gigabyte
+            for id in [id for id, entry in self._entries.items() if is_unwanted(entry.snapshot)]:
+                del self._entries[id]
 
     def fetch(self, snapshot: Snapshot, *, waits: bool = True) -> Future[Snapshot]:
         """This worker's own copy. However many ask for it, it crosses the network once.
@@ -90,7 +99,7 @@ class SnapshotCache:
 
     def _pull(self, key: str, arrival: Arrival) -> Snapshot:
         try:
-            arrival.receive()
+            arrival.receive(self._new_file, self.endpoint)
             own = self.add(arrival.source, arrival.file)
         finally:
             with self._lock:
@@ -102,10 +111,10 @@ class SnapshotCache:
         """Blocks until the holder has it. Raises TransferFailed."""
         if (entry := self._entries.get(id)) is None:
             raise TransferFailed("the snapshot has been dropped")
-        transport.push(entry.snapshot, entry.file, holder)
+        transport.ask_to_hold(entry.snapshot, holder)
 
     def _answer(self, caller: socket.socket) -> None:
-        refusals = OSError, ValueError, LookupError, TypeError, OverflowError
+        refusals = OSError, ValueError, LookupError, TypeError, OverflowError, TransferFailed
         with caller, contextlib.suppress(*refusals), caller.makefile("rb") as requests:
             caller.settimeout(transport.SILENCE_SECONDS)
             caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -114,13 +123,25 @@ class SnapshotCache:
                 token, verb, rest = requests.readline(_MAX_REQUEST_BYTES).split(maxsplit=2)
                 if not hmac.compare_digest(token, self.endpoint.token.encode()):
                     return
-                if verb == b"put":
-                    self._receive(wire.from_json(Snapshot, json.loads(rest)), requests)
-                    caller.sendall(b"\n")
+                if verb == b"hold":
+                    self._hold(wire.from_json(Snapshot, json.loads(rest)), caller)
+                    return
+                if verb == b"relay":
+                    id, _, endpoint = rest.decode().partition(" ")
+                    caller.sendall(wire.to_line(self._relay(id, Endpoint(*json.loads(endpoint)))))
                     return
                 id, offset, count = rest.decode().split()
                 caller.settimeout(None)  # a reader may spend any time on other shards
                 self._send_range(caller, id, int(offset), int(count))
+
+    def _relay(self, id: str, receiver: Endpoint) -> Endpoint:
+        """Puts the receivers into a tree, so that their number hardly adds to the time."""
+        with self._lock:
+            receivers = self._entries[id].receivers
+            if receiver in receivers:
+                return self.endpoint  # its first try has failed
+            receivers.append(receiver)
+            return [self.endpoint, *receivers][(len(receivers) - 1) // _FAN_OUT]
 
     def _send_range(self, caller: socket.socket, id: str, offset: int, count: int) -> None:
         with self._lock:
@@ -131,12 +152,19 @@ class SnapshotCache:
         else:
             arrivals[id].send_range(caller, offset, count)
 
-    def _receive(self, snapshot: Snapshot, stream: io.BufferedReader) -> None:
+    def _hold(self, snapshot: Snapshot, owner: socket.socket) -> None:
         """A second copy takes the place, and the memory, of the one of the same id."""
         with self._lock:
             if snapshot.version.origin != self.round:
                 raise PermissionError("its round is over")
             older = self._entries.pop(snapshot.id, None)
-        file = older.file if older else SharedFile.in_memory()
-        transport.receive_file(stream, file, snapshot.nbytes)
+        if older and older.file.is_reusable_for(snapshot.nbytes):
+            (file := older.file).resize(snapshot.nbytes)
+        else:
+            del older
+            file = self._new_file(snapshot.nbytes)
+        ranges = pieces.ranges(snapshot.nbytes)
+        # An owner that has hung up may be overwriting its copy, and then the dots fail.
+        transport.pull(snapshot, file, ranges, lambda _: None, lambda: owner.sendall(b"."))
         self.add(dataclasses.replace(snapshot, is_primary=False), file)
+        owner.sendall(b"\n")

@@ -21,7 +21,6 @@ from lockstep.protocol import rank_messages as said
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.messages import (
     GroupError,
-    MemberId,
     MemberState,
     MemberStatus,
     Metrics,
@@ -85,14 +84,20 @@ class Supervisor:
     # From the leader.
 
     def obey(self, order: Order) -> None:
-        if order.transfer != self._order.transfer:
+        if order.fetch != self._order.fetch:
             self._fetch_at = 0
         self._order = order
-        if order.save and order.save != self._last_save:
-            self._save(order.save)
-        me = MemberId(self._id, self._status.join_number)
-        if order.round and me in order.members and self._is_ready:
-            self._enter_round(order, order.members.index(me))
+        if (save := order.save) and save != self._last_save:
+            self._last_save = save
+            self._world.run_folder.save(save.snapshots, save.round, save.generation)
+        place = order.place
+        if (
+            order.round
+            and place
+            and place.join_number == self._status.join_number
+            and self._is_ready
+        ):
+            self._enter_round(order, place.position)
         elif order.round and not self._part:
             self._world.run_folder.enter_round(order.round, is_writer=False)
         if self._part:
@@ -102,12 +107,6 @@ class Supervisor:
     def relay(self, put: said.Put) -> None:
         if self._part:
             self._part.relay(put)
-
-    def _save(self, order: SaveOrder) -> None:
-        self._last_save = order
-        endpoint = self._world.snapshots.endpoint
-        own = [one for one in (order.plan.common, *order.plan.parts) if one.endpoint == endpoint]
-        self._world.run_folder.save(own, order.round, order.generation)
 
     def _enter_round(self, order: Order, index: int) -> None:
         assert order.round
@@ -129,7 +128,7 @@ class Supervisor:
     def _drop_stale_state(self, order: Order) -> None:
         """Frees what earlier rounds have left, so that no later one prefers it to a checkpoint."""
         self._world.snapshots.drop(lambda one: one.version.origin != order.origin)
-        if not (self._part or order.pause or self._id in order.released) and self._is_ready:
+        if not (self._part or order.pause or order.is_released) and self._is_ready:
             for rank in self.ranks:
                 if rank.version and rank.version.origin != order.origin:
                     rank.kill()
@@ -200,6 +199,11 @@ class Supervisor:
                 rank.is_restored = True
                 rank.version = None if rank.is_sharded else message.version
                 self._failed_loads.clear()
+            case said.Locate() if self._part:
+                self._part.shard_requests.add(rank.process, message)
+                self._part.shard_requests.answer_from(
+                    [*self._order.parts, *self._world.snapshots.held]
+                )
             case said.Resharded():
                 rank.is_sharded = message.is_sharded
                 rank.version = None
@@ -417,8 +421,8 @@ class Supervisor:
             self._owner.changed()
 
     def _hand_over(self) -> None:
-        part, transfer = self._part, self._order.transfer
-        wanted = transfer.version if transfer and transfer.source == self._id else None
+        part = self._part
+        wanted = self._order.write
         if self._stop and self._stop.saves and self._is_unsaved(version := self._version):
             wanted = version
         has_ended = any(rank.has_joined and rank.has_succeeded for rank in self.ranks)
@@ -462,14 +466,13 @@ class Supervisor:
 
     def _prefetch(self) -> None:
         """Not after a failed build, whose cause may have been the memory that the state took."""
-        transfer = self._order.transfer
-        if not (transfer and transfer.snapshot and self._id in transfer.receivers):
+        if (snapshot := self._order.fetch) is None:
             return
         if self._is_ready and not self._job.is_script and len(self.ranks) == 1:
             return  # there is no build to overlap, and the rank is spared a copy
         if self._clock() >= self._fetch_at and (self._is_ready or self.failures.in_a_row <= 1):
             self._fetch_at = self._clock() + _REFETCH_SECONDS
-            self._world.snapshots.fetch(transfer.snapshot)
+            self._world.snapshots.fetch(snapshot)
 
     @property
     def _is_writer(self) -> bool:
@@ -547,6 +550,7 @@ class Supervisor:
             "is_safe": part is not None and part.is_safe(is_handed_over=self._is_handed_over),
             "unprotected": part.script.unprotected if part and part.script else None,
             "finished": part.script.finished if part and part.script else None,
+            "wanted_shards": part.shard_requests.wanted if part else [],
             # Second copies come and go at every step, and matter only once the round is over.
             "snapshots": [] if part and not part.is_over else self._world.snapshots.held,
         }
@@ -561,11 +565,18 @@ class Supervisor:
         self._note_steps()
         now, part = self._clock(), self._part
         waiting = min(self._seconds_waiting(Activity.WAITING_FOR_PEERS), default=0) if part else 0
+        done_at = part.script.finished_at if part and part.script else None
+        held = self._world.snapshots.held
+        running = self._world.snapshots.round
+        copies = [one for one in held if one.shards and one.version.origin == running]
         current = {
-            "snapshots": self._world.snapshots.held,
+            "endpoint": self._world.snapshots.endpoint,
+            "snapshots": [one for one in held if one not in copies],
+            "copied_shards": list(dict.fromkeys(one.shard for one in copies)),
+            "shards": copies[0].shards if copies else 0,
             "storage": self._world.run_folder.status,
             "seconds_since_step": now - self._step_at if self._step_at else None,
-            "seconds_waiting": now - part.finished_at if part and part.finished_at else waiting,
+            "seconds_waiting": now - done_at if done_at else waiting,
             "seconds_waiting_for_storage": max(
                 self._seconds_waiting(Activity.WAITING_FOR_STORAGE), default=0
             ),

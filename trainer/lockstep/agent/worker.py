@@ -174,9 +174,10 @@ class Worker:
             self.hang_timeout = message.limits.hang_timeout_seconds if message.limits else 0
             self.step = message.metrics.progress.step if message.metrics else 0
             self._log.say(message.report)
+            self._note_others(message)
         elif isinstance(message, Order):
             self.ledger.round = max(self.ledger.round, message.running)
-            self._released |= self.id in message.released
+            self._released |= message.is_released
             self._is_last_copy = message.is_last_copy
             self.peers_to_probe = message.probe
             if self._results:
@@ -186,6 +187,13 @@ class Worker:
             self.supervisor.relay(message)
         self.advance()
         return True
+
+    def _note_others(self, summary: Summary) -> None:
+        memory, failure = self._world.memory, summary.report.last_failure
+        memory.job_peak_bytes = summary.peak_bytes
+        memory.has_run_out = failure is not None and failure.reason == "OOMKilled"
+        if summary.is_uploading:
+            self._world.run_folder.note_uploads_elsewhere()
 
     def _greet(self, hello: Hello, uplink: Uplink) -> None:
         for_me = (hello.job_uid, hello.to) == (self.job.uid, self.id)
@@ -247,6 +255,8 @@ class Worker:
             # Until its results are out of this pod, the loss of the pod must not end the job.
             outcome=self.summary.outcome or (None if self._is_sending else self._outcome),
             results_trouble=self._results and self._results.trouble,
+            peak_bytes=self._world.memory.peak_bytes,
+            shortage=self._world.memory.shortage,
         )
 
     def is_warm(self) -> bool:

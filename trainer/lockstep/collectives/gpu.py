@@ -14,8 +14,8 @@ _PREFIX = "the job asks for GPUs, but"
 class Gpu:
     """The GPU of this process. Making it fails if it cannot be used: there is no fall-back."""
 
-    def __init__(self, index: int) -> None:
-        nccl.set_environment()
+    def __init__(self, index: int, *, joins_again: bool) -> None:
+        nccl.set_environment(joins_again=joins_again)
         self._log, self._is_announced = NcclLog(), index > 0
         self.device = torch.device("cuda", index)
         if problem := _unusable(index):

@@ -98,6 +98,7 @@ class Group:
             mine = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
             parts = [torch.empty_like(mine) for _ in range(self.size)]
             waits.wait(dist.all_gather(parts, mine, async_op=True))
+            waits.synchronize(mine)
             return [part.cpu().numpy().tobytes() for part in parts]
 
     def alone(self) -> "Group":

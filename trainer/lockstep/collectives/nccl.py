@@ -21,36 +21,27 @@ from torch import Tensor
 
 from lockstep.collectives import waits, world
 from lockstep.collectives.signals import RoundSignals
+from lockstep.protocol import nccl_variables
 from lockstep.protocol.heartbeat import Heartbeat
 
 Result = TypeVar("Result")
 
-_REQUIRED = {
-    # With these on, torch aborts by itself, or answers the loss of one rank by killing the others.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_DESYNC_DEBUG": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_PROPAGATE_ERROR": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # After an error the watchdog would sleep for 60 s, holding a lock that each collective needs.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-}
 _DEFAULTS = {
     # A blocking communicator that loses a peer while it connects can never be aborted.
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "300",
     # Connect everything while the group forms. A connection that fails later aborts by itself.
     "NCCL_RUNTIME_CONNECT": "0",
-    # As NVIDIA's in-process restart requires.
-    "NCCL_NVLS_ENABLE": "0",
 }
+# As NVIDIA's in-process restart requires. It slows reductions on NVSwitch systems.
+_TO_JOIN_AGAIN = {"NCCL_NVLS_ENABLE": "0"}
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
-def set_environment() -> None:
-    os.environ.update(_DEFAULTS | dict(os.environ) | _REQUIRED)
+def set_environment(*, joins_again: bool) -> None:
+    """`joins_again` says that the process may abort its group and form another."""
+    defaults = _DEFAULTS | (_TO_JOIN_AGAIN if joins_again else {})
+    os.environ.update(defaults | dict(os.environ) | nccl_variables.SURVIVAL)
 
 
 class Nccl:
@@ -61,7 +52,7 @@ class Nccl:
         self._groups: list[dist.ProcessGroup] = []
         self._connecting: threading.Thread | None = None
         self._aborting: Future[None] | None = None
-        self._abort_flag = torch.zeros(1, pin_memory=True)
+        self._abort_flag = torch.zeros(1, device="cpu", pin_memory=True)
 
     def connect(self, store: dist.Store) -> None:
         signals = self._signals

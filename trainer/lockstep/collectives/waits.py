@@ -72,6 +72,8 @@ def wait(*works: dist.Work | None) -> None:
 
 
 def synchronize(tensor: Tensor) -> None:
+    """Call it before a copy to pageable memory. One that waits behind a dead collective can block
+    the CUDA calls of other threads, and so a hand-over."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lockstep.protocol.archive import SharedFile
+from lockstep.protocol.shared_file import SharedFile
 
 STACKS_OFFSET = 4096
 """From here on, the heartbeat's file takes faulthandler's dumps. A full pipe would block those."""
@@ -27,6 +27,8 @@ class Activity(enum.IntEnum):
     """A recipe is being built, or a script has not yet come to its first step."""
     RESTORING = 5
     EXITING = 6
+    WAITING_FOR_TRANSFER = 7
+    """It may take any time, since the transport itself gives up on silence."""
 
 
 class Heartbeat(ctypes.Structure):
@@ -38,6 +40,8 @@ class Heartbeat(ctypes.Structure):
     """How often a script has reported anything, or taken a batch."""
     seen_waiting_at: float
     """When a script was last seen in one of its own collectives."""
+    stuck_since: float
+    """Since when a script that trains on a GPU has been waiting at one instruction; otherwise 0."""
     step: int
     step_at: float
     has_updated: bool
@@ -48,18 +52,22 @@ class Heartbeat(ctypes.Structure):
     """While an abort of NCCL is under way; otherwise 0."""
     copied_at: float
     """When the writing of a snapshot last made progress."""
+    heard_at: float
+    """When it last took a message from its agent, which it cannot while a thread keeps the GIL."""
 
     _fields_ = (
         ("activity", ctypes.c_int64),
         ("beat_at", ctypes.c_double),
         ("beats", ctypes.c_int64),
         ("seen_waiting_at", ctypes.c_double),
+        ("stuck_since", ctypes.c_double),
         ("step", ctypes.c_int64),
         ("step_at", ctypes.c_double),
         ("has_updated", ctypes.c_bool),
         ("work_seconds", ctypes.c_double),
         ("abort_began_at", ctypes.c_double),
         ("copied_at", ctypes.c_double),
+        ("heard_at", ctypes.c_double),
     )
 
     @classmethod
@@ -70,6 +78,9 @@ class Heartbeat(ctypes.Structure):
         # In this order, or a reader could take the end of a long wait for a long hang.
         self.beat_at = time.monotonic()
         self.activity = activity
+
+    def note_copy(self) -> None:
+        self.copied_at = time.monotonic()
 
     def commit(self, step: int, work_seconds: float) -> None:
         self.step = step

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from lockstep.protocol.rank_messages import Put
-from lockstep.protocol.snapshots import RestorePlan, Snapshot, StateVersion
+from lockstep.protocol.snapshots import Endpoint, Snapshot, StateVersion
 from lockstep_api.base import Record
 from lockstep_api.ledger import Failure, Ledger, Limits
 from lockstep_api.report import Report
@@ -22,10 +22,10 @@ from lockstep_api.text import Message
 MAX_LINE_BYTES = 4 * 1024 * 1024
 
 
-class MemberId(NamedTuple):
-    """A worker's ranks as they offer to train. The number changes whenever that offer ends."""
+class Place(NamedTuple):
+    """A worker's in a round. It holds only for the offer with that `MemberStatus.join_number`."""
 
-    worker: WorkerId
+    position: int
     join_number: int
 
 
@@ -42,8 +42,8 @@ class Round(Record):
     """The round before, if the same leader ordered it. Otherwise others may lie in between."""
     host: str
     """Where rank 0 can be reached."""
-    plan: RestorePlan | None = None
-    """Where the state is, unless every rank holds it already."""
+    state: Snapshot | None = None
+    """The state, or the common part of a sharded one, unless every rank holds it already."""
     resumes: bool = False
     """Nobody holds a state, so the round goes on from a checkpoint, or from the start."""
     saved_step: int = 0
@@ -51,9 +51,9 @@ class Round(Record):
 
 
 class SaveOrder(Record):
-    """A checkpoint for workers that leave. Each agent uploads the snapshots that are its own."""
+    """A checkpoint for workers that leave: the snapshots of it that this agent is to upload."""
 
-    plan: RestorePlan
+    snapshots: list[Snapshot]
     round: int
     generation: int
 
@@ -90,6 +90,8 @@ class StorageStatus(Record):
     begun_step: int = 0
     saved_step: int = 0
     saved_at: float | None = None
+    is_uploading: bool = False
+    """Whether its parts of a checkpoint are on their way, with bytes moving."""
     trouble: Message | None = None
 
 
@@ -132,7 +134,15 @@ class MemberStatus(Record):
     """The furthest replicated state in one of its processes."""
     is_uniform: bool = False
     """All of its ranks have that state."""
+    endpoint: Endpoint = Endpoint()
     snapshots: list[Snapshot] = Field(default=[])
+    """Without the copies of a round that is running, which come and go at every step."""
+    copied_shards: list[int | None] = Field(default=[])
+    """Of those copies. None stands for what all ranks hold alike."""
+    shards: int = 0
+    """How many the running round's state has."""
+    wanted_shards: list[int] = Field(default=[])
+    """Its ranks are waiting to hear where these are."""
     handed_over: bool = False
     """Since its last round began, a process has been replaced that held a state."""
     error: GroupError | None = None
@@ -181,6 +191,10 @@ class WorkerStatus(Record):
     """Those of `Order.probe` that it could not connect to."""
     outcome: Outcome | None = None
     results_trouble: Message | None = None
+    peak_bytes: int = 0
+    """The most host memory that training has taken here. 0 before its first step."""
+    shortage: Message | None = None
+    """How much room is missing for the copies of its state."""
 
 
 # From the leader to every agent, its own included.
@@ -198,19 +212,8 @@ class Hello(Record):
     """At which the others reach that worker."""
 
 
-class Transfer(Record):
-    """Between rounds: how a replicated state gets to the workers that lack it."""
-
-    version: StateVersion
-    source: WorkerId | None = None
-    """While there is no snapshot of it: the worker that is to write one."""
-    snapshot: Snapshot | None = None
-    receivers: list[WorkerId] = Field(default=[])
-    """They fetch it at once, while their ranks may still be building."""
-
-
 class Order(Record):
-    """Which round may run, and who is in it."""
+    """Which round may run, and what this one worker is to do."""
 
     kind: Literal["order"] = "order"
     running: int = 0
@@ -224,20 +227,24 @@ class Order(Record):
     """A member that the leader cannot reach may still be in a collective. An abort of NCCL could
     make it commit garbage, so the others hand over instead."""
     round: Round | None = None
-    members: list[MemberId] = Field(default=[])
-    """In the order of their ranks."""
+    place: Place | None = None
+    parts: list[Snapshot] = Field(default=[])
+    """Of the round's state: those of `MemberStatus.wanted_shards`."""
     is_restored: bool = False
     """The round has its state, so every worker drops what it holds of earlier rounds."""
-    transfer: Transfer | None = None
+    write: StateVersion | None = None
+    """Between rounds: a state in its ranks, of which other workers need a snapshot."""
+    fetch: Snapshot | None = None
+    """Between rounds: a state that it lacks, to be fetched even while its ranks are building."""
     save: SaveOrder | None = None
     pause: bool = False
     """End the round between two steps."""
-    released: list[WorkerId] = Field(default=[])
-    """Leaving workers that are no longer needed."""
+    is_released: bool = False
+    """It is leaving, and no longer needed."""
     is_last_copy: bool = False
-    """Only those hold the state, so they keep trying to save it before they exit."""
+    """Only released workers hold the state, so they keep trying to save it before they exit."""
     probe: list[Member] = Field(default=[])
-    """Set while ranks are stuck: each agent checks which of these it can reach."""
+    """Set while ranks are stuck: it checks which of these it can reach."""
     final: bool = False
     """The job is over."""
 
@@ -257,6 +264,10 @@ class Summary(Record):
     storage: StorageStatus | None = None
     ranks: int = 0
     straggler: int | None = None
+    peak_bytes: int = 0
+    """Of any worker."""
+    is_uploading: bool = False
+    """Whether any worker is."""
     outcome: Outcome | None = None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lockstep.protocol.snapshots import Endpoint, RestorePlan, Snapshot, StateVersion
+from lockstep.protocol.snapshots import Endpoint, Snapshot, StateVersion
 
 AGENT_VARIABLE = "LOCKSTEP_AGENT"
 """JSON that tells a process its agent's socket, the job's number of workers, and its round.
@@ -167,6 +167,22 @@ class HandedOver(RankMessage):
     """It has done what it could about a `WriteSnapshot`."""
 
 
+@dataclass(frozen=True)
+class Filled(RankMessage):
+    """It has written all that it will to the file which the request of that number gave it."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class NeedsRoom(RankMessage):
+    """After a round's first step: how large one copy of this worker's state is, and how many of
+    those can exist at once."""
+
+    nbytes: int
+    copies: int
+
+
 # From a process: how training goes.
 
 
@@ -262,12 +278,28 @@ class Request(RankMessage):
 
 
 @dataclass(frozen=True)
+class Allocate(Request):
+    """For an empty file of that size, which comes with the reply. `Filled` must follow."""
+
+    nbytes: int
+    is_vital: bool = False
+    """It is for the job's result, and so worth the risk of running out of memory."""
+
+
+@dataclass(frozen=True)
+class Locate(Request):
+    """For the snapshot that has this shard of the round's state."""
+
+    shard: int
+
+
+@dataclass(frozen=True)
 class Fetch(Request):
     """For this worker's own copy of a snapshot."""
 
     snapshot: Snapshot
     waits: bool = True
-    """Until all of it is here. If not, the reply says where it can be read at once."""
+    """Until all of it is here. If not, the reply has its file, or says where it can be read."""
 
 
 @dataclass(frozen=True)
@@ -337,8 +369,8 @@ class Start(RankMessage):
     """That of the rank's own agent."""
     node: str = ""
     is_writers_worker: bool = True
-    plan: RestorePlan | None = None
-    """Where the state is, for a rank that does not have it."""
+    state: Snapshot | None = None
+    """For a rank that does not have it: the state, or the common part of a sharded one."""
     resumes: bool = False
     """Nobody holds a state, so the round goes on from a checkpoint, or from the start."""
     saved_step: int = 0

@@ -1,25 +1,35 @@
 """The one way in which a state crosses the network. `agent.snapshot_cache` is the other end.
 
-Each request is a line. "TOKEN get ID OFFSET LENGTH" is answered with those bytes of a snapshot.
-"TOKEN put JSON" is followed by a whole snapshot, and answered with a newline once that is held.
+Each request is a line:
+
+    TOKEN get ID OFFSET LENGTH   is answered with those bytes of a snapshot
+    TOKEN relay ID ENDPOINT      with the endpoint of the agent from which the caller is to get them
+    TOKEN hold SNAPSHOT          with dots while the agent gets it, and a newline once it has it
+
+A large range is read over several connections, since one alone cannot fill a fast link.
 """
 
+import collections
 import contextlib
-import io
+import json
+import math
 import socket
+import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from lockstep.errors import TransferFailed
-from lockstep.protocol import wire
-from lockstep.protocol.archive import Archive, SharedFile
+from lockstep.protocol import pieces, wire
+from lockstep.protocol.archive import Archive
+from lockstep.protocol.shared_file import Progress, SharedFile
 from lockstep.protocol.snapshots import Endpoint, Snapshot
 
 SILENCE_SECONDS = 10
 """After this long without a byte, either end gives up."""
-_PIECE_BYTES = 1024 * 1024
+_ONE_SECOND = struct.pack("ll", 1, 0)  # a timeval
 
-Progress = Callable[[int, int], None]
-"""Is told the offset and the length of each piece that has been received."""
+Range = tuple[int, int]
+"""An offset and a length."""
 
 
 @contextlib.contextmanager
@@ -36,13 +46,58 @@ def _connect(endpoint: Endpoint) -> socket.socket:
     return connection
 
 
-def _request_range(connection: socket.socket, snapshot: Snapshot, offset: int, count: int) -> None:
-    connection.sendall(f"{snapshot.endpoint.token} get {snapshot.id} {offset} {count}\n".encode())
+class _Reader:
+    """Reads ranges of one snapshot, with a connection for each thread that is at it."""
+
+    def __init__(self, snapshot: Snapshot, silence: float, on_progress: Progress) -> None:
+        self._snapshot = snapshot
+        self._silence = silence
+        self._on_progress = on_progress
+        self._idle: collections.deque[socket.socket] = collections.deque()
+
+    def read(self, piece: pieces.Piece) -> None:
+        snapshot = self._snapshot
+        request = f"{snapshot.endpoint.token} get {snapshot.id} {piece.offset} {piece.nbytes}\n"
+        with _failures_named(), contextlib.ExitStack() as on_error:
+            connection = on_error.enter_context(self._take_connection())
+            connection.sendall(request.encode())
+            for memory in piece.memories:
+                self._receive(connection, memory)
+            on_error.pop_all()
+        self._idle.append(connection)
+
+    def _take_connection(self) -> socket.socket:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        connection = _connect(self._snapshot.endpoint)
+        # With Python's own timeout, every few packets would have to win the GIL.
+        connection.settimeout(None)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
+        return connection
+
+    def _receive(self, connection: socket.socket, memory: memoryview) -> None:
+        heard_at = time.monotonic()
+        while memory:
+            try:
+                count = connection.recv_into(memory, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                if time.monotonic() - heard_at >= self._silence:
+                    raise TimeoutError("timed out") from None
+                continue
+            if not count:
+                raise ConnectionError("Connection closed by peer")
+            memory = memory[count:]
+            heard_at = time.monotonic()
+            self._on_progress()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
 
 
 @contextlib.contextmanager
 def opened(
-    snapshot: Snapshot, *, is_relayed: bool = False, beat: Callable[[], None] = lambda: None
+    snapshot: Snapshot, *, is_relayed: bool = False, on_progress: Progress = lambda: None
 ) -> Iterator[Archive]:
     """For a rank, which reads the ranges that it needs straight into its tensors.
 
@@ -50,35 +105,50 @@ def opened(
     """
 
     def fill(offset: int, memories: Sequence[memoryview]) -> None:
-        with _failures_named():
-            _request_range(connection, snapshot, offset, sum(map(len, memories)))
-            for memory in memories:
-                if answers.readinto(memory) != len(memory):
-                    raise ConnectionError("Connection closed by peer")
-                beat()
+        parts = pieces.split(offset, memories)
+        pieces.in_parallel(reader.read, parts, pieces.threads_for(len(parts)))
 
-    with _failures_named():
-        connection = _connect(snapshot.endpoint)
-    connection.settimeout(None if is_relayed else SILENCE_SECONDS)
-    with connection, connection.makefile("rb") as answers:
+    reader = _Reader(snapshot, math.inf if is_relayed else SILENCE_SECONDS, on_progress)
+    with contextlib.closing(reader):
         yield Archive(fill, snapshot.nbytes)
 
 
-def pull(snapshot: Snapshot, target: SharedFile, progress: Progress) -> None:
-    """The end comes first, since a reader begins with the archive's table."""
-    tail = max(snapshot.nbytes - _PIECE_BYTES, 0)
-    with _failures_named(), _connect(snapshot.endpoint) as peer, peer.makefile("rb") as answers:
-        for start, end in ((tail, snapshot.nbytes), (0, tail)):
-            _request_range(peer, snapshot, start, end - start)
-            _receive_range(answers, target, start, end, progress)
+def pull(
+    snapshot: Snapshot,
+    target: SharedFile,
+    ranges: Sequence[Range],
+    on_range: Callable[[Range], None],
+    on_progress: Progress,
+) -> None:
+    """Copies those ranges into a file of the snapshot's size, and tells of each that is done."""
+
+    def copy(range: Range) -> None:
+        offset, count = range
+        target.receive(offset, count, lambda memory: reader.read(pieces.Piece(offset, [memory])))
+        on_range(range)
+
+    reader = _Reader(snapshot, SILENCE_SECONDS, on_progress)
+    with contextlib.closing(reader):
+        pieces.in_parallel(copy, ranges, pieces.threads_for(len(ranges)))
 
 
-def push(snapshot: Snapshot, source: SharedFile, holder: Endpoint) -> None:
-    with _failures_named(), _connect(holder) as connection:
-        connection.sendall(f"{holder.token} put ".encode() + wire.to_line(snapshot))
-        send_range(connection, source, 0, snapshot.nbytes)
-        if not connection.recv(1):
+def find_relay(snapshot: Snapshot, own: Endpoint) -> Endpoint:
+    """Asks the source whom to pull from, and offers to serve later callers in its place."""
+    with _failures_named(), _connect(snapshot.endpoint) as source, source.makefile("rb") as answers:
+        request = f"{snapshot.endpoint.token} relay {snapshot.id} "
+        source.sendall(request.encode() + wire.to_line(own))
+        if not (answer := answers.readline()).endswith(b"\n"):
             raise ConnectionError("Connection closed by peer")
+    return Endpoint(*json.loads(answer))
+
+
+def ask_to_hold(snapshot: Snapshot, holder: Endpoint) -> None:
+    """Returns once the holder has pulled a second copy."""
+    with _failures_named(), _connect(holder) as connection:
+        connection.sendall(f"{holder.token} hold ".encode() + wire.to_line(snapshot))
+        while not (answer := connection.recv(4096)).endswith(b"\n"):
+            if not answer:
+                raise ConnectionError("Connection closed by peer")
 
 
 def send_range(connection: socket.socket, file: SharedFile, offset: int, count: int) -> None:
@@ -86,20 +156,3 @@ def send_range(connection: socket.socket, file: SharedFile, offset: int, count: 
     with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
         if count and connection.sendfile(stream, offset, count) != count:
             raise ConnectionError("the snapshot is shorter than that")
-
-
-def _receive_range(
-    stream: io.BufferedReader, target: SharedFile, start: int, end: int, progress: Progress
-) -> None:
-    piece = memoryview(bytearray(min(_PIECE_BYTES, end - start)))
-    while start < end:
-        if not (count := stream.readinto(piece[: end - start])):
-            raise ConnectionError(f"it ended at byte {start} of {end}")
-        target.write(start, [piece[:count]])
-        progress(start, count)
-        start += count
-
-
-def receive_file(stream: io.BufferedReader, target: SharedFile, nbytes: int) -> None:
-    if stream.readinto(target.mapped(nbytes)) != nbytes:
-        raise ConnectionError("Connection closed by peer")

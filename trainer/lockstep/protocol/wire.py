@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from lockstep.protocol import rank_messages
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.rank_messages import RankMessage
+from lockstep.protocol.shared_file import SharedFile
 
 Value = TypeVar("Value")
 

@@ -10,15 +10,18 @@ import traceback
 from pathlib import Path
 
 from lockstep import BadInput, notices
+from lockstep.agent.allocator import Allocator
 from lockstep.agent.run_folder import RunFolder
 from lockstep.agent.services import Services
 from lockstep.agent.snapshot_cache import SnapshotCache
 from lockstep.protocol.messages import Metrics
 from lockstep.protocol.rank_messages import Command, Finished, Measured, Notice, Start
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.wire import Wire
 from lockstep.rank import lifetime
 from lockstep.rank.main import prepare
 from lockstep.recovery.link import Link
+from lockstep.storage.folder import Folder
 from lockstep_api.job import Assignment
 from lockstep_api.text import printable
 
@@ -30,11 +33,20 @@ def _say(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+class _Rank:
+    """As the agent's services know one."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.granted: dict[int, SharedFile] = {}
+        self.send = wire.send
+
+
 def _serve(wire: Wire, services: Services) -> None:
     """Takes the agent's place, and prints what the rank would tell that."""
     line_due = 0.0
+    rank = _Rank(wire)
     for message, file in wire.messages():
-        if services.handle(message, file, wire.send):
+        if services.handle(message, file, rank):
             continue
         if isinstance(message, Notice):
             notices.notice(message.text)
@@ -50,11 +62,15 @@ def _serve(wire: Wire, services: Services) -> None:
 
 def _train(job: Assignment) -> None:
     """An exception is not retried, and reaches the caller."""
-    cache = SnapshotCache(_HOST, lambda: None)
-    folder = RunFolder(os.environ["LOCKSTEP_RUN_DIR"], job, cache, notices.notice, lambda: None)
+    allocator = Allocator(job, notices.notice)
+    allocator.pids = lambda: [os.getpid()]
+    cache = SnapshotCache(_HOST, allocator.new_file, lambda: None)
+    location = Folder(os.environ["LOCKSTEP_RUN_DIR"])
+    folder = RunFolder(location, job, cache, allocator.new_file, notices.notice, lambda: None)
+    services = Services(cache, folder, allocator)
     ours, agents = socket.socketpair()
     link, wire = Link(ours, can_abort=True), Wire(agents)
-    threading.Thread(target=_serve, args=[wire, Services(cache, folder)], daemon=True).start()
+    threading.Thread(target=_serve, args=[wire, services], daemon=True).start()
     rounds = prepare(link, job, local_rank=0)
     wire.send(Start(1, 1, rank=0, size=1, host=_HOST, endpoint=cache.endpoint, resumes=True))
     signals = link.next_round()

@@ -61,7 +61,7 @@ def prepare(link: Link, job: Assignment, local_rank: int) -> Rounds:
     train = _train(job)
     kernels.configure(train)
     # By the spec, not by what is visible: every rank must arrive at the same backend.
-    gpu = Gpu(local_rank) if job.uses_gpus else None
+    gpu = Gpu(local_rank, joins_again=train.recovery == "inPlace") if job.uses_gpus else None
     if job.has_device_claims and not gpu:
         notices.warn("training on CPUs: the pod's ResourceClaims have given it no GPU device")
     return Rounds(link, job, build(train, gpu.device if gpu else torch.device("cpu")), gpu)

@@ -206,4 +206,5 @@ def _export(context: StepContext, tokenizer: Any, generation: Any) -> None:
         for path in sorted(Path(draft).rglob("*"), key=lambda path: "config" in path.name):
             if path.is_file():
                 with path.open("rb") as stream:
-                    folder.upload(f"{PRETRAINED}/{path.relative_to(draft)}", stream)
+                    name = f"{PRETRAINED}/{path.relative_to(draft)}"
+                    folder.upload(name, stream, path.stat().st_size)

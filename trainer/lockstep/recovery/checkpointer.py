@@ -3,11 +3,11 @@
 import math
 import time
 
-from lockstep.protocol.archive import SharedFile
-from lockstep.protocol.rank_messages import AwaitCheckpoints, Saves, Written
+from lockstep.protocol.rank_messages import AwaitCheckpoints, Saves
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery.context import RoundContext
-from lockstep.recovery.snapshots import Piece, SnapshotWriter
+from lockstep.recovery.snapshots import Copy, Piece, SnapshotWriter
 
 
 class Checkpointer:
@@ -67,14 +67,13 @@ class Checkpointer:
         self._answered = self._round.link.saves
         return True
 
-    def write(
-        self, common: Piece, own: Piece | None, version: StateVersion
-    ) -> list[tuple[Written, SharedFile]]:
-        written = []
+    def write(self, common: Piece, own: Piece | None, version: StateVersion) -> list[Copy]:
+        copies = []
         rule = self._writer.for_storage(self._stored_frozen)
         pieces = own if self._writer.is_primary else None, common if self._round.is_writer else None
         for piece in filter(None, pieces):
-            file = self._files[piece.shard] = self._files.get(piece.shard) or SharedFile.in_memory()
-            snapshot = self._writer.write(piece, version, file, rule, is_checkpoint=True)
-            written.append((Written(snapshot, is_checkpoint=True), file))
-        return written
+            older = self._files.pop(piece.shard, None)
+            copies.append(self._writer.write(piece, version, rule, older, is_checkpoint=True))
+            if not copies[-1].file.is_spilled:
+                self._files[piece.shard] = copies[-1].file
+        return copies

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lockstep.notices import warn
-from lockstep.protocol.archive import SharedFile
-from lockstep.protocol.rank_messages import Command, Frozen, HandedOver, WriteSnapshot, Written
+from lockstep.protocol.rank_messages import Command, Frozen, HandedOver, WriteSnapshot
 from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery.context import Tracked
 from lockstep.recovery.link import Link
-from lockstep.recovery.snapshots import SnapshotWriter
+from lockstep.recovery.snapshots import Copy, SnapshotWriter
 from lockstep.state.registry import Tree
 
 LINEAGE = "lineage"
@@ -120,7 +119,7 @@ class Handover:
     def _write(self, request: WriteSnapshot) -> None:
         if (offer := self._offer) is None:
             return
-        written: list[tuple[Written, SharedFile]] = []
+        written: list[Copy] = []
         stored, writer = request.stored_frozen, offer.writer
         rule = writer.for_recovery() if stored is None else writer.for_both(stored)
 
@@ -128,9 +127,7 @@ class Handover:
             written.clear()
             common, own = writer.pieces(state | {LINEAGE: offer.lineage()})
             for piece in filter(None, (common if request.with_common else None, own)):
-                file = SharedFile.in_memory()
-                snapshot = writer.write(piece, self._version(state, offer), file, rule)
-                written.append((Written(snapshot), file))
+                written.append(writer.write(piece, self._version(state, offer), rule))
 
         if self._read(write, freeze=False):
             for message, file in written:

@@ -11,15 +11,17 @@ import queue
 import signal
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from lockstep.collectives.signals import RoundSignals
+from lockstep.errors import NoRoom
 from lockstep.protocol import rank_messages as said
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.heartbeat import STACKS_OFFSET, Activity, Heartbeat
 from lockstep.protocol.rank_messages import AGENT_VARIABLE, RankMessage, Reply
+from lockstep.protocol.shared_file import SMALL_BYTES, SharedFile
 from lockstep.protocol.wire import Wire
 
 
@@ -66,6 +68,7 @@ class Link:
         self._current: RoundSignals | None = None
         self._numbers = itertools.count(1)
         self._replies: dict[int, Future[Reply]] = {}
+        self._files: dict[int, SharedFile] = {}
         threading.Thread(target=self._listen, name="lockstep", daemon=True).start()
 
     @classmethod
@@ -103,6 +106,34 @@ class Link:
         self.send(dataclasses.replace(request, number=number))
         return reply
 
+    def take_file(self, reply: Reply) -> SharedFile | None:
+        """The one that came with it."""
+        return self._files.pop(reply.number, None)
+
+    @contextlib.contextmanager
+    def filling(
+        self, nbytes: int, older: SharedFile | None = None, *, is_vital: bool = False
+    ) -> Iterator[SharedFile]:
+        """Gives a file for about that many bytes: the older, or one for which the agent has room.
+
+        Raises NoRoom.
+        """
+        self.heartbeat.note_copy()
+        if older and older.is_reusable_for(nbytes):
+            yield older
+        elif nbytes <= SMALL_BYTES:
+            yield SharedFile.in_memory()
+        else:
+            if older:
+                older.resize(0)  # its room is needed now, whoever still has it open
+            reply = self.request(said.Allocate(nbytes, is_vital)).result()
+            if (file := self.take_file(reply)) is None:
+                raise NoRoom(reply.error)
+            try:
+                yield file
+            finally:
+                self.send(said.Filled(reply.number))
+
     def next_round(self) -> RoundSignals | None:
         """None when it is time to exit."""
         return self._rounds.get()
@@ -110,7 +141,11 @@ class Link:
     def _listen(self) -> None:
         try:
             with contextlib.suppress(OSError):
-                for message, _ in self._wire.messages():
+                for message, file in self._wire.messages():
+                    self.heartbeat.heard_at = time.monotonic()
+                    if file and isinstance(message, Reply):
+                        self._files[message.number] = file
+                    del file
                     self._handle(message)
         finally:
             # The agent is dead, or its round is over. Nobody else would end this one's children.

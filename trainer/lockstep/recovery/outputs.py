@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.protocol.archive import Appender, SharedFile
 from lockstep.protocol.rank_messages import Diverged, Flush, Log, WriteFile
+from lockstep.protocol.shared_file import Appender, SharedFile
 from lockstep.recovery.context import RoundContext
 from lockstep.state import packing
 
@@ -33,9 +33,11 @@ class Outputs:
             return tensor.cpu().contiguous() if packing.is_dense(tensor) else tensor.cpu()
 
         if isinstance(weights, dict):
-            out = Appender(SharedFile.in_memory())
-            torch.save(packing.map_tensors(weights, packing.once_if_tied(on_host)), out)  # type: ignore[arg-type]
-            weights = out.file
+            with self._link.filling(packing.nbytes(weights), is_vital=True) as file:
+                out = Appender(file, self._link.heartbeat.note_copy)
+                torch.save(packing.map_tensors(weights, packing.once_if_tied(on_host)), out)  # type: ignore[arg-type]
+                out.finish()
+            weights = file
         self._link.send(WriteFile(name), weights)
 
     def write_json(self, name: str, value: dict[str, Any]) -> None:

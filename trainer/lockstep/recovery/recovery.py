@@ -4,6 +4,7 @@
     recovery.enter(peers)                 in each round
     recovery.restore()
     recovery.begin()
+    recovery.note_first_step()            after the round's first commit
     ...                                   after each commit:
     recovery.vote()                           takes the second copy of a sharded state
     recovery.replicas.run()                   if that is due
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 from lockstep.errors import CannotLoad
 from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.rank_messages import BeginRun, Resharded, Restored
+from lockstep.protocol.rank_messages import BeginRun, NeedsRoom, Resharded, Restored
 from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.context import Peers, RoundContext, Tracked
@@ -38,6 +39,9 @@ from lockstep.state.snapshot import Tree
 # Steps that are shorter than half of this are not all copied, since a copy has a fixed cost.
 _COPY_SECONDS = 0.2
 _LONGEST_VOTE_SECONDS = 10
+# How many copies of its state a worker can hold at once. With no second copy: a checkpoint and a
+# hand-over. With one, also two slots for each of its own ranks, and two for another worker's.
+_MAX_COPIES = {False: 2, True: 6}
 _UNPROTECTED = "with no second copy and no spec.storage, training starts over after any fault"
 
 
@@ -119,11 +123,11 @@ class Recovery:
         """
         round, tracked = self.round, self._tracked
         self._make_writer()
-        held, plan = self._handover.note_busy(), round.start.plan
-        if round.start.resumes or (plan and plan.version != held):
+        held, given = self._handover.note_busy(), round.start.state
+        if round.start.resumes or (given and given.version != held):
             loaded = self._load(has_older_state=held is not None)
-            lineage = loaded.get(LINEAGE, "") if loaded and plan else ""
-            has_state = bool(loaded) or not plan
+            lineage = loaded.get(LINEAGE, "") if loaded and given else ""
+            has_state = bool(loaded) or not given
         else:
             loaded, lineage, has_state = None, self.replicas.lineage, True
         self._check_replicas(lineage)
@@ -145,7 +149,7 @@ class Recovery:
         round, tracked = self.round, self._tracked
         shard = tracked.registry.shard_of(round.place).rank
         self._shards = round.peers.gather(shard) if self._is_sharded else [0] * round.place.ranks
-        self._writer = SnapshotWriter(tracked, self.link.heartbeat, round.place, self._shards)
+        self._writer = SnapshotWriter(tracked, self.link, round.place, self._shards)
         if self._is_sharded != self._is_known_as_sharded:
             self._is_known_as_sharded = self._is_sharded
             self.link.send(Resharded(self._is_sharded))
@@ -160,7 +164,7 @@ class Recovery:
         self._restorer.locate(has_older_state=has_older_state)
         self._handover.withdraw_offer()  # only now that this worker has a further state
         with self.link.heartbeat.during(Activity.RESTORING):
-            if self.round.start.plan:
+            if self.round.start.state:
                 return self._restorer.from_snapshots(self._tracked)
             return self._restorer.from_checkpoint(self._tracked)
 
@@ -222,6 +226,15 @@ class Recovery:
 
     # Between two steps.
 
+    def note_first_step(self) -> None:
+        """Lets the agent check its room, now that the state has its size and training its peak."""
+        round, writer = self.round, self._writer
+        common, own = writer.pieces(self._tracked.registry.export_committed())
+        if round.is_first_in_worker:
+            ranks = [one.agent for one in round.locations].count(round.start.endpoint)
+            nbytes = writer.nbytes(common) + (ranks * writer.nbytes(own) if own else 0)
+            self.link.send(NeedsRoom(nbytes, _MAX_COPIES[self.has_second_copy]))
+
     def votes_after(self, step: int) -> bool:
         """Whether `vote` will then need all ranks."""
         return step >= self._next_vote
@@ -264,7 +277,8 @@ class Recovery:
         self.wait_for_copies()
         if copy.sent is None:
             return "unwritten"
-        return "complete" if copy.is_complete(waits=waits) else "sending"
+        is_complete = copy.is_complete(waits=waits) and (waits or not copy.is_resting)
+        return "complete" if is_complete else "sending"
 
     def _copy_if_complete(
         self, states: Sequence[str], checkpoint: Checkpointer | None = None
@@ -326,6 +340,8 @@ class Recovery:
                         copy.send()
                 elif checkpoint:
                     checkpoint.is_spoilt = True
+            except OSError as error:
+                warn(f"cannot copy the training state: {error.strerror or error}")
             except Exception as error:
                 self._copy_error = error
 

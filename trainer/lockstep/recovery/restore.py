@@ -10,7 +10,8 @@ from lockstep.protocol import transport
 from lockstep.protocol.archive import Archive
 from lockstep.protocol.checkpoint_files import part_path
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.rank_messages import Download, Fetch, LoadFailed, OpenRun, Withdrawn
+from lockstep.protocol.rank_messages import Download, Fetch, LoadFailed, Locate, OpenRun, Withdrawn
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import Snapshot
 from lockstep.protocol.wire import from_json, to_json
 from lockstep.recovery.context import RoundContext, Tracked
@@ -37,22 +38,27 @@ class Restorer:
     def _source(self) -> _Source | None:
         """The writer chooses a checkpoint, and the other workers get it from the writer's agent."""
         round = self._round
-        if plan := round.start.plan:
-            return _Source(self._fetch(plan.common, waits=False))
+        if state := round.start.state:
+            return _Source(state)
         found = None
         if round.is_writer:
             reply = round.insist(OpenRun(round.peers.size, self._damaged))
             found = reply.snapshot and [to_json(reply.snapshot), reply.paths[0]]
         if (found := round.peers.gather(found)[round.writer]) is None:
             return None
-        return _Source(self._fetch(from_json(Snapshot, found[0]), waits=True), found[1])
+        self._fetch(stored := from_json(Snapshot, found[0]), waits=True)
+        return _Source(stored, found[1])
 
-    def _fetch(self, snapshot: Snapshot, *, waits: bool) -> Snapshot:
-        round = self._round
-        reply = round.wait(round.link.request(Fetch(snapshot, waits)), Activity.WAITING_FOR_PEERS)
-        if reply.snapshot is None:
-            raise TransferFailed(reply.error)
-        return reply.snapshot
+    def _ask(self, request: Fetch | Locate) -> tuple[Snapshot, SharedFile | None]:
+        link, may_pause = self._round.link, isinstance(request, Locate)
+        reply = link.request(request)
+        answer = self._round.wait(reply, Activity.WAITING_FOR_TRANSFER, may_pause=may_pause)
+        if answer.snapshot is None:
+            raise TransferFailed(answer.error)
+        return answer.snapshot, link.take_file(answer)
+
+    def _fetch(self, snapshot: Snapshot, *, waits: bool) -> tuple[Snapshot, SharedFile | None]:
+        return self._ask(Fetch(snapshot, waits))
 
     def _download(self, path: str) -> Snapshot:
         reply = self._round.insist(Download(path), lambda error: warn(f"{error}: trying again"))
@@ -61,15 +67,19 @@ class Restorer:
 
     def locate(self, *, has_older_state: bool) -> None:
         """A rank reads a snapshot as it arrives, unless it would overwrite an older state."""
-        if has_older_state and (plan := self._round.start.plan):
-            self._fetch(plan.common, waits=True)
+        if has_older_state and (state := self._round.start.state):
+            self._fetch(state, waits=True)
         _ = self._source
 
     def _opened(self, snapshot: Snapshot) -> contextlib.AbstractContextManager[Archive]:
-        heartbeat, plan = self._round.link.heartbeat, self._round.start.plan
-        is_relayed = plan is not None and snapshot not in (plan.common, *plan.parts)
+        """This worker's own copy if it has one, or is getting one. Otherwise the original."""
+        nearest, file = self._fetch(snapshot, waits=False)
+        heartbeat = self._round.link.heartbeat
         beat = functools.partial(heartbeat.beat, Activity(heartbeat.activity))
-        return transport.opened(snapshot, is_relayed=is_relayed, beat=beat)
+        if file:
+            return contextlib.nullcontext(Archive.of(file, beat))
+        is_relayed = nearest.endpoint == self._round.start.endpoint
+        return transport.opened(nearest, is_relayed=is_relayed, on_progress=beat)
 
     def outline(self) -> Tree | None:
         """The state without its tensors. None at the start of a run."""
@@ -89,16 +99,16 @@ class Restorer:
         self._load(self._read(self._source, tracked), tracked)
 
     def _read(self, source: _Source, tracked: Tracked) -> Tree:
-        registry, plan = tracked.registry, self._round.start.plan
+        registry = tracked.registry
         with contextlib.ExitStack() as connections, contextlib.ExitStack() as last_frozen:
 
             def open_snapshot(snapshot: Snapshot) -> Archive:
                 return connections.enter_context(self._opened(snapshot))
 
             def open_part(shard: int) -> Archive:
-                if plan:
-                    return open_snapshot(plan.parts[shard])
-                return open_snapshot(self._download(part_path(source.checkpoint or "", shard)))
+                if source.checkpoint:
+                    return open_snapshot(self._download(part_path(source.checkpoint, shard)))
+                return open_snapshot(self._ask(Locate(shard))[0])
 
             def open_frozen(path: str) -> Archive:
                 last_frozen.close()  # there may be hundreds

@@ -4,21 +4,22 @@ A rank has two slots, and writes to them in turn. It overwrites the older only o
 said that the newer is complete. So there is always a step to which all of them can go back.
 """
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from lockstep.notices import warn
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.heartbeat import Activity
-from lockstep.protocol.rank_messages import Replicate, Reply, Withdrawn, Written
+from lockstep.protocol.rank_messages import Replicate, Reply, Withdrawn
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery import holders
 from lockstep.recovery.context import RoundContext
-from lockstep.recovery.snapshots import Piece, SnapshotWriter
+from lockstep.recovery.snapshots import Copy, Piece, SnapshotWriter
 
 _FAILURES_TO_WARN = 3
-
-Copies = list[tuple[Written, SharedFile]]
+# A copy holds up the next update. One that is slow for lack of memory gets this share of the time.
+_SHARE_IF_SPILLED = 0.1
 
 
 class SecondCopy:
@@ -32,6 +33,7 @@ class SecondCopy:
         self._slot = 0
         self._part_id = ""
         self._failures = 0
+        self._rests_until = 0.0
         self._version: StateVersion | None = None
         self._on_complete: Callable[[], None] = lambda: None
         self.sent: Future[Reply] | None = None
@@ -67,17 +69,24 @@ class SecondCopy:
             action, self._on_complete = self._on_complete, lambda: None
             action()
 
-    def write(self, common: Piece, own: Piece, version: StateVersion) -> Copies:
-        copies: Copies = []
+    def write(self, common: Piece, own: Piece, version: StateVersion) -> list[Copy]:
+        began = time.monotonic()
+        copies = []
+        rule = self._writer.for_recovery()
         for piece in [common] * self._round.is_first_in_worker + [own]:
             rank = self._round.place.rank
             id = f"{version.round}.{version.generation}-{rank}-{piece is own}-{self._slot}"
             self._link.send(Withdrawn(id))
-            file = self._files[id] = self._files.get(id) or SharedFile.in_memory()
-            snapshot = self._writer.write(piece, version, file, self._writer.for_recovery(), id)
-            copies.append((Written(snapshot), file))
+            copies.append(self._writer.write(piece, version, rule, self._files.pop(id, None), id))
+            self._files[id] = copies[-1].file
         self._part_id = id
+        if any(copy.file.is_spilled for copy in copies):
+            self._rests_until = began + (time.monotonic() - began) / _SHARE_IF_SPILLED
         return copies
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._rests_until
 
     def send(self) -> None:
         """Once the agent has been given what `write` returned."""
@@ -91,7 +100,7 @@ class SecondCopy:
     def is_complete(self, *, waits: bool) -> bool:
         """Whether the holder has the newest copy. If sending it has failed, that is tried again."""
         if self.sent and waits:
-            self._round.wait(self.sent, Activity.WAITING_FOR_PEERS)
+            self._round.wait(self.sent, Activity.WAITING_FOR_TRANSFER)
         if not (self.sent and self.sent.done()):
             return False
         if error := self.sent.result().error:

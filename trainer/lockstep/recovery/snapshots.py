@@ -1,6 +1,5 @@
 """Writes a rank's state as snapshots, for whatever purpose, and gives them to its agent."""
 
-import time
 import uuid
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -9,11 +8,13 @@ import torch
 from torch import Tensor
 
 from lockstep.collectives.place import Place
-from lockstep.protocol.archive import ArchiveWriter, SharedFile
+from lockstep.protocol.archive import ArchiveWriter
 from lockstep.protocol.checkpoint_files import CHUNKS
-from lockstep.protocol.heartbeat import Heartbeat
+from lockstep.protocol.rank_messages import Written
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep.recovery.context import Tracked
+from lockstep.recovery.link import Link
 from lockstep.state import frozen, packing, snapshot
 from lockstep.state.frozen import Checksums
 from lockstep.state.snapshot import Chunk, Tree
@@ -27,6 +28,13 @@ class Piece(NamedTuple):
     chunks: dict[str, Chunk] | None = None
 
 
+class Copy(NamedTuple):
+    """A snapshot that is ready to be sent to the agent."""
+
+    message: Written
+    file: SharedFile
+
+
 class FrozenRule(NamedTuple):
     """Which frozen weights a snapshot leaves out, if they are unchanged."""
 
@@ -38,13 +46,11 @@ class FrozenRule(NamedTuple):
 class SnapshotWriter:
     """For one rank in one round."""
 
-    def __init__(
-        self, tracked: Tracked, heartbeat: Heartbeat, place: Place, shards: list[int]
-    ) -> None:
+    def __init__(self, tracked: Tracked, link: Link, place: Place, shards: list[int]) -> None:
         """`shards` has the part that each rank holds."""
         self._registry = tracked.registry
         self._frozen = tracked.frozen
-        self._heartbeat = heartbeat
+        self._link = link
         self._place = place
         self._shard = shards[place.rank]
         self.is_sharded = not self._registry.is_replicated
@@ -69,44 +75,54 @@ class SnapshotWriter:
 
         return FrozenRule(self._frozen.at_start, is_elsewhere)
 
+    def nbytes(self, piece: Piece) -> int:
+        """Without the frozen weights that every process builds."""
+        rebuildable = self._frozen.rebuildable if piece.shard is None else {}
+        return packing.nbytes(self._frozen.leave_out(piece.tree, rebuildable))
+
     def write(
         self,
         piece: Piece,
         version: StateVersion,
-        file: SharedFile,
         rule: FrozenRule,
+        older: SharedFile | None = None,
         id: str = "",
         *,
         is_checkpoint: bool = False,
-    ) -> Snapshot:
-        """From any thread, while the state cannot be committed."""
-        tree, archive = piece.tree, ArchiveWriter(file)
-        if piece.shard is None:
-            tree = self._leave_out_frozen(tree, rule, archive)
-        with archive.entry(CHUNKS):
-            skeleton = snapshot.write(archive, tree, piece.chunks or {}, self._note_progress)
+    ) -> Copy:
+        """From any thread, while the state cannot be committed. It overwrites the older file, if
+        it can. Raises OSError if there is no room."""
+        note_progress = self._link.heartbeat.note_copy
+        tree, files = self._leave_out_frozen(piece, rule)
+        with self._link.filling(packing.nbytes([tree, files]), older) as file:
+            archive = ArchiveWriter(file, note_progress)
+            for path, tensor in files.items():
+                with archive.entry(path):
+                    torch.save(packing.cpu_copy(path, tensor), archive)  # type: ignore[arg-type]
+            with archive.entry(CHUNKS):
+                skeleton = snapshot.write(archive, tree, piece.chunks or {}, self._registry.staging)
+            nbytes = archive.finish()
         if is_checkpoint:
             packing.from_bytes(skeleton)  # better to hear now that it would not load
         is_primary = piece.shard is None or self.is_primary
-        nbytes = archive.finish()
-        return Snapshot(
-            id or uuid.uuid4().hex, version, nbytes, piece.shard, self._shards, is_primary
-        )
+        id = id or uuid.uuid4().hex
+        written = Snapshot(id, version, nbytes, piece.shard, self._shards, is_primary)
+        return Copy(Written(written, is_checkpoint), file)
 
-    def _leave_out_frozen(self, tree: Tree, rule: FrozenRule, archive: ArchiveWriter) -> Tree:
-        unchanged = self._frozen.unchanged(tree, rule.left_out, self._on_host)
-        tensors = self._frozen.in_state(tree)
-        for name, total in unchanged.items():
-            if not rule.elsewhere(name, total):
-                with archive.entry(frozen.path_of(name, total)):
-                    torch.save(packing.cpu_copy(name, tensors[name]), archive)  # type: ignore[arg-type]
-                self._note_progress()
-        return self._frozen.leave_out(tree, unchanged)
+    def _leave_out_frozen(self, piece: Piece, rule: FrozenRule) -> tuple[Tree, dict[str, Tensor]]:
+        """Also gives those that come with it as files, by their paths."""
+        if piece.shard is not None:
+            return piece.tree, {}
+        unchanged = self._frozen.unchanged(piece.tree, rule.left_out, self._on_host)
+        tensors = self._frozen.in_state(piece.tree)
+        files = {
+            frozen.path_of(name, total): tensors[name]
+            for name, total in unchanged.items()
+            if not rule.elsewhere(name, total)
+        }
+        return self._frozen.leave_out(piece.tree, unchanged), files
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         """A GPU that is stuck may run no further kernel."""
-        self._note_progress()
+        self._link.heartbeat.note_copy()
         return tensor.cpu()
-
-    def _note_progress(self) -> None:
-        self._heartbeat.copied_at = time.monotonic()

@@ -12,7 +12,7 @@ class FolderStore(Folder):
     """A `Store` on a claim or in a bucket."""
 
     def put(self, name: str, source: BinaryIO, size: int, written_at: float | None) -> Version:
-        self.upload(name, source)
+        self.upload(name, source, size)
         return self.version(name)
 
     def remove_file(self, name: str) -> None:

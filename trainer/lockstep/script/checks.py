@@ -1,22 +1,16 @@
 """What a script could get wrong without noticing. Each check runs by the first step."""
 
 import io
-import os
 import pickle
 from collections.abc import Mapping
 
 import torch
 
-from lockstep.collectives.place import Place
 from lockstep.errors import BadInput
 from lockstep.recovery import link
-from lockstep.script import host_memory, peers
-from lockstep.script.items import FROZEN, RESUMED, Item, Model
+from lockstep.script import peers
+from lockstep.script.items import RESUMED, Item, Model
 from lockstep.state import packing
-from lockstep.state.registry import Registry
-
-# A rank's two slots, and those of the rank whose second copy its agent holds.
-_COPIES = 4
 
 
 def one_group() -> None:
@@ -43,18 +37,3 @@ def can_be_restored(items: Mapping[str, Item]) -> None:
             raise BadInput(
                 f"{what} may hold only tensors, numbers, strings, lists and dicts"
             ) from None
-
-
-def copies_fit(registry: Registry, place: Place) -> None:
-    """For a sharded state that nobody has asked to protect, which must not run the pod out of
-    memory."""
-    common, own, _ = registry.split(registry.export(), place)
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    frozen = common.get(FROZEN, {})
-    shared = packing.nbytes([t for n, t in packing.tensors_of(common).items() if n not in frozen])
-    needed = _COPIES * ranks * packing.nbytes(own) + 2 * shared
-    if needed > (available := host_memory.available_bytes()):
-        raise BadInput(
-            f"the second copies need {needed / 2**30:.1f} GiB of host memory in each pod, and"
-            f" {available / 2**30:.1f} GiB are free: raise the memory limit in spec.resources"
-        )

@@ -204,7 +204,11 @@ class Batches:
         if self.is_indexed:
             self._sample_through(twin)
         elif loader.persistent_workers and not isinstance(loader.dataset, IterDataPipe):
-            seed = torch.tensor(0) if twin._iterator is None else twin._iterator._dataset._seed
+            seed = (
+                torch.tensor(0, device="cpu")
+                if twin._iterator is None
+                else twin._iterator._dataset._seed
+            )
             seed.share_memory_().fill_(self._seed >> 1)
             stream = _SeededStream(loader.dataset, _generators=self._own_generators, _seed=seed)
             vars(twin)["dataset"] = stream

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep.collectives import frames
+from lockstep.collectives import frames, waits
 from lockstep.collectives.signals import RoundSignals
 from lockstep.state import packing
 
@@ -41,7 +41,9 @@ def _all_gather(data: bytes) -> list[bytes]:
     group = _host_group(dist.group.WORLD)
     buffers = [bytearray(len(data)) for _ in range(group.size())]
     parts = [torch.frombuffer(one, dtype=torch.uint8) for one in buffers]
-    group.allgather([parts], [packing.tensor_of(data)]).wait()
+    options = dist.distributed_c10d.AllgatherOptions()
+    options.timeout = waits.NEVER  # a peer may be restoring a large state
+    group.allgather([parts], [packing.tensor_of(data)], options).wait()
     return list(map(bytes, buffers))
 
 

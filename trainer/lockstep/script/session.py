@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from lockstep.protocol.heartbeat import Activity
@@ -45,6 +46,7 @@ class Session:
         self._readings = Readings()
         self._first_step: int | None = None
         self._gpu: int | None = None
+        self._last_seen: object = None
         self._has_told_imports = False
         self.has_resumed = False
         self.unprotected: str | None = None
@@ -72,9 +74,18 @@ class Session:
             heartbeat.commit(int(reached), heartbeat.work_seconds)
             if is_first:
                 self._has_news.set()
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-                self._gpu = torch.cuda.current_device()
+            torch = sys.modules.get("torch")
+            if self._gpu is None and torch and torch.cuda.is_initialized():
+                self._gpu = torch.cuda.current_device()  # its optimizer may be on the host
         self.beat()
+
+    def note_update(self, optimizer: Any) -> None:
+        """After the step of any of torch's optimizers."""
+        self._heartbeat.has_updated = True
+        self._heartbeat.stuck_since = 0
+        weights = (one for group in optimizer.param_groups for one in group["params"])
+        if (first := next(weights, None)) is not None and first.is_cuda:
+            self._gpu = first.device.index
 
     def note(self, metrics: dict[str, Any]) -> None:
         """Metrics that are no step, and do not arm hang detection."""
@@ -112,7 +123,7 @@ class Session:
         while True:
             self._has_news.wait(_SEND_SECONDS)
             self._has_news.clear()
-            self._heartbeat.seen_waiting_at = time.monotonic() if self._is_waiting() else 0
+            self._look()
             self._send_values()
             if self._heartbeat.step_at:
                 self._tell_imports()
@@ -122,11 +133,20 @@ class Session:
         numbers = self._readings.numbers
         self.link.send(Reported(numbers, self._first_step, group_size, self.unprotected))
 
-    def _is_waiting(self) -> bool:
+    def _look(self) -> None:
+        heartbeat, now = self._heartbeat, time.monotonic()
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        is_waiting = self._is_waiting(frame)
+        heartbeat.seen_waiting_at = now if is_waiting else 0
+        seen = (frame.f_code, frame.f_lasti) if frame and is_waiting else None
+        is_stuck = seen is not None and seen == self._last_seen and self._gpu is not None
+        heartbeat.stuck_since = (heartbeat.stuck_since or now) if is_stuck else 0
+        self._last_seen = seen
+
+    def _is_waiting(self, frame: FrameType | None) -> bool:
         """Whether it is in a collective. On a GPU that shows wherever the host next waits."""
         if self._heartbeat.activity not in (Activity.WORKING, Activity.BUILDING):
             return False
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if frame and any(folder in frame.f_code.co_filename for folder in _COLLECTIVES):
             return True
         if self._gpu is None or time.monotonic() - self._heartbeat.beat_at < 1:

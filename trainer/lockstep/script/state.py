@@ -59,12 +59,13 @@ from lockstep.script.wrapped_models import WrappedModels
 from lockstep.state.frozen import Frozen
 from lockstep.state.layouts import Replicated
 from lockstep.state.registry import Agreement, Registry
-from lockstep.tracking import objects, ownership
+from lockstep.tracking import generators, objects, ownership
 from lockstep.tracking.changes import Update
 from lockstep.tracking.namespaces import Namespace
 
 # A gather that a dead rank had done its part of ends within this.
 _SETTLE_SECONDS = 0.25
+_OLD_TORCH = auto_resume.too_old("torch", auto_resume.OLDEST_TORCH)
 _UNDO = "undo your change to the script, or use a new folder"
 _TWICE = (
     "lockstep.resume was called twice, and both runs commit: pass all objects that train together"
@@ -104,6 +105,8 @@ class ScriptState:
         models = {name: item for name, item in items.items() if isinstance(item, Model)}
         self._models = list(models.values())
         self.optimizers = [item for item in items.values() if isinstance(item, Optimizer)]
+        gpus = (p.device.index for one in self._models for p in one.parameters if p.is_cuda)
+        generators.model_gpus = list(dict.fromkeys(gpus))
         self._has_loop = has_loop
         self._rank = peers.rank()
         self.owner = turn.owner
@@ -153,7 +156,9 @@ class ScriptState:
         models = {name: item for name, item in self._items.items() if isinstance(item, Model)}
         remembered = [*self._items.values(), *ours.values()]
         rollback = _Remembering(remembered, self.position, lambda: self.updates.is_reversible())
-        registry = Registry(self._device, {n: one.target for n, one in models.items()}, rollback)
+        modules = {name: one.target for name, one in models.items()}
+        optimizers = {n: one.target for n, one in self._items.items() if type(one) is Optimizer}
+        registry = Registry(self._device, modules, optimizers, rollback)
         for name, item in self._items.items():
             registry.add(name, item, Replicated(), compared=item.replicated)
         for name, item in ours.items():
@@ -257,7 +262,7 @@ class ScriptState:
         self._distribution.find(by_value=True)
         self.position.job = self._turn.job_uid
         self._share_and_commit(self._update(self.places.here()), START)
-        self.updates.back_up_weights()
+        self.updates.back_up_weights(recovery.link)
         recovery.continue_with(tracked, self._turn.options)
         self._protect_shards()
 
@@ -457,7 +462,7 @@ class ScriptState:
     def _after_commit(self, recovery: Recovery) -> None:
         recovery.link.heartbeat.work_seconds = self.clock.end_step()
         if self._agent and self.own:
-            self._agent.unprotected = self.own.lost
+            self._agent.unprotected = self.own.lost or _OLD_TORCH
         is_first, self._has_committed = not self._has_committed, True
         samples = [read_note(entries, "samples", {}) for entries in self._ranks.latest.own]
         if is_first or recovery.replicas.is_due() or Distribution.have_parted(samples):
@@ -465,8 +470,7 @@ class ScriptState:
         self.updates.warn_of_collectives()
         if is_first:
             checks.can_be_restored(self._items | self._resumed_from)
-            if self._turn.is_automatic and not (self._registry.is_replicated or self._was_restored):
-                checks.copies_fit(self._registry, recovery.round.place)
+            recovery.note_first_step()
             if self._registry.is_replicated:
                 # Until now the agent kept what was restored, which the script may have changed.
                 recovery.protect()
@@ -514,8 +518,8 @@ class ScriptState:
                 last.update(left_epoch=True, phase=position.phase)
 
     def back_up_weights(self) -> None:
-        if self.is_live:
-            self.updates.back_up_weights()
+        if self._recovery:
+            self.updates.back_up_weights(self._recovery.link)
 
     def vote(self) -> None:
         """If one is owed since the last commit."""

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lockstep.errors import BadInput
+from lockstep.errors import BadInput, NoRoom
 from lockstep.notices import warn
+from lockstep.recovery import host_copies
+from lockstep.recovery.link import Link
 from lockstep.script import peers
 from lockstep.script.items import Copies, Model, Optimizer, sample
 from lockstep.state.packing import raw_bytes
@@ -71,6 +73,7 @@ class Updates:
         self._volatile: dict[int, Tensor] = {}
         """The parameters that are backed up from one commit to the next."""
         self._shadows = Shadows()
+        self._step_shadows: dict[int, Shadows] = {}
         self._steps = 0
         self._changed_in_step: int | None = None
         self._takes_steps_back = False
@@ -133,9 +136,10 @@ class Updates:
                 return
             groups = optimizer.param_groups
             stepped = self._may_change([p for group in groups for p in group["params"]])
-            for parameter in self._parameters:
-                if id(parameter) in stepped and id(parameter) not in self._backups:
-                    self._backups[id(parameter)] = parameter.detach().clone()
+            stepped -= self._backups.keys()
+            shadows = self._step_shadows.setdefault(id(optimizer), Shadows())
+            shadows.copy([one for one in self._parameters if id(one) in stepped])
+            self._backups |= shadows.by_id
 
     def _may_change(self, stepped: list[Tensor]) -> set[int]:
         """The ids of those, and of the models that no optimizer trains, such as an average."""
@@ -143,16 +147,16 @@ class Updates:
         models = (set(map(id, model.weights.values())) for model in self._models)
         return {*map(id, stepped)}.union(*filter(trained.isdisjoint, models))
 
-    def back_up_weights(self) -> None:
+    def back_up_weights(self, link: Link) -> None:
         """Before code that runs again after a restart, and so may do with them what it likes."""
         if self._versions and self.is_idle and not self._changed():
             self._wait_for_gpu()
             wanted = self._may_change([p for o in self._optimizers.values() for p in o.parameters])
             wanted.update(id(one) for one in self._parameters if one.requires_grad)
-            with self._registry.backing_up():
-                for parameter in self._parameters:
-                    if id(parameter) not in self._backups and id(parameter) in wanted:
-                        self._backups[id(parameter)] = parameter.detach().to("cpu", copy=True)
+            weights = {id(one): one for one in self._parameters}
+            missing = {key: weights[key] for key in weights.keys() & wanted - self._backups.keys()}
+            with self._registry.backing_up(), contextlib.suppress(NoRoom):  # as the status says
+                self._backups |= host_copies.of(missing, link, self._registry.staging)
 
     def check_committed(self) -> None:
         if self._stepped and self._stepped.keys() >= self._optimizers.keys():

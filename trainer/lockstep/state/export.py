@@ -4,8 +4,9 @@ import functools
 
 from lockstep.collectives.place import Place
 from lockstep.errors import BadInput, Damaged
-from lockstep.protocol.archive import Archive, SharedFile
+from lockstep.protocol.archive import Archive
 from lockstep.protocol.checkpoint_files import part_path
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.state import resharding
 from lockstep.state.frozen import Frozen
 from lockstep.state.snapshot import Tree
@@ -23,7 +24,7 @@ def read_whole(folder: Folder, step: int | None) -> tuple[str, Tree]:
     """
 
     def download(path: str) -> Archive:
-        checkpoints.download(folder, path, file := SharedFile.in_memory())
+        file = checkpoints.download(folder, path, lambda _: SharedFile.in_memory())
         return Archive.of(file)
 
     path = _choose(folder, step)

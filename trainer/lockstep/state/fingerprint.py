@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.collectives import waits
 from lockstep.state.packing import local, raw_bytes
 
 # A prime, so that rows which swap places land in other columns.
@@ -37,7 +38,8 @@ def of_tensors(tensors: Iterable[Tensor]) -> list[int]:
     digests = [_digest(tensor) for tensor in tensors]
     if on_gpu := [index for index, digest in enumerate(digests) if not digest.is_cpu]:
         parts = [digests[index] for index in on_gpu]
-        on_host = torch.cat(parts).cpu().split([len(part) for part in parts])
+        waits.synchronize(joined := torch.cat(parts))
+        on_host = joined.cpu().split([len(part) for part in parts])
         for index, digest in zip(on_gpu, on_host, strict=True):
             digests[index] = digest
     return [zlib.crc32(data) if data.strip(b"\0") else 0 for data in map(raw_bytes, digests)]

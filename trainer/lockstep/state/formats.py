@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lockstep.errors import Damaged, TransferFailed
-from lockstep.protocol.archive import Archive, read_bytes
+from lockstep.protocol.archive import Archive
 from lockstep.protocol.checkpoint_files import (
     CHUNKS,
     MANIFEST,
@@ -21,6 +21,7 @@ from lockstep.protocol.checkpoint_files import (
     SCRIPT_STATE,
     SKELETON,
 )
+from lockstep.protocol.shared_file import read_bytes
 from lockstep.state import packing
 from lockstep.state.placement import on_host
 from lockstep.state.snapshot import LENGTH_BYTES, Only, Reader, Tree, everything

@@ -98,7 +98,7 @@ class Frozen:
             if (first := self._first_name.get(name)) not in known:
                 return tensor
             listed[name] = first, known[first]
-            return torch.empty(0)
+            return torch.empty(0, device="cpu")
 
         return dict(packing.map_tensors(tree, visit)) | {LEFT_OUT: listed}
 

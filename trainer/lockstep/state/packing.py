@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lockstep.collectives import waits
 from lockstep.errors import BadInput
 
 Visit = Callable[[str, Tensor], Tensor]
@@ -87,7 +88,9 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def nbytes(tree: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_of(tree).values() if is_dense(tensor))
+    """Tied tensors count once."""
+    dense = (tensor for tensor in tensors_of(tree).values() if is_dense(tensor))
+    return sum({identity(tensor): tensor.nbytes for tensor in dense}.values())
 
 
 def cpu_copy(name: str, tensor: Tensor) -> Tensor:
@@ -97,6 +100,7 @@ def cpu_copy(name: str, tensor: Tensor) -> Tensor:
 
 def raw_bytes(tensor: Tensor) -> bytes:
     """Without numpy, which a script's image may lack."""
+    waits.synchronize(tensor)
     on_host = tensor.cpu().contiguous()
     return ctypes.string_at(on_host.data_ptr(), on_host.nbytes)
 

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep.recipe import Stateful
 from lockstep.state import packing
 
 _KEY = "onGpu"
-# An optimizer moves the tensors that it is given to its parameters' device, and keeps them.
-_OPTIMIZER = "optimizer/"
 
 
 def on_host(name: str, like: Tensor) -> Tensor:
@@ -18,12 +17,21 @@ def on_host(name: str, like: Tensor) -> Tensor:
 
 
 class Placement:
-    """Brings each tensor back to where it was, with no second copy of a module on the GPU."""
+    """Brings each tensor back to where it was, and never holds a weight or a moment twice."""
 
-    def __init__(self, device: torch.device, modules: Mapping[str, nn.Module]) -> None:
-        self._device, self._modules = device, modules
+    def __init__(
+        self,
+        device: torch.device,
+        modules: Mapping[str, nn.Module],
+        optimizers: Mapping[str, Stateful],
+    ) -> None:
+        self._device = device
+        self._modules = modules
+        self._optimizers = optimizers
         self._on_gpu = device.type == "cuda"
         self._module_paths = tuple(f"{path}/" for path in modules)
+        # An optimizer moves the tensors that it is given to its parameters' device, and keeps them.
+        self._moment_paths = tuple(f"{path}/state/" for path in optimizers)
 
     def _is_copied_into(self, name: str) -> bool:
         """A module copies into its own parameters and buffers, so those may come from anywhere."""
@@ -35,7 +43,7 @@ class Placement:
             return {}
         on_gpu = (name for name, tensor in packing.tensors_of(tree).items() if tensor.is_cuda)
         kept = (name for name in on_gpu if not self._is_copied_into(name))
-        return {_KEY: [name for name in kept if not name.startswith(_OPTIMIZER)]}
+        return {_KEY: [name for name in kept if not name.startswith(self._moment_paths)]}
 
     def restore(self, saved: dict[str, Any], live: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if not self._on_gpu:
@@ -44,23 +52,25 @@ class Placement:
         names, device = set((saved if _KEY in saved else live())[_KEY]), self._device
         return dict(packing.map_tensors(saved, lambda n, t: t.to(device) if n in names else t))
 
-    def in_place(self, before_overwriting: Callable[[], None], *, is_fresh: bool) -> packing.Visit:
-        """Gives a module's own tensors where they fit, so that it is never in memory twice.
-
-        Unless the state `is_fresh`, its optimizer has moments, so the new ones wait on the host.
-        """
-        own = packing.tensors_of({path: m.state_dict() for path, m in self._modules.items()})
+    def in_place(self, before_overwriting: Callable[[], None]) -> packing.Visit:
+        """Gives the modules' and the optimizers' own tensors, where they fit."""
+        owners = {**self._modules, **self._optimizers}
+        own = packing.tensors_of({path: owner.state_dict() for path, owner in owners.items()})
+        taken: set[object] = set()
 
         def allocate(name: str, like: Tensor) -> Tensor:
             tensor = own.get(name, like)
             fits = (tensor.shape, tensor.dtype) == (like.shape, like.dtype)
             is_plain = type(tensor) is Tensor and packing.is_dense(tensor) and not tensor.is_meta
-            if fits and is_plain and tensor.is_contiguous() and self._is_copied_into(name):
-                before_overwriting()
-                return tensor
             # Unless it is fused, an optimizer keeps its step counts on the host.
-            is_moment = name.startswith(_OPTIMIZER) and like.dim()
-            device = self._device if is_moment and is_fresh else "cpu"
+            is_moment = name.startswith(self._moment_paths) and like.dim() > 0
+            is_own = fits and is_plain and (is_moment or self._is_copied_into(name))
+            if is_own and tensor.is_contiguous() and packing.identity(tensor) not in taken:
+                before_overwriting()
+                taken.add(packing.identity(tensor))
+                return tensor
+            # A moment that cannot take the old one's place waits on the host until that is gone.
+            device = self._device if is_moment and name not in own else "cpu"
             return torch.empty(like.shape, dtype=like.dtype, device=device)
 
         return allocate

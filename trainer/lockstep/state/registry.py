@@ -19,6 +19,7 @@ from lockstep.recipe import Stateful
 from lockstep.state import fingerprint, packing, resharding
 from lockstep.state.layouts import Layout, Opaque, PerRank, Replicated, Sharded, Sharding
 from lockstep.state.placement import Placement
+from lockstep.state.staging import Staging
 from lockstep.state.streams import CommitStream
 
 Tree = dict[str, Any]
@@ -49,15 +50,23 @@ class Registry:
     """Owns the items, their layouts, and the lock under which they change."""
 
     def __init__(
-        self, device: torch.device, modules: Mapping[str, nn.Module], rollback: Rollback
+        self,
+        device: torch.device,
+        modules: Mapping[str, nn.Module],
+        optimizers: Mapping[str, Stateful],
+        rollback: Rollback,
     ) -> None:
-        """`modules` are the modules within the items, by their paths in an exported state."""
+        """The modules and optimizers within the items go by their paths in an exported state."""
         self._items: dict[str, Stateful] = {}
         self._layouts: dict[str, Layout] = {}
         self._agreements: dict[str, Agreement] = {}
         self._compared: dict[str, Callable[[], Any]] = {}
-        self._rollback, self._lock = rollback, threading.RLock()
-        self._placement, self._stream = Placement(device, modules), CommitStream(device)
+        self._rollback = rollback
+        self._lock = threading.RLock()
+        self._placement = Placement(device, modules, optimizers)
+        self._stream = CommitStream(device)
+        self.staging = Staging(device)
+        """For whoever holds the lock, or reads a state that no thread is changing."""
         self.is_modified = False
         """Whether it is no longer as it was built."""
         self.is_consistent = True
@@ -213,7 +222,7 @@ class Registry:
 
     def receiving_in_place(self) -> packing.Visit:
         """Where to put incoming tensors, for a state that is not worth keeping. Load them next."""
-        return self._placement.in_place(self.invalidate, is_fresh=not self.is_modified)
+        return self._placement.in_place(self.invalidate)
 
     def assign(self, place: Place) -> None:
         """Shapes the shards for this rank. Call it before `load`."""

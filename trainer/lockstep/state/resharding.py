@@ -127,7 +127,7 @@ def as_one_part(tree: Tree, whole: Mapping[str, Tensor]) -> Tree:
 
     def empty(name: str, tensor: Tensor) -> Tensor:
         like = whole.get(name)
-        return tensor if like is None else torch.empty(0, *like.shape[1:], dtype=like.dtype)
+        return tensor if like is None else like.new_empty(0, *like.shape[1:], device="cpu")
 
     totals = {name: len(like) for name, like in whole.items()}
     parts = {"ranks": 1, "rows": totals, "unblocked": True}
@@ -224,7 +224,7 @@ def _read_boxes(
             result[name] = tensor
             return
         if name not in result:
-            result[name] = torch.empty(_size(mine), dtype=tensor.dtype)
+            result[name] = torch.empty(_size(mine), dtype=tensor.dtype, device="cpu")
         result[name][_within(shared, mine)] = tensor[_within(shared, block.box)]
 
     for part in (*range(first, parts["ranks"]), *range(first)):

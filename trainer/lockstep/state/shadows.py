@@ -10,6 +10,9 @@ from torch import Tensor
 
 from lockstep.state import packing
 
+# More than this is kept in pinned host memory, since a model tends to fill its GPU.
+MAX_BYTES_ON_GPU = 256 * 2**20
+
 _NBYTES = operator.attrgetter("nbytes")
 _FORM = operator.attrgetter("shape", "dtype", "device")
 # `ctypes.memmove` lets other threads run at each call, which takes longer than a small copy.
@@ -25,11 +28,26 @@ def _is_block(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda and packing.is_dense(tensor) and not packing.is_dtensor(tensor)
+
+
+def _new_copy(tensor: Tensor, *, may_stay: bool) -> Tensor:
+    if may_stay or not _is_on_gpu(tensor):
+        return tensor.detach().clone()
+    pinned = torch.empty_like(tensor.detach(), device="cpu", pin_memory=True)
+    return pinned.copy_(tensor.detach(), non_blocking=True)
+
+
 class Shadows:
-    """It uses its memory again for as long as it is given the same tensors."""
+    """It uses its memory again for as long as it is given the same tensors.
+
+    On a GPU the copies are queued, so wait for the stream before reading those on the host.
+    """
 
     def __init__(self) -> None:
         self._live: list[Tensor] = []
+        self._forms: list[object] = []
         self._places: list[tuple[int, int]] = []
         self._blocks: list[tuple[int, int, int]] | None = None
         self.by_id: dict[int, Tensor] = {}
@@ -37,7 +55,10 @@ class Shadows:
     def copy(self, live: list[Tensor]) -> None:
         if not self._are_same(live):
             self._live = live
-            self.by_id = {id(one): one.detach().clone() for one in live}
+            self._forms = list(map(_FORM, live))
+            self.by_id = {}  # first, or the old would be in memory beside the new
+            is_large = sum(one.nbytes for one in live if _is_on_gpu(one)) > MAX_BYTES_ON_GPU
+            self.by_id = {id(one): _new_copy(one, may_stay=not is_large) for one in live}
             is_plain = all(map(_is_block, live))
             self._places = self._places_of(live) if is_plain else []
             blocks = ((self.by_id[id(t)].data_ptr(), t.data_ptr(), t.nbytes) for t in live)
@@ -46,7 +67,8 @@ class Shadows:
             collections.deque(itertools.starmap(_memmove, self._blocks), 0)
         else:
             with torch.no_grad():
-                torch._foreach_copy_([self.by_id[id(one)] for one in live], live)
+                copies = [self.by_id[id(one)] for one in live]
+                torch._foreach_copy_(copies, live, non_blocking=True)
 
     def _places_of(self, live: list[Tensor]) -> list[tuple[int, int]]:
         return list(zip(map(Tensor.data_ptr, live), map(_NBYTES, live), strict=True))
@@ -56,4 +78,4 @@ class Shadows:
             return False
         if self._blocks is not None:
             return self._places_of(live) == self._places
-        return list(map(_FORM, live)) == [_FORM(self.by_id[id(one)]) for one in live]
+        return list(map(_FORM, live)) == self._forms

@@ -10,6 +10,7 @@ A chunk is a tensor, or this rank's block of one: it has a `name`, a `dtype`, th
 Tied tensors begin at the same place.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.protocol.archive import Appender, Fill, read_bytes
+from lockstep.protocol.shared_file import Appender, Fill, read_bytes
 from lockstep.state import packing
 from lockstep.state.placement import on_host
+from lockstep.state.staging import Staging
 
 Tree = dict[str, Any]
 Only = Callable[[str], bool]
@@ -38,9 +40,7 @@ class Chunk(NamedTuple):
     offset: Sequence[int]
 
 
-def write(
-    out: Appender, state: Tree, shards: Mapping[str, Chunk], on_progress: Callable[[], None]
-) -> bytes:
+def write(out: Appender, state: Tree, shards: Mapping[str, Chunk], staging: Staging) -> bytes:
     """Returns the skeleton. It makes plain copies, since a GPU that is stuck may run no kernel."""
     stand_in = torch.empty(0, device="meta")
     chunks: list[dict[str, Any]] = []
@@ -62,10 +62,8 @@ def write(
     skeleton = packing.to_bytes(packing.map_tensors(state, take_out))
     header = json.dumps({"skeletonBytes": len(skeleton), "chunks": chunks}).encode()
     out.write(len(header).to_bytes(LENGTH_BYTES, "little") + header + skeleton)
-    for batch in packing.in_batches(tensors, lambda tensor: tensor.nbytes):
-        copies = [tensor.cpu().contiguous() for tensor in batch if tensor.numel()]
-        out.write_all(list(map(packing.memory_of, copies)))
-        on_progress()
+    for memories in staging.read(tensors):
+        out.write_all(memories)
     return skeleton
 
 
@@ -117,6 +115,7 @@ class Reader:
 
     def read(self, only: Only = everything, allocate: packing.Visit = on_host) -> Tree:
         """The tensors that are not asked for stay meta tensors."""
+        staging = functools.cache(Staging)
         # Tensors that follow one another are asked for together. Each run is keyed by its end.
         runs: dict[int, tuple[int, list[Tensor]]] = {}
 
@@ -125,8 +124,8 @@ class Reader:
             target = allocate(name, like)
             offset = self._offsets[packing.identity(like)]
             if not target.is_cpu:
-                self._fill(offset, [packing.memory_of(copy := on_host(name, like))])
-                return target.copy_(copy)
+                staging(target.device).fill(target, self._fill, offset)
+                return target
             run = runs[offset + like.nbytes] = runs.pop(offset, (offset, []))
             run[1].append(target)
             return target

@@ -1,9 +1,27 @@
 """Reads the committed state off a GPU whose main stream may be stuck behind a collective."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
+
+from lockstep.collectives import waits
+
+
+@functools.cache
+def _synchronize_before_tolist() -> None:
+    """For users' code, which often calls it on the result of a collective. It would wait anyway."""
+    tolist = Tensor.tolist
+
+    @functools.wraps(tolist)
+    def synchronize_and_read(tensor: Tensor) -> object:
+        if type(tensor) is Tensor and not torch.compiler.is_compiling():
+            waits.synchronize(tensor)
+        return tolist(tensor)
+
+    Tensor.tolist = synchronize_and_read  # type: ignore[method-assign,assignment]
 
 
 class CommitStream:
@@ -17,11 +35,12 @@ class CommitStream:
             # Made now, since a CUDA call that allocates can block beside a waiting kernel.
             self._device, self._stream = device, torch.cuda.Stream(device)
             self._commit = torch.cuda.Event()
+            _synchronize_before_tolist()
 
     def committed(self) -> None:
         self.gate = None
         if self._on_gpu:
-            self._commit.record()
+            self._commit.record(torch.cuda.current_stream(self._device))
 
     def is_quiet(self) -> bool:
         """Whether the GPU has not begun a change that is queued."""
@@ -41,4 +60,5 @@ class CommitStream:
         self._choose_device()
         self._stream.wait_event(self._commit)
         with torch.cuda.stream(self._stream):
+            self._stream.synchronize()  # what was queued for the host has then arrived
             yield

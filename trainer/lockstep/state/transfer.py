@@ -17,12 +17,13 @@ def share(group: Group, state: dict[str, Any], allocate: packing.Visit = on_host
     """`allocate` is given each large tensor's name and a meta tensor, and says where it goes."""
     route = Route(group, 0, range(1, group.size))
     if group.rank:
-        length = route.carry(torch.zeros(1, dtype=torch.int64))
-        skeleton = packing.raw_bytes(route.carry(torch.empty(int(length), dtype=torch.uint8)))
+        length = route.carry(torch.zeros(1, dtype=torch.int64, device="cpu"))
+        room = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        skeleton = packing.raw_bytes(route.carry(room))
         return packing.unpack(skeleton, lambda name, like: route.carry(allocate(name, like)))
     if group.size > 1:
         skeleton, tensors = packing.pack(state, inline_bytes=_INLINE_BYTES)
-        route.carry(torch.tensor([len(skeleton)]))
+        route.carry(torch.tensor([len(skeleton)], device="cpu"))
         route.carry(packing.tensor_of(skeleton))
         for tensor in tensors.values():
             route.carry(tensor.contiguous())

@@ -9,9 +9,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-# A hung mount gives no error, so work that takes longer than this counts as failing until it ends.
+# A hung mount gives no error, so work that is silent for longer than this counts as failing.
 STALL_SECONDS = 10
-_SLOWEST_BYTES_PER_SECOND = 20e6
 _LOOK_SECONDS = 0.5
 
 
@@ -40,12 +39,14 @@ class BackgroundQueue:
         self._news = threading.Condition()
         self._asked = self._done = 0
         self._error: Exception | None = None
-        self._began, self._allowed = 0.0, math.inf
+        self.moved_at = 0.0
+        """When the work last began, or made progress."""
+        self._allowed = math.inf
         threading.Thread(target=self._run, name="storage", daemon=True).start()
 
     @property
     def is_stalled(self) -> bool:
-        return time.monotonic() - self._began > self._allowed
+        return time.monotonic() - self.moved_at > self._allowed
 
     @property
     def error(self) -> Exception | None:
@@ -57,9 +58,10 @@ class BackgroundQueue:
         """Whether there is work that is worth waiting for."""
         return self._done < self._asked and not self.is_stalled
 
-    def allow(self, *, nbytes: int = 0, seconds: float = 0) -> None:
-        """From the work itself, before something that takes time even on healthy storage."""
-        self._allowed += seconds + nbytes / _SLOWEST_BYTES_PER_SECOND
+    def note_progress(self, seconds: float = 0) -> None:
+        """From the work itself. Its next sign may take that much longer than usual."""
+        self.moved_at = time.monotonic()
+        self._allowed = STALL_SECONDS + seconds
 
     def wake(self) -> None:
         with self._news:
@@ -77,7 +79,7 @@ class BackgroundQueue:
             with self._news:
                 self._news.wait_for(lambda: self.busy, self._interval)
                 asked = self._asked
-            self._began, self._allowed = time.monotonic(), STALL_SECONDS
+            self.note_progress()
             try:
                 self._work()
                 self._error = None

@@ -1,6 +1,7 @@
 """Which checkpoints a run's folder has. One exists once its manifest, the last file, does."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,12 +63,20 @@ def _having(name: str, folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
 
 
 def has_part(folder: Folder, checkpoint: str, rank: int) -> bool:
-    """By listing: NFS would remember for 30 s that a name was not there."""
+    """On a disk by listing, since NFS would remember for 30 s that a name was not there."""
     path = part_path(checkpoint, rank)
+    if folder.is_remote:
+        return folder.exists(f"{path}/{MANIFEST}")
     return Path(path).name in folder.names(checkpoint) and MANIFEST in folder.names(path)
 
 
-def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> None:
+def prune(
+    folder: Folder,
+    fences: list[Fence],
+    keep: int,
+    saved: Checkpoint,
+    before_each: Callable[[], None] = lambda: None,
+) -> None:
     """Call only after a save, and only as the newest writer."""
     kept, listed = usable(folder, fences)[:keep], _listed(folder)
     for checkpoint in listed:
@@ -75,7 +84,7 @@ def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> 
         # its part of this one, if an earlier round has saved that already.
         under_way = checkpoint.term == saved.term and checkpoint.step >= saved.step
         if checkpoint not in kept and not under_way:
-            remove(folder, checkpoint.path)
+            remove(folder, checkpoint.path, before_each)
     # A fence matters while an earlier writer may still be alive, or its checkpoints exist.
     oldest = min(checkpoint.term for checkpoint in listed)
     for fence in fences[:-100]:
@@ -83,16 +92,17 @@ def prune(folder: Folder, fences: list[Fence], keep: int, saved: Checkpoint) -> 
             folder.remove(fence.file)
 
 
-def remove_unfinished(folder: Folder, before: Checkpoint) -> None:
+def remove_unfinished(folder: Folder, before: Checkpoint, before_each: Callable[[], None]) -> None:
     """Parts that never became a checkpoint could otherwise fill the disk."""
     for checkpoint in _listed(folder):
         if checkpoint < before and not folder.exists(f"{checkpoint.path}/{MANIFEST}"):
-            remove(folder, checkpoint.path)
+            remove(folder, checkpoint.path, before_each)
 
 
-def remove(folder: Folder, path: str) -> None:
+def remove(folder: Folder, path: str, before_each: Callable[[], None] = lambda: None) -> None:
+    """`before_each` is called for each file, of which there may be thousands."""
     folder.remove(f"{path}/{MANIFEST}")
-    folder.remove(path)
+    folder.remove(path, before_each)
 
 
 def remove_from(folder: Folder, step: int, run: int) -> None:

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lockstep.protocol.archive import Archive, SharedFile
+from lockstep.protocol.archive import Archive
 from lockstep.protocol.checkpoint_files import part_path
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import Snapshot
 from lockstep.storage import catalog, checkpoints, fences
 from lockstep.storage.background import BackgroundQueue
@@ -19,9 +20,12 @@ from lockstep.storage.fences import Author, Tenure
 from lockstep.storage.folder import Folder
 
 RETRY_SECONDS = 2
-# Counted from the worker's own parts, so this need cover only the difference between workers.
+# For a part that is missing, counted from when any worker's were last on their way.
 _PATIENCE_SECONDS = 30
 _PATIENCE_AFTER_FAULT_SECONDS = 0.5
+# For so long after the leader's last word of another worker's upload, that counts as going on.
+_NEWS_SECONDS = 1.5
+_REMOVED_BYTES_PER_SECOND = 1e9
 
 
 class PartMissing(Exception):
@@ -56,8 +60,11 @@ class CheckpointWriter:
         """One whose round has broken, so that some of its parts may never come."""
         self._diverged_at: int | None = None
         self._is_final = False
+        self._largest = 0
         self.tenure: Tenure | None = None
         """While this worker is the writer, which alone removes old checkpoints."""
+        self.others_moved_at = -math.inf
+        """When another worker was last known to be sending its parts."""
         self.saved_step = 0
         self.saved_at: float | None = None
         self.last_begun_at = time.monotonic()
@@ -68,6 +75,11 @@ class CheckpointWriter:
     def begun_step(self) -> int:
         common = self._waiting.get(None)
         return max(self.saved_step, common.step if common else 0)
+
+    @property
+    def is_uploading_parts(self) -> bool:
+        has_parts = any(shard is not None for shard in list(self._waiting))
+        return has_parts and not self.part_queue.error
 
     def is_writing(self, before: float = math.inf) -> bool:
         return any(share.step < before for share in list(self._waiting.values()))
@@ -87,6 +99,7 @@ class CheckpointWriter:
             return
         with self._lock:
             self._waiting[share.snapshot.shard] = share
+        self._largest = max(self._largest, share.snapshot.nbytes)
         self.last_begun_at = time.monotonic()
         (self.queue if is_common else self.part_queue).wake()
 
@@ -115,19 +128,19 @@ class CheckpointWriter:
             if self._waiting.get(share.snapshot.shard) is share:
                 del self._waiting[share.snapshot.shard]
 
-    def _upload(self, share: Share, path: str) -> None:
+    def _upload(self, share: Share, path: str, queue: BackgroundQueue) -> None:
         about = {"kind": self._kind, "step": share.step, "shards": share.snapshot.shards}
-        checkpoints.upload(self._folder, path, Archive.of(share.file), about)
+        checkpoints.upload(self._folder, path, Archive.of(share.file), about, queue.note_progress)
 
     def _write_parts(self) -> None:
         for shard, share in list(self._waiting.items()):
             if shard is not None:
-                self.part_queue.allow(nbytes=share.snapshot.nbytes)
+                self.part_queue.note_progress()
                 path = catalog.Checkpoint(
                     share.step, fences.term_of(self._folder, share.author)
                 ).path
                 if not catalog.has_part(self._folder, path, shard):
-                    self._upload(share, part_path(path, shard))
+                    self._upload(share, part_path(path, shard), self.part_queue)
                 self._remove(share)
 
     def _write_common(self) -> None:
@@ -150,32 +163,34 @@ class CheckpointWriter:
         checkpoint = catalog.Checkpoint(share.step, fences.term_of(folder, share.author))
         if found and found[-1].term[0] > checkpoint.term[0]:
             raise fences.taken_over(folder)
-        # Twice the size, for removing an old checkpoint.
-        self.queue.allow(nbytes=2 * share.snapshot.nbytes)
         if all(one.step != share.step for one in catalog.usable(folder, found)):
             if share.snapshot.shards:
                 if found and found[-1].term == checkpoint.term:
-                    catalog.remove_unfinished(folder, checkpoint)
+                    catalog.remove_unfinished(folder, checkpoint, self._note_removal)
                 self._await_parts(share, checkpoint.path)
-            self._upload(share, checkpoint.path)
+            self._upload(share, checkpoint.path, self.queue)
         found = fences.read_fences(folder)
         if tenure and found and found[-1].term == checkpoint.term:
             # It may yet turn out to hold the update with which training diverged.
-            catalog.prune(folder, found, max(self.keep, 2), checkpoint)
+            catalog.prune(folder, found, max(self.keep, 2), checkpoint, self._note_removal)
         if fences.is_followed(checkpoint.term, share.step, found):
             self.saved_step = share.step
             self.saved_at = time.time()
 
+    def _note_removal(self) -> None:
+        self.queue.note_progress(self._largest / _REMOVED_BYTES_PER_SECOND)
+
     def _await_parts(self, share: Share, checkpoint: str) -> None:
-        own = sum(one.snapshot.nbytes for one in list(self._waiting.values()))
-        self.queue.allow(nbytes=own, seconds=_PATIENCE_SECONDS)
         since = time.monotonic()
         pause = 0.002
         for shard in range(share.snapshot.shards):
+            self.queue.note_progress()
             while not catalog.has_part(self._folder, checkpoint, shard):
+                self.queue.note_progress()
                 if error := self.part_queue.error:
                     raise error
-                since = time.monotonic() if self.part_queue.busy else since
+                are_coming = time.monotonic() - self.others_moved_at < _NEWS_SECONDS
+                since = time.monotonic() if are_coming or self.part_queue.busy else since
                 is_orphan = share is self._orphan or share is not self._waiting.get(None)
                 patience = _PATIENCE_AFTER_FAULT_SECONDS if is_orphan else self.patience_seconds
                 if time.monotonic() - since > patience:
@@ -192,5 +207,5 @@ class CheckpointWriter:
         kept = catalog.usable(self._folder, found)
         self.saved_step = kept[0].step if kept else 0
         if kept and found[-1] == ours:
-            catalog.prune(self._folder, found, self.keep, kept[0])
+            catalog.prune(self._folder, found, self.keep, kept[0], self._note_removal)
         self._is_final = False

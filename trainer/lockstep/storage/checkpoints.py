@@ -3,29 +3,50 @@
 import contextlib
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from lockstep.errors import BadInput, Damaged
-from lockstep.protocol.archive import Archive, ArchiveWriter, SharedFile
+from lockstep.protocol.archive import Archive, ArchiveWriter
 from lockstep.protocol.checkpoint_files import CHUNKS, FORMAT_VERSION, FROZEN, MANIFEST, SKELETON
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.storage.folder import Folder
+from lockstep.storage.multipart import Progress, ignore_progress
 
-_PIECE_BYTES = 4 * 1024 * 1024
+
+class _Checksummed:
+    """Takes the CRC-32 of a stream while that is read."""
+
+    def __init__(self, source: BinaryIO) -> None:
+        self._source = source
+        self.checksum = 0
+
+    def read(self, size: int, /) -> bytes:
+        data = self._source.read(size)
+        self.checksum = zlib.crc32(data, self.checksum)
+        return data
 
 
-def upload(folder: Folder, path: str, archive: Archive, about: dict[str, Any]) -> None:
+def upload(
+    folder: Folder,
+    path: str,
+    archive: Archive,
+    about: dict[str, Any],
+    on_progress: Progress = ignore_progress,
+) -> None:
     """`about` goes into the manifest, which is written last."""
-    shared = [name for name in archive.sizes if name.startswith(f"{FROZEN}/")]
+    sizes = archive.sizes
+    shared = [name for name in sizes if name.startswith(f"{FROZEN}/")]
     stored = frozen_files(folder) if shared else []
     # Their names say what they hold, so any writer may write them, and none needs a fence.
     for name in shared:
         if name not in stored:
-            folder.upload(name, archive.open(name))
-    checksums = {CHUNKS: _copy(archive.open(CHUNKS), None)}
-    manifest = {"formatVersion": FORMAT_VERSION, **about, "files": checksums}
+            folder.upload(name, archive.open(name), sizes[name], on_progress)
+    chunks = _Checksummed(archive.open(CHUNKS))
     try:
-        folder.upload(f"{path}/{CHUNKS}", archive.open(CHUNKS))
+        folder.upload(f"{path}/{CHUNKS}", chunks, sizes[CHUNKS], on_progress)
+        manifest = {"formatVersion": FORMAT_VERSION, **about, "files": {CHUNKS: chunks.checksum}}
         folder.write(f"{path}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
         folder.sync(Path(folder.url(path)).parent)
     except Exception:
@@ -55,39 +76,31 @@ def read_manifest(folder: Folder, path: str) -> dict[str, Any]:
         raise Damaged(f"{MANIFEST} cannot be read") from None
 
 
-def download(folder: Folder, path: str, target: SharedFile) -> None:
+def download(folder: Folder, path: str, new_file: Callable[[int], SharedFile]) -> SharedFile:
     """A checkpoint without its parts, a part, or a file of `frozen/`, as an archive.
 
     Raises Damaged for a bad one, and the store's own error if it cannot be asked.
     """
-    archive = ArchiveWriter(target)
-    if path.startswith(f"{FROZEN}/"):
-        _download_file(folder, path, path, archive)
-    else:
+    checksums: dict[str, int | None] = {path: None}
+    prefix = ""
+    if not path.startswith(f"{FROZEN}/"):
         manifest = read_manifest(folder, path)
-        for name, checksum in manifest["files"].items():
-            if _download_file(folder, f"{path}/{name}", name, archive) != checksum:
-                raise Damaged(f"{name} fails its checksum")
+        checksums, prefix = manifest["files"], f"{path}/"
         # In formats 1 and 2, a recipe's manifest has a checksum for each tensor in these files.
         for name in folder.names(path) if "tensors" in manifest else ():
             if name == MANIFEST or name.endswith(".distcp"):
-                _download_file(folder, f"{path}/{name}", name, archive)
+                checksums.setdefault(name, None)
+    archive = ArchiveWriter(new_file(sum(folder.size(prefix + name) or 0 for name in checksums)))
+    for name, expected in checksums.items():
+        checksum = 0
+        try:
+            with archive.entry(name):
+                for piece in folder.read_pieces(prefix + name):
+                    checksum = zlib.crc32(piece, checksum)
+                    archive.write(piece)
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+        if expected not in (None, checksum):
+            raise Damaged(f"{name} fails its checksum")
     archive.finish()
-
-
-def _download_file(folder: Folder, path: str, name: str, archive: ArchiveWriter) -> int:
-    try:
-        with folder.open(path, "rb") as source, archive.entry(name):
-            return _copy(source, archive)
-    except FileNotFoundError:
-        raise Damaged(f"{name} is missing") from None
-
-
-def _copy(source: BinaryIO, target: ArchiveWriter | None) -> int:
-    """Returns the CRC-32."""
-    checksum = 0
-    while piece := source.read(_PIECE_BYTES):
-        checksum = zlib.crc32(piece, checksum)
-        if target:
-            target.write(piece)
-    return checksum
+    return archive.file

@@ -2,12 +2,11 @@
 
 import io
 import threading
-from collections.abc import Callable
 
-from lockstep.protocol.archive import SharedFile
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.storage import record
-from lockstep.storage.background import in_background
 from lockstep.storage.folder import Folder
+from lockstep.storage.multipart import Progress
 
 BEST, MODEL, RESULT = "best.pt", "model.pt", "result.json"
 DIVERGED = "diverged.pt"
@@ -33,10 +32,7 @@ class Files:
 
     def add(self, name: str, data: Content) -> None:
         with self._lock:
-            replaced = [self._contents.get(name)]
             self._contents[name] = self._unwritten[name] = data
-        if isinstance(replaced[0], SharedFile):
-            in_background(replaced.clear)  # freeing it would hold up the agent's event loop
 
     @property
     def has_unwritten(self) -> bool:
@@ -67,17 +63,17 @@ class Files:
             self._unwritten |= {name: self._contents[name] for name in changed}
         return damaged
 
-    def write(self, before_each: Callable[[int], None]) -> None:
+    def write(self, on_progress: Progress) -> None:
         with self._lock:
             files = list(self._unwritten.items())
         for name, data in files:
-            before_each(_size(data))
             if name == record.FILE:
                 self.remove_result()
             if self._is_foreign(name):
                 self._forget(name)
                 continue
-            self._folder.upload(name, io.BytesIO(data) if isinstance(data, bytes) else data.open())
+            source = io.BytesIO(data) if isinstance(data, bytes) else data.open()
+            self._folder.upload(name, source, _size(data), on_progress)
             with self._lock:
                 if self._unwritten.get(name) is data:
                     del self._unwritten[name]

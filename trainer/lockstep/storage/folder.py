@@ -3,27 +3,38 @@
 import contextlib
 import functools
 import io
+import math
 import os
-import shutil
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import fsspec
 
-from lockstep.storage import object_stores
+from lockstep.storage import multipart, object_stores
+from lockstep.storage.multipart import Progress, Source, ignore_progress
 from lockstep.storage.version import Version
 from lockstep_api.stores import scheme_of
 
-_PIECE_BYTES = 16 * 1024 * 1024
+_MAX_UNSYNCED_BYTES = 256 * 2**20
 
 
 class Folder:
     """A run's folder. Names are relative to it."""
 
-    def __init__(self, location: str, *, retries: bool = False) -> None:
-        """`retries` leaves a store's library its own, for a caller that does not try again."""
-        self.is_remote, self._retries = scheme_of(location) is not None, retries
+    def __init__(
+        self,
+        location: str,
+        *,
+        retries: bool = False,
+        buffer_bytes: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        """`retries` leaves a store's library its own, for a caller that does not try again.
+        `buffer_bytes` says how much memory an upload or a download may take."""
+        self.is_remote = scheme_of(location) is not None
+        self._retries = retries
+        self._buffer_bytes = buffer_bytes
         self.location = location.rstrip("/") if self.is_remote else os.path.abspath(location)
 
     @functools.cached_property
@@ -49,34 +60,46 @@ class Folder:
         if self.is_remote:
             self._fs.pipe_file(self.url(name), data)
         else:
-            self._write_locally(name, io.BytesIO(data))
+            self._write_locally(name, io.BytesIO(data), ignore_progress, math.inf)
 
-    def upload(self, name: str, source: BinaryIO) -> None:
+    def upload(
+        self, name: str, source: Source, size: int, on_progress: Progress = ignore_progress
+    ) -> None:
         """As `write`, for what is too large to hold twice."""
+        memory = self._buffer_bytes() if size > multipart.PART_BYTES else math.inf
         if self.is_remote:
-            stream = self.open(name, "wb")
-            try:
-                shutil.copyfileobj(source, stream, _PIECE_BYTES)
-            except BaseException:
-                stream.closed = True  # closing it would store what has been written so far
-                with contextlib.suppress(Exception):
-                    stream.discard()
-                raise
-            stream.close()
+            multipart.upload(self._fs, self.url(name), source, size, memory, on_progress)
         else:
-            self._write_locally(name, source)
+            self._write_locally(name, source, on_progress, min(memory, _MAX_UNSYNCED_BYTES))
+
+    def read_pieces(self, name: str) -> Iterator[bytes]:
+        """In order. Raises OSError if the file is replaced meanwhile."""
+        before = self.version(name)
+        memory = self._buffer_bytes() if before.size > multipart.PART_BYTES else math.inf
+        yield from multipart.download(self._fs, self.url(name), before.size, memory)
+        if before.size > multipart.PART_BYTES and self.version(name) != before:
+            raise OSError(f"{self.url(name)} was replaced while it was read: try again")
 
     def download(self, name: str, target: Path) -> None:
-        with self.open(name, "rb") as source, target.open("wb") as stream:
-            shutil.copyfileobj(source, stream, _PIECE_BYTES)
+        with target.open("wb") as stream:
+            stream.writelines(self.read_pieces(name))
 
-    def _write_locally(self, name: str, source: BinaryIO) -> None:
+    def _write_locally(
+        self, name: str, source: Source, on_progress: Progress, max_unsynced: float
+    ) -> None:
+        """Syncs as it goes, since unwritten pages count against the pod's memory."""
         path = Path(self.url(name))
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
         try:
             with draft.open("wb") as stream:
-                shutil.copyfileobj(source, stream, _PIECE_BYTES)
+                synced = 0
+                while piece := source.read(multipart.PART_BYTES):
+                    stream.write(piece)
+                    on_progress(multipart.seconds_for(stream.tell() - synced))
+                    if stream.tell() - synced >= max_unsynced:
+                        os.fsync(stream.fileno())
+                        synced = stream.tell()
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(path)
@@ -129,13 +152,14 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(self.url(name))
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, before_each: Callable[[], None] = lambda: None) -> None:
         """By listing, since `rm` would take brackets and stars in a user's path for a pattern."""
         with contextlib.suppress(FileNotFoundError):
             if not self.is_remote and os.path.isdir(self.url(name)):
                 for child in self.names(name):
-                    self.remove(f"{name}/{child}")
+                    self.remove(f"{name}/{child}", before_each)
                 os.rmdir(self.url(name))
                 return
             for path in self._fs.find(self.url(name)):
+                before_each()
                 self._fs.rm_file(path)

@@ -1,6 +1,8 @@
 """Opens S3, Google Cloud Storage and Azure Blob, and reads their libraries' errors."""
 
+import functools
 import os
+import ssl
 from typing import Any
 
 import fsspec
@@ -11,10 +13,36 @@ from lockstep_api.stores import STORES
 # A store that does not answer must soon become an error that the status can show.
 _IMPATIENT: dict[str, dict[str, Any]] = {
     "s3fs": {
-        "config_kwargs": {"connect_timeout": 5, "read_timeout": 60, "retries": {"max_attempts": 1}}
+        "config_kwargs": {
+            "connect_timeout": 5,
+            "read_timeout": 60,
+            "retries": {"max_attempts": 1},
+            "max_pool_connections": 64,  # for several files' parts, and the requests beside them
+        }
     },
     "adlfs": {"connection_timeout": 5, "read_timeout": 60},
 }
+
+
+def package_of(url: str) -> str:
+    return STORES[url.partition("://")[0]].package
+
+
+@functools.cache
+def _trust_certifi() -> None:
+    """The agent's own Python looks for certificates where Debian has them, in any image. Of the
+    stores' libraries, only S3's brings its own."""
+    if ssl.get_default_verify_paths().cafile or "SSL_CERT_DIR" in os.environ:
+        return
+    import certifi  # of the `cloud` extra
+
+    load_defaults = ssl.SSLContext.set_default_verify_paths
+
+    def load_both(context: ssl.SSLContext) -> None:
+        load_defaults(context)
+        context.load_verify_locations(certifi.where())
+
+    ssl.SSLContext.set_default_verify_paths = load_both  # type: ignore[method-assign,assignment]
 
 
 def connect(url: str, *, retries: bool) -> Any:
@@ -24,6 +52,8 @@ def connect(url: str, *, retries: bool) -> Any:
         # Left to itself, it stays anonymous for good if the metadata server is late once.
         options["token"] = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else "google_default"
     try:
+        if store.package != "s3fs":
+            _trust_certifi()
         file_system = fsspec.url_to_fs(url, **options)[0]
     except ImportError:
         raise BadInput(f"{url} needs the package {store.package}: install it") from None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lockstep.errors import BadInput, Damaged
-from lockstep.protocol.archive import SharedFile
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.storage import catalog, checkpoints, record
 from lockstep.storage.files import MODEL
 from lockstep.storage.folder import Folder
@@ -25,6 +25,7 @@ def newest(
     wanted: dict[str, Any],
     damaged: Mapping[str, str],
     notice: Callable[[str], None],
+    new_file: Callable[[int], SharedFile],
 ) -> Found | None:
     """`wanted` is the job's `run.json`. `damaged` has what ranks found wrong, by checkpoint."""
     kind = record.kind_of(wanted)
@@ -50,7 +51,7 @@ def newest(
                 raise Damaged(damaged[checkpoint.path])
             manifest = checkpoints.read_manifest(folder, checkpoint.path)
             _refuse_other_kind(folder, manifest["kind"], kind)
-            checkpoints.download(folder, checkpoint.path, file := SharedFile.in_memory())
+            file = checkpoints.download(folder, checkpoint.path, new_file)
         except Damaged as damage:
             notice(f"warning: skipping the damaged checkpoint {checkpoint.path}: {damage}")
         else:

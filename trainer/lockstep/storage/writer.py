@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lockstep.errors import BadInput
 from lockstep.protocol.messages import StorageStatus
 from lockstep.protocol.rank_messages import BeginRun
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.storage import access, checkpoints, history, record, resume
 from lockstep.storage.background import STALL_SECONDS, BackgroundQueue, in_background
 from lockstep.storage.checkpoint_writer import RETRY_SECONDS, CheckpointWriter, PartMissing
@@ -80,18 +81,21 @@ class Writer:
             begun_step=self.checkpoints.begun_step,
             saved_step=self.checkpoints.saved_step,
             saved_at=self.checkpoints.saved_at,
+            is_uploading=self.checkpoints.is_uploading_parts,
             trouble=error and access.describe(self.folder, error),
         )
 
     # The start of a round.
 
-    def open(self, ranks: int, damaged: Mapping[str, str]) -> resume.Found | None:
+    def open(
+        self, ranks: int, damaged: Mapping[str, str], new_file: Callable[[int], SharedFile]
+    ) -> resume.Found | None:
         """Blocks. After any error but BadInput, try again: starting afresh could bury a run."""
         self.await_checkpoints(math.inf)  # it may be completing the very one to go on from
         try:
             self._check_access()
             wanted = record.describe(self._job, ranks)
-            found = resume.newest(self.folder, wanted, damaged, self._notice)
+            found = resume.newest(self.folder, wanted, damaged, self._notice, new_file)
         except BadInput:
             with contextlib.suppress(Exception):
                 self._occupancy.release()
@@ -193,14 +197,17 @@ class Writer:
         return min(errors, key=lambda error: not isinstance(error, BadInput), default=None)
 
     def flush_for(self, seconds: float, *, retries: bool, is_final: bool) -> Exception | None:
-        """Lets a save run for that long. With `retries`, one that fails is also tried again."""
-        until = time.monotonic() + seconds
+        """Lets a save run until it has been silent for that long. With `retries`, one that fails
+        is also tried again, for that long."""
+        began = time.monotonic()
         self._is_ending |= retries
         if retries and not is_final:
             self.checkpoints.patience_seconds = seconds
-        while (error := self.flush(is_final=is_final)) and time.monotonic() < until:
-            is_slow = any(queue.is_stalled for queue in self._queues[1:])
-            is_futile = isinstance(error, BadInput | PartMissing)
+        while error := self.flush(is_final=is_final):
+            stalled = [queue.moved_at for queue in self._queues[1:] if queue.is_stalled]
+            is_late = time.monotonic() - max([began, *stalled]) >= seconds
+            is_slow = bool(stalled)
+            is_futile = is_late or isinstance(error, BadInput | PartMissing)
             if is_futile or not (self.checkpoints.is_writing() and (retries or is_slow)):
                 break
             time.sleep(RETRY_SECONDS)
@@ -226,8 +233,12 @@ class Writer:
         is_ending = self._is_ending
         outputs.journal.flush(ours)
         if is_ending:
-            outputs.journal.complete(lambda n: self._file_queue.allow(seconds=n * _SEGMENT_SECONDS))
-        outputs.files.write(lambda nbytes: self._file_queue.allow(nbytes=nbytes))
+            outputs.journal.complete(lambda n: self._file_queue.note_progress(n * _SEGMENT_SECONDS))
+        outputs.files.write(self._note_file_progress)
+
+    def _note_file_progress(self, seconds: float) -> None:
+        self._file_queue.note_progress(seconds)
+        self._occupancy.renew()  # or a large file would make this job seem dead
 
     def _restore_what_was_removed(self, outputs: _Outputs) -> None:
         if self._best_step is not None and not self.folder.exists(BEST):

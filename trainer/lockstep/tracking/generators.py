@@ -43,13 +43,18 @@ def is_generator(value: Any) -> bool:
     return kind_of(value) is not None
 
 
+model_gpus: list[int] = []
+"""Those that a script's models are on. DDP does not make its own the current device."""
+
+
 def global_generators() -> dict[str, Any]:
     """Those that this process has so far, by the names of their libraries."""
     found = {"torch": torch.default_generator, "random": random._inst}
     if numpy_random := sys.modules.get("numpy.random"):
         found["numpy"] = numpy_random.mtrand._rand
     if torch.cuda.is_initialized() and torch.cuda.default_generators:
-        found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        for number, index in enumerate(model_gpus or [torch.cuda.current_device()]):
+            found[f"cuda {number}" if number else "cuda"] = torch.cuda.default_generators[index]
     return found
 
 

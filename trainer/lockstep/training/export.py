@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lockstep.collectives.group import Group
 from lockstep.collectives.place import Place
 from lockstep.collectives.route import Route
-from lockstep.protocol.archive import SharedFile
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.recovery.outputs import Weights
 from lockstep.state import dtensors, packing
 from lockstep.training.weights import without_compile_prefix

@@ -49,6 +49,7 @@ class Loop:
         self._stepper = Stepper(state, group)
         self._next_vote, self._evaluation_began = 0, 0.0
         self._is_stopped = False
+        self._is_first_step = True
         self._skipped_in_a_row = 0
         self._profiler = Profiler(state.train.profile_at_step, group)
         if outputs and (weights := state.unwritten_best.weights):
@@ -89,6 +90,9 @@ class Loop:
         self._strategy.must_meet = recovery.has_second_copy and recovery.votes_after(step)
         with self._profiler.step(step):
             result = stepper.step(batches, wants_save=recovery.is_save_overdue())
+        if self._is_first_step:
+            self._is_first_step = False
+            recovery.note_first_step()
         if self._monitor:
             self._monitor.stepped(result, stepper.clock.recent)
         if (agreed := result.agreed).pause:

@@ -57,7 +57,9 @@ class Profiler:
             profile.export_chrome_trace(draft := f"{scratch}/trace.json")
             try:
                 with Path(draft).open("rb") as stream:
-                    Folder(os.environ["LOCKSTEP_RUN_DIR"]).upload(name, stream)
+                    Folder(os.environ["LOCKSTEP_RUN_DIR"]).upload(
+                        name, stream, os.path.getsize(draft)
+                    )
             except Exception as error:  # a trace is not worth a restart
                 warn(f"cannot write {name}: {error}")
                 return

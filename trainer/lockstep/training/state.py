@@ -48,7 +48,8 @@ class TrainingState(Learner):
         self.generators = RecipeGenerators(recipe, optimizer, self.modules, self.is_own)
         self.frozen = Frozen(self.modules)
         self.unwritten_best = items.UnwrittenBest()
-        self.registry = registry = Registry(device, self.modules, self.side_effects)
+        optimizers = {"optimizer": optimizer}
+        self.registry = registry = Registry(device, self.modules, optimizers, self.side_effects)
         # The names are the keys of a checkpoint.
         layout = strategy.layout
         registry.add("settings", settings, layout, Agreement.NONE)

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from lockstep.agent.channel import Channel, next_heartbeat
-from lockstep.agent.leader.leader import Leader
-from lockstep.protocol.messages import AnyMessage, WorkerStatus, encode
+from lockstep.agent.leader.leader import Leader, News
+from lockstep.protocol.messages import WorkerStatus, encode
 from lockstep.protocol.rank_messages import Put
 from lockstep_api.roster import Member, Roster, WorkerId
 
@@ -35,7 +35,7 @@ class Connections:
         self._changed.set()
 
     def tell_summary(self) -> None:
-        self._tell_all(self._leader.summary)
+        self._send(News({}, self._leader.summary))
 
     def close(self) -> None:
         for task in (self._deciding, *self._callers.values()):
@@ -70,15 +70,18 @@ class Connections:
     def _relay(self, put: Put) -> None:
         """Those that arrive together leave together, or N ranks would cost N squared writes."""
         if not self._puts:
-            asyncio.get_running_loop().call_soon(self._tell_all)
+            asyncio.get_running_loop().call_soon(self._send, News({}, None))
         self._puts += encode(put)
 
-    def _tell_all(self, *messages: AnyMessage) -> None:
-        line, self._puts = b"".join([self._puts, *map(encode, messages)]), b""
-        for channel in self._channels.values() if line else ():
-            channel.send(line)
+    def _send(self, news: News) -> None:
+        """One write for each member."""
+        puts, self._puts = self._puts, b""
+        summary = encode(news.summary) if news.summary else b""
+        for worker in self._channels if puts or summary else news.orders.keys() & self._channels:
+            order = news.orders.get(worker)
+            self._channels[worker].send(puts + (encode(order) if order else b"") + summary)
 
     async def _keep_deciding(self) -> None:
         while True:
             await next_heartbeat(self._changed)
-            self._tell_all(*self._leader.decide())
+            self._send(self._leader.decide())

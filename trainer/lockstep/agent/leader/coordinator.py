@@ -6,6 +6,7 @@ LISTENING (until every member has been called once) -> LEADING -> FINISHED
 import enum
 
 from lockstep.agent.leader import protection, states, summary
+from lockstep.agent.leader.decisions import Decision, MemberId
 from lockstep.agent.leader.recoveries import Recoveries
 from lockstep.agent.leader.rounds import Phase, Rounds
 from lockstep.agent.leader.view import View
@@ -13,9 +14,7 @@ from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import (
     GroupError,
     Incident,
-    MemberId,
     Metrics,
-    Order,
     Outcome,
     StorageStatus,
     Summary,
@@ -44,7 +43,7 @@ _GIVEN_UP = (
     " its start, since {}"
 )
 _OUT_OF_MEMORY = (
-    "warning: during a recovery {}: raise its memory limit, since a hand-over takes a copy of the"
+    "warning: during a recovery {}: raise its memory limit, since a restart holds a copy of the"
     " training state"
 )
 
@@ -58,7 +57,7 @@ class State(enum.Enum):
 
 
 class Coordinator:
-    """Turns each `View` into an `Order` and a `Summary`. It owns the failure budget."""
+    """Turns each `View` into a `Decision` and a `Summary`. It owns the failure budget."""
 
     def __init__(self, last: Summary, job: Assignment, clock: Clock) -> None:
         self.state, self.summary, self._clock = State.LISTENING, last, clock
@@ -74,7 +73,7 @@ class Coordinator:
         self._notices = dict.fromkeys(last.report.notices)
         self._protection = last.report.protection
         self._incidents: list[Incident] = []
-        self._last_order: Order | None = None
+        self._last_order: Decision | None = None
         self._paused_at: float | None = None
         self._unexplained = self._unexplained_at = 0
         self._ended_by_fault = False
@@ -86,7 +85,7 @@ class Coordinator:
         self._notices |= dict.fromkeys(status.notices)
         self._outcome = self._outcome or status.outcome
 
-    def decide(self, view: View) -> Order | None:
+    def decide(self, view: View) -> Decision | None:
         self._ledger = self._ledger.merged(view.roster.ledger)
         if self.state is State.LISTENING:
             if view.unheard or not view.present:
@@ -105,9 +104,9 @@ class Coordinator:
             self.state = State.FINISHED
         self.summary = self._summarise(view)
         if self.state is State.FINISHED:
-            are_safe = view.all_are_safe(Order(), self._ledger.round)
-            return Order(unblock=are_safe, all_present=not view.absent, final=True)
-        return self._rounds.order
+            are_safe = view.all_are_safe(Decision(), self._ledger.round)
+            return Decision(unblock=are_safe, all_present=not view.absent, final=True)
+        return self._rounds.decision
 
     def _take_metrics(self, view: View) -> None:
         known, recoveries = self._metrics, self._recoveries
@@ -139,7 +138,7 @@ class Coordinator:
 
     def _note_exits(self, view: View) -> None:
         """A script's job is over once it has exited with code 0 on every worker of one round."""
-        members = list(map(view.status_of, self._rounds.order.members))
+        members = list(map(view.status_of, self._rounds.decision.members))
         remarks = [member.finished if member else None for member in members]
         if members and None not in remarks:
             line = self._metrics.progress.line() if self._metrics else None
@@ -152,15 +151,15 @@ class Coordinator:
         return self._unexplained > 0 and (self._recoveries.step or 0) <= self._unexplained_at
 
     def _is_training(self) -> bool:
-        return self._metrics is not None and self._metrics.round == self._rounds.order.running
+        return self._metrics is not None and self._metrics.round == self._rounds.decision.running
 
     def _advance(self, view: View) -> None:
-        rounds, recoveries, before = self._rounds, self._recoveries, self._rounds.order
+        rounds, recoveries, before = self._rounds, self._recoveries, self._rounds.decision
         is_inherited = rounds.phase is Phase.NEW
         if self._is_deadlocked(view):
             rounds.end()
         rounds.advance(view, self._ledger)
-        after = rounds.order
+        after = rounds.decision
         if is_inherited and not after.pause:
             recoveries.begin(view)
         elif before.running and after.running != before.running:
@@ -218,7 +217,7 @@ class Coordinator:
         known = self._protection
         found = protection.judge(view, ranks, has_checkpoints=self._is_durable)
         is_explained = self._ledger.auto_resume_ended and known and not known.protected
-        if found and (not is_explained or (found.protected and self._rounds.order.is_restored)):
+        if found and (not is_explained or (found.protected and self._rounds.decision.is_restored)):
             self._protection = found
             is_new = found != known and not any(found.message in one for one in self._notices)
             if is_new and not found.protected and ranks > 1:
@@ -233,7 +232,7 @@ class Coordinator:
     def _blame(
         self,
         view: View,
-        order: Order,
+        order: Decision,
         id: MemberId,
         reason: str,
         message: str,
@@ -245,8 +244,8 @@ class Coordinator:
 
     def _is_deadlocked(self, view: View) -> bool:
         """No agent can see this one: each of its ranks is innocently waiting for the others."""
-        order, timeout = self._rounds.order, view.roster.limits.hang_timeout_seconds
-        if not (timeout and self._recoveries.step and order.members):
+        order, timeout = self._rounds.decision, view.roster.limits.hang_timeout_seconds
+        if not (timeout and (self._recoveries.step or self._is_script) and order.members):
             return False
         ids = order.members
         waits = [member.seconds_waiting if member else 0 for member in map(view.status_of, ids)]
@@ -259,7 +258,7 @@ class Coordinator:
         self._blame(view, order, ids[waits.index(max(waits))], "Hang", message)
         return True
 
-    def _check_explained(self, view: View, last: Order) -> None:
+    def _check_explained(self, view: View, last: Decision) -> None:
         """Ranks that cannot reach each other would otherwise try again for ever, in silence."""
         members = {id: view.members.get(id.worker) for id in last.members}
         errors = [(id, one.error) for id, one in members.items() if one and one.error]
@@ -283,7 +282,7 @@ class Coordinator:
             self._blame(view, last, id, "GroupError", error.message, error.rank)
 
     def _summarise(self, view: View) -> Summary:
-        members = self._rounds.order.members
+        members = self._rounds.decision.members
         storage = view.members[view.last_writer([*view.members])].storage if view.members else None
         slow = summary.straggler(view, members) if self._is_training() else None
         phase, reason, message = self._describe(view, storage, slow)
@@ -318,6 +317,10 @@ class Coordinator:
             storage=storage if storage and storage.saved_at else self.summary.storage,
             ranks=ranks,
             straggler=slow.rank if slow else None,
+            peak_bytes=max(
+                [self.summary.peak_bytes, *(s.peak_bytes for s in view.present.values())]
+            ),
+            is_uploading=any(m.storage and m.storage.is_uploading for m in view.members.values()),
             outcome=self._outcome,
         )
 

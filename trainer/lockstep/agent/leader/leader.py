@@ -1,11 +1,14 @@
 """What the leader knows of its connections, and what it sends over them."""
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lockstep.agent.leader import partitions, planning
 from lockstep.agent.leader.coordinator import Coordinator
+from lockstep.agent.leader.decisions import Decision
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import HEARTBEAT_SECONDS, Clock
 from lockstep.protocol.messages import AnyMessage, Hello, Order, Summary, WorkerStatus
@@ -19,6 +22,14 @@ class Link(enum.Enum):
     FIRST_CALL = enum.auto()
     UP = enum.auto()
     DOWN = enum.auto()
+
+
+class News(NamedTuple):
+    """What the leader has to send."""
+
+    orders: dict[WorkerId, Order]
+    summary: Summary | None
+    """For every member, after its order."""
 
 
 class Leader:
@@ -40,7 +51,11 @@ class Leader:
         self._links: dict[WorkerId, Link] = {}
         self._heard_at: dict[WorkerId, float] = {}
         self._statuses: dict[WorkerId, WorkerStatus] = {}
-        self._order: Order | None = None
+        self.decision: Decision | None = None
+        self._orders: dict[WorkerId, Order] = {}
+        """The last that each connected member was sent."""
+        self._askers: set[WorkerId] = set()
+        """Those whose orders may have to change, even if the decision does not."""
         self._told_at = -HEARTBEAT_SECONDS
 
     @property
@@ -73,7 +88,10 @@ class Leader:
         hello = Hello(
             job_uid=self._uid, generation=self.generation, leader=self._me, to=worker, host=host
         )
-        return [hello, self.summary, self._order] if self._order else [hello]
+        if self.decision is None:
+            return [hello]
+        order = self._orders[worker] = self.decision.order_for(worker, None)
+        return [hello, self.summary, order]
 
     def receive(self, worker: WorkerId, status: WorkerStatus) -> bool:
         """Says whether `decide` should be called soon."""
@@ -82,6 +100,8 @@ class Leader:
         self._coordinator.note(status)
         self._links[worker], self._heard_at[worker] = Link.UP, self._clock()
         self._statuses[worker] = status
+        if before is not Link.UP or status.member.wanted_shards:
+            self._askers.add(worker)
         return before is not Link.UP or not status.routine
 
     def lost(self, worker: WorkerId) -> None:
@@ -89,27 +109,42 @@ class Leader:
         if worker in self._links:
             self._links[worker] = Link.DOWN
             self._statuses.pop(worker, None)
+        self._orders.pop(worker, None)
 
-    def decide(self) -> list[AnyMessage]:
-        """What to send to every member. Call it on news, and at each heartbeat."""
-        now, before, messages = self._clock(), self.summary, list[AnyMessage]()
+    def decide(self) -> News:
+        """Call it on news, and at each heartbeat."""
+        now = self._clock()
+        before = self.summary
         view = self._view(now)
-        order = self._coordinator.decide(view)
-        if order and self._suspects_network(view):
+        decision = self._coordinator.decide(view)
+        if decision and self._suspects_network(view):
             members = [member for member in self.roster.members if member.id in self._statuses]
-            order = order.model_copy(update={"probe": members})
-        if order and order != self._order:
-            messages.append(order)
-            self._order = order
-        if self.summary.report != before.report or now - self._told_at >= HEARTBEAT_SECONDS:
-            messages.append(self.summary)
+            decision = dataclasses.replace(decision, probe=members)
+        if decision and decision != self.decision:
+            self.decision = decision
+            self._askers.update(self._links)
+        is_due = self.summary.report != before.report or now - self._told_at >= HEARTBEAT_SECONDS
+        if is_due:
             self._told_at = now
-        return messages
+        return News(self._new_orders(), self.summary if is_due else None)
+
+    def _new_orders(self) -> dict[WorkerId, Order]:
+        if self.decision is None:
+            return {}
+        askers, self._askers = self._askers, set()
+        orders = {}
+        for worker in sorted(askers):
+            status = self._statuses.get(worker)
+            order = self.decision.order_for(worker, status.member if status else None)
+            if order != self._orders.get(worker):
+                orders[worker] = self._orders[worker] = order
+        return orders
 
     def is_announced(self) -> bool:
         """Whether the others no longer need this leader to learn how the job ended."""
         informed = all(status.outcome for status in self._statuses.values())
-        return not self.summary.outcome or (informed and (not self._order or self._order.unblock))
+        are_unblocked = not self.decision or self.decision.unblock
+        return not self.summary.outcome or (informed and are_unblocked)
 
     def _suspects_network(self, view: View) -> bool:
         is_partitioned = len(view.present) < len(self._statuses)
@@ -126,5 +161,5 @@ class Leader:
             unheard=Link.FIRST_CALL in self._links.values(),
             unreachable=sorted(silent | left_out),
             expects_successor=self._expects_successor(),
-            released=frozenset(self._order.released if self._order else ()),
+            released=self.decision.released if self.decision else frozenset(),
         )

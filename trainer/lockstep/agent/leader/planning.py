@@ -1,8 +1,9 @@
 """Who is in the next round, and how they get its state. Pure functions of a `View`."""
 
+from lockstep.agent.leader.decisions import Decision, MemberId, Save, Transfer
 from lockstep.agent.leader.states import Available
 from lockstep.agent.leader.view import View
-from lockstep.protocol.messages import MemberId, Order, Round, SaveOrder, Transfer
+from lockstep.protocol.messages import Round
 from lockstep.protocol.snapshots import RestorePlan
 from lockstep_api.ledger import Ledger
 from lockstep_api.roster import Roster, WorkerId
@@ -31,7 +32,7 @@ def transfer(view: View, state: Available, *, needs_snapshot: bool) -> Transfer 
         return None
     has_enough = len(view.previous_members) >= view.wanted_workers
     likely = {*next_members(view), *(view.previous_members if has_enough else view.remaining)}
-    lacking = sorted(worker for worker in likely if not _has_all(view, worker, state))
+    lacking = frozenset(worker for worker in likely if not _has_all(view, worker, state))
     if not (lacking or needs_snapshot):
         return None
     if state.plan:
@@ -54,11 +55,11 @@ def _has_all(view: View, worker: WorkerId, state: Available) -> bool:
     return member.is_uniform and member.version == state.version
 
 
-def save_order(view: View, plan: RestorePlan, last_round: int) -> SaveOrder:
+def save(view: View, plan: RestorePlan, last_round: int) -> Save:
     """Under the last round's term, which keeps a newer round's writer in charge of the folder."""
     terms = (one.last_wrote for one in view.members.values() if one.last_wrote[0] == last_round)
     round, generation = max(terms, default=(last_round, view.roster.generation))
-    return SaveOrder(plan=plan, round=round, generation=generation)
+    return Save(plan, round, generation)
 
 
 def obstacle(view: View, *, has_state: bool, is_patient: bool) -> str:
@@ -85,12 +86,13 @@ def obstacle(view: View, *, has_state: bool, is_patient: bool) -> str:
     return ""
 
 
-def order_for(
+def next_round(
     view: View, state: Available | None, ledger: Ledger, follows: int | None, *, is_script: bool
-) -> Order:
+) -> Decision:
     """A script's writer is the worker of rank 0, whose reports make the history."""
     workers = next_members(view)
     generation = view.roster.generation
+    plan = state.plan if state else None
     round = Round(
         number=ledger.round,
         generation=generation,
@@ -98,13 +100,13 @@ def order_for(
         writer=0 if is_script else workers.index(view.last_writer(workers)),
         follows=follows,
         host=host_of(view.roster, workers[0]),
-        plan=state and state.plan,
+        state=plan.common if plan else None,
         resumes=state is None,
         saved_step=view.saved_step,
         may_auto_resume=not ledger.auto_resume_ended,
     )
     members = [MemberId(worker, view.members[worker].join_number) for worker in workers]
-    return Order(running=ledger.round, generation=generation, round=round, members=members)
+    return Decision(ledger.round, generation, round=round, members=members, plan=plan)
 
 
 def host_of(roster: Roster, worker: WorkerId) -> str:

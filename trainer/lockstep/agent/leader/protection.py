@@ -9,7 +9,8 @@ _ONE_RANK = "no second rank has the training state, so a crash goes back to {}: 
 
 def judge(view: View, ranks: int, *, has_checkpoints: bool) -> Protection | None:
     """None while that is not known, as before the first step and during a recovery."""
-    if why := next(filter(None, (one.unprotected for one in view.members.values())), None):
+    reasons = (one.member.unprotected or one.shortage for one in view.present.values())
+    if why := next(filter(None, reasons), None):
         return Protection(protected=False, message=why)
     if not ranks or states.survives_node_loss(view) is None:
         return None

@@ -39,7 +39,7 @@ class Recoveries:
             self._phase, self._phase_began = phase, now
 
     def round_started(self, view: View, round: Round) -> None:
-        is_sharded = bool(round.plan and round.plan.parts)
+        is_sharded = bool(round.state and round.state.shards)
         self._may_go_back |= round.resumes or is_sharded
         if round.resumes:
             self._way = "checkpoint"

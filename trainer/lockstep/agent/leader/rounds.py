@@ -5,12 +5,14 @@ WAITING -> RUNNING -> PAUSING (for a planned change) -> ENDING -> WAITING
                    -> ENDING (after a fault)
 """
 
+import dataclasses
 import enum
 
 from lockstep.agent.leader import planning, states
+from lockstep.agent.leader.decisions import Decision, Save, Transfer
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import Clock
-from lockstep.protocol.messages import MemberState, Order, SaveOrder, Transfer
+from lockstep.protocol.messages import MemberState
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
 from lockstep_api.roster import WorkerId
@@ -37,13 +39,13 @@ class Rounds:
         self._clock = clock
         self.phase = Phase.NEW
         self._waiting_since = 0.0
-        self._round = Order()
-        self._last_started = Order()
+        self._round = Decision()
+        self._last_started = Decision()
         self._transfer: Transfer | None = None
-        self._save: SaveOrder | None = None
+        self._save: Save | None = None
         self._released: set[WorkerId] = set()
         self._is_last_copy = False
-        self.order = Order()
+        self.decision = Decision()
         self.waiting_for = ""
 
     @property
@@ -69,17 +71,16 @@ class Rounds:
         is_restored = view.has_restored(self._round)
         if is_restored:
             self._save = None
-        self.order = self._round.model_copy(
-            update={
-                "pause": self.phase is Phase.PAUSING,
-                "transfer": self._transfer if self.phase is Phase.WAITING else None,
-                "save": self._save,
-                "is_restored": is_restored,
-                "unblock": view.all_are_safe(self._round, ledger.round),
-                "all_present": not view.absent,
-                "released": sorted(self._released),
-                "is_last_copy": self._is_last_copy and bool(self._released),
-            }
+        self.decision = dataclasses.replace(
+            self._round,
+            pause=self.phase is Phase.PAUSING,
+            transfer=self._transfer if self.phase is Phase.WAITING else None,
+            save=self._save,
+            is_restored=is_restored,
+            unblock=view.all_are_safe(self._round, ledger.round),
+            all_present=not view.absent,
+            released=frozenset(self._released),
+            is_last_copy=self._is_last_copy and bool(self._released),
         )
 
     def spares(self, view: View) -> set[WorkerId]:
@@ -90,7 +91,7 @@ class Rounds:
 
     def end(self) -> None:
         self.phase = Phase.ENDING
-        self._round = Order()
+        self._round = Decision()
 
     def _still_in_a_round(self, view: View) -> set[WorkerId]:
         """A status from before the last round says nothing about what the worker holds now."""
@@ -103,7 +104,7 @@ class Rounds:
         """A predecessor's round, if it is intact, may finish its step."""
         generation, number = max((one.round_generation, one.round) for one in view.members.values())
         self.phase = Phase.PAUSING
-        self._round = Order(running=number, generation=generation)
+        self._round = Decision(running=number, generation=generation)
 
     def _is_intact(self, view: View) -> bool:
         order = self._round
@@ -115,7 +116,7 @@ class Rounds:
         return bool(inside) and len(inside) == inside[0].round_size
 
     def _watch_members(self, view: View) -> None:
-        if (round := self._round.round) is None:
+        if self._round.round is None:
             return
         members = {id.worker for id in self._round.members}
         can_grow = view.ready - members and len(members) < view.wanted_workers
@@ -125,7 +126,8 @@ class Rounds:
             return
         # A leaver may hold snapshots that the round has yet to read.
         kept = states.furthest(view, members)
-        is_kept = not round.plan or (kept and kept.version >= round.plan.version)
+        plan = self._round.plan
+        is_kept = not plan or (kept and kept.version >= plan.version)
         if is_kept or view.has_restored(self._round):
             self._released |= bystanders
 
@@ -149,7 +151,7 @@ class Rounds:
             self.waiting_for = f"{planning.names({self._transfer.source})} to copy its state"
             return
         if owes_checkpoint and state and state.plan:
-            self._save = planning.save_order(view, state.plan, ledger.round)
+            self._save = planning.save(view, state.plan, ledger.round)
         # With an absent member's shards, those of the leavers may yet make a whole state.
         held = (one for leaver in leavers for one in view.members[leaver].snapshots)
         may_complete = not state and view.absent and any(one.shards for one in held)
@@ -180,7 +182,7 @@ class Rounds:
     def _start(self, view: View, state: states.Available | None, ledger: Ledger) -> None:
         ledger.round += 1
         follows = self._last_started.running or None
-        order = planning.order_for(view, state, ledger, follows, is_script=self._job.is_script)
+        order = planning.next_round(view, state, ledger, follows, is_script=self._job.is_script)
         self._round = self._last_started = order
         self.phase = Phase.RUNNING
         self.waiting_for = ""

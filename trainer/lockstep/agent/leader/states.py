@@ -91,11 +91,11 @@ def survives_node_loss(view: View) -> bool | None:
         member = status.member
         if member.version:
             holdings.append((member.version.round, None, status.node))
-        elif member.is_restored and not member.snapshots:
+        elif member.is_restored and not (member.snapshots or member.copied_shards):
             holdings.append((member.round, -1, ""))  # a shard with no copy
-        for snapshot in member.snapshots:
-            holdings.append((snapshot.version.round, snapshot.shard, status.node))
-            shards = max(shards, snapshot.shards)
+        holdings += [(member.round, shard, status.node) for shard in member.copied_shards]
+        holdings += [(one.version.round, one.shard, status.node) for one in member.snapshots]
+        shards = max([shards, member.shards, *(one.shards for one in member.snapshots)])
     if not holdings:
         return None
     latest = max(round for round, _, _ in holdings)

@@ -3,8 +3,9 @@
 import statistics
 from typing import NamedTuple
 
+from lockstep.agent.leader.decisions import MemberId
 from lockstep.agent.leader.view import View
-from lockstep.protocol.messages import MemberId, StorageStatus
+from lockstep.protocol.messages import StorageStatus
 from lockstep_api.ledger import DIVERGED
 from lockstep_api.report import Phase
 

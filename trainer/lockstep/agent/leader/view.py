@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from lockstep.protocol.messages import MemberId, MemberState, MemberStatus, Order, WorkerStatus
+from lockstep.agent.leader.decisions import Decision, MemberId
+from lockstep.protocol.messages import MemberState, MemberStatus, WorkerStatus
 from lockstep_api.roster import Roster, WorkerId
 
 # How long a leaver that is still needed waits to hear of a successor, and then for it to be warm.
@@ -40,7 +41,7 @@ class View:
     def in_round(self) -> list[MemberStatus]:
         return [one for one in self.members.values() if one.state == MemberState.IN_ROUND]
 
-    def all_are_safe(self, order: Order, last_round: int) -> bool:
+    def all_are_safe(self, order: Decision, last_round: int) -> bool:
         """Whether every rank whose round `order` ends is past harm from an abort or a kill."""
         ended = [one for one in self.in_round if (one.round, one.round_generation) != order.origin]
         # One that has not heard of the last round may be entering it just now.
@@ -48,7 +49,7 @@ class View:
         are_current = all(status.ledger.round >= last for status in self.present.values())
         return are_current and all(member.is_safe for member in ended)
 
-    def has_restored(self, order: Order) -> bool:
+    def has_restored(self, order: Decision) -> bool:
         """Whether every member of that round has its state."""
         members = list(map(self.status_of, order.members))
         return bool(members) and all(
@@ -70,7 +71,7 @@ class View:
         """
         others = self.present.keys() - leaving - self.cold
         members = [self.members[worker] for worker in others]
-        if not any(one.version or one.snapshots or one.is_restored for one in members):
+        if not any(m.version or m.snapshots or m.shards or m.is_restored for m in members):
             return set()
         relieved = {member.id for member in self.roster.members if member.relieved}
         in_time = [

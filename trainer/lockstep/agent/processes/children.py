@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lockstep.protocol.archive import SharedFile
+from lockstep.protocol.shared_file import SharedFile
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TAIL_BYTES = 64 * 1024
@@ -158,9 +158,32 @@ def descendants(spared: Collection[int]) -> list[psutil.Process]:
 
 
 def kill_and_wait(doomed: Collection[psutil.Process]) -> None:
+    """Until they have freed their memory and their devices, which takes longer for a larger state.
+    It gives up only on those that are blocked in the kernel."""
     for process in doomed:
         with contextlib.suppress(psutil.Error):
             process.kill()
     until = time.monotonic() + _KILL_SECONDS
-    while any(process.is_running() for process in doomed) and time.monotonic() < until:
+    while left := [status for status in map(_status_of, doomed) if status]:
+        if psutil.STATUS_RUNNING in left:
+            until = time.monotonic() + _KILL_SECONDS
+        if time.monotonic() >= until:
+            return
         time.sleep(0.002)
+
+
+def _status_of(process: psutil.Process) -> str | None:
+    with contextlib.suppress(psutil.Error):
+        return process.status() if process.is_running() else None
+    return None
+
+
+def rest_of_group(pid: int) -> list[psutil.Process]:
+    """What is left of the process group of a child that has ended."""
+    found = []
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, 0)
+        for process in descendants(()):
+            with contextlib.suppress(ProcessLookupError):
+                found += [process] * (os.getpgid(process.pid) == pid)
+    return found

@@ -18,8 +18,8 @@ from lockstep.agent.processes.starter import Starter
 from lockstep.agent.processes.variables import Variables
 from lockstep.agent.services import Services
 from lockstep.agent.supervisor import Supervisor
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.rank_messages import Exiting, Hello, Imports, Raised, RankMessage, Stream
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.storage.background import in_background
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import BAD_INPUT
@@ -61,6 +61,7 @@ class ProcessHost:
         self._started: dict[int, TrainingProcess] = {}
         self._starting: set[asyncio.Task[children.Child | None]] = set()
         self._listening: dict[TrainingProcess, asyncio.Task[Any] | None] = {}
+        self._clearing: dict[int, Future[None]] = {}
         self._work: asyncio.Queue[Coroutine[Any, Any, None]] = asyncio.Queue()
 
     async def serve(self) -> None:
@@ -78,6 +79,10 @@ class ProcessHost:
         while True:
             self.supervisor.tick()
             await asyncio.sleep(_TICK_SECONDS)
+
+    def pids(self) -> list[int]:
+        """From any thread: those of the processes that have connected."""
+        return [process.pid for process in list(self._listening) if process.pid]
 
     # For the supervisor.
 
@@ -137,6 +142,9 @@ class ProcessHost:
         if code or not self._is_script:
             # Data loaders keep the rank's sockets open, which would hide its death from its peers.
             children.signal_group(child.pid, signal.SIGKILL)
+        if not self._is_script and (rest := children.rest_of_group(child.pid)):
+            # They also keep its GPU's memory, so the next process has to wait for them.
+            self._clearing[local_rank] = in_background(lambda: children.kill_and_wait(rest))
         if listening := self._listening.get(process):
             await asyncio.wait([listening], timeout=_DRAIN_SECONDS)
         output = self._starter.errors_of(local_rank).text if self._is_script else ""
@@ -147,6 +155,8 @@ class ProcessHost:
     async def _start(
         self, process: TrainingProcess, local_rank: int, rendezvous: Rendezvous | None
     ) -> children.Child | None:
+        if clearing := self._clearing.pop(local_rank, None):
+            await asyncio.wrap_future(clearing)
         try:
             if rendezvous and process.is_launched:
                 child = await self._starter.start_launched(local_rank, rendezvous, process.unwanted)
@@ -196,7 +206,9 @@ class ProcessHost:
             try:
                 async for message, file in messages:
                     self._pass_on(process, message, file)
+                    del file  # or its memory would be held until the next message
             finally:
+                process.granted.clear()
                 self._listening.pop(process, None)
                 if stacks:
                     stacks.cancel()
@@ -226,5 +238,5 @@ class ProcessHost:
         if isinstance(message, Imports):
             if process.local_rank is not None:
                 self._starter.preload(process.local_rank, message, is_launched=process.is_launched)
-        elif not self._services.handle(message, file, process.send):
+        elif not self._services.handle(message, file, process):
             self.supervisor.hear(process, message)

@@ -9,8 +9,8 @@ from lockstep.agent.processes.process import Connection, Received, TrainingProce
 from lockstep.agent.processes.starter import Starter
 from lockstep.agent.processes.wrapper import Launcher, Wrapper
 from lockstep.agent.supervisor import Supervisor
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.rank_messages import Launch, LaunchOver
+from lockstep.protocol.shared_file import SharedFile
 
 # A command that fails with its launcher does so within this, and its ranks then hand over.
 _FAILURE_SECONDS = 1

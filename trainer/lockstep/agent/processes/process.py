@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator, Callable
 
 from lockstep.agent.processes import forensics
 from lockstep.agent.processes.children import signal_group
-from lockstep.protocol.archive import SharedFile
 from lockstep.protocol.heartbeat import STACKS_OFFSET, Heartbeat
 from lockstep.protocol.rank_messages import RankMessage
+from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.wire import Wire
 
 Received = tuple[RankMessage, SharedFile | None]
@@ -30,7 +30,7 @@ class Connection:
         self._wire = Wire(connection)
         self._loop = asyncio.get_running_loop()
         self._received: asyncio.Queue[Received | None] = asyncio.Queue()
-        self._unsent: queue.SimpleQueue[RankMessage | None] = queue.SimpleQueue()
+        self._unsent: queue.SimpleQueue[Received | None] = queue.SimpleQueue()
         for work in (self._read, self._write):
             threading.Thread(target=work, daemon=True).start()
 
@@ -44,19 +44,21 @@ class Connection:
 
     def _write(self) -> None:
         with self._wire.socket:
-            while message := self._unsent.get():
+            while unsent := self._unsent.get():
                 with contextlib.suppress(OSError):
-                    self._wire.send(message)
+                    self._wire.send(*unsent)
+                del unsent
             with contextlib.suppress(OSError):
                 self._wire.socket.shutdown(socket.SHUT_RDWR)
 
     async def messages(self) -> AsyncIterator[Received]:
         while received := await self._received.get():
             yield received
+            del received
 
-    def send(self, message: RankMessage) -> None:
+    def send(self, message: RankMessage, file: SharedFile | None = None) -> None:
         """From any thread."""
-        self._unsent.put(message)
+        self._unsent.put((message, file))
 
     def close(self) -> None:
         """The process then ends itself and its children."""
@@ -78,6 +80,7 @@ class TrainingProcess:
         self.heartbeat: Heartbeat | None = None
         self.unwanted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.wants_stack = asyncio.Event()
+        self.granted: dict[int, SharedFile] = {}
         self._connection: Connection | None = None
         self._file: SharedFile | None = None
         self._stacks_read = STACKS_OFFSET
@@ -88,9 +91,9 @@ class TrainingProcess:
         self._stacks_read = STACKS_OFFSET
         self.heartbeat = Heartbeat.in_file(file)
 
-    def send(self, message: RankMessage) -> None:
+    def send(self, message: RankMessage, file: SharedFile | None = None) -> None:
         if self._connection:
-            self._connection.send(message)
+            self._connection.send(message, file)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)

@@ -227,10 +227,13 @@ class _EngineOptimizer(Optimizer):
         if max(max(group["betas"]) for group in adam.param_groups) ** updates < _NEGLIGIBLE:
             return
         dummy = types.SimpleNamespace()
-        groups = [group | {"params": [torch.zeros(1)], "step": 0} for group in adam.param_groups]
+        groups = [
+            group | {"params": [torch.zeros(1, device="cpu")], "step": 0}
+            for group in adam.param_groups
+        ]
         vars(dummy).update(vars(adam), param_groups=groups, state=collections.defaultdict(dict))
         for group in groups:
-            group["params"][0].grad = torch.zeros(1)
+            group["params"][0].grad = torch.zeros(1, device="cpu")
         step = inspect.unwrap(type(adam).step)  # without the optimizers' hooks
         for update in range(self._first_update, updates):
             if not dummy.state:

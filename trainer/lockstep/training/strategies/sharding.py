@@ -68,7 +68,7 @@ def shard(recipe: Recipe, captured: Iterable[object], train: Train, group: Group
     sharder = _Sharder(train, group, recipe.dtype if isinstance(recipe, TokenRecipe) else None)
     for module in root.held:
         materializer = Materializer(module, train.seed, group.device)
-        materializer.keeps_values = group.signals.round.plan is None
+        materializer.keeps_values = group.signals.round.state is None
         chosen = set(blocks.choose(module, train.strategy.wrap))
         materializer.fill_all(functools.partial(sharder.shard_if_among, chosen))
     sharder.shard(root, MixedPrecisionPolicy())
