@@ -10,6 +10,7 @@ from pathlib import Path
 
 NAMES = [
     "large_state",
+    "upload",
     "throughput",
     "release",
     "replica_check",

@@ -20,7 +20,9 @@ from tests.harness.local import Run
 
 RANKS = 2
 KILLS = int(os.environ.get("KILLS", 3))
-# From one process's tensor into another's new one, with the ranks' own allocator.
+# From one process's tensor into another's new one, with the ranks' own allocator. A virtual machine
+# may give idle memory back to its host, and is then slow to use it again. So the first transfer
+# comes after a rest, and the others go into the memory that the one before has just freed.
 TRANSFER = """
 import os, socket, sys, time, torch
 nbytes, server = int(sys.argv[1]), socket.create_server(("127.0.0.1", 0))
@@ -31,6 +33,7 @@ if os.fork() == 0:
             receiver.sendall(state)
     os._exit(0)
 sender = server.accept()[0]
+time.sleep(5)
 for _ in range(3):
     began = time.monotonic()
     sender.send(b"?")
@@ -44,7 +47,9 @@ for _ in range(3):
 
 def transfer_seconds(folder, mebibytes):
     command = sys.executable, "-c", TRANSFER, str(mebibytes * 2**20)
-    return list(map(float, subprocess.check_output(command, env=launch.environment(folder)).split()))
+    return list(
+        map(float, subprocess.check_output(command, env=launch.environment(folder)).split())
+    )
 
 
 def kill_ranks(folder):
@@ -100,23 +105,28 @@ def checkpoint_stalls(folder, kind, mebibytes):
 def main(folder):
     for gibibytes in map(float, os.environ.get("GIBIBYTES", "1 4").split()):
         mebibytes, here = int(1024 * gibibytes), folder / str(gibibytes)
-        transfers = transfer_seconds(here, mebibytes)
+        transfers = [transfer_seconds(here, mebibytes)]
         own, stock_peak = under_torchrun(here / "torchrun", mebibytes)
         found = {}
         for kind in large.KINDS:
             with running(here / kind, kind, mebibytes):
                 costs = [seconds - median(own) for seconds in kill_ranks(here / kind)]
-            transfers += transfer_seconds(here, mebibytes)
+            transfers.append(transfer_seconds(here, mebibytes))
             found[kind] = costs, *checkpoint_stalls(here / f"{kind}-saving", kind, mebibytes)
-        transfer = median(transfers)
-        print(f"  {gibibytes:g} GiB: a transfer takes {spread(transfers)} s,", end=" ")
-        print(f"the script's start and step {spread(own)} s, stock DDP {stock_peak / 2**20:.0f} MiB")
+        idle = [first for first, *_ in transfers]
+        fresh = [seconds for _, *later in transfers for seconds in later]
+        print(
+            f"  {gibibytes:g} GiB: a transfer takes {spread(fresh)} s, or {spread(idle)} s into"
+            f" idle memory; the script's start and step {spread(own)} s;"
+            f" stock DDP needs {stock_peak / 2**20:.0f} MiB"
+        )
         for kind, (costs, (first, *later), step) in found.items():
+            cost, transfer = median(costs), median(fresh)
             print(
-                f"    {kind}: a recovery costs {spread(costs)} s more, or"
-                f" {median(costs) / transfer:.2f} transfers; a checkpoint stalls steps of"
-                f" {step:.2f} s for {spread(later)} s, or {median(later) / transfer:.2f}, and the"
-                f" first for {first / transfer:.2f};"
+                f"    {kind}: a recovery costs {spread(costs)} s more, which is"
+                f" {cost / transfer:.2f} transfers, or {cost / median(idle):.2f} into idle memory;"
+                f" a checkpoint stalls steps of {step:.2f} s for {spread(later)} s, which is"
+                f" {median(later) / transfer:.2f} transfers, and the first for {first:.2f} s;"
                 f" {first_peak(here / kind) / stock_peak:.2f} of stock DDP's memory",
                 flush=True,
             )

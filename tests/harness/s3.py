@@ -10,7 +10,8 @@ from tests.harness.waiting import free_port, wait_for
 
 
 class S3Server:
-    def __init__(self, folder):
+    def __init__(self, folder, volume_megabytes=64):
+        self._volume_megabytes = volume_megabytes
         self._folder, self._process = folder, None
         self._ports = {
             name: (free_port(), free_port()) for name in ("master", "volume", "filer", "s3")
@@ -58,7 +59,8 @@ class S3Server:
             f"-s3.config={self._folder}/s3.json",
             "-s3.port.iceberg=0",
         ]
-        command += ["-master.volumeSizeLimitMB=64", "-volume.max=30", "-volume.minFreeSpace=10MiB"]
+        command += [f"-master.volumeSizeLimitMB={self._volume_megabytes}", "-volume.max=30"]
+        command += ["-volume.minFreeSpace=10MiB"]
         command += ["-master.telemetry=false", "-master.peers=none"]
         for name, (http, grpc) in self._ports.items():
             command += [f"-{name}.port={http}", f"-{name}.port.grpc={grpc}"]

@@ -51,7 +51,9 @@ def build(mebibytes):
     import lockstep
 
     model, data = model_and_data(mebibytes)
-    return lockstep.Recipe(model=model, train_data=data, on_step=lambda context: finished(context.step))
+    return lockstep.Recipe(
+        model=model, train_data=data, on_step=lambda context: finished(context.step)
+    )
 
 
 def main(mebibytes, steps, save_seconds=None):

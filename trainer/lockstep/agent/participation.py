@@ -10,7 +10,8 @@ from lockstep.agent.shard_requests import ShardRequests
 from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import Order, Round
 from lockstep.protocol.rank_messages import Command, Join, Put, Start
-from lockstep.protocol.snapshots import Snapshot
+from lockstep.protocol.snapshots import Endpoint, Snapshot
+from lockstep_api.job import Assignment
 from lockstep_api.ledger import Way
 
 # Between SIGTERM and SIGKILL for a script, by whether the end of the round was planned.
@@ -20,6 +21,16 @@ _TERM_SECONDS = {True: 30, False: 3}
 _PAUSE_SECONDS = 2
 # In a job of more workers, even a lone rank's agent fetches the state, so that it can serve others.
 _FEW_WORKERS = 4
+_LARGE_BYTES = 256 * 2**20
+
+
+def is_read_at_source(job: Assignment, snapshot: Snapshot, own: Endpoint) -> bool:
+    """Whether a worker does without its own copy of a large state that is on the same machine.
+
+    A copy is for hiding the network's time behind the ranks' start, and for sharing among them.
+    """
+    is_near = snapshot.endpoint.host == own.host
+    return is_near and job.processes == 1 and snapshot.nbytes >= _LARGE_BYTES
 
 
 class Participation:
@@ -62,8 +73,9 @@ class Participation:
         world.run_folder.enter_round(round, is_writer=self.index == round.writer)
         if state := round.state:
             lacking = not self._ranks or any(rank.version != state.version for rank in self._ranks)
-            reads_at_source = len(self._ranks) == 1 and round.size <= _FEW_WORKERS
-            if lacking and not reads_at_source:
+            is_alone = len(self._ranks) == 1 and round.size <= _FEW_WORKERS
+            is_near = is_read_at_source(self._job, state, world.snapshots.endpoint)
+            if lacking and not (is_alone or is_near):
                 world.snapshots.fetch(state)  # while the ranks connect, or build a model
         if self._job.is_script:
             self.script = ScriptRound(self._owner, world, round, self.index, self._clock)

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from lockstep.agent import failures, hangs
 from lockstep.agent.failures import Exit, FailureCause, Failures
 from lockstep.agent.handover import Handover
-from lockstep.agent.participation import Participation
+from lockstep.agent.participation import Participation, is_read_at_source
 from lockstep.agent.ports import Owner, Process, World
 from lockstep.agent.rank import Rank, State, way_after
 from lockstep.agent.script_round import training_ranks
@@ -467,6 +467,8 @@ class Supervisor:
     def _prefetch(self) -> None:
         """Not after a failed build, whose cause may have been the memory that the state took."""
         if (snapshot := self._order.fetch) is None:
+            return
+        if is_read_at_source(self._job, snapshot, self._world.snapshots.endpoint):
             return
         if self._is_ready and not self._job.is_script and len(self.ranks) == 1:
             return  # there is no build to overlap, and the rank is spared a copy

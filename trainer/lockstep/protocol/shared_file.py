@@ -158,6 +158,11 @@ class SharedFile:
         read_into(buffer := memoryview(bytearray(count)))  # a full disk would crash a mapping
         self._write(Piece(offset, [buffer]))
 
+    def populate(self) -> None:
+        """Takes its memory now, so that the first write is as fast as a later one."""
+        for offset, count in () if self.is_spilled else pieces.ranges(self.size):
+            self._mapped(offset, count)
+
     def _write(self, piece: Piece) -> None:
         """It takes few calls, since each must win the GIL back."""
         offset, left = piece.offset, list(piece.memories)

@@ -38,7 +38,8 @@ from lockstep.state.snapshot import Tree
 
 # Steps that are shorter than half of this are not all copied, since a copy has a fixed cost.
 _COPY_SECONDS = 0.2
-_LONGEST_VOTE_SECONDS = 10
+# A checkpoint that is due within this time is prepared, and the ranks vote at least twice in it.
+_SOON_SECONDS = 20
 # How many copies of its state a worker can hold at once. With no second copy: a checkpoint and a
 # hand-over. With one, also two slots for each of its own ranks, and two for another worker's.
 _MAX_COPIES = {False: 2, True: 6}
@@ -230,6 +231,7 @@ class Recovery:
         """Lets the agent check its room, now that the state has its size and training its peak."""
         round, writer = self.round, self._writer
         common, own = writer.pieces(self._tracked.registry.export_committed())
+        self._checkpointer.note_sizes(common, own)
         if round.is_first_in_worker:
             ranks = [one.agent for one in round.locations].count(round.start.endpoint)
             nbytes = writer.nbytes(common) + (ranks * writer.nbytes(own) if own else 0)
@@ -255,7 +257,7 @@ class Recovery:
         steps = max(step - last_step, 1)
         due_in = min(
             self._checkpointer.seconds_until_due() if on_saves else math.inf,
-            2 * _LONGEST_VOTE_SECONDS,
+            _SOON_SECONDS,
         )
         mine = (
             (now - last_time) / steps,
@@ -267,6 +269,8 @@ class Recovery:
         seconds = _COPY_SECONDS if self._is_sharded else min(dues) / 2
         self._next_vote = step + max(min(int(seconds / max(*paces, 1e-6)), 2 * steps), 1)
         self._last_vote = step, now
+        if min(dues) < _SOON_SECONDS:
+            self.expect_save()
         if not (saves := min(dues) <= 0):
             self._copy_if_complete(copies)
         return Vote(saves, pause=self._is_sharded and any(pauses))
@@ -289,7 +293,12 @@ class Recovery:
 
     def is_save_overdue(self) -> bool:
         """For a loop that has a collective of its own to carry that wish."""
-        return self._checkpointer.seconds_until_due() <= 0
+        if (due_in := self._checkpointer.seconds_until_due()) < _SOON_SECONDS:
+            self.expect_save()
+        return due_in <= 0
+
+    def expect_save(self) -> None:
+        self._checkpointer.prepare()
 
     def save(self) -> None:
         """Takes a checkpoint of this step. Compare the replicas first."""

@@ -23,7 +23,8 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
         try:
             result.set_result(work())
         except Exception as error:
-            result.set_exception(error)
+            error.__context__ = None
+            result.set_exception(error.with_traceback(None))  # whose frames may hold a state
 
     threading.Thread(target=run, daemon=True).start()
     return result

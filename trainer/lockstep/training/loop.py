@@ -93,6 +93,8 @@ class Loop:
         if self._is_first_step:
             self._is_first_step = False
             recovery.note_first_step()
+        if (every := self._state.train.checkpoint.every_steps) and step % every >= every // 2:
+            recovery.expect_save()
         if self._monitor:
             self._monitor.stepped(result, stepper.clock.recent)
         if (agreed := result.agreed).pause:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 
 from lockstep.agent.channel import Channel, next_heartbeat
 from lockstep.agent.leader.leader import Leader, News
@@ -11,6 +12,9 @@ from lockstep_api.roster import Member, Roster, WorkerId
 
 _DIAL_SECONDS = 2
 _REDIAL_SECONDS = 0.1
+# About as many objects as a member's status has. With Python's own threshold of 700, collecting
+# garbage would take half of a large job's recovery.
+_OBJECTS_PER_MEMBER = 200
 
 
 class Connections:
@@ -27,6 +31,7 @@ class Connections:
         self._deciding = tasks.create_task(self._keep_deciding())
 
     def dial(self, roster: Roster) -> None:
+        gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_PER_MEMBER * len(roster.members)))
         for gone in self._callers.keys() - {member.id for member in roster.members}:
             self._callers.pop(gone).cancel()
         for member in roster.members:

@@ -80,7 +80,8 @@ class Coordinator:
 
     def note(self, status: WorkerStatus) -> None:
         """Keeps what a later status of the same worker might no longer say."""
-        self._ledger = self._ledger.merged(status.ledger)
+        if status.ledger != self._ledger:
+            self._ledger = self._ledger.merged(status.ledger)
         self._incidents += status.incidents
         self._notices |= dict.fromkeys(status.notices)
         self._outcome = self._outcome or status.outcome
@@ -220,7 +221,8 @@ class Coordinator:
         if found and (not is_explained or (found.protected and self._rounds.decision.is_restored)):
             self._protection = found
             is_new = found != known and not any(found.message in one for one in self._notices)
-            if is_new and not found.protected and ranks > 1:
+            is_several = len(self._rounds.decision.members) * self._ranks_per_member > 1
+            if is_new and not found.protected and is_several:
                 self._notices[f"warning: {found.line()}"] = None
         return self._protection
 
@@ -292,6 +294,7 @@ class Coordinator:
         saved_step = max([known or 0, *saved]) if saved or not self._is_script else known
         troubles = (status.results_trouble for status in view.present.values())
         ranks = len(members) * self._ranks_per_member
+        survives = states.survives_node_loss(view)
         report = self.summary.report.model_copy(
             update={
                 "phase": phase,
@@ -304,8 +307,8 @@ class Coordinator:
                 "saved_step": saved_step,
                 "unreachable": view.unreachable,
                 "spares": len(self._rounds.spares(view)) if self._has_spares else None,
-                "protection": self._judge_protection(view, ranks),
-                "survives_node_loss": states.survives_node_loss(view),
+                "protection": self._judge_protection(view, 0 if survives is None else ranks),
+                "survives_node_loss": survives,
                 "results_trouble": next(filter(None, troubles), None),
                 "notices": list(self._notices)[-MAX_NOTICES:],
             }

@@ -9,6 +9,9 @@ from lockstep.protocol.snapshots import RestorePlan, Snapshot, StateVersion
 from lockstep_api.roster import WorkerId
 from lockstep_api.text import listed
 
+_UNCOPIED = -1
+"""Stands for a shard that has no copy."""
+
 
 class Available(NamedTuple):
     """A state from which training could go on."""
@@ -85,22 +88,25 @@ def what_is_lost(view: View) -> str | None:
 
 def survives_node_loss(view: View) -> bool | None:
     """Whether each piece of the last round's state is on two nodes. None if nobody holds one."""
-    holdings: list[tuple[int, int | None, str]] = []
+    # By round and then by node. None stands for what all ranks hold alike.
+    held: dict[int, dict[str, set[int | None]]] = defaultdict(lambda: defaultdict(set))
     shards = 0
     for status in view.present.values():
-        member = status.member
+        member, node = status.member, status.node
         if member.version:
-            holdings.append((member.version.round, None, status.node))
-        elif member.is_restored and not (member.snapshots or member.copied_shards):
-            holdings.append((member.round, -1, ""))  # a shard with no copy
-        holdings += [(member.round, shard, status.node) for shard in member.copied_shards]
-        holdings += [(one.version.round, one.shard, status.node) for one in member.snapshots]
-        shards = max([shards, member.shards, *(one.shards for one in member.snapshots)])
-    if not holdings:
+            held[member.version.round][node].add(None)
+        elif member.copied_shards:
+            held[member.round][node].update(member.copied_shards)
+        elif member.is_restored and not member.snapshots:
+            held[member.round][""].add(_UNCOPIED)
+        for snapshot in member.snapshots:
+            held[snapshot.version.round][node].add(snapshot.shard)
+        shards = max(shards, member.shards, member.snapshots[-1].shards if member.snapshots else 0)
+    if not held:
         return None
-    latest = max(round for round, _, _ in holdings)
-    nodes: dict[int | None, set[str]] = {shard: set() for shard in (None, *range(shards))}
-    for round, shard, node in holdings:
-        if round == latest:
-            nodes.setdefault(shard, set()).add(node)
-    return all(len(some) > 1 for some in nodes.values())
+    seen: set[int | None] = set()
+    seen_twice: set[int | None] = set()
+    for pieces in held[max(held)].values():
+        seen_twice |= seen & pieces
+        seen |= pieces
+    return seen_twice >= seen.union([None], range(shards))
