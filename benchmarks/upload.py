@@ -70,7 +70,7 @@ def contenders(file, copy, env):
 def measure(folder, gibibytes):
     file = file_of({"w": torch.rand(int(gibibytes * 2**28))})
     rates = {}
-    for _ in range(ROUNDS):
+    for round in range(ROUNDS):
         # A new server for each round, or the disk would have to hold every upload.
         server = S3Server(folder, volume_megabytes=2048).start()
         copy = f"/dev/shm/lockstep-benchmark-{os.getpid()}"
@@ -79,8 +79,9 @@ def measure(folder, gibibytes):
         type(server.files).clear_instance_cache()
         try:
             # A new server takes seconds to make its volumes, which would count against the first.
-            Folder("s3://runs").upload("first", io.BytesIO(bytes(2**26)), 2**26)
-            for contender in contenders(file, copy, server.env):
+            Folder("s3://runs").upload("first", io.BytesIO(bytes(2**28)), 2**28)
+            turns = contenders(file, copy, server.env) * 2
+            for contender in turns[round % 3 :][:3]:
                 for way in ("up", "down"):
                     os.sync()
                     rate = file.size / contender(way) / 1e6

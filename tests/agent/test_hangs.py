@@ -20,6 +20,8 @@ NO_PROGRESS = "no progress for 100 s after step 7"
         (SILENT | {"activity": Activity.IDLE}, {}, None),  # training is over
         (SILENT | {"activity": Activity.WAITING_FOR_PEERS}, {}, None),
         (SILENT | {"activity": Activity.WAITING_FOR_STORAGE}, {}, None),
+        (SILENT | {"copied_at": 941}, {}, None),  # its update waits for a large copy
+        (SILENT | {"activity": Activity.WAITING_FOR_TRANSFER}, {}, None),
         (SILENT | {"seen_waiting_at": NOW}, {}, None),
         (SILENT | {"seen_waiting_at": NOW - 5}, {}, NO_PROGRESS),  # it holds the interpreter
         (SILENT | {"seen_waiting_at": NOW}, {"stopped": 10}, "stopped by a signal for 10 s"),
@@ -40,3 +42,9 @@ def test_hangs(beat, others, expected):
     vitals = vitals_of(beat and Heartbeat(**beat), facts["job"], NOW, facts["stopped"])
     assert hang(vitals, facts["step"], TIMEOUT) == expected
     assert hang(vitals, facts["step"], 0) is None
+
+
+@pytest.mark.parametrize(("stuck_since", "waited"), [(0, 0), (400, 600)])
+def test_a_script_that_reports_nothing_counts_as_waiting_while_it_is_stuck(stuck_since, waited):
+    beat = Heartbeat(**STARTING, seen_waiting_at=NOW, stuck_since=stuck_since)
+    assert vitals_of(beat, JobProgress(), NOW, 0) == (Activity.WAITING_FOR_PEERS, waited, 0)

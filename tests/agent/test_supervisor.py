@@ -12,7 +12,7 @@ from lockstep.agent.supervisor import Supervisor
 from lockstep.protocol import rank_messages as said
 from lockstep.protocol.heartbeat import Activity, Heartbeat
 from lockstep.protocol.messages import Order, Place, Round, Summary
-from lockstep.protocol.snapshots import Snapshot, StateVersion
+from lockstep.protocol.snapshots import Endpoint, Snapshot, StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
 from lockstep_api.report import Report
@@ -34,7 +34,7 @@ class InRound:
 
     def __init__(self, gpus=0, recovery="inPlace", ranks=1, *, is_sharded=False):
         self.now, self.processes = 1, []
-        self.cache = mock.Mock(held=[], drop=self._drop)
+        self.cache = mock.Mock(held=[], drop=self._drop, endpoint=Endpoint())
         processes = mock.Mock(start=self._start, count=ranks, is_warm=True, free_port=lambda: 1)
         world = World(processes, self.cache, mock.Mock(status=None), mock.Mock())
         summary = Summary(report=Report(job_uid="uid"))
@@ -56,7 +56,7 @@ class InRound:
         self.cache.held = [one for one in self.cache.held if not is_unwanted(one)]
 
     def enter_round(self, number):
-        round = Round(number=number, generation=0, size=1, writer=0, host="")
+        round = Round(number=number, generation=0, size=1, writer=0, host="", state=SNAPSHOT)
         me = Place(0, self.supervisor.status().join_number)
         self.supervisor.obey(Order(running=number, round=round, place=me))
 
@@ -246,3 +246,40 @@ def test_a_scripts_helpers_are_forgotten_once_they_have_ended():
     assert len(one.supervisor.ranks) == 2
     one.supervisor.disconnected(helper)
     assert [rank.process for rank in one.supervisor.ranks] == [one.process]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_heard", "state"),
+    [(1, False, State.EXITING), (1, True, State.FREEZING), (0, False, State.FREEZING)],
+)
+def test_on_a_gpu_a_rank_that_keeps_the_gil_does_not_hold_up_the_others(gpus, has_heard, state):
+    one = InRound(gpus, "handover")
+    one.beat.activity = Activity.WORKING
+    one.supervisor.obey(Order())
+    one.beat.heard_at = one.now * has_heard
+    assert one.after(hangs.COPY_SECONDS - 1) is State.FREEZING
+    assert one.after(1) is state
+
+
+def test_a_worker_that_is_stopping_waits_for_a_copy_while_that_moves():
+    one = InRound(recovery=None)
+    one.supervisor.stop(save=True)
+    for _ in range(100):
+        one.beat.copied_at = one.now
+        assert one.after(1) is State.FREEZING
+    assert one.after(5) is State.EXITING
+
+
+def test_the_leader_is_asked_only_about_shards_that_are_elsewhere():
+    one = InRound(recovery="live", ranks=2, is_sharded=True)
+    own, other = (Snapshot(str(shard), VERSION, 1, shard, 2) for shard in range(2))
+    one.cache.held = [own]
+    for shard in range(2):
+        one.supervisor.hear(one.process, said.Locate(shard, number=shard))
+    assert one.supervisor.status().wanted_shards == [1]
+    one.supervisor.obey(Order(running=1, parts=[other]))
+    assert one.sent(said.Reply) == [said.Reply(0, own), said.Reply(1, other)]
+    # The leader does not say the same twice.
+    one.supervisor.hear(one.processes[1], said.Locate(1))
+    assert one.sent(said.Reply, one.processes[1]) == [said.Reply(0, other)]
+    assert one.supervisor.status().wanted_shards == []

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from lockstep import Recipe
+from lockstep.protocol import pieces
+from lockstep.state import shadows
 from lockstep.training.batches import open_batches
 from lockstep.training.fetching import Batch
 from tests.gpu.machine import on_gpus
@@ -91,6 +93,35 @@ def memory_to_load(group, has_state):
 def test_a_hand_over_takes_no_second_copy_of_the_state_on_the_gpu(has_state):
     ((tensors, is_same),) = on_gpus(memory_to_load, has_state, ranks=1)
     assert is_same and tensors <= 1
+
+
+def staged_both_ways(group):
+    pieces.PIECE_BYTES = 128  # so that some tensors share the buffer, and some take many turns
+    sizes = (3,), (), (40, 50), (0, 2), (7,)
+    state = {str(size): torch.rand(size, device=group.device).bfloat16() for size in sizes}
+    state |= {"turned": state["(40, 50)"].t(), "host": torch.arange(5)}
+    stored = opened(file_of(state))
+    read = stored.read(allocate=lambda _, like: torch.empty_like(like, device=group.device))
+    return same_bits(on_host(read), on_host(state))
+
+
+def test_a_state_passes_through_a_small_pinned_buffer_unchanged():
+    assert on_gpus(staged_both_ways, ranks=1) == [True]
+
+
+def backed_up(group, limit):
+    shadows.MAX_BYTES_ON_GPU = limit
+    weight, copies = torch.zeros(1000, device=group.device), shadows.Shadows()
+    before = torch.cuda.memory_allocated()
+    for _ in range(2):
+        copies.copy([weight.add_(1)])
+    weight.add_(1)
+    return torch.cuda.memory_allocated() > before, copies.by_id[id(weight)].sum().item()
+
+
+@pytest.mark.parametrize(("limit", "takes_gpu_memory"), [(4000, True), (3999, False)])
+def test_a_large_backup_is_kept_on_the_host(limit, takes_gpu_memory):
+    assert on_gpus(backed_up, limit, ranks=1) == [(takes_gpu_memory, 2000)]
 
 
 class Kept:

@@ -131,7 +131,7 @@ def test_checkpoint_recovery_aborts_nothing_and_uses_no_process_twice(
     assert len(events(faults, "formed")) == len(set(events(faults, "formed"))) == 3 * RANKS
 
 
-@pytest.mark.parametrize("recovery", ["live", pytest.param("checkpoint", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("recovery", ["live", pytest.param("inPlace", marks=pytest.mark.soak)])
 def test_sigterm_saves_the_last_step(start, faults, recovery):
     spec = gpu_spec(steps=10**6, recovery=recovery, checkpoint={"everySteps": 10**6})
     run = start(spec, env=machine.environment() | chaos.arm(faults))
@@ -141,7 +141,7 @@ def test_sigterm_saves_the_last_step(start, faults, recovery):
     (saved,) = run.output.glob("checkpoints/*/manifest.json")
     last = max(step for _, step, _ in chaos.commits(faults))
     assert saved.parent.name.startswith(f"step-{last:09}")
-    assert bool(events(faults, "aborted")) == (recovery == "live")
+    assert bool(events(faults, "aborted")) == (recovery == "inPlace")
 
 
 @pytest.mark.soak

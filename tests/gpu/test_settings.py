@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from lockstep import BadInput
-from lockstep.collectives import gpu
+from lockstep.agent import rank_defaults
+from lockstep.collectives import gpu, nccl
 from lockstep.collectives.nccl_log import NcclLog, transports
+from lockstep.tracking import generators
 from lockstep.training import kernels
 from lockstep_api.job import Assignment, Job
 from lockstep_api.spec import Spec
@@ -107,4 +109,25 @@ def test_cuda_that_does_not_start_is_explained(monkeypatch, driver, error, advic
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(error)))
     monkeypatch.setattr(gpu, "driver_version", lambda: driver)
     with mock.patch.dict(os.environ), pytest.raises(BadInput, match=advice):
-        gpu.Gpu(0)
+        gpu.Gpu(0, joins_again=False)
+
+
+@pytest.mark.parametrize(("joins_again", "nvls"), [(False, None), (True, "0")])
+def test_nvls_is_left_alone_unless_a_process_joins_a_second_group(joins_again, nvls):
+    with mock.patch.dict(os.environ, clear=True):
+        nccl.set_environment(joins_again=joins_again)
+        assert os.environ.get("NCCL_NVLS_ENABLE") == nvls
+
+
+def test_a_script_keeps_its_own_nccl_settings_and_gets_the_others():
+    job = Job("job", "default", "uid", Spec.model_validate({"command": ["x"], "gpusPerWorker": 1}))
+    own = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+    given = rank_defaults.of(Assignment.of(job, durable=False), own)
+    assert given["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0" and not given.keys() & own
+
+
+def test_the_generator_of_the_models_gpu_is_kept_whichever_device_is_current(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_generators", ("first", "second", "third"))
+    monkeypatch.setattr(generators, "model_gpus", [2])
+    assert generators.global_generators()["cuda"] == "third"

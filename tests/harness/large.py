@@ -30,3 +30,8 @@ def logged(folder, name):
         pid, *values = line.split()
         found.setdefault(int(pid), []).append(float(values[-1]))
     return found
+
+
+def sums(folder):
+    """Checksums of the ranks' final weights."""
+    return sorted({value for values in logged(folder, "sums").values() for value in values})

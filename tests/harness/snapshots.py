@@ -8,7 +8,7 @@ import torch
 from lockstep.protocol.archive import Archive, ArchiveWriter
 from lockstep.protocol.checkpoint_files import CHUNKS
 from lockstep.protocol.shared_file import SharedFile
-from lockstep.state import formats, snapshot
+from lockstep.state import formats, packing, snapshot
 from lockstep.state.staging import Staging
 from lockstep.storage import checkpoints
 from lockstep.storage.folder import Folder
@@ -20,9 +20,11 @@ def new_file(nbytes):
 
 
 def file_of(state, rows=None):
+    devices = (one.device for one in packing.tensors_of(state).values() if one.is_cuda)
+    staging = Staging(next(devices, torch.device("cpu")))
     archive = ArchiveWriter(SharedFile.in_memory())
     with archive.entry(CHUNKS):
-        snapshot.write(archive, state, rows or {}, Staging(torch.device("cpu")))
+        snapshot.write(archive, state, rows or {}, staging)
     archive.finish()
     return archive.file
 

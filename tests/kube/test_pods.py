@@ -186,3 +186,13 @@ def test_defaults_give_way_to_the_namespaces_own_rules(namespace):
     with admission.policy(namespace, *rule, securityContext={"fsGroup": 1}):
         (pod,) = namespace.submit(manifest(train=train(), storage={"claimName": "a"})).wait_pods(1)
     assert trainer(pod)["resources"]["requests"] == {"cpu": "2"}
+
+
+def test_a_pod_on_the_hosts_network_resolves_services_and_claims_its_node(namespace):
+    job = namespace.submit(manifest(train=train(), template={"spec": {"hostNetwork": True}}))
+    (pod,) = job.wait_pods(1)
+    assert pod["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
+    # The scheduler puts no second pod with that port there, so no other port can clash either.
+    assert [port["hostPort"] for port in trainer(pod)["ports"]] == [9090]
+    assert "LOCKSTEP_POD_IP" in env_of(pod)
+    assert "emptyDir" in volumes_at(pod, env_of(pod)["LOCKSTEP_SPILL_DIR"])[0]

@@ -3,11 +3,10 @@
     large.py MEBIBYTES STEPS [SAVE_SECONDS]     with the last argument it calls lockstep.resume
 
 Each process logs "pid step time" to $SHARED/commits after a step. To $SHARED/starts it logs when
-it began to build, and to $SHARED/peaks its peak memory.
+it began to build, to $SHARED/peaks its peak memory, and to $SHARED/needs its container's.
 """
 
 import os
-import resource
 import sys
 import time
 from pathlib import Path
@@ -37,14 +36,30 @@ def model_and_data(mebibytes):
     return nn.Sequential(*layers), TensorDataset(inputs, inputs.argmax(1))
 
 
+def table(path):
+    rows = map(str.split, Path(path).read_text().splitlines())
+    return {row[0]: int(row[1]) for row in rows if row[1:] and row[1].isdecimal()}
+
+
 def finished(step):
     log("commits", step, time.monotonic())
-    log("peaks", 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+    status = table("/proc/self/status")
+    log("peaks", 1024 * status["VmHWM:"])
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        in_container = table("/sys/fs/cgroup/memory/memory.stat")["total_rss"]
+        log("needs", in_container + 1024 * (status["VmHWM:"] - status["VmRSS:"]))
+    if not Path(os.environ["SHARED"], "hurry").exists():
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
 
 
 def optimizer_for(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+
+def log_weights(model):
+    """Of this rank's shards."""
+    weights = (getattr(one, "_local_tensor", one).detach() for one in model.parameters())
+    log("sums", sum(one.view(torch.int32).sum().item() for one in weights) % 2**40)
 
 
 def build(mebibytes):
@@ -52,7 +67,10 @@ def build(mebibytes):
 
     model, data = model_and_data(mebibytes)
     return lockstep.Recipe(
-        model=model, train_data=data, on_step=lambda context: finished(context.step)
+        model=model,
+        train_data=data,
+        on_step=lambda context: finished(context.step),
+        on_end=lambda _: log_weights(model),
     )
 
 
@@ -75,7 +93,7 @@ def main(mebibytes, steps, save_seconds=None):
         if run:
             run.commit()
         finished(step + 1)
-    log("sums", sum(one.detach().view(torch.int32).sum().item() for one in model.parameters()))
+    log_weights(model)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,10 @@
 - Work on the device comes after the collectives that the stream waits for.
 - An index that is out of range breaks the context for the rest of the process.
 - Device memory is counted, and `set_sync_debug_mode` refuses reads by the host.
+- A copy to pageable memory that waits for a collective blocks the other threads' calls. If it is
+  Lockstep's own, it fails.
+- An event belongs to the current device unless it is given a stream. Waiting for one of another
+  device than the stream's fails.
 
 torch.compile and DTensor cannot see through all that, so a process that uses either keeps no track
 of places.
@@ -32,9 +36,10 @@ _FACTORIES = (
 _MAY_MIX = ("index", "index_put", "index_put_", "_index_put_impl_", "copy_", "_foreach_copy_")
 
 state = SimpleNamespace(tracking=True, broken=False, refuses_reads=False, used=0, peak=0, index=0)
+state.is_compiled = False
 stream = []
 """The collectives that later work on the device must wait for."""
-_stream_lock, _thread = threading.RLock(), threading.local()
+_stream_lock, _driver_lock, _thread = threading.RLock(), threading.RLock(), threading.local()
 
 
 def place_of(tensor):
@@ -73,6 +78,8 @@ def run_stream(*_):
         with _stream_lock:
             while stream:
                 stream.pop(0).finish()
+    with _driver_lock:
+        pass
     if state.broken:
         raise torch.AcceleratorError("CUDA error: device-side assert triggered")
 
@@ -81,6 +88,15 @@ def _read_by_host(*_):
     if state.refuses_reads:
         raise RuntimeError("called a synchronizing CUDA operation")
     run_stream()
+
+
+def _read_to_pageable(caller):
+    if getattr(_thread, "is_on_side_stream", False) or not stream:
+        _read_by_host()
+        return
+    assert not caller.f_globals["__name__"].startswith("lockstep."), "synchronize before this copy"
+    with _driver_lock:
+        _read_by_host()
 
 
 def _tensors(tree):
@@ -141,7 +157,9 @@ def _to(self, *arguments, copy=False, **options):
     is_optimizer = sys._getframe(1).f_globals["__name__"] in ("torch.optim.adam", "torch.optim.sgd")
     moves = (device.type == "cuda") != self.is_cuda and device.type != "meta" and not is_optimizer
     if moves:
-        _read_by_host() if self.is_cuda else run_stream()
+        caller = sys._getframe(2 if sys._getframe(1).f_globals is globals() else 1)
+        _read_to_pageable(caller) if self.is_cuda else run_stream()
+        state.index = state.index if device.index is None else device.index
     real = device if device.type == "meta" else "cpu"
     result = _REAL.to(self, real, dtype or self.dtype, copy=copy or moves, memory_format=layout)
     return _put(result, GPU if device.type == "cuda" else HOST) if moves else result
@@ -149,7 +167,7 @@ def _to(self, *arguments, copy=False, **options):
 
 def _tolist(self):
     if self.is_cuda:
-        _read_by_host()
+        _read_to_pageable(sys._getframe(1))
     return _REAL.tolist(self)
 
 
@@ -163,7 +181,8 @@ class _Event:
     def __init__(self, enable_timing=False):
         self.synchronize, self.query = run_stream, lambda: True
 
-    def record(self):
+    def record(self, stream=None):
+        self.index = (stream or _stream()).index
         self.at = time.perf_counter()
 
     def elapsed_time(self, end):
@@ -171,11 +190,14 @@ class _Event:
 
 
 def _stream(device=None):
-    return SimpleNamespace(synchronize=_read_by_host, wait_stream=_nothing, wait_event=_nothing)
+    index = getattr(_thread, "index", 0) if device is None else torch.device(device).index
 
+    def wait_event(event):
+        assert getattr(event, "index", index) == index, "the event is of another device"
 
-def _nothing(_):
-    pass
+    return SimpleNamespace(
+        index=index, synchronize=_read_by_host, wait_stream=lambda _: None, wait_event=wait_event
+    )
 
 
 @contextlib.contextmanager
@@ -210,7 +232,7 @@ def _patch_tensors():
 
 def _patch_cuda():
     def set_device(device):
-        state.index = device.index
+        state.index = _thread.index = device.index
 
     torch.backends.cuda.is_built = lambda: True
     torch.cuda.nccl.version = lambda: (0, 0, 0)
@@ -247,6 +269,7 @@ def install():
 
     def compile_untracked(*arguments, **options):
         stop_tracking()
+        state.is_compiled = True
         return compile(*arguments, **options)
 
     def mesh_on_cpu(self, device_type, *arguments, **options):

@@ -3,9 +3,11 @@
 - A collective returns at once, and `wait` only makes the stream wait.
 - A dead peer gives no error. torch's watchdog then does what its variables say.
 - An abort ends the collectives of this rank and of its peers as if they had worked, with garbage.
+- In a compiled model, Inductor's static launcher keeps the GIL once the GPU has stopped.
 - Connecting holds a lock that an abort needs, until all ranks are there or the timeout is over.
 """
 
+import ctypes
 import os
 import queue
 import sys
@@ -21,6 +23,7 @@ import torch.distributed as dist
 from tests.gpu.stand_in import cuda
 
 _NEVER = timedelta(days=1)
+_STATIC_LAUNCHER = os.environ.get("TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER") != "0"
 _CALLERS_OF_DDP = (
     "torch.nn.parallel",
     "torch.distributed.utils",
@@ -50,6 +53,8 @@ class _Work(dist.Work):
 
     def finish(self):
         while not self.done.wait(0.002):
+            if self._group.has_lost_peer and cuda.state.is_compiled and _STATIC_LAUNCHER:
+                ctypes.PyDLL(None).pause()
             if self._group.is_aborted_anywhere():
                 # Floats keep this rank's own part, so that a step on them looks plausible.
                 for output in self._outputs:
@@ -66,6 +71,7 @@ class Nccl(dist.ProcessGroup):
         self._store, self._folder, self._gloo, self._aborted = store, None, None, False
         self._communicator_lock, self._watchdog_lock = threading.Lock(), threading.Lock()
         self._launched = queue.SimpleQueue()
+        self.has_lost_peer = False
 
     def getBackendName(self):
         return "nccl"
@@ -101,6 +107,7 @@ class Nccl(dist.ProcessGroup):
                 break
             launched[1].set()
         if launched and not self._aborted:
+            self.has_lost_peer = True
             with self._watchdog_lock:
                 time.sleep(int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)) / 250)
             if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":

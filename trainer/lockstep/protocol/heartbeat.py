@@ -51,7 +51,7 @@ class Heartbeat(ctypes.Structure):
     abort_began_at: float
     """While an abort of NCCL is under way; otherwise 0."""
     copied_at: float
-    """When the writing of a snapshot last made progress."""
+    """When copying or checksumming the state last made progress."""
     heard_at: float
     """When it last took a message from its agent, which it cannot while a thread keeps the GIL."""
 

@@ -34,6 +34,7 @@ from lockstep.recovery.replicas import ReplicaCheck
 from lockstep.recovery.restore import Restorer
 from lockstep.recovery.second_copy import SecondCopy
 from lockstep.recovery.snapshots import SnapshotWriter
+from lockstep.state import fingerprint
 from lockstep.state.snapshot import Tree
 
 # Steps that are shorter than half of this are not all copied, since a copy has a fixed cost.
@@ -75,6 +76,7 @@ class Recovery:
         self._second_copy: SecondCopy | None = None
         self._copy_error: Exception | None = None
         self._is_known_as_sharded = False
+        fingerprint.on_progress = link.heartbeat.note_copy
 
     def track(self, tracked: Tracked) -> None:
         self._tracked = tracked

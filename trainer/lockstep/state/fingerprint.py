@@ -1,7 +1,7 @@
 """Checksums that are cheap enough to take of a whole training state, on any device."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ _COLUMNS = 127
 _ROW_BYTES = 8 * _COLUMNS
 # Below this a checksum of the bytes is faster than a kernel.
 _SMALL_BYTES = 8 * _ROW_BYTES
+
+on_progress: Callable[[], None] = lambda: None  # noqa: E731
+"""Is called after each large tensor, so that checking a large state is not taken for a hang."""
 
 
 def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -63,4 +66,5 @@ def _digest(tensor: Tensor) -> Tensor:
     data = data.clone() if data.storage_offset() % 8 else data
     whole = len(data) - len(data) % _ROW_BYTES
     sums = data[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0)
+    on_progress()
     return torch.cat([sums.view(torch.uint8), data[whole:]])

@@ -8,6 +8,7 @@ import operator
 import torch
 from torch import Tensor
 
+from lockstep.collectives import waits
 from lockstep.state import packing
 
 # More than this is kept in pinned host memory, since a model tends to fill its GPU.
@@ -40,14 +41,13 @@ def _new_copy(tensor: Tensor, *, may_stay: bool) -> Tensor:
 
 
 class Shadows:
-    """It uses its memory again for as long as it is given the same tensors.
-
-    On a GPU the copies are queued, so wait for the stream before reading those on the host.
-    """
+    """It uses its memory again for as long as it is given the same tensors."""
 
     def __init__(self) -> None:
         self._live: list[Tensor] = []
         self._forms: list[object] = []
+        self._downloaded: Tensor | None = None
+        """One of the live tensors, if their copies are on the host and they are not."""
         self._places: list[tuple[int, int]] = []
         self._blocks: list[tuple[int, int, int]] | None = None
         self.by_id: dict[int, Tensor] = {}
@@ -57,7 +57,9 @@ class Shadows:
             self._live = live
             self._forms = list(map(_FORM, live))
             self.by_id = {}  # first, or the old would be in memory beside the new
-            is_large = sum(one.nbytes for one in live if _is_on_gpu(one)) > MAX_BYTES_ON_GPU
+            on_gpu = list(filter(_is_on_gpu, live))
+            is_large = sum(one.nbytes for one in on_gpu) > MAX_BYTES_ON_GPU
+            self._downloaded = on_gpu[0] if is_large else None
             self.by_id = {id(one): _new_copy(one, may_stay=not is_large) for one in live}
             is_plain = all(map(_is_block, live))
             self._places = self._places_of(live) if is_plain else []
@@ -69,6 +71,8 @@ class Shadows:
             with torch.no_grad():
                 copies = [self.by_id[id(one)] for one in live]
                 torch._foreach_copy_(copies, live, non_blocking=True)
+        if self._downloaded is not None:
+            waits.synchronize(self._downloaded)
 
     def _places_of(self, live: list[Tensor]) -> list[tuple[int, int]]:
         return list(zip(map(Tensor.data_ptr, live), map(_NBYTES, live), strict=True))

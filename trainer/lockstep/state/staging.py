@@ -9,7 +9,7 @@ from lockstep.protocol import pieces
 from lockstep.protocol.shared_file import Fill
 from lockstep.state import packing
 
-_PIECES = 2 * pieces.MAX_THREADS
+_PIECES = 8
 
 
 class Staging:

@@ -60,5 +60,4 @@ class CommitStream:
         self._choose_device()
         self._stream.wait_event(self._commit)
         with torch.cuda.stream(self._stream):
-            self._stream.synchronize()  # what was queued for the host has then arrived
             yield

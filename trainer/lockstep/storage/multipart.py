@@ -26,7 +26,7 @@ Progress = Callable[[float], None]
 
 PART_BYTES = 8 * 2**20
 _MAX_PARTS = 10_000  # S3's limit, and the lowest
-_MAX_AT_ONCE = 16
+_MAX_AT_ONCE = 10  # as in boto3
 _COPIES_OF_A_PART = 2  # ours, and the library's
 _SLOWEST_BYTES_PER_SECOND = 2e6
 _RETRY_SECONDS = 0.2, 1, 3
