@@ -1,4 +1,4 @@
-"""Three local ranks of the same workload, under Lockstep, torchrun and torchft."""
+"""Three local ranks of the same workload, under Lockstep, torchrun, torchft and Ray Train."""
 
 import contextlib
 import os
@@ -17,6 +17,9 @@ from tests.harness.waiting import wait_for
 RANKS = 3
 # torchft does not import with the opentelemetry of our constraints, so both are kept apart.
 TORCHFT = "torchft==0.2.0", "opentelemetry-exporter-otlp-proto-http==1.39.1"
+RAY = "ray[train]==2.61.0"
+# For peers whose servers listen on every interface: a network namespace with nothing but loopback.
+ISOLATED = "unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"
 
 
 def settings(megabytes, recipe="benchmarks.workload:build"):
@@ -58,14 +61,28 @@ def forking_torchrun(folder, megabytes, save_every=1):
 
 @contextlib.contextmanager
 def torchft(folder, megabytes):
-    """In a network namespace of its own, since its servers listen on every interface."""
     if not (packages := CACHE / "torchft-0.2.0").exists():
         pip = sys.executable, "-m", "pip", "install", "--quiet", f"--target={packages}"
         subprocess.run([*pip, "--no-warn-conflicts", TORCHFT[1]], check=True)
         subprocess.run([*pip, "--no-deps", TORCHFT[0]], check=True)
-    isolated = "unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"
-    command = *isolated, sys.executable, "-m", "benchmarks.torchft_job", RANKS, megabytes
+    command = *ISOLATED, sys.executable, "-m", "benchmarks.torchft_job", RANKS, megabytes
     with launch.running(folder, command, {"PYTHONPATH": python_path(packages)}):
+        yield None
+
+
+@contextlib.contextmanager
+def ray_train(folder, megabytes):
+    if not (packages := CACHE / "ray-2.61.0").exists():
+        pip = sys.executable, "-m", "pip", "install", "--quiet", f"--target={packages}"
+        subprocess.run([*pip, "--no-warn-conflicts", RAY], check=True)
+    env = {
+        "PYTHONPATH": python_path(packages),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # By default it looks at its workers, and takes their checkpoints, every 2 s.
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.02",
+    }
+    command = *ISOLATED, sys.executable, "-m", "benchmarks.ray_job", RANKS, megabytes
+    with launch.running(folder, command, env):
         yield None
 
 

@@ -1,19 +1,53 @@
 """One fault in a new job of 3 workers on the two-node cluster: its stall, and the steps lost."""
 
+import contextlib
 import itertools
 import os
 import time
 from collections import Counter
 
 from benchmarks.launch import spread
-from benchmarks.pod_loss import WORKLOAD, arena, pod_spec
 from tests.harness.chaos import commits
 from tests.harness.cluster import Cluster, install_chart
 from tests.harness.jobs import manifest
 from tests.harness.kube import attempt_of, index_of, is_live
+from tests.harness.tools import ROOT
 from tests.harness.waiting import wait_for
 
 NODES = "node1", "node2"
+WORKLOAD = (ROOT / "benchmarks/workload.py").read_text()
+
+
+def pod_spec(folder):
+    env = {
+        "SHARED": "/shared",
+        "PAUSE": "0.05",
+        "OMP_NUM_THREADS": "1",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    container = {
+        "name": "trainer",
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+    }
+    return {
+        "containers": [container],
+        "volumes": [{"name": "shared", "hostPath": {"path": str(folder)}}],
+    }
+
+
+@contextlib.contextmanager
+def arena(cluster, folder):
+    """A new namespace, and a folder that its pods can write."""
+    folder.mkdir()
+    folder.chmod(0o777)
+    (folder / "commits").touch()
+    (folder / "commits").chmod(0o666)
+    namespace = cluster.kube.namespace()
+    wait_for(lambda: namespace.list("serviceaccounts"), "the service account")
+    yield namespace
+    namespace.kubectl("delete", "tj", "--all")
+    wait_for(lambda: time.sleep(1) or not namespace.list("pods"), "the clean-up", 180)
 
 
 def leading_operator(kube):

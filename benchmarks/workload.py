@@ -20,13 +20,13 @@ from torch.utils.data import TensorDataset
 BATCH = 48
 
 
-def model_and_data(megabytes, batches=100):
+def model_and_data(megabytes):
     """Weights and momentum together take that much."""
     width = round((megabytes * 1e6 / 8) ** 0.5)
     model = nn.Sequential(
         nn.Linear(16, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 4)
     )
-    inputs = torch.randn(batches * BATCH, 16)
+    inputs = torch.randn(100 * BATCH, 16)
     return model, TensorDataset(inputs, inputs[:, :4].argmax(1))
 
 
@@ -48,10 +48,10 @@ def _die_on_request():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def build(megabytes, batches=100):
+def build(megabytes):
     import lockstep
 
-    model, data = model_and_data(megabytes, batches)
+    model, data = model_and_data(megabytes)
 
     def on_step(context):
         finished(context.step, context.metrics["loss"])
@@ -74,7 +74,7 @@ def _set_up(megabytes):
     return model, optimizer_for(model), data
 
 
-def _take_step(wrapped, optimizer, data, step):
+def take_step(wrapped, optimizer, data, step):
     inputs, targets = batch_of(data, step, dist.get_rank(), dist.get_world_size())
     optimizer.zero_grad()
     loss = nn.functional.cross_entropy(wrapped(inputs), targets)
@@ -93,7 +93,7 @@ def usual_loop(megabytes, save_every):
         optimizer.load_state_dict(momentum)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     while True:
-        loss = _take_step(wrapped, optimizer, data, step)
+        loss = take_step(wrapped, optimizer, data, step)
         finished(step := step + 1, loss)
         if dist.get_rank() == 0 and step % save_every == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), path.with_suffix(".tmp"))
@@ -107,7 +107,7 @@ def resuming_loop(megabytes):
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     run = lockstep.resume(wrapped, optimizer)
     while True:
-        loss = _take_step(wrapped, optimizer, data, run.step)
+        loss = take_step(wrapped, optimizer, data, run.step)
         run.commit(loss=loss)
         finished(run.step, loss)
 

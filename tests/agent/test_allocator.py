@@ -53,6 +53,7 @@ def pod(monkeypatch, tmp_path):
         monkeypatch.setattr(host_memory, "usage", lambda _: usage)
         monkeypatch.setattr(allocator.shutil, "disk_usage", lambda _: space)
         monkeypatch.setattr(allocator, "_MARGIN_BYTES", 0)
+        monkeypatch.setattr(allocator, "_MARGIN_OF_DISK", 0.1)
         monkeypatch.setattr(Allocator, "_keep_sampling", lambda _: None)
         monkeypatch.setenv("LOCKSTEP_SPILL_DIR", str(tmp_path))
         made = Allocator(job(gpus), said.append)
@@ -130,6 +131,13 @@ def test_the_first_step_says_how_much_is_missing(pod, memory, disk, notice, shor
     assert shortage in one.shortage if shortage else one.shortage is None
 
 
+@pytest.mark.parametrize(("memory", "shortage"), [(3, "needs 1.0 GiB more memory"), (6, None)])
+def test_room_is_kept_for_ranks_that_load_their_shards_through_host_memory(pod, memory, shortage):
+    (one := pod(memory, 9)).judge(NeedsRoom(4 * GIB, 2, restoring_bytes=4 * GIB), [])
+    assert shortage in one.shortage if shortage else one.shortage is None
+    assert place_of(one, 1) == "disk"
+
+
 def test_a_large_file_is_freed_on_another_thread(monkeypatch):
     def note(number, close=os.close):
         close(number)
@@ -139,7 +147,7 @@ def test_a_large_file_is_freed_on_another_thread(monkeypatch):
     (file := SharedFile.in_memory()).resize(GIB)
     descriptor, closers = file.descriptor, queue.SimpleQueue()
     monkeypatch.setattr(os, "close", note)
-    monkeypatch.setattr(SharedFile, "_close", SharedFile._close)
+    monkeypatch.setattr(SharedFile, "_close", vars(SharedFile)["_close"])
     SharedFile.close_in_background()
     del file
     assert closers.get(timeout=60) is not threading.current_thread()

@@ -42,9 +42,3 @@ def test_hangs(beat, others, expected):
     vitals = vitals_of(beat and Heartbeat(**beat), facts["job"], NOW, facts["stopped"])
     assert hang(vitals, facts["step"], TIMEOUT) == expected
     assert hang(vitals, facts["step"], 0) is None
-
-
-@pytest.mark.parametrize(("stuck_since", "waited"), [(0, 0), (400, 600)])
-def test_a_script_that_reports_nothing_counts_as_waiting_while_it_is_stuck(stuck_since, waited):
-    beat = Heartbeat(**STARTING, seen_waiting_at=NOW, stuck_since=stuck_since)
-    assert vitals_of(beat, JobProgress(), NOW, 0) == (Activity.WAITING_FOR_PEERS, waited, 0)

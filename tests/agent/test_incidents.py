@@ -1,5 +1,7 @@
 """What the leader says of failures that it counts as one."""
 
+import pytest
+
 from lockstep.agent.leader.leader import Leader
 from lockstep.protocol.messages import Incident, MemberStatus, Summary, WorkerStatus
 from lockstep_api.job import Assignment
@@ -46,3 +48,24 @@ def test_a_worker_that_connects_late_hears_of_the_scripts_files_before_any_order
     leader.decide()
     _, told, order = leader.greeting((1, 0))
     assert told.report.ledger.has_files and order.kind == "order"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_hung"),
+    [
+        ({"seconds_waiting": 9999}, False),
+        ({"seconds_stuck": 599}, False),
+        ({"seconds_stuck": 600}, True),
+    ],
+)
+def test_before_the_first_step_only_gpus_that_are_stuck_make_a_hang(seconds, is_hung):
+    world = running(workers=1, hangTimeoutSeconds=5, **TRAIN)
+    summary = Summary(report=Report(job_uid="uid"))
+    leader = Leader(Assignment.of(world.job, durable=False), (0, 0), summary, float, bool)
+    leader.take(world.rosters[-1].roster)
+    in_round = {"state": "inRound", "round": 1, "round_generation": leader.generation, **seconds}
+    for member in ({"state": "ready"}, {"state": "ready"}, in_round):
+        leader.receive((0, 0), WorkerStatus(member=MemberStatus(**member), ledger=Ledger()))
+        leader.decide()
+    failure = leader.summary.report.last_failure
+    assert (failure and failure.reason) == ("Hang" if is_hung else None)

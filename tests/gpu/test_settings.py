@@ -130,4 +130,5 @@ def test_the_generator_of_the_models_gpu_is_kept_whichever_device_is_current(mon
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "default_generators", ("first", "second", "third"))
     monkeypatch.setattr(generators, "model_gpus", [2])
-    assert generators.global_generators()["cuda"] == "third"
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert {"cuda": "third", "cuda 1": "first"}.items() <= generators.global_generators().items()

@@ -53,7 +53,8 @@ if SLOWDOWN:
     pieces.PIECE_BYTES = 2**16
     slow_down(os, "pwritev", lambda count, *_: count)
     slow_down(os, "preadv", lambda count, *_: count)
-    slow_down(socket.socket, "recv_into", lambda count, *_: count)
+    # By its flag, since gradients travel too.
+    slow_down(socket.socket, "recv_into", lambda count, *given: count * (len(given) == 4))
     slow_down(ctypes, "memmove", lambda _, target, source, count: count)
     os.close = close_slowly
     sys.addaudithook(watch_imports)

@@ -22,8 +22,8 @@ from lockstep_api.job import Assignment
 # Kept free: for the agent's buffers, and for a later step that takes more than the earlier ones.
 _MARGIN_BYTES = 128 * 2**20
 _MARGIN_OF_PEAK = 0.1
-# The kubelet evicts pods once less than this share of their disk is free.
-_MARGIN_OF_DISK = 0.1
+# The kubelet evicts pods once less than 15% of their disk is free.
+_MARGIN_OF_DISK = 0.2
 # Before any step, each rank is taken to grow by this many times its state: on CPUs, and on GPUs.
 _UNKNOWN_GROWTH = {False: 4, True: 1}
 _SAMPLE_SECONDS = 1
@@ -32,6 +32,7 @@ _SPILLS = (
     "copies of the training state go through the disk, which is slower: to keep them in memory,"
     " raise the memory limit by {}"
 )
+_CANNOT_RESTORE = "loading the shards after a fault needs {} more memory: raise the memory limit"
 _NO_ROOM = (
     "the copies of the training state need {} more than the pod's memory and disk have room for:"
     " raise the memory limit by that, or give {} a larger disk"
@@ -119,16 +120,25 @@ class Allocator:
             if not self.peak_bytes:
                 threading.Thread(target=self._keep_sampling, daemon=True).start()
             self._sample()
+            now = host_memory.usage(self.pids())
+            self.peak_bytes = max(self.peak_bytes, now.used + needs.restoring_bytes)
             memory = self._memory_room(0) + sum(one.size for one in held if not one.is_spilled)
             disk = self._disk_room() + sum(one.size for one in held if one.is_spilled)
-        on_disk = max(disk, 0) // max(needs.nbytes, 1)
-        missing = (needs.copies - on_disk) * needs.nbytes - memory
-        is_short = needs.nbytes > SMALL_BYTES and on_disk < needs.copies and missing > 0
-        self.shortage = _NO_ROOM.format(_amount(missing), self._folder) if is_short else None
-        lacking = needs.copies * needs.nbytes - memory
-        if lacking > 0 and needs.nbytes > SMALL_BYTES and not (is_short or self._has_said_so):
-            self._has_said_so = True
-            self._notice(_SPILLS.format(_amount(lacking)))
+        if needs.nbytes <= SMALL_BYTES:
+            return
+        beyond_memory = needs.copies * needs.nbytes - memory
+        on_disk = max(disk, 0) // needs.nbytes
+        missing = beyond_memory - on_disk * needs.nbytes if on_disk < needs.copies else 0
+        if missing > 0:
+            self.shortage = _NO_ROOM.format(_amount(missing), self._folder)
+        elif needs.restoring_bytes > now.available:
+            missing = needs.restoring_bytes - now.available + _MARGIN_BYTES
+            self.shortage = _CANNOT_RESTORE.format(_amount(missing))
+        else:
+            self.shortage = None
+            if beyond_memory > 0 and not self._has_said_so:
+                self._has_said_so = True
+                self._notice(_SPILLS.format(_amount(beyond_memory)))
 
     def _sample(self) -> None:
         self.peak_bytes = max(self.peak_bytes, host_memory.usage(self.pids()).peak, 1)

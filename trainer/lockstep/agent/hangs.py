@@ -47,9 +47,7 @@ def vitals_of(beat: Heartbeat | None, job: JobProgress, now: float, stopped: flo
             beat_at = job.beat_at or now
     if beat.seen_waiting_at and now - beat.seen_waiting_at < _SEEN_SECONDS:
         is_training = activity == Activity.WORKING or (beat.beats and activity == Activity.BUILDING)
-        # torch's own timeout is off on NCCL, so one that reports nothing must be watched too.
-        since = beat_at if is_training else beat.stuck_since or now
-        return Vitals(Activity.WAITING_FOR_PEERS, now - since, stopped)
+        return Vitals(Activity.WAITING_FOR_PEERS, now - beat_at if is_training else 0, stopped)
     return Vitals(activity, now - beat_at, stopped)
 
 

@@ -571,7 +571,9 @@ class Supervisor:
         held = self._world.snapshots.held
         running = self._world.snapshots.round
         copies = [one for one in held if one.shards and one.version.origin == running]
+        stuck = (now - (rank.beat.stuck_since or now) for rank in self._training_ranks)
         current = {
+            "seconds_stuck": min(stuck, default=0),
             "endpoint": self._world.snapshots.endpoint,
             "snapshots": [one for one in held if one not in copies],
             "copied_shards": list(dict.fromkeys(one.shard for one in copies)),

@@ -41,7 +41,7 @@ class Heartbeat(ctypes.Structure):
     seen_waiting_at: float
     """When a script was last seen in one of its own collectives."""
     stuck_since: float
-    """Since when a script that trains on a GPU has been waiting at one instruction; otherwise 0."""
+    """Since when a script has been at one instruction with its GPU busy; otherwise 0."""
     step: int
     step_at: float
     has_updated: bool

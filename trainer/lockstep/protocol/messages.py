@@ -162,6 +162,8 @@ class MemberStatus(Record):
     seconds_since_step: float | None = None
     seconds_waiting: float = 0
     """For how long all of its ranks have been waiting for their peers."""
+    seconds_stuck: float = 0
+    """For how long all of a script's ranks have been at one instruction, with their GPUs busy."""
     seconds_waiting_for_storage: float = 0
     work_seconds: dict[int, float] = Field(default={})
     """By rank: what a step takes it, without the wait for its peers."""

@@ -181,6 +181,8 @@ class NeedsRoom(RankMessage):
 
     nbytes: int
     copies: int
+    restoring_bytes: int = 0
+    """What the ranks themselves take in host memory while they load their shards."""
 
 
 # From a process: how training goes.

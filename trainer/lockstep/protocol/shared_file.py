@@ -38,7 +38,7 @@ def ignore_progress() -> None:
 class SharedFile:
     """It is closed once nothing refers to it."""
 
-    _close: Callable[[int], None] = os.close
+    _close: Callable[[int], None] = staticmethod(os.close)
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -158,10 +158,11 @@ class SharedFile:
         read_into(buffer := memoryview(bytearray(count)))  # a full disk would crash a mapping
         self._write(Piece(offset, [buffer]))
 
-    def populate(self) -> None:
+    def populate(self, on_progress: Progress) -> None:
         """Takes its memory now, so that the first write is as fast as a later one."""
         for offset, count in () if self.is_spilled else pieces.ranges(self.size):
             self._mapped(offset, count)
+            on_progress()
 
     def _write(self, piece: Piece) -> None:
         """It takes few calls, since each must win the GIL back."""

@@ -74,7 +74,7 @@ class Checkpointer:
         def take_memory() -> None:
             for shard, nbytes in self._sizes.items():
                 with contextlib.suppress(NoRoom), self._round.link.filling(nbytes) as file:
-                    file.populate()
+                    file.populate(self._round.link.heartbeat.note_copy)
                     self._files[shard] = file
 
         self._preparing = threading.Thread(target=take_memory, daemon=True)

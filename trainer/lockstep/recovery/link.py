@@ -12,6 +12,7 @@ import signal
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -68,7 +69,8 @@ class Link:
         self._current: RoundSignals | None = None
         self._numbers = itertools.count(1)
         self._replies: dict[int, Future[Reply]] = {}
-        self._files: dict[int, SharedFile] = {}
+        self._files = weakref.WeakKeyDictionary[Future[Reply], SharedFile]()
+        """Those that came with replies. One goes with its reply, if nobody waits for that."""
         threading.Thread(target=self._listen, name="lockstep", daemon=True).start()
 
     @classmethod
@@ -106,9 +108,9 @@ class Link:
         self.send(dataclasses.replace(request, number=number))
         return reply
 
-    def take_file(self, reply: Reply) -> SharedFile | None:
+    def take_file(self, reply: "Future[Reply]") -> SharedFile | None:
         """The one that came with it."""
-        return self._files.pop(reply.number, None)
+        return self._files.pop(reply, None)
 
     @contextlib.contextmanager
     def filling(
@@ -126,8 +128,8 @@ class Link:
         else:
             if older:
                 older.resize(0)  # its room is needed now, whoever still has it open
-            reply = self.request(said.Allocate(nbytes, is_vital)).result()
-            if (file := self.take_file(reply)) is None:
+            reply = (asked := self.request(said.Allocate(nbytes, is_vital))).result()
+            if (file := self.take_file(asked)) is None:
                 raise NoRoom(reply.error)
             try:
                 yield file
@@ -144,7 +146,7 @@ class Link:
                 for message, file in self._wire.messages():
                     self.heartbeat.heard_at = time.monotonic()
                     if file and isinstance(message, Reply):
-                        self._files[message.number] = file
+                        self._files[self._replies[message.number]] = file
                     del file
                     self._handle(message)
         finally:

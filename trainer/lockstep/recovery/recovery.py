@@ -236,8 +236,11 @@ class Recovery:
         self._checkpointer.note_sizes(common, own)
         if round.is_first_in_worker:
             ranks = [one.agent for one in round.locations].count(round.start.endpoint)
-            nbytes = writer.nbytes(common) + (ranks * writer.nbytes(own) if own else 0)
-            self.link.send(NeedsRoom(nbytes, _MAX_COPIES[self.has_second_copy]))
+            shards = ranks * writer.nbytes(own) if own else 0
+            # Otherwise what a rank reads becomes its state, or takes the place of its gradients.
+            is_copied = round.peers.device.type == "cuda" or self._tracked.registry.is_opaque
+            copies = _MAX_COPIES[self.has_second_copy]
+            self.link.send(NeedsRoom(writer.nbytes(common) + shards, copies, shards * is_copied))
 
     def votes_after(self, step: int) -> bool:
         """Whether `vote` will then need all ranks."""

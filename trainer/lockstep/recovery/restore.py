@@ -55,7 +55,7 @@ class Restorer:
         answer = self._round.wait(reply, Activity.WAITING_FOR_TRANSFER, may_pause=may_pause)
         if answer.snapshot is None:
             raise TransferFailed(answer.error)
-        return answer.snapshot, link.take_file(answer)
+        return answer.snapshot, link.take_file(reply)
 
     def _fetch(self, snapshot: Snapshot, *, waits: bool) -> tuple[Snapshot, SharedFile | None]:
         return self._ask(Fetch(snapshot, waits))

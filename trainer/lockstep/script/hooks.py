@@ -110,10 +110,10 @@ def _watch_wrappers(module: Any) -> None:
 
 
 def _watch_updates(optimizer: Any) -> None:
-    def note(stepped: Any, *_: Any) -> None:
+    def note(*_: Any) -> None:
         entropy.end_of_setup()
         if agent := session.current():
-            agent.note_update(stepped)
+            agent.note_update()
 
     optimizer.register_optimizer_step_post_hook(note)
 

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from lockstep.recovery.handover import LINEAGE
 from lockstep.state import frozen, packing
 from lockstep.state.dtensors import ShardedModule
-from lockstep.state.shadows import Shadows
+from lockstep.state.shadows import MAX_BYTES_ON_GPU, Shadows
 from lockstep.tracking import values
 
 POSITION = "position"
@@ -262,7 +262,11 @@ class Optimizer(Item):
         held = [value for state in target.state.values() for value in state.values()]
         is_stock = type(target).state_dict is torch.optim.Optimizer.state_dict
         if not (is_stock and _FLAT.issuperset(map(type, held))):
-            self._backup = copied(self._export(None))
+            state = self._export(None)
+            is_large = packing.nbytes(state) > MAX_BYTES_ON_GPU
+            self._backup = (
+                packing.map_tensors(state, packing.cpu_copy) if is_large else copied(state)
+            )
             return
         self._moments = {key: dict(state) for key, state in target.state.items()}
         self._shadows.copy([value for value in held if type(value) is Tensor])

@@ -34,7 +34,8 @@ def collectives_so_far() -> int | None:
 @functools.lru_cache(1)
 def _host_group(world: Any) -> Any:
     """A collective of NCCL would make the host wait for the GPU."""
-    return dist.new_group(backend="gloo") if "gloo" not in str(dist.get_backend()) else world
+    is_gloo = "gloo" in str(dist.get_backend())
+    return world if is_gloo else dist.new_group(backend="gloo", timeout=waits.NEVER)
 
 
 def _all_gather(data: bytes) -> list[bytes]:

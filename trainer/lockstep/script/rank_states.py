@@ -76,6 +76,7 @@ class RankStates(Item):
         self._guess: States | None = None
         self._own_tensors: set[str] = set()
         self._expected: dict[str, int] = {}
+        self._exported: list[tuple[States, dict[str, Any]]] = []
 
     def exchange(self, update: Update, point: str) -> None:
         """`point` names the place in a step, since messages of one place have similar sizes."""
@@ -173,7 +174,13 @@ class RankStates(Item):
 
     def state_dict(self) -> dict[str, Any]:
         states, guessed = self._remembered
-        return {name: one.state_dict() for name, one in states.items()} | {"guessed": guessed}
+        # Those of an epoch's start stay the same from one copy to the next, and grow with the job.
+        known = {id(one): exported for one, exported in self._exported}
+        self._exported = pairs = [
+            (one, known.get(id(one)) or one.state_dict()) for one in states.values()
+        ]
+        exported = {name: dict(tree) for name, (_, tree) in zip(states, pairs, strict=True)}
+        return exported | {"guessed": guessed}
 
     def load_state_dict(self, saved: Any) -> None:
         if saved:

@@ -25,12 +25,24 @@ from lockstep.script import trial
 from lockstep.script.imports import watcher
 
 _SEND_SECONDS = 0.25
+# No sooner is the GPU asked, since that could spoil the capture of a CUDA graph.
+_STUCK_SECONDS = 10
 _COLLECTIVES = (
     "torch/distributed/",
     "torch/nn/parallel/",
     "torch/autograd/",
     "lockstep/collectives/",
 )
+
+
+def _is_gpu_busy() -> bool:
+    """Any that this process has opened. The current device need not be the model's."""
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError):  # torch may be half imported
+        torch = sys.modules["torch"]
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        opened = filter(torch._C._cuda_hasPrimaryContext, devices)
+        return not all(torch.cuda.default_stream(index).query() for index in opened)
+    return False
 
 
 class Session:
@@ -45,8 +57,8 @@ class Session:
         self._has_news = threading.Event()
         self._readings = Readings()
         self._first_step: int | None = None
-        self._gpu: int | None = None
         self._last_seen: object = None
+        self._seen_since = 0.0
         self._has_told_imports = False
         self.has_resumed = False
         self.unprotected: str | None = None
@@ -74,18 +86,12 @@ class Session:
             heartbeat.commit(int(reached), heartbeat.work_seconds)
             if is_first:
                 self._has_news.set()
-            torch = sys.modules.get("torch")
-            if self._gpu is None and torch and torch.cuda.is_initialized():
-                self._gpu = torch.cuda.current_device()  # its optimizer may be on the host
         self.beat()
 
-    def note_update(self, optimizer: Any) -> None:
+    def note_update(self) -> None:
         """After the step of any of torch's optimizers."""
         self._heartbeat.has_updated = True
-        self._heartbeat.stuck_since = 0
-        weights = (one for group in optimizer.param_groups for one in group["params"])
-        if (first := next(weights, None)) is not None and first.is_cuda:
-            self._gpu = first.device.index
+        self._last_seen = None
 
     def note(self, metrics: dict[str, Any]) -> None:
         """Metrics that are no step, and do not arm hang detection."""
@@ -136,12 +142,12 @@ class Session:
     def _look(self) -> None:
         heartbeat, now = self._heartbeat, time.monotonic()
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        is_waiting = self._is_waiting(frame)
-        heartbeat.seen_waiting_at = now if is_waiting else 0
-        seen = (frame.f_code, frame.f_lasti) if frame and is_waiting else None
-        is_stuck = seen is not None and seen == self._last_seen and self._gpu is not None
+        heartbeat.seen_waiting_at = now if self._is_waiting(frame) else 0
+        if (seen := frame and (frame.f_code, frame.f_lasti)) != self._last_seen:
+            self._last_seen = seen
+            self._seen_since = now
+        is_stuck = now - self._seen_since >= _STUCK_SECONDS and _is_gpu_busy()
         heartbeat.stuck_since = (heartbeat.stuck_since or now) if is_stuck else 0
-        self._last_seen = seen
 
     def _is_waiting(self, frame: FrameType | None) -> bool:
         """Whether it is in a collective. On a GPU that shows wherever the host next waits."""
@@ -149,11 +155,8 @@ class Session:
             return False
         if frame and any(folder in frame.f_code.co_filename for folder in _COLLECTIVES):
             return True
-        if self._gpu is None or time.monotonic() - self._heartbeat.beat_at < 1:
-            return False
-        with contextlib.suppress(RuntimeError):
-            return not sys.modules["torch"].cuda.default_stream(self._gpu).query()
-        return False
+        is_late = self._heartbeat.step_at and time.monotonic() - self._heartbeat.beat_at >= 1
+        return bool(is_late) and _is_gpu_busy()
 
     def _tell_imports(self) -> None:
         if not self._has_told_imports:

@@ -157,7 +157,11 @@ class ScriptState:
         remembered = [*self._items.values(), *ours.values()]
         rollback = _Remembering(remembered, self.position, lambda: self.updates.is_reversible())
         modules = {name: one.target for name, one in models.items()}
-        optimizers = {n: one.target for n, one in self._items.items() if type(one) is Optimizer}
+        optimizers = {
+            name: one.target if type(one) is Optimizer else None
+            for name, one in self._items.items()
+            if isinstance(one, Optimizer)
+        }
         registry = Registry(self._device, modules, optimizers, rollback)
         for name, item in self._items.items():
             registry.add(name, item, Replicated(), compared=item.replicated)

@@ -23,15 +23,17 @@ class Placement:
         self,
         device: torch.device,
         modules: Mapping[str, nn.Module],
-        optimizers: Mapping[str, Stateful],
+        optimizers: Mapping[str, Stateful | None],
     ) -> None:
+        """None stands for a library's optimizer, which copies what it is given from the host."""
         self._device = device
         self._modules = modules
-        self._optimizers = optimizers
+        self._optimizers = {path: one for path, one in optimizers.items() if one is not None}
         self._on_gpu = device.type == "cuda"
         self._module_paths = tuple(f"{path}/" for path in modules)
         # An optimizer moves the tensors that it is given to its parameters' device, and keeps them.
-        self._moment_paths = tuple(f"{path}/state/" for path in optimizers)
+        self._optimizer_paths = tuple(f"{path}/" for path in optimizers)
+        self._moment_paths = tuple(f"{path}/state/" for path in self._optimizers)
 
     def _is_copied_into(self, name: str) -> bool:
         """A module copies into its own parameters and buffers, so those may come from anywhere."""
@@ -43,7 +45,7 @@ class Placement:
             return {}
         on_gpu = (name for name, tensor in packing.tensors_of(tree).items() if tensor.is_cuda)
         kept = (name for name in on_gpu if not self._is_copied_into(name))
-        return {_KEY: [name for name in kept if not name.startswith(self._moment_paths)]}
+        return {_KEY: [name for name in kept if not name.startswith(self._optimizer_paths)]}
 
     def restore(self, saved: dict[str, Any], live: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if not self._on_gpu:

@@ -53,7 +53,7 @@ class Registry:
         self,
         device: torch.device,
         modules: Mapping[str, nn.Module],
-        optimizers: Mapping[str, Stateful],
+        optimizers: Mapping[str, Stateful | None],
         rollback: Rollback,
     ) -> None:
         """The modules and optimizers within the items go by their paths in an exported state."""
@@ -148,6 +148,10 @@ class Registry:
     @property
     def is_per_rank(self) -> bool:
         return any(isinstance(layout, PerRank) for layout in self._layouts.values())
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(isinstance(layout, Opaque) for layout in self._layouts.values())
 
     @property
     def sharding(self) -> Sharding | None:

@@ -62,12 +62,25 @@ def _having(name: str, folder: Folder, fences: list[Fence]) -> list[Checkpoint]:
     return [one for one in followed if folder.exists(f"{one.path}/{name}")]
 
 
-def has_part(folder: Folder, checkpoint: str, rank: int) -> bool:
-    """On a disk by listing, since NFS would remember for 30 s that a name was not there."""
-    path = part_path(checkpoint, rank)
+def has_part(folder: Folder, checkpoint: str, shard: int) -> bool:
     if folder.is_remote:
-        return folder.exists(f"{path}/{MANIFEST}")
-    return Path(path).name in folder.names(checkpoint) and MANIFEST in folder.names(path)
+        return folder.exists(f"{part_path(checkpoint, shard)}/{MANIFEST}")
+    return not missing_parts(folder, checkpoint, [shard])
+
+
+def missing_parts(folder: Folder, checkpoint: str, shards: list[int]) -> list[int]:
+    """Those among `shards`, with one listing however many there are."""
+    paths = {shard: part_path(checkpoint, shard) for shard in shards}
+    if folder.is_remote:
+        files = set(folder.files(checkpoint))
+        return [shard for shard, path in paths.items() if f"{path}/{MANIFEST}" not in files]
+    # NFS would remember for 30 s that a name was not there, if it were asked for that.
+    begun = set(folder.names(checkpoint))
+    return [
+        shard
+        for shard, path in paths.items()
+        if not (Path(path).name in begun and MANIFEST in folder.names(path))
+    ]
 
 
 def prune(

@@ -26,6 +26,7 @@ _PATIENCE_AFTER_FAULT_SECONDS = 0.5
 # For so long after the leader's last word of another worker's upload, that counts as going on.
 _NEWS_SECONDS = 1.5
 _REMOVED_BYTES_PER_SECOND = 1e9
+_LISTING_SECONDS = 0.01  # for each part
 
 
 class PartMissing(Exception):
@@ -183,22 +184,23 @@ class CheckpointWriter:
     def _await_parts(self, share: Share, checkpoint: str) -> None:
         since = time.monotonic()
         pause = 0.002
-        for shard in range(share.snapshot.shards):
-            self.queue.note_progress()
-            while not catalog.has_part(self._folder, checkpoint, shard):
-                self.queue.note_progress()
-                if error := self.part_queue.error:
-                    raise error
-                are_coming = time.monotonic() - self.others_moved_at < _NEWS_SECONDS
-                since = time.monotonic() if are_coming or self.part_queue.busy else since
-                is_orphan = share is self._orphan or share is not self._waiting.get(None)
-                patience = _PATIENCE_AFTER_FAULT_SECONDS if is_orphan else self.patience_seconds
-                if time.monotonic() - since > patience:
-                    raise PartMissing(
-                        f"part {shard} of {checkpoint} is missing:"
-                        " all workers need the same storage"
-                    )
-                time.sleep(pause := min(2 * pause, 0.1))
+        missing = list(range(share.snapshot.shards))
+        while True:
+            self.queue.note_progress(len(missing) * _LISTING_SECONDS)
+            if not (missing := catalog.missing_parts(self._folder, checkpoint, missing)):
+                return
+            if error := self.part_queue.error:
+                raise error
+            are_coming = time.monotonic() - self.others_moved_at < _NEWS_SECONDS
+            since = time.monotonic() if are_coming or self.part_queue.busy else since
+            is_orphan = share is self._orphan or share is not self._waiting.get(None)
+            patience = _PATIENCE_AFTER_FAULT_SECONDS if is_orphan else self.patience_seconds
+            if time.monotonic() - since > patience:
+                raise PartMissing(
+                    f"part {missing[0]} of {checkpoint} is missing:"
+                    " all workers need the same storage"
+                )
+            time.sleep(pause := min(2 * pause, 0.1))
 
     def _tidy_up(self, tenure: Tenure) -> None:
         ours, found = tenure.check()

@@ -46,9 +46,6 @@ class Folder:
     def url(self, name: str) -> str:
         return f"{self.location}/{name}"
 
-    def open(self, name: str, mode: str) -> Any:
-        return self._fs.open(self.url(name), mode)
-
     def read(self, name: str) -> bytes | None:
         try:
             return bytes(self._fs.cat_file(self.url(name)))

@@ -29,7 +29,7 @@ _MAX_PARTS = 10_000  # S3's limit, and the lowest
 _MAX_AT_ONCE = 10  # as in boto3
 _COPIES_OF_A_PART = 2  # ours, and the library's
 _SLOWEST_BYTES_PER_SECOND = 2e6
-_RETRY_SECONDS = 0.2, 1, 3
+_RETRY_SECONDS = 0.2, 1, 3, 10, 15
 _MAX_COMPOSED = 32  # Google's limit
 
 
@@ -72,7 +72,7 @@ class _S3Parts:
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
     def complete(self, parts: list[Any]) -> None:
-        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        _with_retries(self._call, "complete_multipart_upload", MultipartUpload={"Parts": parts})
         self._is_complete = True
 
     def clean_up(self) -> None:
@@ -91,7 +91,8 @@ class _AzureBlocks:
         return id
 
     def complete(self, parts: list[Any]) -> None:
-        self._run(self._blob.commit_block_list, parts, metadata={"is_directory": "false"})
+        metadata = {"is_directory": "false"}
+        _with_retries(self._run, self._blob.commit_block_list, parts, metadata=metadata)
 
     def clean_up(self) -> None:
         """Azure drops uncommitted blocks by itself."""

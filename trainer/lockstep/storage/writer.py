@@ -199,13 +199,14 @@ class Writer:
     def flush_for(self, seconds: float, *, retries: bool, is_final: bool) -> Exception | None:
         """Lets a save run until it has been silent for that long. With `retries`, one that fails
         is also tried again, for that long."""
-        began = time.monotonic()
+        failed_at = None
         self._is_ending |= retries
         if retries and not is_final:
             self.checkpoints.patience_seconds = seconds
         while error := self.flush(is_final=is_final):
+            failed_at = failed_at or time.monotonic()
             stalled = [queue.moved_at for queue in self._queues[1:] if queue.is_stalled]
-            is_late = time.monotonic() - max([began, *stalled]) >= seconds
+            is_late = time.monotonic() - max(stalled, default=failed_at) >= seconds
             is_slow = bool(stalled)
             is_futile = is_late or isinstance(error, BadInput | PartMissing)
             if is_futile or not (self.checkpoints.is_writing() and (retries or is_slow)):

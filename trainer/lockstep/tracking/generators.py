@@ -53,7 +53,7 @@ def global_generators() -> dict[str, Any]:
     if numpy_random := sys.modules.get("numpy.random"):
         found["numpy"] = numpy_random.mtrand._rand
     if torch.cuda.is_initialized() and torch.cuda.default_generators:
-        for number, index in enumerate(model_gpus or [torch.cuda.current_device()]):
+        for number, index in enumerate(dict.fromkeys([*model_gpus, torch.cuda.current_device()])):
             found[f"cuda {number}" if number else "cuda"] = torch.cuda.default_generators[index]
     return found
 

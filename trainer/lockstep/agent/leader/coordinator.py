@@ -14,6 +14,7 @@ from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import (
     GroupError,
     Incident,
+    MemberStatus,
     Metrics,
     Outcome,
     StorageStatus,
@@ -29,6 +30,9 @@ from lockstep_api.status import Protection
 UNEXPLAINED_BREAKS = 3
 # A planned change of members that is over this soon is not worth calling a recovery.
 RESIZE_SECONDS = 3
+# torch's own, which is off. It holds before the first step too, and for a script that reports none.
+_NCCL_TIMEOUT_SECONDS = 600
+_ABSENT = MemberStatus()
 _ALONE = (
     "in a collective that the other ranks did not join: call collectives, and torchmetrics'"
     " compute(), on every rank"
@@ -247,12 +251,13 @@ class Coordinator:
     def _is_deadlocked(self, view: View) -> bool:
         """No agent can see this one: each of its ranks is innocently waiting for the others."""
         order, timeout = self._rounds.decision, view.roster.limits.hang_timeout_seconds
-        if not (timeout and (self._recoveries.step or self._is_script) and order.members):
-            return False
         ids = order.members
-        waits = [member.seconds_waiting if member else 0 for member in map(view.status_of, ids)]
-        if min(waits) < timeout:
-            return False
+        members = [view.status_of(id) or _ABSENT for id in ids]
+        waits = [member.seconds_waiting for member in members]
+        if not (timeout and self._recoveries.step and min(waits, default=0) >= timeout):
+            waits = [member.seconds_stuck for member in members]
+            if min(waits, default=0) < max(timeout, _NCCL_TIMEOUT_SECONDS):
+                return False
         message = (
             f"every rank has waited {min(waits):.0f} s for the others: check the network,"
             " and that the code makes the same collective calls on every rank"
