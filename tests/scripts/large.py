@@ -9,6 +9,7 @@ it began to build, to $SHARED/peaks its peak memory, and to $SHARED/needs its co
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import torch
@@ -59,7 +60,7 @@ def optimizer_for(model):
 def log_weights(model):
     """Of this rank's shards."""
     weights = (getattr(one, "_local_tensor", one).detach() for one in model.parameters())
-    log("sums", sum(one.view(torch.int32).sum().item() for one in weights) % 2**40)
+    log("sums", sum(zlib.crc32(one.numpy()) for one in weights))
 
 
 def build(mebibytes):

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from lockstep import web
-from lockstep.agent import rank_defaults
+from lockstep.agent import host_memory, rank_defaults
 from lockstep.agent.agent import Agent, Settings
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep.results.sync import ResultsSync
@@ -56,6 +56,7 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
     logging.getLogger("lockstep").setLevel(level)
     fix_hash_seed()
+    host_memory.share_freed_buffers()
     assignment = read_assignment(options.job)
     os.environ.update(rank_defaults.of(assignment, os.environ))
     # Taken out, since trackers and crash reporters upload a script's environment.

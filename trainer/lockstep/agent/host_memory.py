@@ -1,6 +1,7 @@
 """Reads from Linux how much host memory this worker takes, and how much more it may."""
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ _CGROUPS = {
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss", "total_shmem"),
 }
 _NO_LIMIT = 2**60
+_ARENA_MAX = -8  # M_ARENA_MAX
 
 
 class Usage(NamedTuple):
@@ -23,6 +25,12 @@ class Usage(NamedTuple):
     """By the processes themselves, without files in memory."""
     peak: int
     """The same, if each training process were at its own peak."""
+
+
+def share_freed_buffers() -> None:
+    """Among this process's threads. glibc would keep some for each, up to eight for every core."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
 
 
 def _table(path: Path) -> dict[str, int]:
