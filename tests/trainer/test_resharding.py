@@ -67,6 +67,7 @@ def test_each_rank_gets_its_chunk_and_reads_one_part_on_the_same_mesh(rows, colu
     for mesh in (old, new):
         for place in mesh.places:
             parts = set()
-            found = resharding.join(shares[0].common, {"weight": Sharded(mesh)}, place, read)
+            with torch.device("meta"):  # as after `set_default_device("cuda")`
+                found = resharding.join(shares[0].common, {"weight": Sharded(mesh)}, place, read)
             assert found["weight"].equal(mesh.local(whole, place))
             assert mesh is new or parts <= {place.rank}

@@ -58,7 +58,9 @@ def test_any_state_comes_back_as_it_was(tree):
     def plain(state):
         return packing.map_tensors(state, lambda _, t: (t.dtype, t.shape, t.tolist()))
 
-    assert plain(opened(file_of({"x": tree})).read()) == plain({"x": tree})
+    with torch.device("meta"):  # as after `set_default_device("cuda")`
+        read = opened(file_of({"x": tree})).read()
+    assert plain(read) == plain({"x": tree})
 
 
 def test_a_tied_tensor_is_stored_once_and_found_under_either_name():
