@@ -260,6 +260,15 @@ def test_a_leaver_stays_only_for_a_shard_that_no_other_holds():
     assert (everyone.round, len(everyone.save.plan.parts), len(everyone.released)) == (None, 3, 3)
 
 
+@pytest.mark.parametrize(("phase", "is_ordered"), [(0, True), (1, False)])
+def test_leavers_supply_the_parts_of_a_checkpoint_that_was_begun_of_the_same_state(
+    phase, is_ordered
+):
+    begun = StorageStatus(begun_step=5, begun_version=StateVersion(5, phase, 1))
+    order = order_for(*(holding(n, 5, leaving=0, storage=begun) for n in range(3)), durable=True)
+    assert (order.save is not None) == is_ordered
+
+
 @pytest.mark.parametrize(
     ("workers", "nodes", "survives"),
     [

@@ -20,7 +20,7 @@ from lockstep.storage.writer import Writer
 from lockstep_api.job import Assignment, Job
 from lockstep_api.spec import Spec
 from tests.harness.jobs import train
-from tests.harness.snapshots import file_of, opened
+from tests.harness.snapshots import file_of, new_file, opened
 
 
 def job_of(**spec):
@@ -56,7 +56,8 @@ def save(writer, step, value):
 
 def newest(folder, notices=None, job=JOB):
     wanted = record.describe(job, 1) | {"uid": "next"}
-    found = resume.newest(folder, wanted, {}, (notices if notices is not None else []).append)
+    notice = (notices if notices is not None else []).append
+    found = resume.newest(folder, wanted, {}, notice, new_file)
     state = found and opened(found.file).read()
     return state and (state["books"]["step"], state["model"]["w"][0, 0].item())
 
@@ -132,7 +133,7 @@ def test_a_model_without_checkpoints_is_not_overwritten(folder):
 
 def test_a_store_that_stumbles_is_not_taken_for_damage(folder, saved):
     stumble = OSError(errno.EIO, "try again")
-    with mock.patch.object(Folder, "open", side_effect=stumble), pytest.raises(OSError):
+    with mock.patch.object(Folder, "read_pieces", side_effect=stumble), pytest.raises(OSError):
         newest(folder)
 
 

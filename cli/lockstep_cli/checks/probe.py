@@ -56,12 +56,17 @@ def check(cluster: Cluster, spec: Spec | None) -> Findings:
             yield _try_to_reach(cluster, name, spec)
 
 
-def _try_to_reach(cluster: Cluster, name: str, spec: Spec | None) -> Finding:
-    """A cluster accepts a NetworkPolicy whether or not its network plugin enforces any."""
-    _wait(cluster, name, _START_SECONDS, lambda status: status.state != "Pending")
+def _hosts(cluster: Cluster, name: str) -> list[str]:
+    """Of the job's workers whose agents listen."""
     job = cluster.job(name)
     workers = (worker_of(pod, job["metadata"]["uid"]) for pod in cluster.pods(job))
-    hosts = [worker.http[0] for worker in workers if worker and worker.http and worker.warm]
+    return [worker.http[0] for worker in workers if worker and worker.http and worker.warm]
+
+
+def _try_to_reach(cluster: Cluster, name: str, spec: Spec | None) -> Finding:
+    """A cluster accepts a NetworkPolicy whether or not its network plugin enforces any."""
+    _wait(cluster, name, _START_SECONDS, lambda status: status.finished or _hosts(cluster, name))
+    hosts = _hosts(cluster, name)
     status = Status()
     if hosts:
         with _running(cluster, _probe(spec, "Recreate", _CALL, hosts[0])) as caller:

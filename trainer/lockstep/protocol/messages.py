@@ -88,6 +88,8 @@ class StorageStatus(Record):
     """An agent's account of its checkpoints."""
 
     begun_step: int = 0
+    begun_version: StateVersion | None = None
+    """Of the checkpoint that it is writing, if that needs other workers' parts."""
     saved_step: int = 0
     saved_at: float | None = None
     is_uploading: bool = False

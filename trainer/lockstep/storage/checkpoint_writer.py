@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lockstep.protocol.archive import Archive
 from lockstep.protocol.checkpoint_files import part_path
 from lockstep.protocol.shared_file import SharedFile
-from lockstep.protocol.snapshots import Snapshot
+from lockstep.protocol.snapshots import Snapshot, StateVersion
 from lockstep.storage import catalog, checkpoints, fences
 from lockstep.storage.background import BackgroundQueue
 from lockstep.storage.fences import Author, Tenure
@@ -76,6 +76,11 @@ class CheckpointWriter:
     def begun_step(self) -> int:
         common = self._waiting.get(None)
         return max(self.saved_step, common.step if common else 0)
+
+    @property
+    def awaited_version(self) -> StateVersion | None:
+        common = self._waiting.get(None)
+        return common.snapshot.version if common and common.snapshot.shards else None
 
     @property
     def is_uploading_parts(self) -> bool:

@@ -79,6 +79,7 @@ class Writer:
         error = self.trouble
         return StorageStatus(
             begun_step=self.checkpoints.begun_step,
+            begun_version=self.checkpoints.awaited_version,
             saved_step=self.checkpoints.saved_step,
             saved_at=self.checkpoints.saved_at,
             is_uploading=self.checkpoints.is_uploading_parts,

@@ -13,6 +13,7 @@ from lockstep.agent.leader.decisions import Decision, Save, Transfer
 from lockstep.agent.leader.view import View
 from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import MemberState
+from lockstep.protocol.snapshots import StateVersion
 from lockstep_api.job import Assignment
 from lockstep_api.ledger import Ledger
 from lockstep_api.roster import WorkerId
@@ -143,7 +144,7 @@ class Rounds:
         state = states.furthest(view, view.remaining | leavers) if leavers else kept
         needs_leavers = state is not None and (not kept or kept.version.step < state.version.step)
         state = state if needs_leavers else kept
-        owes_checkpoint = bool(leavers and state and self._is_unsaved(view, state.version.step))
+        owes_checkpoint = bool(leavers and state and self._is_unsaved(view, state.version))
 
         needs_snapshot = needs_leavers or owes_checkpoint
         self._transfer = state and planning.transfer(view, state, needs_snapshot=needs_snapshot)
@@ -167,10 +168,14 @@ class Rounds:
         if not self.waiting_for:
             self._start(view, state, ledger)
 
-    def _is_unsaved(self, view: View, step: int) -> bool:
+    def _is_unsaved(self, view: View, version: StateVersion) -> bool:
         """One try is ordered for each step. After that, a remaining worker's copy must do."""
-        is_ordered = self._save is not None and self._save.plan.version.step == step
-        return self._job.durable and not is_ordered and view.begun_step < step
+        is_ordered = self._save is not None and self._save.plan.version.step == version.step
+        # The round may have ended after some ranks had copied their parts, and before others had.
+        storages = (member.storage for member in view.members.values())
+        may_lack_parts = any(one and one.begun_version == version for one in storages)
+        is_needed = view.begun_step < version.step or may_lack_parts
+        return self._job.durable and not is_ordered and is_needed
 
     def _must_keep(self, view: View, step: int) -> bool:
         """Whether leavers that alone hold that step are to wait for someone who can take it."""
