@@ -92,6 +92,7 @@ def checkpoint_stalls(folder, kind, mebibytes):
     def has_all():
         time.sleep(0.5)
         saved.update(int(path.name[5:14]) for path in run.output.glob("checkpoints/step-*"))
+        saved.discard(1)  # the first step is no usual one
         return len(saved) > KILLS and commits(folder)[-1][1] > max(saved) + 1
 
     with running(folder, kind, mebibytes, save_seconds=mebibytes // 160, workers=1) as run:

@@ -119,11 +119,9 @@ class Parallel:
 
 # CI has the first group, and `make test-soak` the second.
 PARALLEL = [
-    Parallel("parallel.py zero 1"),
     Parallel("parallel.py zero 2 bf16 frozen offload"),
     Parallel("parallel_trainer.py zero 3 bf16 frozen offload best"),
     Parallel("parallel_trainer.py fsdp 2 saves"),
-    Parallel("parallel.py accelerate"),
     Parallel("parallel_lightning.py"),
     Parallel("parallel.py fsdp1"),
     Parallel("parallel.py zero_redundancy"),
@@ -131,6 +129,8 @@ PARALLEL = [
     Parallel("parallel.py pipeline"),
 ]
 MORE_PARALLEL = [
+    Parallel("parallel.py zero 1"),
+    Parallel("parallel.py accelerate"),
     Parallel("parallel.py zero 3 bf16 frozen offload compiled", 3),
     Parallel("parallel_trainer.py zero 1"),
     Parallel("parallel_trainer.py zero 2 bf16 frozen offload saves"),
