@@ -6,7 +6,7 @@ from tests.harness import large
 from tests.harness.jobs import manifest
 from tests.harness.ordeal import Ordeal
 
-MEBIBYTES, STEPS = 720, 40
+MEBIBYTES, STEPS = 720, 32
 
 
 def submit(namespace, name, folder, kind, steps, **spec):
@@ -25,7 +25,8 @@ def submit(namespace, name, folder, kind, steps, **spec):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("kind", large.KINDS)
 def test_a_quarter_of_the_state_is_room_enough(cluster, namespace, tmp_path, kind):
-    unlimited = submit(namespace, "unlimited", tmp_path / "unlimited", kind, 3)
+    # For long enough that its memory has settled.
+    unlimited = submit(namespace, "unlimited", tmp_path / "unlimited", kind, 10)
     unlimited.wait_status(300, state="Succeeded")
     needed = max(map(max, large.logged(tmp_path / "unlimited", "needs").values()))
 

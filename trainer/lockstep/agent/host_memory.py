@@ -74,3 +74,12 @@ def usage(pids: Iterable[int], root: Path = Path("/")) -> Usage:
             available = min(available, *(free for free, _ in cgroups))
             used = cgroups[0][1]
     return Usage(available, used, used + below_peak)
+
+
+def has_room_for_copy_of(pids: Iterable[int], root: Path = Path("/")) -> bool:
+    """Whether a copy of those processes' memory would fit, with as much again to spare."""
+    own = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, KeyError):
+            own += _table(root / f"proc/{pid}/status")["RssAnon"]
+    return usage([], root).available >= 2 * own

@@ -235,8 +235,12 @@ class ProcessHost:
     def _pass_on(
         self, process: TrainingProcess, message: RankMessage, file: SharedFile | None
     ) -> None:
+        local_rank = process.local_rank
+        pool = self._starter.pool_of(is_launched=process.is_launched)
+        if isinstance(message, Exiting) and pool and self._is_script and local_rank is not None:
+            pool.make_room_for_exit()
         if isinstance(message, Imports):
-            if process.local_rank is not None:
-                self._starter.preload(process.local_rank, message, is_launched=process.is_launched)
+            if pool and local_rank is not None:
+                pool.preload(local_rank, message)
         elif not self._services.handle(message, file, process):
             self.supervisor.hear(process, message)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from lockstep.agent import host_memory
 from lockstep.agent.processes.children import Child, Children, Inheritance
 from lockstep.agent.processes.command import Script
 from lockstep.agent.processes.fork_server import ForkServer
@@ -92,6 +93,14 @@ class ServerPool:
         if self._servers.get(key) is server:
             del self._servers[key]
         return server.become_program(variables)
+
+    def make_room_for_exit(self) -> None:
+        """Ends the servers if a rank could not otherwise exit within the memory limit.
+
+        An interpreter that shuts down writes to nearly every page that it shares with its server.
+        """
+        if not host_memory.has_room_for_copy_of(self.pids):
+            self.close()
 
     def close(self) -> None:
         for server in self._servers.values():

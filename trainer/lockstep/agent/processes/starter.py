@@ -11,7 +11,7 @@ from lockstep.agent.processes.children import Child, Children, ErrorOutput, Inhe
 from lockstep.agent.processes.server_pool import Program, ServerPool
 from lockstep.agent.processes.variables import Placement, Variables
 from lockstep.agent.processes.wrapper import Launcher, Wrapper
-from lockstep.protocol.rank_messages import Imports, Launch
+from lockstep.protocol.rank_messages import Launch
 from lockstep_api.job import Assignment
 
 
@@ -91,9 +91,9 @@ class Starter:
             settling = self._pool.warm_up(self.count) if self._pool else []
         return asyncio.gather(*settling)  # type: ignore[return-value]
 
-    def preload(self, local_rank: int, imports: Imports, *, is_launched: bool) -> None:
-        if pool := (self.launcher and self.launcher.pool) if is_launched else self._pool:
-            pool.preload(local_rank, imports)
+    def pool_of(self, *, is_launched: bool) -> ServerPool | None:
+        """The pool of the ranks that a command's launcher has asked for, or of the others."""
+        return (self.launcher and self.launcher.pool) if is_launched else self._pool
 
     async def start(
         self, local_rank: int, rendezvous: Rendezvous | None, unwanted: asyncio.Future[None]
