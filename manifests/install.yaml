@@ -55,6 +55,12 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
     verbs: [get, delete] # delete: one whose pods are on a dead node
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch] # which of them are faulty
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch]
 ---
 # Source: lockstep/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -184,6 +190,7 @@ spec:
             - "--results-size=20Gi"
             - "--results-storage-class="
             - "--results-defaults={}"
+            - "--faulty-nodes={\"conditions\":{\"AcceleratedHardwareReady\":\"False\",\"GPUMissing\":\"True\",\"Gpu*Watch\":\"True\",\"IBLinkFlapping\":\"True\",\"NVLinkStatusInactive\":\"True\",\"NetworkingReady\":\"False\",\"SysLogsGPUFallenOff\":\"True\",\"SysLogsSXIDError\":\"True\",\"SysLogsXIDError\":\"True\",\"VMEventScheduled\":\"True\",\"XIDErrors\":\"True\"},\"cordonAnnotations\":[\"quarantineHealthEvent\"],\"deviceTaints\":[\"gpu.nvidia.com/xid\",\"gpu.nvidia.com/gpu-lost\"],\"ignoredXids\":[13,31,43,45,68,109],\"labels\":{\"autopilot.ibm.com/gpuhealth\":\"EVICT\",\"sagemaker.amazonaws.com/node-health-status\":\"Unschedulable*\"},\"taints\":[\"cloud.google.com/impending-node-termination\"]}"
             - --lease-namespace=lockstep
             - --lease-name=lockstep-operator
           env:

@@ -985,6 +985,36 @@ spec:
               survivesNodeLoss:
                 type: boolean
                 description: Whether the training state would survive the loss of any one node right now.
+              avoidedNodes:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: The node's.
+                    reason:
+                      type: string
+                      description: Such as ReportedFaulty, RepeatedFailures, ReplicaMismatch, DeviceCheck
+                        or Straggler.
+                    message:
+                      type: string
+                      default: ''
+                      description: The evidence.
+                    worker:
+                      type: integer
+                      maximum: 9007199254740992
+                      minimum: 0
+                      description: The index of the worker that gave it.
+                    since:
+                      type: string
+                      format: date-time
+                      description: When the job began to avoid it.
+                  required:
+                  - name
+                  - reason
+                  - since
+                description: Nodes that seem faulty. Workers leave them if they can.
               image:
                 type: string
                 description: The image of every worker, pinned at first start.
@@ -1006,7 +1036,7 @@ spec:
               disruptions:
                 type: integer
                 default: 0
-                description: Evictions, deletions and lost nodes. These never use up backoffLimit.
+                description: Evictions, deletions, and lost or faulty nodes. These never use up backoffLimit.
               stepsLost:
                 type: integer
                 default: 0
@@ -1036,6 +1066,16 @@ spec:
                     type: string
                     default: ''
                     description: The end of its traceback, stack or log.
+                  node:
+                    type: string
+                    maxLength: 253
+                    description: The node of its pod.
+                  isRepeat:
+                    type: boolean
+                    description: The same worker had failed on that node before.
+                  isShared:
+                    type: boolean
+                    description: It cannot be put down to this worker, since others have failed alike.
                 required:
                 - worker
                 - reason

@@ -12,6 +12,7 @@ from grafana_foundation_sdk.models.common import (
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
+GPU = "worker {{worker}}, GPU {{gpu}}"
 JOB = 'namespace="$namespace", training_job="$job"'
 FLEET = 'namespace=~"$namespace", training_job=~"$job"'
 
@@ -96,6 +97,10 @@ def _json(board):
     return JSONEncoder(sort_keys=True, indent=1).encode(board.build()) + "\n"
 
 
+def gpu_memory(which):
+    return of_job(f"gpu_memory_{which}_bytes", "worker, gpu")
+
+
 def job_file():
     recovered = f"{of_job('recovery_seconds_total')} / clamp_min({of_job('recoveries_total')}, 1)"
     panels = [
@@ -141,7 +146,7 @@ def job_file():
         .span(8),
         stat_panel(
             "Replica mismatches",
-            "Ranks that were replaced because their weights differed from the others'.",
+            "How often the ranks' weights differed, and training went back to a checked state.",
             "none",
             of_job("replica_mismatches_total"),
         ).span(8),
@@ -221,6 +226,24 @@ def job_file():
             {"tokens": f'max(lockstep_recipe_metric{{{JOB}, name="tokensPerSecond"}})'},
         ),
         graph(
+            "GPU utilisation",
+            "The share of the time in which a kernel ran.",
+            "percentunit",
+            {GPU: of_job("gpu_utilization_ratio", "worker, gpu")},
+        )
+        .min(0)
+        .max(1)
+        .span(12),
+        graph(
+            "GPU memory",
+            "The share that is in use, by any process.",
+            "percentunit",
+            {GPU: f"{gpu_memory('used')} / {gpu_memory('total')}"},
+        )
+        .min(0)
+        .max(1)
+        .span(12),
+        graph(
             "The job's own metrics",
             "Whatever else its loss or its script reports.",
             "none",
@@ -294,6 +317,13 @@ def fleet_file():
             f"{waiting} or {troubled} or ({stalled})",
         ),
         job_table("All jobs", "Each links to its own dashboard.", jobs()),
+        graph(
+            "Nodes by faults",
+            "Jobs that have left each node in the last hour, and the cluster's own reports.",
+            "none",
+            {"{{faulty_node}}: {{reason}}": "max by (faulty_node, reason) (lockstep_node_faults)"},
+            stacked=True,
+        ).span(24),
         graph(
             "Reconcile time",
             "The operator's 99th percentile for one job.",

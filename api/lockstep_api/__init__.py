@@ -20,3 +20,5 @@ RESULTS_PORT = 29401
 POD_IP_VARIABLE = "LOCKSTEP_POD_IP"
 SPILL_VARIABLE = "LOCKSTEP_SPILL_DIR"
 """A folder on a disk, for the copies of a state that do not fit into memory."""
+NODE_ACCESS_ANNOTATION = f"{GROUP}/unreadable"
+"""On the operator's Lease: the resources with signs of faulty nodes that it may not read."""

@@ -19,18 +19,22 @@ Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 BAD_INPUT = "BadInput"
 DIVERGED = "Diverged"
 INEXACT_RECOVERY = "InexactRecovery"
+SETUP_FAILED = "SetupFailed"
 STARTUP_ERROR = "StartupError"
 REPLICA_MISMATCH = "ReplicaMismatch"
+DEVICE_CHECK = "DeviceCheck"
 UNPROTECTED = "Unprotected"
 """No failure: `autoResume` cannot go on, and the script starts again without it."""
 
 NO_STORAGE = "without spec.storage there is no checkpoint"
 HEARTBEAT_TIMEOUT_SECONDS = 5
+MAX_NODE_NAME = 253
 
 # What follows a traceback's last frame, up to the end.
 _EXCEPTION = re.compile(r"(?ms)\A(?:.*^  File .*?^)?(\S.*)")
 _EXCEPTION_LINE = re.compile(r"(?m)^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception): .*)")
 _CANNOT_LOAD = re.compile(r"(ModuleNotFound|Import|Syntax|Indentation|Tab)Error")
+_IS_THE_CODES = re.compile(rf"{_CANNOT_LOAD.pattern}|(Name|Attribute|Type|UnboundLocal)Error")
 
 Way = Literal["inPlace", "handover", "checkpoint"]
 
@@ -46,6 +50,24 @@ class Failure(Record):
     """The exit code; 128 plus the number for a signal."""
     message: Message = ""
     """The end of its traceback, stack or log."""
+    node: str | None = Field(default=None, max_length=MAX_NODE_NAME)
+    """The node of its pod."""
+    is_repeat: bool | None = None
+    """The same worker had failed on that node before."""
+    is_shared: bool | None = None
+    """It cannot be put down to this worker, since others have failed alike."""
+
+    @property
+    def may_be_the_nodes(self) -> bool:
+        """Whether a faulty machine could have caused it."""
+        is_ruled_out = self.is_shared or self.is_final or self.reason in ("OOMKilled", SETUP_FAILED)
+        return not (is_ruled_out or _IS_THE_CODES.match(self.error or ""))
+
+    @property
+    def accuses_node(self) -> bool:
+        """Whether it is reason enough to try another machine."""
+        is_telling = self.is_repeat or self.reason in (DEVICE_CHECK, REPLICA_MISMATCH)
+        return bool(self.node and is_telling and self.may_be_the_nodes)
 
     @property
     def is_final(self) -> bool:
@@ -61,6 +83,8 @@ class Failure(Record):
     @property
     def error(self) -> str | None:
         """The exception without its frames. Of a log, only one about code that cannot be loaded."""
+        if self.reason == DEVICE_CHECK:
+            return self.message
         if self.reason == "Exception":
             found = _EXCEPTION.match(self.message)
             return found[1] if found else None
@@ -75,12 +99,14 @@ class Failure(Record):
 
 
 class Limits(Record):
-    """The part of the spec that agents enforce, and that can be edited while they run."""
+    """What agents enforce, and what can change while they run. Most of it is from the spec."""
 
     backoff_limit: int
     fatal_exit_codes: list[int]
     hang_timeout_seconds: int
     heartbeat_timeout_seconds: int = HEARTBEAT_TIMEOUT_SECONDS
+    may_move: bool | None = None
+    """Whether the operator would try another node for a worker that accuses its own."""
 
 
 class Ledger(Record):
@@ -99,6 +125,8 @@ class Ledger(Record):
     recovery_seconds: Seconds = 0
     steps_lost: Counter = 0
     replica_mismatches: Counter = 0
+    mismatch_step: Counter = 0
+    """The highest step after which the replicas have differed."""
     has_files: bool = False
     """Whether a script has written to its working directory, so that a new pod must fetch that."""
     auto_resume_ended: Counter = 0

@@ -13,7 +13,6 @@ from pydantic import Field
 from lockstep_api.base import Record
 from lockstep_api.spec import Code, Spec
 
-SETUP_FAILED = "SetupFailed"
 # A recipe's requirements share an interpreter with Lockstep's trainer, and must not break it.
 TRAINER_BOUNDS = ("torch>=2.11", "pydantic>=2.12", "numpy>=1.26", "fsspec>=2024.6", "psutil>=6")
 # Pins travel in a termination message. A pod's containers share 12 KiB for these.

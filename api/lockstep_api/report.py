@@ -49,6 +49,14 @@ class ReporterSettings(Record):
         return {"LOCKSTEP_REPORTER": self.model_dump_json(exclude_defaults=True)}
 
 
+class Complaint(Record):
+    """What speaks against a worker's machine, other than a failure."""
+
+    worker: tuple[Counter, Counter]
+    reason: Literal["Straggler", "DeviceCheck"]
+    message: Message
+
+
 class Report(Record):
     version: int = REPORT_VERSION
     job_uid: str = Field(max_length=64)
@@ -63,6 +71,7 @@ class Report(Record):
     """That of the newest checkpoint."""
     unreachable: list[tuple[Counter, Counter]] = Field(default=[], max_length=2 * MAX_WORKERS)
     """Members whose heartbeat has stopped."""
+    complaints: list[Complaint] = Field(default=[], max_length=MAX_NOTICES)
     spares: Counter | None = None
     """Those that are warm and idle, in a job that has any."""
     protection: Protection | None = None
@@ -106,7 +115,7 @@ class Report(Record):
 
     def termination_message(self, room: int = TERMINATION_MESSAGE_BYTES) -> str:
         """As much as fits. The kubelet would cut off the end, whatever stands there."""
-        report = self.model_copy(deep=True, update={"unreachable": []})
+        report = self.model_copy(deep=True, update={"unreachable": [], "complaints": []})
         limit = room
         while len((text := report.to_json()).encode()) > room:
             limit = limit * 3 // 4

@@ -20,6 +20,8 @@ class Member(Record):
     leaving: bool | None = None
     relieved: bool | None = None
     """Its successor has a node, and nothing is known to be in its way."""
+    is_faulty: bool | None = None
+    """It leaves a faulty machine, so it does not train on until its successor is warm."""
     awaited_until: datetime | None = None
     """It has stopped answering, and may hold the only state. Until then it may bring that back."""
 

@@ -10,7 +10,7 @@ from lockstep_api.base import Record
 from lockstep_api.ledger import Counter, Failure, Ledger, Limits, Seconds, Way
 from lockstep_api.roster import Member
 from lockstep_api.spec import Storage
-from lockstep_api.text import Message, plural, printable
+from lockstep_api.text import Message, Reason, plural, printable
 
 State = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
 STEP_PHASES = ("data", "forward", "backward", "reduction", "update")
@@ -154,6 +154,27 @@ class Condition(Record):
     """When status last changed."""
 
 
+class AvoidedNode(Record):
+    name: str
+    """The node's."""
+    reason: Reason
+    """Such as ReportedFaulty, RepeatedFailures, ReplicaMismatch, DeviceCheck or Straggler."""
+    message: Message = ""
+    """The evidence."""
+    worker: Counter | None = None
+    """The index of the worker that gave it."""
+    since: datetime
+    """When the job began to avoid it."""
+
+
+class Successor(Record):
+    """A pod that looks for another node, while the worker that it is to replace keeps its own."""
+
+    incarnation: int
+    since: datetime
+    seen: bool | None = None
+
+
 class Slot(Record):
     """The pod that should exist for one worker index."""
 
@@ -161,6 +182,25 @@ class Slot(Record):
     seen: bool | None = None
     done: bool | None = None
     avoid_node: str | None = None
+    successor: Successor | None = None
+    successor_lost_at: datetime | None = None
+    stays: bool | None = None
+    """Its node is avoided, and no other has been found for it."""
+
+
+class NodeRecords(Record):
+    """What is known about the job's nodes, beside `status.avoidedNodes`."""
+
+    on_trial: tuple[str, int] | None = None
+    """A node that is blamed for failures, and the step that the job must pass to bear that out."""
+    cleared: dict[str, datetime] = Field(default={})
+    """The reasons that have turned out to be the program's, and when."""
+    left: list[str] = Field(default=[])
+    """Avoided nodes that a worker has left with no successor. That is tried once for each."""
+    straggler: tuple[int, int] | None = None
+    straggling_since: datetime | None = None
+    was_spread: bool | None = None
+    crowded_since: datetime | None = None
 
 
 class DefaultStorage(Record):
@@ -202,6 +242,7 @@ class Bookkeeping(Record):
     results: ResultsSlot | None = None
     results_trouble: str | None = None
     """Why some or all of the job's files are not kept."""
+    nodes: NodeRecords = Field(default_factory=NodeRecords)
     lease: str | None = None
     """NAMESPACE/NAME of the operator's Lease, by which a client can tell a stale status."""
     ledger: Ledger = Field(default_factory=Ledger)
@@ -257,6 +298,8 @@ class Status(Record):
     """What a crash would cost. It is known from the first step."""
     survives_node_loss: bool | None = None
     """Whether the training state would survive the loss of any one node right now."""
+    avoided_nodes: list[AvoidedNode] = Field(default=[])
+    """Nodes that seem faulty. Workers leave them if they can."""
     image: str | None = None
     """The image of every worker, pinned at first start."""
     run_folder: str | None = None
@@ -268,7 +311,7 @@ class Status(Record):
     failures: int = 0
     """Incidents, each counted once however many ranks it took down."""
     disruptions: int = 0
-    """Evictions, deletions and lost nodes. These never use up backoffLimit."""
+    """Evictions, deletions, and lost or faulty nodes. These never use up backoffLimit."""
     steps_lost: int = 0
     """Finished steps of a train or InPlace job that were lost, for any reason."""
     last_failure: Failure | None = None
@@ -292,5 +335,6 @@ class Status(Record):
         bookkeeping = self.bookkeeping.model_copy()
         bookkeeping.slots = [slot.model_copy() for slot in bookkeeping.slots]
         bookkeeping.ledger = bookkeeping.ledger.model_copy()
+        bookkeeping.nodes = bookkeeping.nodes.model_copy()
         bookkeeping.results = bookkeeping.results and bookkeeping.results.model_copy()
         return self.model_copy(update={"bookkeeping": bookkeeping})

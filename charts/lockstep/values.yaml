@@ -35,6 +35,37 @@ results:
   # For that pod's claim. Empty: the default class, or the node's disk if the cluster has none.
   storageClassName: ""
 
+# How the cluster says that a node is faulty. Workers then leave it, between two steps. Setting a
+# key of a map to null removes it. With `namespaces`, the operator has no right to read nodes.
+faultyNodes:
+  # Each with the status that is bad. A name may hold *.
+  conditions:
+    # NVSentinel
+    Gpu*Watch: "True"
+    SysLogsXIDError: "True"
+    SysLogsSXIDError: "True"
+    SysLogsGPUFallenOff: "True"
+    # EKS
+    AcceleratedHardwareReady: "False"
+    NetworkingReady: "False"
+    # AKS
+    XIDErrors: "True"
+    GPUMissing: "True"
+    NVLinkStatusInactive: "True"
+    IBLinkFlapping: "True"
+    VMEventScheduled: "True"
+  # Each with the value that is bad, which may hold *.
+  labels:
+    sagemaker.amazonaws.com/node-health-status: Unschedulable*
+    autopilot.ibm.com/gpuhealth: EVICT
+  taints: [cloud.google.com/impending-node-termination]
+  # A cordon counts only with one of these annotations.
+  cordonAnnotations: [quarantineHealthEvent]
+  # On a device in one of the node's ResourceSlices.
+  deviceTaints: [gpu.nvidia.com/xid, gpu.nvidia.com/gpu-lost]
+  # A program causes these, so a signal that names no other Xid is ignored.
+  ignoredXids: [13, 31, 43, 45, 68, 109]
+
 monitoring:
   # Who may reach the workers' metrics port, as peers of a NetworkPolicy.
   scrapers:

@@ -11,15 +11,17 @@ STALE = "this status is stale: Lockstep's operator is not running; install it, o
 _STALE_SECONDS = 30  # well over a change of the leading replica
 
 
+def lease_path(status: Status) -> str | None:
+    namespace, _, name = (status.bookkeeping.lease or "").partition("/")
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}" if name else None
+
+
 def is_stale(cluster: Cluster, status: Status) -> bool:
     """By the operator's Lease. The right to read that goes when the chart is uninstalled."""
-    if status.finished or not status.bookkeeping.lease:
+    if status.finished or not (path := lease_path(status)):
         return False
-    namespace, _, name = status.bookkeeping.lease.partition("/")
     try:
-        answer = cluster.open(
-            "GET", f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}"
-        )
+        answer = cluster.open("GET", path)
     except ApiError as error:
         return error.status in (403, 404)
     lease = json.loads(answer.data)["spec"]

@@ -39,7 +39,7 @@ class InRound:
         world = World(processes, self.cache, mock.Mock(status=None), mock.Mock())
         summary = Summary(report=Report(job_uid="uid"))
         facts = {"ledger": Ledger(), "hang_timeout": 600, "step": 5, "summary": summary}
-        owner = mock.Mock(job=job(gpus, recovery, ranks), **facts)
+        owner = mock.Mock(job=job(gpus, recovery, ranks), node="", may_move=False, **facts)
         self.supervisor = Supervisor(owner, (0, 0), world, lambda: self.now)
         self.supervisor.tick()
         self.hear_all(said.Join(is_sharded=is_sharded))

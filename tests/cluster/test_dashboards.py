@@ -30,8 +30,11 @@ def queries(namespace):
 
 
 def test_every_panel_has_data_and_the_loss_is_the_historys(
-    cluster, kube, namespace, tmp_path, promtool
+    cluster, kube, namespace, tmp_path, promtool, request
 ):
+    faulty = {"name": "faulty", "labels": {"autopilot.ibm.com/gpuhealth": "EVICT"}}
+    kube.call("POST", "/api/v1/nodes", {"metadata": faulty})
+    request.addfinalizer(lambda: kube.call("DELETE", "/api/v1/nodes/faulty"))
     spec = paced(params={"seconds": 0.05, "tokens": True}, workers=2, spares=1)
     spec["train"] |= {"logEverySteps": 1, "checkpoint": {"everySteps": 20}}
     job = namespace.submit(manifest(**spec))
@@ -69,6 +72,9 @@ def test_every_panel_has_data_and_the_loss_is_the_historys(
 
         by_title = {}
         for title, expression in queries(namespace.name):
+            if title.startswith("GPU ") and "lockstep_gpu_" in expression:
+                assert values(expression) == []  # the nodes have none
+                continue
             job.wait_for(lambda e=expression: any(map(math.isfinite, values(e))), title, 60)
             by_title.setdefault(title, expression)
         expect(by_title["Steps lost"], [0])

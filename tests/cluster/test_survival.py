@@ -50,11 +50,11 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
     cluster.control("node-stop", "node1")
     ordeal.trains_with(4, without=lost)
     cluster.control("node-start", "node1")
-    job.wait_for(lambda: len(job.pods()) == 4, "the node to clear its pods")
-    job.wait_for(lambda: not kube.get("/api/v1/nodes/node1")["spec"].get("taints"), "the node")
-    namespace.evict(moved := job.pods()[0])
-    ordeal.trains_with(4, without=[moved])
-    disruptions += len(lost) + 1
+    job.wait_for(lambda: ordeal.pods_on("node1"), "a worker to come back to the node", 180)
+    ordeal.trains_with(4)
+    job.wait_for(lambda: len(job.pods()) == 4, "the others to go")
+    job.wait_status(survivesNodeLoss=True)
+    disruptions += len(lost)
 
     # The leader is on the far side, where it trains on for nothing until the link is back.
     lost = ordeal.pods_on("node2")
@@ -62,7 +62,10 @@ def test_deletion_drain_scaling_power_loss_and_partition_lose_no_step(
     cluster.control("node-link", "node2", "down")
     ordeal.trains_with(4, without=lost)
     cluster.control("node-link", "node2", "up")
-    job.wait_for(lambda: len(job.pods()) == 4, "the cut-off workers to leave")
+    gone = {pod["metadata"]["uid"] for pod in lost}
+    job.wait_for(
+        lambda: gone.isdisjoint(pod["metadata"]["uid"] for pod in job.pods()), "those to leave"
+    )
     ordeal.trains_with(4)
 
     (tmp_path / "hurry").touch()

@@ -29,7 +29,8 @@ def test_a_job_names_its_device_driver_nccl_version_and_transport(uninterrupted)
 
 def test_a_job_that_cannot_use_its_gpus_fails_and_says_why(start):
     spec = gpu_spec() | machine.placement(1)
-    run = start(spec, env={"CUDA_VISIBLE_DEVICES": "99"}).finish(2)
+    run = start(spec, env={"CUDA_VISIBLE_DEVICES": "99"})
+    assert run.process.wait(120) in (1, 2)  # by whether the build or the machine is at fault
     assert "the job asks for GPUs, but " in run.log and "Traceback" not in run.log
     assert not (run.output / "history.jsonl").exists()
 

@@ -1,5 +1,6 @@
 """The two-node cluster of `cluster.sh`, with the images built from the Dockerfile."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -87,6 +88,16 @@ class Cluster:
         self.kube = Kube(
             STATE / "live/admin.kubeconfig", prefix=["nsenter", f"--target={pid}", "--net"]
         )
+
+    @contextlib.contextmanager
+    def third_node(self):
+        self.control(
+            "node-add", "node3", *(STATE / f"images/lockstep-{one}.tar" for one in _SOURCES)
+        )
+        try:
+            yield
+        finally:
+            self.control("node-remove", "node3")
 
     def users_image(self):
         """One with no Lockstep, whose only Python is not the agent's version."""

@@ -41,6 +41,11 @@ CASES = [
         [('job_state{state="Pending"}', "_x40 1x20")],
     ),
     (
+        "LockstepFaultyNode",
+        [('node_faults{faulty_node="a",reason="Straggler"}', "_x30 1x30")],
+        [('node_faults{faulty_node="a",reason="Straggler"}', "_x55 1x5")],
+    ),
+    (
         "LockstepStraggler",
         [('straggler{rank="3"}', "0x30 1x30")],
         [('straggler{rank="3"}', "0x55 1x5")],

@@ -6,10 +6,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lockstep_operator.policy.model import Why
+from lockstep_operator.policy.model import Nodes, Why
 from tests.policy.world import COMMAND, TRAIN, World
 
 PICK = st.integers(0, 11)
+NODES = ["a", "b"]
 
 
 class Cluster(RuleBasedStateMachine):
@@ -21,7 +22,9 @@ class Cluster(RuleBasedStateMachine):
     )
     def submit(self, kind, size, budget, started):
         self.world = World(workers=size, backoffLimit=budget, **kind)
+        self.world.know(nodes=Nodes())
         self.cache, self.final = {}, None
+        self.reported = set()
         self.crashed, self.disrupted = set(), set()
         self.reconcile(stale=set(), dies_after=99)
         if started:
@@ -57,12 +60,26 @@ class Cluster(RuleBasedStateMachine):
 
     @rule()
     def start_all(self):
-        self.world.run()
+        for id in self.world.live():
+            self.place(id)
 
-    @rule(number=PICK, warm=st.booleans())
-    def start(self, number, warm):
+    @rule(number=PICK, warm=st.booleans(), node=st.sampled_from(NODES))
+    def start(self, number, warm, node):
         for id in self.pick(number, lambda w: not (w.exit or w.deleting or w.warm)):
-            self.world.run(id, warm=warm)
+            self.place(id, warm, node)
+
+    def place(self, id, warm=True, node=NODES[0]):
+        """As a scheduler would, which leaves a pod pending if no node is allowed."""
+        world = self.world
+        asked = next(one for one in world.created if (one.index, one.incarnation) == id)
+        allowed = [one for one in (node, *NODES) if one not in asked.forbidden_nodes]
+        if allowed:
+            world.run(id, warm=warm, node=world.workers[id].node or allowed[0])
+
+    @rule(faulty=st.sets(st.sampled_from(NODES)))
+    def report(self, faulty):
+        self.world.know(nodes=Nodes(dict.fromkeys(faulty, "bad"), (), faulty == set(NODES)))
+        self.reported |= faulty
 
     @rule(number=PICK, code=st.sampled_from([0, 1, 137]))
     def exit(self, number, code):
@@ -110,9 +127,9 @@ class Cluster(RuleBasedStateMachine):
     def calm_down(self):
         """Left in peace, a job that has not ended gets all its workers and runs."""
         world = self.world
-        for _ in range(4):
+        for _ in range(8):
             world.workers = {id: w for id, w in world.workers.items() if not w.deleting}
-            world.run()
+            self.start_all()
             world.settle(100)
             world.settle(3)
         self.cache = {}
@@ -120,8 +137,26 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def one_live_pod_for_each_index(self):
-        indices = [id[0] for id in self.world.live() if not self.world.workers[id].node_lost]
+        """But for one that has asked for another node than its predecessor's."""
+        world = self.world
+        asking = {(one.index, one.incarnation) for one in world.created if one.forbidden_nodes}
+        live = [id for id in world.live() if not world.workers[id].node_lost]
+        indices = [id[0] for id in live if id not in asking]
         assert len(indices) == len(set(indices))
+
+    @invariant()
+    def no_suspicion_keeps_a_worker_from_a_node(self):
+        """Only a successor is ever forbidden one, and it becomes the worker once it has a place."""
+        world = self.world
+        asking = {(one.index, one.incarnation) for one in world.created if one.forbidden_nodes}
+        for index, slot in enumerate(world.status.bookkeeping.slots):
+            pod = world.workers.get((index, slot.incarnation))
+            assert not (pod and pod.id in asking) or pod.node
+
+    @invariant()
+    def a_node_is_avoided_only_with_evidence(self):
+        for one in self.world.status.avoided_nodes:
+            assert one.name in self.reported or self.world.status.failures > 1
 
     @invariant()
     def attempts_never_overlap(self):
@@ -142,8 +177,10 @@ class Cluster(RuleBasedStateMachine):
     @invariant()
     def no_incident_counts_twice(self):
         status = self.world.status
-        assert status.failures <= len(self.crashed) and status.disruptions <= len(self.disrupted)
-        assert status.failures + status.disruptions <= len(self.crashed | self.disrupted)
+        moves = self.world.moves
+        assert status.failures <= len(self.crashed)
+        assert status.disruptions <= len(self.disrupted) + moves
+        assert status.failures + status.disruptions <= len(self.crashed | self.disrupted) + moves
 
 
 TestCluster = Cluster.TestCase

@@ -19,6 +19,7 @@ class World:
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.workers, self.created, self.rosters = {}, [], []
         self.results_created = []
+        self.moves = 0
         self.facts = Facts()
 
     @property
@@ -31,9 +32,11 @@ class World:
     def change(self, id, **fields):
         self.workers[id] = dataclasses.replace(self.workers[id], **fields)
 
-    def run(self, *ids, warm=True):
+    def run(self, *ids, warm=True, node=None):
         for id in ids or self.live():
-            self.change(id, node="node", address="host:1", warm=warm)
+            self.change(
+                id, node=node or self.workers[id].node or "node", address="host:1", warm=warm
+            )
 
     def end(self, id, code, **fields):
         self.change(id, exit=Exit(code, **{"at": self.now} | fields))
@@ -54,6 +57,7 @@ class World:
         )
         # Through JSON, since that is all that an operator has after a restart.
         self.job.status = Status.model_validate_json(decision.status.to_json())
+        self.moves += sum(event.reason == "WorkerMoved" for event in decision.events)
         return decision
 
     def results_pod(self, **fields):

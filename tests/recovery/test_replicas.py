@@ -31,19 +31,33 @@ def saved_steps(run):
     return {int(one.parent.name[5:14]) for one in run.output.glob("checkpoints/*/manifest.json")}
 
 
-@pytest.mark.parametrize(("recovery", "rank"), [("inPlace", 0), ("handover", 2)])
-def test_a_flipped_bit_is_caught_within_the_interval_and_repaired(start, tmp_path, recovery, rank):
-    # Just before the check, so that it reaches no gradient and the repair is exact.
-    faults = chaos.arm(tmp_path / "faults", [flip(15, rank)])
-    uninterrupted, run = start(spec(3)), start(spec(3, recovery=recovery), env=faults).finish()
+KILL = {"step": 13, "when": "forward", "how": "kill", "rank": 2}
+NO_CHECKPOINTS = {"checkpoint": {"everySteps": 1000}}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fields", "faults", "blamed", "lost"),
+    [
+        (3, {"recovery": "inPlace"}, [flip(17, 1, 22)], 1, 5),
+        (2, {"recovery": "handover"} | NO_CHECKPOINTS, [flip(12, 1, 22)], None, 5),
+        # Rank 2 takes rank 0's damaged state, and must not outvote rank 1 with it.
+        (3, NO_CHECKPOINTS, [flip(12, 0, 22), KILL], None, 4),
+        (2, chaos.SHARDED["head"], [flip(17, 0, 22)], None, 5),
+    ],
+    ids=["three ranks", "two ranks", "a copy has no vote", "sharded"],
+)
+def test_a_flipped_bit_leaves_no_trace(start, tmp_path, ranks, fields, faults, blamed, lost):
+    job = spec(ranks, **fields)
+    uninterrupted, run = start(job), start(job, env=chaos.arm(tmp_path / "faults", faults)).finish()
     status, failure = run.status, run.status["lastFailure"]
-    assert (failure["reason"], failure["rank"], status["failures"]) == ("ReplicaMismatch", rank, 1)
-    assert failure["message"].startswith("model/1.weight differs between ranks")
-    assert f"Rank {rank} alone disagrees" in failure["message"]
-    assert failure["message"].endswith("It may have affected steps 11 to 15")
-    assert f"rank {rank} was replaced for a replica mismatch" in status["message"]
-    assert status["lastRecovery"]["stepsLost"] == 0
+    assert (failure["reason"], status["failures"]) == ("ReplicaMismatch", len(faults))
+    assert re.match(r"model/\S*1.weight differs between rank", failure["message"])
+    assert (None if failure.get("isShared") else failure["rank"]) == blamed
+    assert (status["stepsLost"], status["lastRecovery"]["way"]) == (lost, "handover")
     assert same_bits(run.weights(), uninterrupted.finish().weights())
+    assert [one.get("loss") for one in run.history()] == [
+        one.get("loss") for one in uninterrupted.history()
+    ]
 
 
 def test_a_mismatch_has_its_own_metric(start, tmp_path):
@@ -56,28 +70,10 @@ def test_a_mismatch_has_its_own_metric(start, tmp_path):
     assert list(map(run.metrics().value, counters)) == [2, 1]
 
 
-def test_a_bit_that_flips_between_checks_is_found_at_the_next(start, tmp_path):
-    run = start(spec(3), env=chaos.arm(tmp_path / "faults", [flip(12, 1, bit=22)])).finish()
-    assert run.status["message"].endswith("may have affected steps 11 to 15")
-    assert (run.status["lastFailure"]["rank"], run.status["failures"]) == (1, 1)
-
-
-KILL = {"step": 13, "when": "forward", "how": "kill", "rank": 2}
-
-
-@pytest.mark.parametrize(
-    ("ranks", "faults", "facts"),
-    [
-        (2, [flip(12, 0, 22)], "between rank 0 and rank 1.* after step 15. .* alike after step 10"),
-        (3, [flip(12, 1, 22), flip(17, 1, 22)], "step 20, although rank 1 was replaced"),
-        # Rank 2 takes rank 0's damaged state, and must not outvote rank 1 with it.
-        (3, [flip(12, 0, 22), KILL], "between ranks 0, 2 and rank 1.* after step 14"),
-    ],
-    ids=["no majority", "again", "a copy has no vote"],
-)
-def test_a_mismatch_that_no_machine_explains_ends_the_job(start, tmp_path, ranks, faults, facts):
-    run = start(spec(ranks), env=chaos.arm(tmp_path / "faults", faults)).finish(2)
-    assert re.search(f"replicas have diverged: model/1.weight differs .*{facts}", run.log)
+def test_a_mismatch_that_comes_back_with_the_same_steps_ends_the_job(start, tmp_path):
+    run = start(spec(2), env=chaos.arm(tmp_path / "faults", [flip(12, 0, 22) | {"always": True}]))
+    facts = "after step 15, on a second try too. They were last alike after step 11"
+    assert re.search(f"have diverged: model/1.weight differs .*{facts}", run.finish(2).log)
     assert "The likely cause" in run.log and "Traceback" not in run.log
     assert saved_steps(run) <= {10} and not (run.output / "model.pt").exists()
 
@@ -113,7 +109,7 @@ def verdicts(group):
     def verdict(build, **fields):
         take_steps(state := state_of(build, batchSize=6, **fields), 2, group)
         try:
-            ReplicaCheck(state.registry, state.counters, group, 1).run()
+            ReplicaCheck(state.registry, state.counters, group, print, 1).run()
         except BadInput as error:
             return str(error).split()[4], state.registry.is_consistent
         return "alike", state.registry.is_consistent

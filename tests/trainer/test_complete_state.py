@@ -74,7 +74,7 @@ def with_rank_1_replaced(group):
         take_steps(state, 3, group)
         state = replaced(state, fresh(build)) if group.rank else state
         take_steps(state, STEPS - 3, group)
-        ReplicaCheck(state.registry, state.counters, group, 1).run()
+        ReplicaCheck(state.registry, state.counters, group, print, 1).run()
         results.append(same_bits(state.model.state_dict(), uninterrupted.model.state_dict()))
     return results
 

@@ -89,7 +89,7 @@ def with_rank_1_replaced(group):
         take_steps(state := state_of(build, batchSize=6), 3, group)
         state = replaced(state, state_of(build, batchSize=6)) if group.rank else state
         take_steps(state, STEPS - 3, group)
-        ReplicaCheck(state.registry, state.counters, group, 1).run()
+        ReplicaCheck(state.registry, state.counters, group, print, 1).run()
         results.append(same_bits(state.model.state_dict(), weights_of(build, group)))
     return results
 

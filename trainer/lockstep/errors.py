@@ -13,8 +13,8 @@ class Damaged(Exception):
     """The store answered, and what it holds is not what was written."""
 
 
-class FaultyReplica(Exception):
-    """This rank alone disagrees with the others. Its next process takes their state."""
+class DeviceFault(Exception):
+    """A device has failed its check. The same process may well run on another machine."""
 
 
 class TransferFailed(OSError):

@@ -71,7 +71,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: One rank's weights differed from the others', which points to faulty hardware.
-          description: "A rank of {{ $labels.namespace }}/{{ $labels.training_job }} was replaced for a replica mismatch in the last 30 minutes."
+          description: "{{ $labels.namespace }}/{{ $labels.training_job }} went back to a checked state in the last 30 minutes."
+      - alert: LockstepFaultyNode
+        # Long enough for a job to clear the node's name. The cluster alerts on its own reports.
+        expr: max by (faulty_node, reason) (lockstep_node_faults{reason!="ReportedFaulty"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Training jobs have found a node faulty.
+          description: "In the last hour {{ $value }} job(s) began to avoid node {{ $labels.faulty_node }} ({{ $labels.reason }})."
       - alert: LockstepStateOnOneNode
         # A job that has always run on one node is as its owner made it.
         expr: |

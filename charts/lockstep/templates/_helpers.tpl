@@ -47,6 +47,14 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 - apiGroups: [kueue.x-k8s.io]
   resources: [workloads]
   verbs: [get, delete] # delete: one whose pods are on a dead node
+{{- if not .Values.namespaces }}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch] # which of them are faulty
+- apiGroups: [resource.k8s.io]
+  resources: [resourceslices]
+  verbs: [list, watch]
+{{- end }}
 {{- end }}
 
 {{- define "lockstep.subjects" -}}

@@ -1,5 +1,5 @@
 {{- $name := include "lockstep.name" . }}
-{{- if not .Values.results }}
+{{- if not (and .Values.results .Values.faultyNodes) }}
 {{- fail "this chart has new values, which --reuse-values leaves out: use --reset-then-reuse-values" }}
 {{- end }}
 apiVersion: apps/v1
@@ -59,6 +59,7 @@ spec:
             - {{ printf "--results-size=%s" .Values.results.size | quote }}
             - {{ printf "--results-storage-class=%s" .Values.results.storageClassName | quote }}
             - {{ printf "--results-defaults=%s" (include "lockstep.resultsDefaults" .) | quote }}
+            - {{ printf "--faulty-nodes=%s" (toJson .Values.faultyNodes) | quote }}
             - --lease-namespace={{ .Release.Namespace }}
             - --lease-name={{ $name }}
           env:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from lockstep_api import AGENT_PORT, API_VERSION, CONTAINER, KIND, PLURAL
 from lockstep_api.spec import Spec
 from lockstep_api.status import Status
+from lockstep_cli.checks import nodes
 from lockstep_cli.checks.findings import OURS, Finding, Findings, get, items, name_of
 from lockstep_cli.cluster import ApiError, Cluster, Object
 from lockstep_cli.follow import status_of
@@ -54,6 +55,7 @@ def check(cluster: Cluster, spec: Spec | None) -> Findings:
         yield (finding := _judge(_wait(cluster, name, _START_SECONDS, _is_decided)))
         if finding.level == "ok":
             yield _try_to_reach(cluster, name, spec)
+        yield nodes.judge(cluster, status_of(cluster.job(name)))
 
 
 def _hosts(cluster: Cluster, name: str) -> list[str]:

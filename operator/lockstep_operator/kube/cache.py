@@ -14,6 +14,8 @@ from lockstep_api.status import Status
 from lockstep_operator.kube import names, views
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.gangs import kueue
+from lockstep_operator.kube.node_health import NodeHealth
+from lockstep_operator.kube.node_signals import Signals
 from lockstep_operator.policy.model import RESULTS_POD, Refusal, Why, Worker
 from lockstep_operator.polling import Poll
 
@@ -90,13 +92,20 @@ def version_of(item: Object) -> int:
 class Cache:
     """Objects come from watches, lists and answers to writes, in any order. The newest wins."""
 
-    def __init__(self, changed: Callable[[Key], None]) -> None:
+    def __init__(self, changed: Callable[[Key], None], signals: Signals) -> None:
         self._changed = changed
+        self.nodes = NodeHealth(signals, self._node_changed)
         self.jobs: dict[Key, JobRecord] = {}
         self.pods: dict[tuple[str, str], dict[str, PodRecord]] = {}
         """By namespace and the owner's UID, and then by name."""
         self._owners: dict[Key, set[str]] = {}
         self._deleted: dict[str, float] = {}
+
+    def _node_changed(self, node: str) -> None:
+        for key, record in self.jobs.items():
+            places = [pod.worker.node for pod in self.pods_of(record.job)]
+            if node in places or any(one.name == node for one in record.job.status.avoided_nodes):
+                self._changed(key)
 
     def pods_of(self, job: Job) -> list[PodRecord]:
         """Its workers."""
@@ -121,6 +130,7 @@ class Cache:
             record = self.jobs[key] = JobRecord(job, version)
         record.version, record.deleting = version, "deletionTimestamp" in metadata
         _parse_into(record, item)
+        self.nodes.note_job(record.job)
         self._changed(key)
 
     def drop_job(self, key: Key, uid: str) -> None:

@@ -35,6 +35,8 @@ class Lease:
         self.acquired = asyncio.Event()
         self.tried_at = time.monotonic()
         self.trouble: str | None = None
+        self.annotations: dict[str, str] = {}
+        """For clients, who may all read the Lease. They go with the next renewal."""
 
     def is_valid(self) -> bool:
         return time.monotonic() < self._valid_until
@@ -71,6 +73,7 @@ class Lease:
             "renewTime": now,
         }
         body = (lease or {"metadata": {"name": self._name}}) | {"spec": spec}
+        body["metadata"]["annotations"] = body["metadata"].get("annotations", {}) | self.annotations
         method, path = ("PUT", self._path) if lease else ("POST", self._collection)
         asked_at = time.monotonic()
         self._ours = await self._client.call(method, path, body, timeout=_TIMEOUT_SECONDS)

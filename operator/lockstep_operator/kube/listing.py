@@ -33,6 +33,8 @@ class Lister:
         while True:
             try:
                 await self._sync_scopes()
+                if self.synced_at is None:
+                    await self._cache.nodes.sync(self._client)
             except ApiError as error:
                 missing = error.code == 404
                 self.trouble = "the TrainingJob CRD is not installed" if missing else str(error)

@@ -1,7 +1,7 @@
 """The operator's metrics. Finished pods are not scraped, so last metrics live on here."""
 
 from collections import Counter as MetricSums
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
@@ -66,3 +66,18 @@ class JobMetrics(Collector):
                 if (value := getattr(job.status.progress, field, None)) is not None:
                     gauge.add_metric([job.namespace, job.name], value)
             yield gauge
+
+
+class NodeMetrics(Collector):
+    def __init__(self, faults: Callable[[], Mapping[tuple[str, str], int]]) -> None:
+        self._faults = faults
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = (
+            "Jobs that have left the node in the last hour, or 1 while the cluster reports it."
+        )
+        # Not `node`, which many scrape configurations set to the node of the operator's own pod.
+        gauge = GaugeMetricFamily("lockstep_node_faults", meaning, labels=["faulty_node", "reason"])
+        for labels, count in self._faults().items():
+            gauge.add_metric(labels, count)
+        yield gauge

@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 
 from prometheus_client import REGISTRY
 
+from lockstep_api import NODE_ACCESS_ANNOTATION
 from lockstep_operator.kube import health, metrics, watches
 from lockstep_operator.kube.cache import Cache
 from lockstep_operator.kube.client import Client
@@ -43,12 +44,13 @@ class Operator:
         self._lease = Lease(self._lease_client, settings)
         self._client = Client(settings.kubeconfig, may_write=self._lease.is_valid)
         self._queue = WorkQueue()
-        self._cache = Cache(self._queue.add)
+        self._cache = Cache(self._queue.add, settings.faulty_nodes)
         self._lister = Lister(self._client, self._cache, settings.namespaces)
 
     async def run(self) -> None:
         metrics.LEADER.set_function(self._lease.is_valid)
         REGISTRY.register(metrics.JobMetrics(lambda: [r.job for r in self._cache.jobs.values()]))
+        REGISTRY.register(metrics.NodeMetrics(self._cache.nodes.faults))
         server = await health.serve(self._settings, alive=self._stall, ready=self._trouble)
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -64,6 +66,7 @@ class Operator:
         await self._lease.acquired.wait()
         # Acting on half a cache would create pods that exist.
         await self._lister.sync()
+        self._lease.annotations = {NODE_ACCESS_ANNOTATION: ",".join(self._cache.nodes.forbidden)}
         log.info("%s leads, with %d jobs", self._settings.identity, len(self._cache.jobs))
         events = EventSender(self._client, self._queue)
         reconciler = Reconciler(self._client, self._cache, self._queue, events, self._settings)

@@ -1,5 +1,7 @@
 """Where a worker's pod may go, and what keeps it there."""
 
+from collections.abc import Sequence
+
 from lockstep_api import JOB_LABEL, JOB_UID_LABEL, WORKER_LABEL
 from lockstep_api.job import Job
 from lockstep_operator.kube.client import Object
@@ -15,8 +17,11 @@ STAY_ANNOTATIONS = {
 _LOST_NODE_SECONDS = 30
 _LOST_NODE = "node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _HOSTNAME = "kubernetes.io/hostname"
 _SPREAD = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
+# A larger skew weighs less, so that an empty node does not win although it is suspect.
+_MILD_SPREAD = _SPREAD | {"maxSkew": 4}
 _MAX_LABEL_LENGTH = 63
 
 
@@ -25,19 +30,36 @@ def placement(job: Job, create: Create, settings: Settings) -> Object:
     briefly = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds}
     fields: Object = {"tolerations": [{"key": key, **briefly} for key in _LOST_NODE]}
     ours = _workers_of(job)
+    # Kueue would take a pod with another affinity for a role that it has not admitted.
+    unwanted = (
+        [] if job.spec.uses_kueue else [*filter(None, [create.avoid_node]), *create.suspect_nodes]
+    )
     if job.spec.gpus_per_worker:
         gpu = job.spec.gpu_resource or settings.gpu_resource
         fields["tolerations"].append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
     elif job.spec.has_agent and not create.avoid_node:
         # Spread out, the state survives a node. GPUs are left to the cluster's own packing.
-        fields["topologySpreadConstraints"] = [ours | _SPREAD]
+        fields["topologySpreadConstraints"] = [ours | (_MILD_SPREAD if unwanted else _SPREAD)]
     if create.index >= job.spec.workers:
         # On a worker's node, a spare would be lost with the worker that it is to replace.
         apart = {"weight": 50, "podAffinityTerm": ours}
         fields["affinity"] = {"podAntiAffinity": {_PREFERRED: [apart]}}
-    if create.avoid_node:
-        fields.setdefault("affinity", {})["nodeAffinity"] = {_PREFERRED: _avoid(create.avoid_node)}
+    if unwanted:
+        fields.setdefault("affinity", {})["nodeAffinity"] = {_PREFERRED: _avoid(unwanted)}
     return fields
+
+
+def forbid_nodes(pod_spec: Object, nodes: Sequence[str]) -> None:
+    """Call it after the template has been merged, since a node needs to match only one term."""
+    affinity = pod_spec.get("affinity") or {}
+    for_nodes = affinity.get("nodeAffinity") or {}
+    terms = (for_nodes.get(_REQUIRED) or {}).get("nodeSelectorTerms") or [{}]
+    others = [
+        term | {"matchFields": [*(term.get("matchFields") or ()), *_by_name(nodes)]}
+        for term in terms
+    ]
+    required = {_REQUIRED: {"nodeSelectorTerms": others}}
+    pod_spec["affinity"] = affinity | {"nodeAffinity": for_nodes | required}
 
 
 def results_placement(job: Job, create: Create) -> Object:
@@ -47,7 +69,7 @@ def results_placement(job: Job, create: Create) -> Object:
     """
     tolerations = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _LOST_NODE]
     if create.avoid_node:  # alone, since the scheduler would weigh the two wishes alike
-        affinity = {"nodeAffinity": {_PREFERRED: _avoid(create.avoid_node)}}
+        affinity = {"nodeAffinity": {_PREFERRED: _avoid([create.avoid_node])}}
         return {"affinity": affinity, "tolerations": tolerations}
     # An anti-affinity would work both ways, and push worker 0's replacement onto a dead node.
     apart = _workers_of(job, {WORKER_LABEL: "0"}) | _SPREAD
@@ -62,9 +84,15 @@ def _workers_of(job: Job, labels: dict[str, str] | None = None) -> Object:
     return {"labelSelector": {"matchLabels": wanted}, "topologyKey": _HOSTNAME}
 
 
-def _avoid(node: str) -> list[Object]:
+def _by_name(nodes: Sequence[str]) -> list[Object]:
+    """A requirement on a field takes only one value."""
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+
+
+def _avoid(nodes: Sequence[str]) -> list[Object]:
     """Karpenter reads only labels, but a node's hostname label need not be its name."""
-    other = {"operator": "NotIn", "values": [node]}
-    by_label = {"weight": 100, "preference": {"matchExpressions": [{"key": _HOSTNAME, **other}]}}
-    by_name = {"weight": 99, "preference": {"matchFields": [{"key": "metadata.name", **other}]}}
-    return [by_label, by_name] if len(node) <= _MAX_LABEL_LENGTH else [by_name]
+    short = [node for node in nodes if len(node) <= _MAX_LABEL_LENGTH]
+    others = {"key": _HOSTNAME, "operator": "NotIn", "values": short}
+    by_label = {"weight": 100, "preference": {"matchExpressions": [others]}}
+    by_name = {"weight": 99, "preference": {"matchFields": _by_name(nodes)}}
+    return [by_label, by_name] if short else [by_name]

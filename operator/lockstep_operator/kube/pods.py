@@ -27,7 +27,7 @@ from lockstep_api.report import (
 from lockstep_operator.kube import agents, companions, names, setup, volumes
 from lockstep_operator.kube.client import Object
 from lockstep_operator.kube.merge import merge
-from lockstep_operator.kube.placement import STAY_ANNOTATIONS, placement
+from lockstep_operator.kube.placement import STAY_ANNOTATIONS, forbid_nodes, placement
 from lockstep_operator.kube.settings import Settings
 from lockstep_operator.policy.environment import grace_seconds, rendezvous_variables
 from lockstep_operator.policy.model import Create
@@ -62,6 +62,8 @@ def build_pod(
         _leave_the_mesh(pod["metadata"])
         if pod["spec"].get("hostNetwork"):  # which would otherwise resolve no Service
             pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        if create.forbidden_nodes:
+            forbid_nodes(pod["spec"], create.forbidden_nodes)
         _set_requests(pod, job, settings)
         _set_threads(trainer_of(pod), job.spec.processes)
         _set_termination_bytes(pod, job)

@@ -19,7 +19,7 @@ def _news_in(poll: polling.Poll) -> object:
     counts = report.ledger.failures, report.ledger.recoveries, report.ledger.steps_lost
     safety = report.spares, report.protection, report.survives_node_loss
     words = report.phase, report.reason, report.notices, report.results_trouble
-    return poll.cut_off, poll.partitioned, words, counts, safety
+    return poll.cut_off, poll.partitioned, words, counts, safety, report.complaints
 
 
 def _is_active(record: JobRecord) -> bool:

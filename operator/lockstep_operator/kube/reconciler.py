@@ -134,6 +134,7 @@ class Reconciler:
             is_silent=record.poll.is_silent,
             refusal=record.refusal,
             queue_message=record.queued.message,
+            nodes=self._cache.nodes.facts(),
         )
 
     def _workers(self, record: JobRecord, pods: list[PodRecord]) -> list[Worker]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lockstep_api import METRICS_PORT
 from lockstep_api.status import DefaultStorage
+from lockstep_operator.kube.node_signals import Signals
 
 _DEFAULT_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
@@ -33,6 +34,7 @@ class Settings:
     results_storage_class: str = ""
     results_defaults: dict[str, Any] = field(default_factory=dict)
     """Part of a results pod's spec."""
+    faulty_nodes: Signals = field(default_factory=Signals)
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
     lease_namespace: str = "default"
@@ -62,6 +64,7 @@ def parse(arguments: list[str]) -> Settings:
     add("--results-size", default=Settings.results_size, help="for each job with no storage")
     add("--results-storage-class", default="", help="default: the cluster's")
     add("--results-defaults", type=json.loads, default={}, help="part of a pod spec, as JSON")
+    add("--faulty-nodes", type=Signals.model_validate_json, default=Signals(), help="as JSON")
     add("--namespaces", type=_names, default=(), help="separated by commas (default: all)")
     add("--lease-namespace", default=Settings.lease_namespace)
     add("--lease-name", default=Settings.lease_name)

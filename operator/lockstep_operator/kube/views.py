@@ -1,9 +1,11 @@
 """Reads a pod as the policy's neutral worker."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from lockstep_api import AGENT_PORT, CONTAINER, METRICS_PORT, WORKER_LABEL
-from lockstep_api.project import SETUP_FAILED, decode_pins
+from lockstep_api.ledger import SETUP_FAILED
+from lockstep_api.project import decode_pins
 from lockstep_api.report import Report
 from lockstep_api.text import tail
 from lockstep_operator.kube import names, setup, volumes
@@ -47,7 +49,15 @@ def worker_of(pod: Object, job_uid: str) -> Worker | None:
         preempted=bool(disruption and disruption.reason.startswith(_PREEMPTED)),
         roster_generation=int(generation) if generation.isdecimal() else 0,
         pins=decode_pins(_setup_state(status).get("terminated", {}).get("message", "")),
+        unhealthy_device=next(_unhealthy_devices(trainer), None),
     )
+
+
+def _unhealthy_devices(container: Object) -> Iterator[str]:
+    for resource in container.get("allocatedResourcesStatus") or ():
+        for device in resource.get("resources") or ():
+            if device.get("health") == "Unhealthy":
+                yield f"the kubelet reports {resource['name']} {device['resourceID']} as unhealthy"
 
 
 def results_pod_of(pod: Object) -> Worker | None:

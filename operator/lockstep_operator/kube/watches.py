@@ -1,4 +1,4 @@
-"""kopf's part: two watches that feed the cache, and nothing else."""
+"""kopf's part: the watches that feed the cache, and nothing else."""
 
 import asyncio
 import itertools
@@ -13,6 +13,7 @@ from lockstep_api import GROUP, JOB_UID_LABEL, PLURAL, VERSION
 from lockstep_operator.kube import names
 from lockstep_operator.kube.cache import Cache, key_of
 from lockstep_operator.kube.client import load_configuration
+from lockstep_operator.kube.node_health import SOURCES
 from lockstep_operator.kube.settings import Settings
 
 _WATCH_SECONDS = 20
@@ -88,6 +89,14 @@ def _registry(
         elif owner := names.owner_of(pod):
             namespace, name = key_of(pod)
             cache.drop_pod(namespace, owner[1], name, pod["metadata"]["uid"])
+
+    async def on_node_or_devices(event: Any, resource: kopf.Resource, **_: Any) -> None:
+        take = cache.nodes.drop if event["type"] == "DELETED" else cache.nodes.put
+        take(resource.plural, event["object"])
+
+    for plural in cache.nodes.readable:
+        group, _, version = SOURCES[plural].rpartition("/")
+        kopf.on.event(group, version, plural, id=plural, registry=registry)(on_node_or_devices)
 
     return registry
 

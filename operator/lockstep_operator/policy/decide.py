@@ -13,6 +13,8 @@ from lockstep_operator.policy import (
     gang,
     losses,
     membership,
+    moves,
+    nodes,
     partitions,
     replacement,
     reports,
@@ -34,6 +36,7 @@ def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> 
     if plan.spec.has_agent:
         losses.count(plan)
     if plan.status.finished:
+        nodes.note_end(plan)
         cleanup.after_finish(plan)
     results.update(plan)
     plan.status.observed_generation = job.generation
@@ -77,9 +80,12 @@ def _advance(plan: Plan) -> None:
     if plan.status.finished:
         return
 
+    nodes.review(plan)
+    moves.review(plan)
     gang.release_if_partial(plan)
     cleanup.delete_retired(plan)
     gang.create_missing(plan, style.may_create)
+    moves.create_successors(plan)
     if plan.spec.has_agent:
         membership.update(plan)
     explain.state(plan)

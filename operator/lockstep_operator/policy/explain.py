@@ -2,7 +2,7 @@
 
 from lockstep_api.status import Protection
 from lockstep_api.text import plural
-from lockstep_operator.policy import gang, incidents, membership, results
+from lockstep_operator.policy import gang, incidents, membership, moves, results
 from lockstep_operator.policy.model import Why
 from lockstep_operator.policy.plan import Plan
 
@@ -33,6 +33,8 @@ def state(plan: Plan) -> None:
     why = obstacle(plan)
     if bookkeeping.retry_cause:
         why = Why(why.reason, f"{bookkeeping.retry_cause}; {why.message}")
+    if staying := moves.remark(plan):
+        why = Why(why.reason, f"{why.message}; {staying}")
     plan.set_state("Recovering" if bookkeeping.started else "Pending", why)
 
 
@@ -120,6 +122,8 @@ def _activity(plan: Plan) -> Why:
         notes.append(f"on {plan.status.workers} of {plan.spec.workers}; {hindrance.message}")
     elif (spares := plan.status.spares or 0) < plan.spec.spares and (hindrance := _hindrance(plan)):
         notes.append(f"{spares} of {plural(plan.spec.spares, 'spare')} warm; {hindrance.message}")
+    if staying := moves.remark(plan):
+        notes.append(staying)
     if lost := plan.bookkeeping.ledger.steps_lost:
         notes.append(f"{plural(lost, 'step')} lost so far")
     if trouble := results.hindrance(plan) or plan.bookkeeping.results_trouble:

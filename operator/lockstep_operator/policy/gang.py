@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from lockstep_api.spec import Spec
 from lockstep_api.status import Bookkeeping
+from lockstep_operator.policy import nodes
 from lockstep_operator.policy.model import Create, Event
 from lockstep_operator.policy.plan import Plan
 
@@ -33,9 +34,10 @@ def create_missing(plan: Plan, may_create: Callable[[Plan], set[int]]) -> None:
         return
     bookkeeping.retry_at = None
     allowed = may_create(plan)
+    suspects = nodes.suspects(plan)
     for index, slot in enumerate(bookkeeping.slots):
         if index in allowed and not slot.seen:
-            plan.actions.append(Create(index, slot.incarnation, slot.avoid_node))
+            plan.actions.append(Create(index, slot.incarnation, slot.avoid_node, suspects))
 
 
 def release_if_partial(plan: Plan) -> None:

@@ -3,10 +3,10 @@
 import re
 from datetime import timedelta
 
-from lockstep_api.ledger import Failure
-from lockstep_api.project import SETUP_FAILED
+from lockstep_api.ledger import SETUP_FAILED, Failure
 from lockstep_api.roster import Member
 from lockstep_api.text import listed
+from lockstep_operator.policy import nodes
 from lockstep_operator.policy.model import Event, Exit, Why, Worker
 from lockstep_operator.policy.plan import Plan
 
@@ -83,6 +83,7 @@ def failure_of(plan: Plan, worker: Worker, exit: Exit) -> Failure:
         reason=exit.reason,
         exit_code=max(exit.code, 0),
         message=exit.message,
+        node=worker.node if plan.facts.nodes else None,
     )
 
 
@@ -90,7 +91,10 @@ def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
     """Ends the job or sets the time of the next try. The culprit's pod is kept for its log."""
     ledger = plan.bookkeeping.ledger
     step = plan.status.progress.step if plan.status.progress else 0
-    repeated = None if step else failure.startup_verdict(plan.status.last_failure)
+    last = plan.status.last_failure
+    if failure.node and last and (last.worker, last.node) == (failure.worker, failure.node):
+        failure = failure.model_copy(update={"is_repeat": True})
+    repeated = None if step else failure.startup_verdict(last)
     ledger.forgive_if_past(step)
     ledger.pod_failures += 1
     plan.status.last_failure = failure
@@ -99,6 +103,7 @@ def count_failure(plan: Plan, failure: Failure, culprit: Worker | None) -> None:
     # The installer's words are all that there is to know, and the trainer's log is empty.
     words = f": {failure.message}" if failure.reason == SETUP_FAILED else ""
     plan.events.append(Event("WorkerFailed", failure.headline, warning=True))
+    nodes.note_failure(plan, failure)
     if verdict := ledger.verdict(failure, plan.job.limits) or repeated:
         plan.finish("Failed", Why(verdict[0], verdict[1] + words))
         return

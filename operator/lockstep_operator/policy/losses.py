@@ -1,6 +1,6 @@
 """Counts every finished step that has to be done again, and says so once."""
 
-from lockstep_api.ledger import DIVERGED, NO_STORAGE
+from lockstep_api.ledger import DIVERGED, NO_STORAGE, REPLICA_MISMATCH
 from lockstep_api.text import plural
 from lockstep_operator.policy.model import Event
 from lockstep_operator.policy.plan import Plan
@@ -56,5 +56,7 @@ def count(plan: Plan) -> None:
     cause = gone if plan.facts.durable else NO_STORAGE
     if (last := status.last_recovery) and last.way != "checkpoint" and last.steps_lost == news:
         cause = "the fault came before the state had been copied to another worker"
+    if status.last_failure and status.last_failure.reason == REPLICA_MISMATCH:
+        cause = "they came after the last check that found the replicas alike"
     message = message or f"{plural(news, 'step')} lost: {cause}"
     plan.events.append(Event("StepsLost", message, warning=True))

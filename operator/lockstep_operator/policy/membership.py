@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from lockstep_api.roster import ROSTER_VERSION, Member, Roster
+from lockstep_operator.policy import nodes
 from lockstep_operator.policy.model import Publish, Worker
 from lockstep_operator.policy.plan import Plan
 
@@ -18,16 +19,12 @@ def update(plan: Plan) -> None:
     quorum = _quorum(plan, staying(members))
     members += _newcomers(plan, members, quorum)
     quorum = _quorum(plan, staying(members))
-    if (members, quorum, plan.job.limits) != (
-        bookkeeping.members,
-        bookkeeping.quorum,
-        bookkeeping.roster_limits,
-    ):
-        bookkeeping.members, bookkeeping.quorum, bookkeeping.roster_limits = (
-            members,
-            quorum,
-            plan.job.limits,
-        )
+    limits = plan.job.limits.model_copy(update={"may_move": nodes.may_move(plan) or None})
+    known = bookkeeping.members, bookkeeping.quorum, bookkeeping.roster_limits
+    if (members, quorum, limits) != known:
+        bookkeeping.members = members
+        bookkeeping.quorum = quorum
+        bookkeeping.roster_limits = limits
         bookkeeping.roster_generation += 1
     # The oldest leads. A pod that is terminating no longer sees changes to its annotations.
     leader = next(iter(staying(members)), None)
@@ -39,7 +36,7 @@ def update(plan: Plan) -> None:
             quorum=quorum,
             workers=plan.spec.workers,
             step=plan.status.progress.step if plan.status.progress else 0,
-            limits=plan.job.limits,
+            limits=limits,
             ledger=bookkeeping.ledger,
         )
         plan.actions.append(Publish(leader.id, roster))
@@ -84,7 +81,10 @@ def _as_awaited(plan: Plan, member: Member) -> Member | None:
 def _as_leaver(plan: Plan, member: Member) -> Member:
     successor = plan.current(member.worker) if member.worker < len(plan.bookkeeping.slots) else None
     relieved = successor and successor.node and not (successor.waiting or successor.exit)
-    return member.model_copy(update={"leaving": True, "relieved": bool(relieved) or None})
+    avoided = plan.avoided(plan.workers[member.id].node)
+    is_faulty = avoided and avoided.reason != nodes.STRAGGLER and not (successor and successor.warm)
+    facts = {"relieved": bool(relieved) or None, "is_faulty": is_faulty or member.is_faulty}
+    return member.model_copy(update={"leaving": True, **facts})
 
 
 def _quorum(plan: Plan, members: list[Member]) -> int:

@@ -1,6 +1,7 @@
 """What the policy sees and what it asks for, in terms that fit pods and processes alike."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -51,6 +52,8 @@ class Worker:
     """The versions that it installed, if it was free to choose them."""
     location: str | None = None
     """Of a results pod: where a download finds its files."""
+    unhealthy_device: str | None = None
+    """What the kubelet says of a device that it has given the pod."""
 
     @property
     def id(self) -> WorkerId:
@@ -72,6 +75,17 @@ class Refusal:
     why: Why
     is_invalid: bool = False
     """The answer was that the pod itself is wrong. Webhooks give that for any refusal."""
+
+
+@dataclass(frozen=True, slots=True)
+class Nodes:
+    """What a driver knows of the cluster's machines."""
+
+    faulty: Mapping[str, str] = field(default_factory=dict)
+    """Those that the cluster reports, each with its signal."""
+    suspects: Collection[str] = ()
+    """Those that jobs have lately left on their own evidence."""
+    are_all_faulty: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +114,8 @@ class Facts:
     refusal: Refusal | None = None
     queue_message: str | None = None
     """The gang scheduler's own words for why it holds workers back."""
+    nodes: Nodes | None = None
+    """None if all workers run on one machine, and so cannot move."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +123,10 @@ class Create:
     index: int
     incarnation: int
     avoid_node: str | None = None
+    """One that this worker has just left, or lost."""
+    suspect_nodes: tuple[str, ...] = ()
+    """It goes to one of these only if no other has room."""
+    forbidden_nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

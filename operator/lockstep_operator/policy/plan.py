@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from lockstep_api.job import Job
 from lockstep_api.results import INCOMPLETE
 from lockstep_api.roster import WorkerId
-from lockstep_api.status import Condition, Slot, State
+from lockstep_api.status import AvoidedNode, Condition, Slot, State
 from lockstep_api.text import tail
 from lockstep_operator.policy.model import Action, Decision, Event, Facts, Why, Worker
 
@@ -38,7 +38,12 @@ class Plan:
     def retired(self) -> list[Worker]:
         """The workers that exist, and should not."""
         wanted = {worker.id for worker in self.current_workers()}
+        slots = enumerate(self.bookkeeping.slots)
+        wanted |= {(index, slot.successor.incarnation) for index, slot in slots if slot.successor}
         return [worker for worker in self.workers.values() if worker.id not in wanted]
+
+    def avoided(self, node: str | None) -> AvoidedNode | None:
+        return next((one for one in self.status.avoided_nodes if one.name == node), None)
 
     def take_incarnation(self) -> int:
         self.bookkeeping.next_incarnation += 1

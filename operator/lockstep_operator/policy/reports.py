@@ -4,7 +4,7 @@ import zlib
 
 from lockstep_api.report import MAX_NOTICES, Report
 from lockstep_api.status import Progress
-from lockstep_operator.policy import curve
+from lockstep_operator.policy import curve, nodes
 from lockstep_operator.policy.model import Event, Why
 from lockstep_operator.policy.plan import Plan
 
@@ -32,6 +32,7 @@ def _take_progress(plan: Plan, report: Report) -> None:
     if report.last_failure and report.ledger.process_failures > known.process_failures:
         plan.status.last_failure = report.last_failure
         plan.events.append(Event("WorkerFailed", report.last_failure.headline, warning=True))
+        nodes.note_failure(plan, report.last_failure)
     if report.last_recovery and report.ledger.recoveries > known.recoveries:
         plan.status.last_recovery = report.last_recovery
         lost = report.last_recovery.steps_lost > 0

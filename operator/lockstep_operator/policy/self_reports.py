@@ -35,6 +35,6 @@ def hang(plan: Plan) -> Failure | None:
         return None
     step = report.progress.step if report.progress else 0
     silence = f"no report for {report.silent_seconds} s after step {step}"
-    return Failure.model_validate(
-        dict(report.last_failure) | {"message": f"{report.last_failure.message}\n{silence}"}
-    )
+    node = plan.workers[report.worker].node if plan.facts.nodes and report.worker else None
+    known = {"message": f"{report.last_failure.message}\n{silence}", "node": node}
+    return Failure.model_validate(dict(report.last_failure) | known)

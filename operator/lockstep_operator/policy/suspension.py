@@ -14,7 +14,7 @@ def suspend(plan: Plan) -> None:
             0 if bookkeeping.started else bookkeeping.waited_seconds + elapsed
         )
     bookkeeping.slots, bookkeeping.quorum = [], 0
-    bookkeeping.partitioned_since = None
+    bookkeeping.partitioned_since = bookkeeping.nodes.was_spread = None
     bookkeeping.active_since = bookkeeping.retry_at = bookkeeping.retry_cause = None
     plan.status.workers = sum(worker.running for worker in plan.workers.values())
     plan.status.spares = plan.status.survives_node_loss = None

@@ -13,6 +13,7 @@ from pathlib import Path
 from lockstep import web
 from lockstep.agent.allocator import Allocator
 from lockstep.agent.channel import Channel, next_heartbeat
+from lockstep.agent.gpus import GpuMonitor
 from lockstep.agent.leader.connections import Connections
 from lockstep.agent.metrics import WorkerMetrics
 from lockstep.agent.ports import Results, World
@@ -81,7 +82,9 @@ class Agent:
         )
         job.processes = self._processes.ranks
         allocator.pids = self._processes.pids
-        world = World(self._processes, cache, folder, allocator, settings.results)
+        self._gpus = GpuMonitor()
+        gpu_trouble = self._gpus.start(job.processes) if job.uses_gpus else None
+        world = World(self._processes, cache, folder, allocator, settings.results, gpu_trouble)
         self._worker = Worker(
             job, settings.worker, world, time.monotonic, self._note_change, settings.node
         )
@@ -104,7 +107,8 @@ class Agent:
             loop.add_signal_handler(number, self._leave)
         if self._settings.lifeline is not None:
             loop.add_reader(self._settings.lifeline, self._leave)
-        web.serve(self._settings.http_socket, WorkerMetrics(worker), worker.report, worker.is_warm)
+        metrics = WorkerMetrics(worker, self._gpus)
+        web.serve(self._settings.http_socket, metrics, worker.report, worker.is_warm)
         server = await asyncio.start_server(
             self._follow, sock=self._settings.agent_socket, limit=MAX_LINE_BYTES
         )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lockstep.agent.rank import Rank
+from lockstep.agent.timing import Clock
 from lockstep.protocol.messages import Incident
 from lockstep.protocol.rank_messages import Raised
 from lockstep_api.ledger import UNPROTECTED, Failure, Ledger
@@ -14,6 +15,7 @@ from lockstep_api.ledger import UNPROTECTED, Failure, Ledger
 log = logging.getLogger(__name__)
 
 _MAX_BACK_OFF_SECONDS = 30
+_REPEAT_SECONDS = 24 * 3600
 
 
 class Exit(NamedTuple):
@@ -38,10 +40,13 @@ class FailureCause(NamedTuple):
     reason: str
     exit_code: int | None
     message: str
+    is_shared: bool | None = None
 
 
 def of_error(rank: Rank, error: Raised, exit_code: int = 1) -> FailureCause:
-    return FailureCause(rank.number, error.reason, exit_code, error.message)
+    return FailureCause(
+        rank.number, error.reason, exit_code, error.message, error.is_shared or None
+    )
 
 
 def of_exit(rank: Rank, exit: Exit) -> FailureCause:
@@ -69,8 +74,12 @@ def of_launcher_exit(launcher: Rank, exit: Exit, ranks: Sequence[Rank]) -> Failu
 class Failures:
     """Gives each failure a key: its round, and how often that process's place has failed in it."""
 
-    def __init__(self, worker: int) -> None:
+    def __init__(self, worker: int, node: str, clock: Clock) -> None:
         self._worker = worker
+        self._node = node or None
+        self._clock = clock
+        self._suspicious: tuple[tuple[int, int], float] | None = None
+        """The key and the time of the last failure that may have been the machine's."""
         self.uncounted: list[Incident] = []
         self._round = 0
         self._in_round = Counter[int | None]()
@@ -80,9 +89,9 @@ class Failures:
 
     def add(
         self, cause: FailureCause, place: int | None, round: int, step: int, *, has_trained: bool
-    ) -> None:
+    ) -> Failure:
         """Failures with no `place` are all one in their round."""
-        failure = Failure(worker=self._worker, **cause._asdict())
+        failure = Failure(worker=self._worker, node=self._node, **cause._asdict())
         if failure.reason != UNPROTECTED:
             log.error("%s", failure.headline)
         if round > self._round:
@@ -92,9 +101,14 @@ class Failures:
         key = self._round, 1 if place is None else self._in_round[place]
         self._in_a_row += key > self._last_key
         self._last_key = max(key, self._last_key)
+        if self._node and failure.may_be_the_nodes and failure.reason != UNPROTECTED:
+            before, at = self._suspicious or (key, 0.0)
+            failure.is_repeat = (before < key and self._clock() - at < _REPEAT_SECONDS) or None
+            self._suspicious = key, self._clock()
         self.uncounted.append(
             Incident(key=key, step=step, failure=failure, has_trained=has_trained)
         )
+        return failure
 
     def log_once(self, traceback: str) -> None:
         if traceback != self._logged:

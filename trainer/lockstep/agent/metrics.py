@@ -1,14 +1,21 @@
-"""A worker's Prometheus metrics. All workers give the same metrics, but for those by rank."""
+"""A worker's Prometheus metrics. All workers give the same metrics, but for ranks and GPUs."""
 
 import time
 from collections.abc import Iterator
 
-from prometheus_client.core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from lockstep.agent.gpus import GpuMonitor
 from lockstep.agent.worker import Worker
 from lockstep.protocol.messages import Summary
 from lockstep.web import Families
+
+_GPU_METRICS = (
+    ("utilization_ratio", "utilization", "The share of recent time in which a kernel ran."),
+    ("memory_used_bytes", "used_bytes", "Memory that any process holds."),
+    ("memory_total_bytes", "total_bytes", "All of the device's memory."),
+)
 
 Row = tuple[str, str, float | None]
 
@@ -26,7 +33,7 @@ def _rows(summary: Summary) -> Iterator[Row]:
     yield "steps_lost_total", "Finished steps that had to be done again.", ledger.steps_lost
     yield (
         "replica_mismatches_total",
-        "Ranks that were replaced because their weights differed from the others'.",
+        "Times that the ranks' weights differed, and training went back to a checked state.",
         ledger.replica_mismatches,
     )
     yield (
@@ -56,7 +63,8 @@ def _rows(summary: Summary) -> Iterator[Row]:
 class WorkerMetrics(Collector):
     """Makes the metrics at each scrape, from the leader's last summary."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, gpus: GpuMonitor) -> None:
+        self._gpus = gpus
         self._worker = worker
         self._families = Families(worker.job.namespace, worker.job.name)
 
@@ -84,3 +92,15 @@ class WorkerMetrics(Collector):
         yield families.by("rank", "rank_step_seconds", "A rank's recent work per step.", work)
         slow = {str(rank): float(rank == summary.straggler) for rank in ranks}
         yield families.by("rank", "straggler", "1 for a rank that holds the others up.", slow)
+        yield from self._of_gpus()
+
+    def _of_gpus(self) -> Iterator[Metric]:
+        job, readings = self._worker.job, self._gpus.readings
+        labels = "namespace", "training_job", "worker", "gpu"
+        ours = job.namespace, job.name, str(self._worker.id[0])
+        for name, field, meaning in _GPU_METRICS if readings else ():
+            gauge = GaugeMetricFamily(f"lockstep_gpu_{name}", meaning, labels=labels)
+            for reading in readings:
+                if (value := getattr(reading, field)) is not None:
+                    gauge.add_metric([*ours, str(reading.gpu)], value)
+            yield gauge

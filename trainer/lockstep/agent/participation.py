@@ -16,9 +16,10 @@ from lockstep_api.ledger import Way
 
 # Between SIGTERM and SIGKILL for a script, by whether the end of the round was planned.
 _TERM_SECONDS = {True: 30, False: 3}
-# A sharded script whose ranks do not stop together in this time is in a long step, where all of
-# them have the same state anyway.
+# A script whose ranks do not stop together in this time, and that of two steps, is in something
+# long such as an evaluation. All of them have the same state there anyway.
 _PAUSE_SECONDS = 2
+_MAX_PAUSE_SECONDS = 15
 # In a job of more workers, even a lone rank's agent fetches the state, so that it can serve others.
 _FEW_WORKERS = 4
 _LARGE_BYTES = 256 * 2**20
@@ -145,6 +146,7 @@ class Participation:
             # A script may write checkpoints of its own, and the pod's disk is small.
             can_save=job.durable or not job.is_script,
             is_folder_shared=job.durable or round.size == 1,
+            mismatch_step=self._owner.ledger.mismatch_step,
             job_uid=job.uid,
             allows_inexact_recovery=job.spec.get("allowInexactRecovery", False),
         )
@@ -221,9 +223,13 @@ class Participation:
             return True
         if not self.script or self._paused_at is None:
             return False
-        # A replicated state can be handed over at any moment, so a pause need not wait for a step.
-        is_sharded = any(rank.is_sharded for rank in self._inside)
-        return not is_sharded or self._clock() - self._paused_at >= _PAUSE_SECONDS
+        # At their next commit the ranks compare their replicas, and leave by themselves.
+        training = [rank for rank in self._inside if rank.is_sharded or rank.is_restored]
+        is_alone = self.round.size * self._job.processes == 1
+        if not training or (is_alone and not training[0].is_sharded):
+            return True
+        patience = _PAUSE_SECONDS + 2 * max(rank.beat.work_seconds for rank in training)
+        return self._clock() - self._paused_at >= min(patience, _MAX_PAUSE_SECONDS)
 
     def advance(self) -> None:
         """Call it before the hand-over's own."""

@@ -77,6 +77,8 @@ class Snapshots(Protocol):
     def held(self) -> list[Snapshot]: ...
     def fetch(self, snapshot: Snapshot) -> Future[Snapshot]: ...
     def drop(self, is_unwanted: Callable[[Snapshot], bool]) -> None: ...
+    def roll_back(self) -> None:
+        """From now on it holds only the last state that has passed the replica check."""
 
 
 class RunFolder(Protocol):
@@ -132,6 +134,8 @@ class World(NamedTuple):
     run_folder: RunFolder
     memory: Memory
     results: Results | None = None
+    gpu_trouble: str | None = None
+    """What was wrong with the pod's GPUs before any of its processes had used them."""
 
 
 class Owner(Protocol):
@@ -143,6 +147,10 @@ class Owner(Protocol):
     ledger: Ledger
     hang_timeout: int
     step: int
+
+    @property
+    def may_move(self) -> bool:
+        """Whether the operator may be about to give this worker another machine."""
 
     def hear(self, message: Metrics | Notice | Outcome | Put) -> None: ...
     def changed(self) -> None:

@@ -48,6 +48,10 @@ class Services:
                 caller.granted.pop(number, None)
             case said.Written(snapshot, is_checkpoint=True) if file:
                 self._folder.add_share(snapshot, file, *snapshot.version.origin)
+            case said.CheckPassed(version):
+                self._cache.drop_checked(but=version)
+            case said.Written(snapshot) if file and snapshot.is_checked:
+                self._cache.add_checked(snapshot, file)
             case said.Written(snapshot) if file:
                 self._cache.add(snapshot, file)
             case said.Withdrawn(id):

@@ -20,7 +20,7 @@ from lockstep.agent.arrival import Arrival
 from lockstep.errors import TransferFailed
 from lockstep.protocol import pieces, transport, wire
 from lockstep.protocol.shared_file import SharedFile
-from lockstep.protocol.snapshots import Endpoint, Snapshot
+from lockstep.protocol.snapshots import Endpoint, Snapshot, StateVersion
 from lockstep.storage.background import in_background
 
 _MAX_REQUEST_BYTES = 1024
@@ -46,6 +46,8 @@ class SnapshotCache:
         self._changed = changed
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
+        self._checked: dict[str, _Entry] = {}
+        """The last state that has passed the replica check. Only a roll-back offers it."""
         self._pulls: dict[str, tuple[Arrival, Future[Snapshot]]] = {}
         self.round: tuple[int, int] | None = None
         listener = web.listen(host, 0)
@@ -61,7 +63,7 @@ class SnapshotCache:
     @property
     def files(self) -> list[SharedFile]:
         with self._lock:
-            return [one.file for one in self._entries.values()]
+            return [one.file for one in (self._checked | self._entries).values()]
 
     def file_of(self, id: str) -> SharedFile | None:
         entry = self._entries.get(id)
@@ -77,6 +79,21 @@ class SnapshotCache:
         with self._lock:
             for id in [id for id, entry in self._entries.items() if is_unwanted(entry.snapshot)]:
                 del self._entries[id]
+
+    def add_checked(self, snapshot: Snapshot, file: SharedFile) -> None:
+        served = dataclasses.replace(snapshot, endpoint=self.endpoint)
+        with self._lock:
+            self._checked[snapshot.id] = _Entry(served, file, [])
+
+    def drop_checked(self, but: StateVersion) -> None:
+        with self._lock:
+            kept = self._checked.items()
+            self._checked = {id: one for id, one in kept if one.snapshot.version == but}
+
+    def roll_back(self) -> None:
+        with self._lock:
+            self.round = None
+            self._entries = {id: one._replace(receivers=[]) for id, one in self._checked.items()}
 
     def fetch(self, snapshot: Snapshot, *, waits: bool = True) -> Future[Snapshot]:
         """This worker's own copy. However many ask for it, it crosses the network once.

@@ -36,6 +36,9 @@ from lockstep_api.roster import WorkerId
 _SETTLE_SECONDS = 0.3
 _REFETCH_SECONDS = 1
 _SNAPSHOT_TRIES = 3
+# A worker that accuses its machine starts nothing for this long, so that the operator can move it
+# before its failures use up the budget.
+_MOVE_SECONDS = 20
 _SECOND_SCRIPT = (
     "two processes of one rank call lockstep.resume: remove mp.spawn, since Lockstep starts each"
     " rank itself, or give each script of the command a job of its own"
@@ -61,7 +64,7 @@ class Supervisor:
         self._world = world
         self._clock = clock
         self.ranks: list[Rank] = []
-        self.failures = Failures(id[0])
+        self.failures = Failures(id[0], owner.node, clock)
         self._handover = Handover(world.snapshots)
         self._is_handed_over = True
         self._part: Participation | None = None
@@ -71,6 +74,9 @@ class Supervisor:
         self._last_save: SaveOrder | None = None
         self._stop: _Stop | None = None
         self._start_at = 0.0
+        self._awaits_move_until = 0.0
+        self._rolled_back: tuple[int, int] | None = None
+        """The round, with its generation, whose replicas have differed."""
         self._step_at = 0.0
         self._furthest_failure = 0
         self._failed_loads: set[int] = set()
@@ -207,6 +213,10 @@ class Supervisor:
             case said.Resharded():
                 rank.is_sharded = message.is_sharded
                 rank.version = None
+            case said.RollBack(step):
+                self._owner.ledger.mismatch_step = max(self._owner.ledger.mismatch_step, step)
+                self._rolled_back = self._status.round, self._status.round_generation
+                self._world.snapshots.roll_back()
             case said.LoadFailed():
                 self._note_failed_load()
             case said.Left():
@@ -351,7 +361,7 @@ class Supervisor:
             self.failures.note_progress()
         self._furthest_failure = max(step, self._furthest_failure)
         is_in_round = self._part and (rank is None or rank.is_in_round)
-        self.failures.add(
+        failure = self.failures.add(
             cause,
             None if is_script or not rank else rank.local_rank,
             self._status.round if is_in_round else self._owner.ledger.round,
@@ -362,8 +372,23 @@ class Supervisor:
         if not is_script or unprinted or cause.reason in ("Hang", "Killed"):
             self.failures.log_once(unprinted or cause.message)
         self._start_at = self._clock() + self.failures.back_off_seconds
+        if failure.accuses_node and (not has_got_further or not failure.is_repeat):
+            self.await_move()
         self.is_warm = True  # or nobody would ever ask about the failure
         self._owner.changed()
+
+    def await_move(self) -> None:
+        """Starts no rank for a while, unless the job cannot try another machine anyway."""
+        self._awaits_move_until = self._clock() + _MOVE_SECONDS
+        self.is_warm = True
+
+    @property
+    def _awaits_move(self) -> bool:
+        return self._clock() < self._awaits_move_until and self._owner.may_move
+
+    @property
+    def _may_start(self) -> bool:
+        return self._clock() >= self._start_at and not self._awaits_move
 
     # From the clock.
 
@@ -412,7 +437,7 @@ class Supervisor:
             self._start_missing_ranks()
         if ended := self._owner.ledger.auto_resume_ended:
             self._world.snapshots.drop(lambda one: one.version.round <= ended)
-        if self._order.is_restored:
+        if self._order.is_restored and self._order.origin != self._rolled_back:
             self._drop_stale_state(self._order)
         self._prefetch()
         self.is_warm |= self._is_ready
@@ -454,7 +479,7 @@ class Supervisor:
         missing = set(range(self._job.processes))
         missing -= {rank.local_rank for rank in self.ranks if rank.is_alive}
         has_failed_build = any(not (one.is_alive or one.has_joined) for one in self.ranks)
-        if self._clock() < self._start_at or (has_failed_build and self.failures.uncounted):
+        if not self._may_start or (has_failed_build and self.failures.uncounted):
             return
         self.ranks[:] = [rank for rank in self.ranks if rank.is_alive]
         for local_rank in sorted(missing):
@@ -517,9 +542,9 @@ class Supervisor:
             return False
         if self._job.is_script:
             # A worker that is not warm would hold up the others, who could train without it.
-            return self._world.processes.is_warm and self._clock() >= self._start_at
+            return self._world.processes.is_warm and self._may_start
         ready = [rank for rank in self.ranks if rank.state is State.READY]
-        return len(ready) == self._job.processes
+        return len(ready) == self._job.processes and not self._awaits_move
 
     @property
     def _version(self) -> StateVersion | None:

@@ -97,6 +97,9 @@ class Worker:
         self._outcome: Outcome | None = None
         self._log = JobLog(clock)
         self.supervisor = Supervisor(self, id, world, clock)
+        if world.gpu_trouble:
+            self._notices.append(f"warning: worker {id[0]}: {world.gpu_trouble}")
+            self.supervisor.await_move()
 
     def changed(self) -> None:
         self._changed()
@@ -106,6 +109,13 @@ class Worker:
         if limits := self.summary.limits:
             return limits.heartbeat_timeout_seconds
         return int(self.job.spec.get("heartbeatTimeoutSeconds", HEARTBEAT_TIMEOUT_SECONDS))
+
+    @property
+    def may_move(self) -> bool:
+        limits, failure = self.summary.limits, self.summary.report.last_failure
+        if limits is None or self._leaving_since is not None:
+            return bool(self.node)
+        return bool(limits.may_move) and not (failure and failure.is_shared)
 
     def leave(self) -> None:
         if self.state is State.WORKING:
@@ -257,6 +267,7 @@ class Worker:
             results_trouble=self._results and self._results.trouble,
             peak_bytes=self._world.memory.peak_bytes,
             shortage=self._world.memory.shortage,
+            gpu_trouble=self._world.gpu_trouble,
         )
 
     def is_warm(self) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from lockstep.collectives import nccl
 from lockstep.collectives.nccl_log import NcclLog, transports
-from lockstep.errors import BadInput
+from lockstep.errors import BadInput, DeviceFault
 
 _PREFIX = "the job asks for GPUs, but"
 
@@ -60,6 +60,7 @@ def _toolkit() -> str:
 
 
 def _unusable(index: int) -> str | None:
+    """What no other machine would cure. Raises DeviceFault for what one might."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built for CPUs: use an image built for CUDA or ROCm"
     try:
@@ -73,7 +74,7 @@ def _unusable(index: int) -> str | None:
             else "no NVIDIA driver is mounted. Check the node's device plugin and the pod's"
             " runtimeClassName"
         )
-        return f"CUDA does not start ({cause}): {cure}"
+        raise DeviceFault(f"{_PREFIX} CUDA does not start ({cause}): {cure}") from None
     if (count := torch.cuda.device_count()) <= index:
         return (
             f"torch finds only {count}, and each process needs its own:"

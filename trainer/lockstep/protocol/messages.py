@@ -199,6 +199,7 @@ class WorkerStatus(Record):
     """The most host memory that training has taken here. 0 before its first step."""
     shortage: Message | None = None
     """How much room is missing for the copies of its state."""
+    gpu_trouble: Message | None = None
 
 
 # From the leader to every agent, its own included.

@@ -97,6 +97,8 @@ class Raised(RankMessage):
     """It has failed because a peer has. The message is what it saw."""
     unprinted: str = ""
     """The whole traceback, if it has left printing that to the agent."""
+    is_shared: bool = False
+    """It speaks for all ranks, and the fault may be any one's."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,20 @@ class Withdrawn(RankMessage):
     """The agent is to forget this snapshot: it is about to be overwritten, or is of no use."""
 
     id: str
+
+
+@dataclass(frozen=True)
+class CheckPassed(RankMessage):
+    """The agent is to forget any other checked state, whose memory is about to take this one."""
+
+    version: StateVersion
+
+
+@dataclass(frozen=True)
+class RollBack(RankMessage):
+    """The replicas differ after this step, so only the last checked state is of any use."""
+
+    step: int
 
 
 @dataclass(frozen=True)
@@ -379,6 +395,8 @@ class Start(RankMessage):
     can_save: bool = True
     is_folder_shared: bool = True
     """Whether all workers see the same run's folder, as a checkpoint in parts needs."""
+    mismatch_step: int = 0
+    """The highest after which the job's replicas have differed."""
     job_uid: str = ""
     allows_inexact_recovery: bool = False
 

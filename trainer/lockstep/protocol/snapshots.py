@@ -41,6 +41,8 @@ class Snapshot:
     is_primary: bool = True
     """False for a part's second copy, and for a replica's under hybrid sharding."""
     endpoint: Endpoint = Endpoint()  # noqa: RUF009
+    is_checked: bool = False
+    """It was taken as the replicas were found alike, and steps may have been trained since."""
 
     def has_content_of(self, other: "Snapshot") -> bool:
         return (self.version, self.shard) == (other.version, other.shard)

@@ -12,18 +12,19 @@ from pydantic import ValidationError
 
 from lockstep import notices
 from lockstep.collectives.gpu import Gpu
-from lockstep.errors import BadInput, FaultyReplica
+from lockstep.errors import BadInput, DeviceFault
 from lockstep.protocol.rank_messages import AGENT_VARIABLE, JOB_VARIABLE, Exiting, Raised
 from lockstep.rank import lifetime
 from lockstep.rank.rounds import Rounds
 from lockstep.rank.tracebacks import describe
+from lockstep.recovery import device_check
 from lockstep.recovery.link import Link
 from lockstep.text import shortened
 from lockstep.training import kernels
 from lockstep.training.build import build
 from lockstep_api import problems
 from lockstep_api.job import Assignment
-from lockstep_api.ledger import BAD_INPUT, REPLICA_MISMATCH
+from lockstep_api.ledger import BAD_INPUT, DEVICE_CHECK
 from lockstep_api.train import Train
 
 
@@ -40,8 +41,8 @@ def main(link: Link) -> NoReturn:
         code = 0
     except BadInput as error:
         link.send(Exiting(Raised(BAD_INPUT, shortened(str(error)))))
-    except FaultyReplica as error:
-        link.send(Exiting(Raised(REPLICA_MISMATCH, str(error))))
+    except DeviceFault as error:
+        link.send(Exiting(Raised(DEVICE_CHECK, str(error))))
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         if isinstance(exit.code, str):
@@ -64,7 +65,9 @@ def prepare(link: Link, job: Assignment, local_rank: int) -> Rounds:
     gpu = Gpu(local_rank, joins_again=train.recovery == "inPlace") if job.uses_gpus else None
     if job.has_device_claims and not gpu:
         notices.warn("training on CPUs: the pod's ResourceClaims have given it no GPU device")
-    return Rounds(link, job, build(train, gpu.device if gpu else torch.device("cpu")), gpu)
+    device = gpu.device if gpu else torch.device("cpu")
+    device_check.check(device)
+    return Rounds(link, job, build(train, device), gpu)
 
 
 def _ignore_breakpoint(*_: object, **__: object) -> None:

@@ -13,7 +13,7 @@ from lockstep import notices
 from lockstep.collectives.gpu import Gpu
 from lockstep.collectives.group import Group
 from lockstep.collectives.signals import RoundSignals
-from lockstep.errors import BadInput, CannotLoad, FaultyReplica, Interrupted, TransferFailed
+from lockstep.errors import BadInput, CannotLoad, Interrupted, TransferFailed
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.rank_messages import Exiting, Join, Left, Raised
 from lockstep.rank.tracebacks import describe
@@ -123,8 +123,6 @@ class Rounds:
 
         Raises if this process is of no further use.
         """
-        if isinstance(error, FaultyReplica):
-            raise error
         # After an abort, code on a GPU may have run on partial data, and failed for that.
         is_own = isinstance(error, BadInput) and not (group.on_gpu and group.signals.aborted)
         is_interrupted = isinstance(error, Interrupted | TransferFailed)

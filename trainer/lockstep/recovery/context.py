@@ -25,8 +25,6 @@ class Position(Protocol):
     step: int
     checked_step: int
     """The last after which the replicas were found alike."""
-    repaired: tuple[int, int, int] | None
-    """The last rank that was replaced for a mismatch, and the first and last step in doubt."""
 
     @property
     def phase(self) -> int:

@@ -7,7 +7,7 @@
     recovery.note_first_step()            after the round's first commit
     ...                                   after each commit:
     recovery.vote()                           takes the second copy of a sharded state
-    recovery.replicas.run()                   if that is due
+    recovery.check_and_keep()                 if that is due
     recovery.save()                           the same
 
 The loop never chooses how to recover. Its agent may let it abort its process group and enter
@@ -17,7 +17,7 @@ another round, if it can. Otherwise another thread hands the state over, and a n
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lockstep.errors import CannotLoad
@@ -25,6 +25,7 @@ from lockstep.notices import warn
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.rank_messages import BeginRun, NeedsRoom, Resharded, Restored
 from lockstep.protocol.snapshots import StateVersion
+from lockstep.recovery.checked_copy import CheckedCopy
 from lockstep.recovery.checkpointer import Checkpointer
 from lockstep.recovery.context import Peers, RoundContext, Tracked
 from lockstep.recovery.handover import LINEAGE, Handover, Offer
@@ -33,7 +34,7 @@ from lockstep.recovery.outputs import Outputs
 from lockstep.recovery.replicas import ReplicaCheck
 from lockstep.recovery.restore import Restorer
 from lockstep.recovery.second_copy import SecondCopy
-from lockstep.recovery.snapshots import SnapshotWriter
+from lockstep.recovery.snapshots import Copy, SnapshotWriter
 from lockstep.state import fingerprint
 from lockstep.state.snapshot import Tree
 
@@ -41,9 +42,10 @@ from lockstep.state.snapshot import Tree
 _COPY_SECONDS = 0.2
 # A checkpoint that is due within this time is prepared, and the ranks vote at least twice in it.
 _SOON_SECONDS = 20
-# How many copies of its state a worker can hold at once. With no second copy: a checkpoint and a
-# hand-over. With one, also two slots for each of its own ranks, and two for another worker's.
-_MAX_COPIES = {False: 2, True: 6}
+# How many copies of its state a worker can hold at once. With no second copy: a checkpoint, a
+# hand-over and the checked state. With one, also two slots for each of its own ranks, and two for
+# another worker's.
+_MAX_COPIES = {False: 3, True: 7}
 _UNPROTECTED = "with no second copy and no spec.storage, training starts over after any fault"
 
 
@@ -74,6 +76,7 @@ class Recovery:
         self.link = link
         self._options = options
         self._second_copy: SecondCopy | None = None
+        self._checked_copy = CheckedCopy()
         self._copy_error: Exception | None = None
         self._is_known_as_sharded = False
         fingerprint.on_progress = link.heartbeat.note_copy
@@ -160,7 +163,7 @@ class Recovery:
     def _check_replicas(self, lineage: str) -> None:
         tracked, every = self._tracked, self._options.check_replicas_every_steps
         self.replicas = ReplicaCheck(
-            tracked.registry, tracked.position, self.round.peers, every, lineage
+            tracked.registry, tracked.position, self.round.peers, self.link.send, every, lineage
         )
 
     def _load(self, *, has_older_state: bool) -> Tree | None:
@@ -241,6 +244,18 @@ class Recovery:
             is_copied = round.peers.device.type == "cuda" or self._tracked.registry.is_opaque
             copies = _MAX_COPIES[self.has_second_copy]
             self.link.send(NeedsRoom(writer.nbytes(common) + shards, copies, shards * is_copied))
+
+    def check_and_keep(self) -> None:
+        """Compares the replicas, and keeps a copy to which a later mismatch can go back."""
+        self.replicas.run()
+        if any(self.round.peers.gather(self._checked_copy.is_resting)):
+            return
+        self.wait_for_copies()
+        round, writer = self.round, self._writer
+        state = self._tracked.registry.export_committed()
+        version = round.version(*self._tracked.step_of(state))
+        pieces = writer.pieces(state)
+        self._beside_training(lambda: self._checked_copy.write(round, writer, pieces, version))
 
     def votes_after(self, step: int) -> bool:
         """Whether `vote` will then need all ranks."""
@@ -331,11 +346,9 @@ class Recovery:
     def _copy(
         self, copy: SecondCopy | None, checkpoint: Checkpointer | None = None, *, keeps_last: bool
     ) -> None:
-        """Copies the state to host memory, beside the next forward and backward pass."""
         if not (copy or checkpoint):
             return
-        registry = self._tracked.registry
-        state = registry.export_committed()
+        state = self._tracked.registry.export_committed()
         version = self.round.version(*self._tracked.step_of(state))
         common, own = self._writer.pieces(
             state | ({LINEAGE: self.replicas.lineage} if copy else {})
@@ -343,23 +356,40 @@ class Recovery:
         if copy and not copy.begin(version, keeps_last=keeps_last):
             copy = None
 
-        def write() -> None:
+        def write() -> list[Copy]:
+            written = copy.write(common, own, version) if copy and own else []
+            return written + (checkpoint.write(common, own, version) if checkpoint else [])
+
+        def conclude(is_intact: bool) -> None:
+            if is_intact and copy:
+                copy.send()
+            elif checkpoint and not is_intact:
+                checkpoint.is_spoilt = True
+
+        self._beside_training(write, conclude)
+
+    def _beside_training(
+        self, write: Callable[[], list[Copy]], conclude: Callable[[bool], None] = lambda _: None
+    ) -> None:
+        """Copies the state to host memory, beside the next forward and backward pass.
+
+        The agent gets the copies, unless that pass has changed the state. `conclude` is told which.
+        """
+        registry = self._tracked.registry
+
+        def run() -> None:
             try:
-                written = copy.write(common, own, version) if copy and own else []
-                written += checkpoint.write(common, own, version) if checkpoint else []
-                if registry.is_intact():
-                    for message, file in written:
-                        self.link.send(message, file)
-                    if copy:
-                        copy.send()
-                elif checkpoint:
-                    checkpoint.is_spoilt = True
+                written = write()
+                is_intact = registry.is_intact()
+                for message, file in written if is_intact else ():
+                    self.link.send(message, file)
+                conclude(is_intact)
             except OSError as error:
                 warn(f"cannot copy the training state: {error.strerror or error}")
             except Exception as error:
                 self._copy_error = error
 
-        registry.hold_while(write)
+        registry.hold_while(run)
 
     def wait_for_copies(self) -> None:
         """Until those in host memory are complete. Raises what has gone wrong with one."""

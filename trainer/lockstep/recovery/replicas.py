@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.errors import BadInput, FaultyReplica, Interrupted
+from lockstep.errors import BadInput, Interrupted
 from lockstep.notices import warn
+from lockstep.protocol.rank_messages import Left, Raised, RankMessage, RollBack
 from lockstep.recovery.context import Peers, Position
 from lockstep.state import fingerprint
 from lockstep.state.registry import Registry
@@ -76,9 +77,16 @@ class ReplicaCheck:
     """One round's checks. All ranks call them at the same points, and reach the same verdict."""
 
     def __init__(
-        self, registry: Registry, position: Position, group: Peers, every: int, lineage: str = ""
+        self,
+        registry: Registry,
+        position: Position,
+        group: Peers,
+        send: Callable[[RankMessage], None],
+        every: int,
+        lineage: str = "",
     ) -> None:
         """`lineage` is that of the state which this rank has kept or loaded."""
+        self._send = send
         self._registry = registry
         self._position = position
         self._group = group
@@ -94,7 +102,7 @@ class ReplicaCheck:
         return self._position.step >= self._due_at and self._group.size > 1
 
     def run(self) -> None:
-        """Call it before the state is saved. Raises unless the replicas are alike."""
+        """Call it before the state is saved. It returns only if the replicas are alike."""
         position, group = self._position, self._group
         if group.size == 1 or self._checked == (position.step, position.phase):
             return
@@ -134,33 +142,27 @@ class ReplicaCheck:
     def _judge(self, found: list[Mismatch]) -> None:
         if not found:
             return
-        position, step = self._position, self._position.step
-        odd = outlier(found, self._group.gather(self.lineage))
-        first = min(position.checked_step + 1, step)
+        group, step, checked = self._group, self._position.step, self._position.checked_step
+        odd = outlier(found, group.gather(self.lineage))
         more = f" (and {len(found) - 1} more)" if found[1:] else ""
         facts = f"{found[0].describe()}{more} after step {step}"
-        # A fault of the machine does not come back with the next process, as one of the code does.
-        last = position.repaired
-        is_back = last is not None and (last[0] == odd or step - last[2] <= self._every)
-        if odd is None or is_back:
-            self._registry.invalidate()
+        since = f"They were last alike after step {min(checked, step)}"
+        self._registry.invalidate()
+        # A machine's fault splits the ranks in two, and does not come back with the same steps.
+        is_back = checked < group.signals.round.mismatch_step
+        if is_back or any(len(one.camps) > 2 for one in found):
             self._meet()
-            again = f", although rank {last[0]} was replaced after step {last[2]}" if last else ""
-            since = f"They were last alike after step {first - 1}"
+            again = ", on a second try too" if is_back else ""
             raise BadInput(f"the replicas have diverged: {facts}{again}. {since}. {_CAUSES}")
-        report = (
-            f"{facts}. Rank {odd} alone disagrees, so its machine is probably faulty. Its process"
-            " is replaced and takes the others' state."
-            f" It may have affected steps {first} to {step}"
-        )
-        if odd == self._group.rank:
-            self._registry.invalidate()
-            self._meet()
-            raise FaultyReplica(report)
-        with self._registry.backing_up():
-            position.repaired = odd, first, step
+        # Its gradients have reached every rank, so the majority's state is spoilt too.
+        self._send(RollBack(step))
         self._meet()
-        self._group.signals.wait_until(lambda: False)
+        if group.rank == (odd or 0):
+            blame = "" if odd is None else f" Rank {odd} alone disagrees: suspect its machine."
+            report = f"{facts}.{blame} {since}, and training goes back"
+            self._send(Raised("ReplicaMismatch", report, unprinted=report, is_shared=odd is None))
+            self._send(Left())
+        group.signals.wait_until(lambda: False)
 
     def _meet(self) -> None:
         """No rank may end the round before all know the verdict, or one could save a bad state."""

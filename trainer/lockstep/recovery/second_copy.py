@@ -15,11 +15,9 @@ from lockstep.protocol.shared_file import SharedFile
 from lockstep.protocol.snapshots import StateVersion
 from lockstep.recovery import holders
 from lockstep.recovery.context import RoundContext
-from lockstep.recovery.snapshots import Copy, Piece, SnapshotWriter
+from lockstep.recovery.snapshots import SHARE_IF_SPILLED, Copy, Piece, SnapshotWriter
 
 _FAILURES_TO_WARN = 3
-# A copy holds up the next update. One that is slow for lack of memory gets this share of the time.
-_SHARE_IF_SPILLED = 0.1
 
 
 class SecondCopy:
@@ -81,7 +79,7 @@ class SecondCopy:
             self._files[id] = copies[-1].file
         self._part_id = id
         if any(copy.file.is_spilled for copy in copies):
-            self._rests_until = began + (time.monotonic() - began) / _SHARE_IF_SPILLED
+            self._rests_until = began + (time.monotonic() - began) / SHARE_IF_SPILLED
         return copies
 
     @property

@@ -19,6 +19,9 @@ from lockstep.state import frozen, packing, snapshot
 from lockstep.state.frozen import Checksums
 from lockstep.state.snapshot import Chunk, Tree
 
+SHARE_IF_SPILLED = 0.1
+"""A copy holds up the next update. One that goes through the disk gets this share of the time."""
+
 
 class Piece(NamedTuple):
     """What becomes one snapshot: the state that all ranks hold alike, or this rank's part."""
@@ -89,6 +92,7 @@ class SnapshotWriter:
         id: str = "",
         *,
         is_checkpoint: bool = False,
+        is_checked: bool = False,
     ) -> Copy:
         """From any thread, while the state cannot be committed. It overwrites the older file, if
         it can. Raises OSError if there is no room."""
@@ -106,7 +110,9 @@ class SnapshotWriter:
             packing.from_bytes(skeleton)  # better to hear now that it would not load
         is_primary = piece.shard is None or self.is_primary
         id = id or uuid.uuid4().hex
-        written = Snapshot(id, version, nbytes, piece.shard, self._shards, is_primary)
+        written = Snapshot(
+            id, version, nbytes, piece.shard, self._shards, is_primary, is_checked=is_checked
+        )
         return Copy(Written(written, is_checkpoint), file)
 
     def _leave_out_frozen(self, piece: Piece, rule: FrozenRule) -> tuple[Tree, dict[str, Tensor]]:

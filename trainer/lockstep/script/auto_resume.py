@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from lockstep.errors import BadInput, CannotLoad, FaultyReplica, InexactRecovery, is_from_peer
+from lockstep.errors import BadInput, CannotLoad, DeviceFault, InexactRecovery, is_from_peer
 from lockstep.notices import warn
 from lockstep.protocol.rank_messages import Raised
 from lockstep.recovery.link import settings
@@ -104,7 +104,7 @@ def training(*, is_automatic: bool) -> Iterator[None]:
 
 def _own_trouble(error: Exception) -> str | None:
     """What has gone wrong, unless it would have without Lockstep too."""
-    if is_from_peer(error) or isinstance(error, FaultyReplica):
+    if is_from_peer(error) or isinstance(error, DeviceFault):
         return None
     if isinstance(error, BadInput | InexactRecovery | CannotLoad):
         return str(error)

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from lockstep import notices
-from lockstep.errors import BadInput, FaultyReplica, InexactRecovery, is_from_peer
+from lockstep.errors import BadInput, DeviceFault, InexactRecovery, is_from_peer
 from lockstep.protocol.rank_messages import Raised
 from lockstep.recovery.link import settings
 from lockstep.reporting import client
@@ -24,7 +24,7 @@ from lockstep.text import shortened
 _STORE_SECONDS = 1
 _REASONS = {
     BadInput: "BadInput",
-    FaultyReplica: "ReplicaMismatch",
+    DeviceFault: "DeviceCheck",
     InexactRecovery: "InexactRecovery",
 }
 # The modules that define a Trainer, and the integration for each.

@@ -167,6 +167,8 @@ class Loop:
                 state.mark(HEADER, state.places.here())
             elif line not in loop.lines:
                 self._stop_following()
+                if sys.exc_info()[0] is None:
+                    state.check_after_loop()
                 state.back_up_weights()
             elif line not in loop.header and is_marked[0]:
                 self._stop_following()
@@ -192,11 +194,13 @@ class Loop:
             if (frame := _loop_frame()) and frame.f_code is code and _is_leaving(frame):
                 if self._has_tail_to_skip and position.stopped_at == COMMIT:
                     state.note_left_epoch()
+                state.check_after_loop()
                 state.back_up_weights()
             raise
         else:
             if position.batch and not first_batch and position.step == first_step:
                 warn(_NO_COMMIT)
+            state.check_after_loop()
         finally:
             self._epochs.begin_epoch(position.epoch + 1)
         state.back_up_weights()

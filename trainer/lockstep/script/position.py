@@ -32,7 +32,6 @@ class Position:
     job: str = ""
     """The UID of the job that has trained it last."""
     checked_step: int = 0
-    repaired: tuple[int, int, int] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))

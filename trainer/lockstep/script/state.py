@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lockstep.errors import BadInput, InexactRecovery
+from lockstep.errors import BadInput, InexactRecovery, is_from_peer
 from lockstep.notices import warn
-from lockstep.protocol.rank_messages import Left
+from lockstep.protocol.rank_messages import Left, Raised
+from lockstep.recovery import device_check
 from lockstep.recovery.context import Tracked
 from lockstep.recovery.recovery import Recovery
 from lockstep.script import (
@@ -89,7 +90,7 @@ class _Remembering:
 
     def committed(self, tree: Tree) -> Tree:
         """The replica check notes its findings after the commit."""
-        found = {"checked_step": self._position.checked_step, "repaired": self._position.repaired}
+        found = {"checked_step": self._position.checked_step}
         return tree | {POSITION: tree[POSITION] | found}
 
 
@@ -254,6 +255,7 @@ class ScriptState:
         recovery.round.peers.device = self._device
         assert self._distribution
         if self._turn.is_first:
+            device_check.check(self._device)
             self._distribution.find(by_value=False, saved=self._turn.peek())
             recovery.track(tracked)
             recovery.restore(is_committed=False)
@@ -385,6 +387,8 @@ class ScriptState:
 
     def _own_notes(self, _: Place) -> dict[str, bytes]:
         notes = {"built": self._built_note} | ({"samples": self._samples} if self._samples else {})
+        if self._recovery and self._recovery.round.peers.signals.paused:
+            notes["paused"] = b"."
         for key, paths in (("links", folders.links), ("tensorboard", trackers.log_folders)):
             notes |= {key: objects.to_bytes(paths)} if paths else {}
         return notes
@@ -479,7 +483,7 @@ class ScriptState:
                 # Until now the agent kept what was restored, which the script may have changed.
                 recovery.protect()
         if recovery.replicas.is_due():
-            recovery.replicas.run()
+            recovery.check_and_keep()
 
     def _look_for_differences(self, recovery: Recovery, *, is_first: bool = False) -> None:
         """The replica check is left to judge only what a wrapper keeps alike."""
@@ -531,17 +535,47 @@ class ScriptState:
         if not (recovery and is_owed):
             return
         trial.after_step(self.position.step)
+        # A sharded state votes often. A replicated one hears of a pause with every exchange.
+        if self._registry.is_replicated and self.any_rank_notes("paused"):
+            self._pause(recovery)
         if not recovery.votes_after(self.position.step):
             return
         vote = recovery.vote()
         if vote.save:
-            self._look_for_differences(recovery)
-            recovery.replicas.run()
+            self._compare_replicas(recovery)
             recovery.save()
         if vote.pause:
+            self._pause(recovery)
+        self.clock.restart()
+
+    def _compare_replicas(self, recovery: Recovery) -> None:
+        self._look_for_differences(recovery)
+        recovery.replicas.run()
+
+    def _pause(self, recovery: Recovery) -> None:
+        self._compare_replicas(recovery)
+        recovery.link.send(Left())
+        recovery.round.peers.signals.wait_until(lambda: False)
+
+    def check_after_loop(self) -> None:
+        """Where all ranks leave a loop, since the script may go on to save the weights itself.
+
+        It raises nothing: this may be in a generator's clean-up, where an error would be ignored.
+        """
+        recovery, position = self._recovery, self.position
+        is_unchecked = self._has_committed and position.step > position.checked_step
+        if not (recovery and is_unchecked) or self.restart or peers.size() == 1:
+            return
+        try:
+            if all(peers.gather(self.updates.is_as_committed)):
+                self._compare_replicas(recovery)
+        except Exception as error:
+            is_bad_input = isinstance(error, BadInput)
+            reason = "BadInput" if is_bad_input else "Exception"
+            text = str(error) if is_bad_input else repr(error)
+            recovery.link.send(Raised(reason, text, is_from_peer(error), unprinted=text))
             recovery.link.send(Left())
             recovery.round.peers.signals.wait_until(lambda: False)
-        self.clock.restart()
 
     # The end.
 

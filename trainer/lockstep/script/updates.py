@@ -233,6 +233,12 @@ class Updates:
     def is_reversible(self) -> bool:
         return not self._changed()
 
+    @property
+    def is_as_committed(self) -> bool:
+        """Whether no weight has been written to since the commit, with a backup or without."""
+        versions = [parameter._version for parameter in self._parameters]
+        return self.is_idle and versions == self._versions
+
     def note_changes(self) -> None:
         """Weights that change in this way in two steps in a row are backed up from then on."""
         if not (changed := self._changed(samples=self._steps <= _SAMPLED_STEPS)):

@@ -26,7 +26,6 @@ class Counters:
     targets_per_sample: float = 0
     """In the last step. The next one's loss is scaled by it until its own count is known."""
     checked_step: int = 0
-    repaired: tuple[int, int, int] | None = None
     learning_rate: float = 0
     metrics: dict[str, float] = field(default_factory=dict)
     evaluated: bool = False
@@ -46,7 +45,6 @@ class Counters:
         """Goodput is a job's own: it starts over when another job resumes the run."""
         if uid != self.job_uid:
             self.job_uid, self.started_at, self.kept_seconds = uid, time.time(), 0
-            self.repaired = None
             self.skipped_in_a_row = 0  # its settings may be the cure
 
     @property

@@ -136,7 +136,7 @@ class Loop:
         """Safe to repeat after a fault. Says whether there was anything to do."""
         counters, plan = self._counters, self._plan
         if check:
-            self._replicas.run()
+            self._recovery.check_and_keep()
         # Weights that give no usable gradient must not push the last sound checkpoint out.
         every = self._state.train.checkpoint.every_steps
         is_on_grid = bool(every and counters.step and counters.step % every == 0)

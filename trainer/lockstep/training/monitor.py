@@ -140,12 +140,6 @@ class Monitor:
         counters = self._counters
         progress = self.progress().model_copy(update={"eta_seconds": None})
         notes = [diverged, "stopped by the recipe" * counters.stop, progress.line()]
-        if counters.repaired:
-            rank, first, last = counters.repaired
-            notes.append(
-                f"rank {rank} was replaced for a replica mismatch, and may have affected steps"
-                f" {first} to {last}"
-            )
         if counters.skipped_steps:
             notes.append(f"{counters.skipped_steps} of {counters.step} steps were skipped")
         return Finished("; ".join(filter(None, notes)), has_diverged=bool(diverged))

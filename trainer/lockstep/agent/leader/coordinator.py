@@ -189,22 +189,31 @@ class Coordinator:
         if incident.failure.reason == UNPROTECTED:
             self._end_auto_resume(incident)
             return
+        failure, last = incident.failure, self._last_failure
+        if _is_of_faulty_leaver(failure, view):
+            ledger.incident = max(ledger.incident, incident.key)
+            return
         is_new = incident.key > ledger.incident
-        if not is_new and incident.failure.reason == "OOMKilled":
-            self._note_out_of_memory(incident.failure)
-        if self._outcome or not (is_new or ledger.verdict(incident.failure, limits)):
+        if not is_new and failure.reason == "OOMKilled":
+            self._note_out_of_memory(failure)
+        is_alike = last and last.node != failure.node and last.reason == failure.reason
+        if last and is_alike and failure.error and incident.key == ledger.incident:
+            self._last_failure = last.model_copy(update={"is_shared": True})
+        if self._outcome or not (is_new or ledger.verdict(failure, limits)):
             return
         step = max(incident.step, self._recoveries.step or 0)
         is_at_start = is_new and not (step or incident.has_trained)
-        repeated = incident.failure.startup_verdict(self._failure_at_start) if is_at_start else None
+        may_be_cured = limits.may_move and failure.accuses_node and not (last and last.is_shared)
+        is_hopeless = is_at_start and not may_be_cured
+        repeated = failure.startup_verdict(self._failure_at_start) if is_hopeless else None
         if is_new:
-            self._failure_at_start = incident.failure if is_at_start else None
+            self._failure_at_start = failure if is_at_start else None
             ledger.forgive_if_past(step)
             ledger.process_failures += 1
-            ledger.replica_mismatches += incident.failure.reason == REPLICA_MISMATCH
+            ledger.replica_mismatches += failure.reason == REPLICA_MISMATCH
             ledger.incident = incident.key
-        self._last_failure = incident.failure
-        if verdict := ledger.verdict(incident.failure, limits) or repeated:
+        self._last_failure = failure
+        if verdict := ledger.verdict(failure, limits) or repeated:
             self._outcome = Outcome(phase="Failed", reason=verdict[0], message=verdict[1])
 
     def _end_auto_resume(self, incident: Incident) -> None:
@@ -311,6 +320,7 @@ class Coordinator:
                 "last_recovery": self._recoveries.last,
                 "saved_step": saved_step,
                 "unreachable": view.unreachable,
+                "complaints": summary.complaints(view, slow)[:MAX_NOTICES],
                 "spares": len(self._rounds.spares(view)) if self._has_spares else None,
                 "protection": self._judge_protection(view, 0 if survives is None else ranks),
                 "survives_node_loss": survives,
@@ -348,6 +358,12 @@ class Coordinator:
             return summary.while_training(trouble, None, None)  # it may never report
         cause = "the first step" if is_training else rounds.waiting_for
         return summary.while_waiting(trouble, cause, has_trained=metrics is not None)
+
+
+def _is_of_faulty_leaver(failure: Failure, view: View) -> bool:
+    """Its machine is known to be bad, and it is on its way out."""
+    leavers = (one.id for one in view.roster.members if one.is_faulty and one.id in view.present)
+    return any((id[0], view.present[id].node) == (failure.worker, failure.node) for id in leavers)
 
 
 def _age(metrics: Metrics) -> tuple[int, int]:

@@ -39,12 +39,12 @@ class Recoveries:
             self._phase, self._phase_began = phase, now
 
     def round_started(self, view: View, round: Round) -> None:
-        is_sharded = bool(round.state and round.state.shards)
-        self._may_go_back |= round.resumes or is_sharded
+        is_older = bool(round.state and (round.state.shards or round.state.is_checked))
+        self._may_go_back |= round.resumes or is_older
         if round.resumes:
             self._way = "checkpoint"
         elif self._way == "inPlace" and (
-            is_sharded or any(m.handed_over for m in view.members.values())
+            is_older or any(m.handed_over for m in view.members.values())
         ):
             self._way = "handover"
 

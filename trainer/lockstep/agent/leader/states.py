@@ -52,15 +52,18 @@ def furthest(view: View, workers: Collection[WorkerId]) -> Available | None:
     if whole is None or (live and live > whole.common.version):
         return live and Available(live, None)
     version = whole.common.version
-    if whole.parts and _has_later_checkpoint(view, version):
+    if (whole.parts or whole.common.is_checked) and _has_later_checkpoint(view, version):
         return None
     parts = [whole.parts[shard] for shard in range(whole.common.shards)]
     return Available(version, RestorePlan(whole.common, parts))
 
 
 def _has_later_checkpoint(view: View, version: StateVersion) -> bool:
-    """A worker may have uploaded its part of a step, and died before it had sent the copy."""
-    writers = (one for one in view.members.values() if one.last_wrote == version.origin)
+    """A worker may have uploaded its part of a step, and died before it had sent the copy.
+
+    Every checkpoint has passed the replica check too.
+    """
+    writers = (one for one in view.members.values() if one.last_wrote >= version.origin)
     return any(one.storage and one.storage.saved_step > version.step for one in writers)
 
 

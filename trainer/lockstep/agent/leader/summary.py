@@ -7,7 +7,8 @@ from lockstep.agent.leader.decisions import MemberId
 from lockstep.agent.leader.view import View
 from lockstep.protocol.messages import StorageStatus
 from lockstep_api.ledger import DIVERGED
-from lockstep_api.report import Phase
+from lockstep_api.report import Complaint, Phase
+from lockstep_api.roster import WorkerId
 
 STRAGGLER_RATIO = 2
 # Below this, differences between ranks are the operating system's noise.
@@ -24,12 +25,16 @@ class Straggler(NamedTuple):
     """A rank that holds the others up."""
 
     rank: int
-    worker: int
+    worker: WorkerId
+
+    def line(self) -> str:
+        slower = f"over {STRAGGLER_RATIO} times as long as the others"
+        return f"rank {self.rank} (worker {self.worker[0]}) takes {slower}"
 
 
 def straggler(view: View, members: list[MemberId]) -> Straggler | None:
     work = {
-        Straggler(rank, id.worker[0]): seconds
+        Straggler(rank, id.worker): seconds
         for id in members
         if (member := view.status_of(id))
         for rank, seconds in member.work_seconds.items()
@@ -40,6 +45,15 @@ def straggler(view: View, members: list[MemberId]) -> Straggler | None:
     usual = statistics.median_low(work.values())
     lags = work[slowest] > STRAGGLER_RATIO * usual and work[slowest] - usual > STRAGGLER_SECONDS
     return slowest if lags else None
+
+
+def complaints(view: View, slow: Straggler | None) -> list[Complaint]:
+    found = [Complaint(worker=slow.worker, reason="Straggler", message=slow.line())] if slow else []
+    return found + [
+        Complaint(worker=worker, reason="DeviceCheck", message=status.gpu_trouble)
+        for worker, status in view.present.items()
+        if status.gpu_trouble
+    ]
 
 
 def storage_trouble(view: View, storage: StorageStatus | None) -> Trouble | None:
@@ -61,8 +75,7 @@ def while_training(
         return "Training", DIVERGED, divergence
     if slow is None:
         return "Training", "Training", ""
-    slower = f"over {STRAGGLER_RATIO} times as long as the others"
-    return "Training", "Straggler", f"rank {slow.rank} (worker {slow.worker}) takes {slower}"
+    return "Training", "Straggler", slow.line()
 
 
 def while_waiting(trouble: Trouble | None, cause: str, *, has_trained: bool) -> Words:

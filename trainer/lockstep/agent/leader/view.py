@@ -74,9 +74,10 @@ class View:
         if not any(m.version or m.snapshots or m.shards or m.is_restored for m in members):
             return set()
         relieved = {member.id for member in self.roster.members if member.relieved}
+        faulty = {member.id for member in self.roster.members if member.is_faulty}
         in_time = [
             id
-            for id in leaving - self.released
+            for id in leaving - self.released - faulty
             if (self.present[id].leaving_seconds or 0)
             < (OVERSTAY_SECONDS if id in relieved else SUCCESSOR_NEWS_SECONDS)
         ]

@@ -93,7 +93,9 @@ class Starter:
 
     def pool_of(self, *, is_launched: bool) -> ServerPool | None:
         """The pool of the ranks that a command's launcher has asked for, or of the others."""
-        return (self.launcher and self.launcher.pool) if is_launched else self._pool
+        if is_launched:
+            return self.launcher.pool if self.launcher else None
+        return self._pool
 
     async def start(
         self, local_rank: int, rendezvous: Rendezvous | None, unwanted: asyncio.Future[None]

@@ -73,7 +73,12 @@ class First:
         if state := self._committer.state:
             state.back_up_weights()
 
-    on_train_epoch_end = on_train_end = on_validation_start
+    def on_train_epoch_end(self, *_: Any) -> None:
+        if state := self._committer.state:
+            state.check_after_loop()
+            state.back_up_weights()
+
+    on_train_end = on_validation_start
 
 
 class Committer:

@@ -214,10 +214,13 @@ class Committer(TrainerCallback):
             self._last_step.update(internals.of_last_step())
         self._state.commit(self._state.places.here())
         self._epochs.note_commit(is_followed=True)
+        if self._last_step["was the last"]:
+            self._state.check_after_loop()
         if control.should_evaluate or control.should_training_stop or state.epoch % 1 == 0:
             self._state.back_up_weights()  # a callback may swap them, or the best may be loaded
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._state.check_after_loop()
         self._state.back_up_weights()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
