@@ -176,10 +176,10 @@ spec:
               app.kubernetes.io/instance: "lockstep"
       containers:
         - name: operator
-          image: "lockstep-operator:0.1.0"
+          image: "lockstep-operator:0.2.0"
           args:
-            - "--trainer-image=lockstep-trainer:0.1.0"
-            - "--agent-image=lockstep-operator:0.1.0"
+            - "--trainer-image=lockstep-trainer:0.2.0"
+            - "--agent-image=lockstep-operator:0.2.0"
             - "--gpu-resource=nvidia.com/gpu"
             - --network-policy
             - "--image-pull-secrets="

@@ -1041,6 +1041,13 @@ spec:
                 type: integer
                 default: 0
                 description: Finished steps of a train or InPlace job that were lost, for any reason.
+              gpuHours:
+                type: number
+                description: GPUs that its pods have held, spares included, times the hours for which
+                  they have.
+              goodput:
+                type: number
+                description: The share of the time that went into steps that were kept. Not for Recreate.
               lastFailure:
                 type: object
                 properties:

@@ -22,3 +22,9 @@ SPILL_VARIABLE = "LOCKSTEP_SPILL_DIR"
 """A folder on a disk, for the copies of a state that do not fit into memory."""
 NODE_ACCESS_ANNOTATION = f"{GROUP}/unreadable"
 """On the operator's Lease: the resources with signs of faulty nodes that it may not read."""
+SCRIPT_SUFFIXES = ".py", ".sh", ".bash"
+
+
+def missing_extra(package: object, extra: str) -> str:
+    """It names a checkout, since the project of the same name on PyPI is another."""
+    return f"{package} is not installed: in Lockstep's checkout, run pip install '.[{extra}]'"

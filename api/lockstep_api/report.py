@@ -64,6 +64,7 @@ class Report(Record):
     reason: Reason = "Starting"
     message: Message = ""
     progress: Progress | None = None
+    goodput: float | None = Field(default=None, ge=0, le=1)
     ledger: Ledger = Field(default_factory=Ledger)
     last_failure: Failure | None = None
     last_recovery: Recovery | None = None

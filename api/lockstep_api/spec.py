@@ -296,15 +296,27 @@ class Spec(Input):
         return self.processes_per_worker or max(1, self.gpus_per_worker)
 
     @property
-    def has_gpu_resources(self) -> bool:
-        """Whether `resources` or the template gives the trainer container a GPU."""
+    def _gpu_limits(self) -> list[Quantity]:
         limits = dict((self.resources and self.resources.limits) or {})
         with contextlib.suppress(*_BAD_TEMPLATE):
             limits |= self._template_resources()["limits"]
-        return any(map(_GPU_CLAIM.search, self.device_claims)) or any(
-            (name == self.gpu_resource or _GPU_RESOURCE.match(name)) and count not in (0, "0", None)
+        return [
+            count
             for name, count in limits.items()
-        )
+            if (name == self.gpu_resource or _GPU_RESOURCE.match(name))
+            and count not in (0, "0", None)
+        ]
+
+    @property
+    def has_gpu_resources(self) -> bool:
+        """Whether `resources` or the template gives the trainer container a GPU."""
+        return any(map(_GPU_CLAIM.search, self.device_claims)) or bool(self._gpu_limits)
+
+    @property
+    def gpus(self) -> int:
+        """In each pod, however it asks for them. With a ResourceClaim, one for each process."""
+        counted = sum(int(str(one)) for one in self._gpu_limits if str(one).isdecimal())
+        return self.gpus_per_worker or counted or self.processes * self.has_gpu_resources
 
     @property
     def device_claims(self) -> list[str]:

@@ -256,6 +256,8 @@ class Bookkeeping(Record):
     active_since: datetime | None = None
     active_seconds: float = 0
     waited_seconds: float = 0
+    gpus_held: int = 0
+    gpus_counted_at: datetime | None = None
     failing_since: datetime | None = None
     partial_since: datetime | None = None
     retry_at: datetime | None = None
@@ -314,6 +316,10 @@ class Status(Record):
     """Evictions, deletions, and lost or faulty nodes. These never use up backoffLimit."""
     steps_lost: int = 0
     """Finished steps of a train or InPlace job that were lost, for any reason."""
+    gpu_hours: float | None = None
+    """GPUs that its pods have held, spares included, times the hours for which they have."""
+    goodput: float | None = None
+    """The share of the time that went into steps that were kept. Not for Recreate."""
     last_failure: Failure | None = None
     """The rank that failed first in the latest incident."""
     last_recovery: Recovery | None = None

@@ -1,6 +1,6 @@
 operator:
   # A whole image reference, built from the Dockerfile's `operator` target.
-  image: lockstep-operator:0.1.0
+  image: lockstep-operator:0.2.0
   # One replica acts; the others wait for its Lease.
   replicas: 2
   resources:
@@ -11,7 +11,7 @@ operator:
 
 trainer:
   # For jobs that name no image. A job keeps the one that it started with.
-  image: lockstep-trainer:0.1.0
+  image: lockstep-trainer:0.2.0
   gpuResource: nvidia.com/gpu
   # Give each job a NetworkPolicy that admits only its own pods, and to the metrics port the
   # operator and monitoring.scrapers.

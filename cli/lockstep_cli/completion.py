@@ -6,22 +6,23 @@ from typing import Any
 import argcomplete
 from argcomplete.completers import FilesCompleter
 
-from lockstep_cli import errors
+from lockstep_cli import exit_codes
+from lockstep_client import LockstepError
 
 
 def completion(options: argparse.Namespace) -> int:
     print(argcomplete.shellcode(["lockstep"], shell=options.shell))
-    return errors.SUCCEEDED
+    return exit_codes.SUCCEEDED
 
 
 def _complete(action: argparse.Action, parsed_args: argparse.Namespace, **rest: Any) -> list[str]:
-    if action.dest != "job":
+    if action.dest not in ("job", "jobs"):
         return list(FilesCompleter()(**rest))
-    from lockstep_cli.cluster import Cluster
+    from lockstep_cli.options import jobs_of
 
     try:
-        return [job["metadata"]["name"] for job in Cluster(parsed_args).jobs()]
-    except errors.CommandError:
+        return [job.name for job in jobs_of(parsed_args).jobs()]
+    except LockstepError:
         return []
 
 

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from lockstep_api import API_VERSION, KIND, problems
 from lockstep_api.spec import Spec
 from lockstep_api.text import printable
-from lockstep_cli import errors
-from lockstep_cli.conversion import CONVERTERS
-from lockstep_cli.conversion.common import Conversion
-from lockstep_cli.conversion.shapes import Unfit
-from lockstep_cli.errors import UsageError
-from lockstep_cli.manifest import find_object, read_objects
+from lockstep_cli import exit_codes
 from lockstep_cli.output import print_object
+from lockstep_client.conversion import CONVERTERS
+from lockstep_client.conversion.common import Conversion
+from lockstep_client.conversion.shapes import Unfit
+from lockstep_client.errors import UsageError
+from lockstep_client.manifest import find_object, read_objects
 
 
 def _kinds(objects: list[dict[str, Any]]) -> list[str]:
@@ -44,4 +44,4 @@ def convert(options: argparse.Namespace) -> int:
     others = [one for one in objects if one is not source]
     for note in (*conversion.notes, *(f"not carried over: the {o.get('kind')}" for o in others)):
         print(printable(note), file=sys.stderr)
-    return errors.SUCCEEDED
+    return exit_codes.SUCCEEDED

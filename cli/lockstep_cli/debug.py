@@ -9,8 +9,8 @@ from pathlib import Path
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep_api.job import Assignment, Job
 from lockstep_api.spec import Spec
-from lockstep_cli import errors
-from lockstep_cli.errors import UsageError
+from lockstep_cli import exit_codes
+from lockstep_client.errors import UsageError
 from lockstep_operator.local import adapt
 from lockstep_operator.local.launcher import HOST
 from lockstep_operator.local.workdir import WorkDir
@@ -44,6 +44,6 @@ def run_in_foreground(job: Job, workdir: WorkDir, run_folder: str, scratch: Path
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())
     if (code := process.wait()) in (-signal.SIGINT, -signal.SIGTERM):
-        return errors.INTERRUPTED
+        return exit_codes.INTERRUPTED
     # A script's exit codes are its own.
     return code if code >= 0 and job.spec.train else int(code != 0)

@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from lockstep_api.spec import Spec
 from lockstep_api.text import plural, printable
-from lockstep_cli import errors
+from lockstep_cli import exit_codes
 from lockstep_cli.checks import monitors, probe, queues, resources
 from lockstep_cli.checks.findings import Finding, Findings
-from lockstep_cli.cluster import ApiError, Cluster
-from lockstep_cli.manifest import load_manifest
+from lockstep_cli.options import jobs_of
+from lockstep_client.cluster import Cluster
+from lockstep_client.errors import ApiError
+from lockstep_client.manifest import load_manifest
 
 Check = Callable[[Cluster, Spec | None], Findings]
 
@@ -41,7 +43,7 @@ def _findings(cluster: Cluster, spec: Spec | None) -> Findings:
 
 def doctor(options: argparse.Namespace) -> int:
     manifest = load_manifest(options.manifest) if options.manifest else None
-    cluster = Cluster(options, manifest and manifest.document["metadata"].get("namespace"))
+    cluster = jobs_of(options).cluster(manifest)
     levels = Counter[str]()
     for finding in _findings(cluster, manifest.job.spec if manifest else None):
         levels[finding.level] += 1
@@ -49,4 +51,4 @@ def doctor(options: argparse.Namespace) -> int:
         print(printable(f"{finding.level:9}{finding.text}{cure}"), flush=True)
     counts = " and ".join(plural(levels[level], level) for level in ("problem", "warning"))
     print(f"{counts} in namespace {cluster.namespace}")
-    return errors.FAILED if levels["problem"] else errors.SUCCEEDED
+    return exit_codes.FAILED if levels["problem"] else exit_codes.SUCCEEDED

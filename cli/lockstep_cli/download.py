@@ -1,182 +1,24 @@
 """`lockstep download`: a run's folder, from the cluster to this machine."""
 
 import argparse
-import contextlib
-import re
-import shutil
-import sys
-import tempfile
-import time
-from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep.storage import history
-from lockstep.storage.folder import Folder
-from lockstep_api.results import DROPPED, INCOMPLETE_MARK, UPLOADS
-from lockstep_api.spec import RELATIVE_PATH
-from lockstep_api.status import Status
 from lockstep_api.stores import scheme_of
-from lockstep_api.text import listed, plural, printable
-from lockstep_cli import buckets, claims, errors
-from lockstep_cli.cluster import Cluster, Object
-from lockstep_cli.errors import CommandError, UsageError
-from lockstep_cli.follow import status_of
-from lockstep_operator.kube.views import results_pod_of, worker_of
-
-_STOP_SECONDS = 30
+from lockstep_api.text import plural, printable
+from lockstep_cli import exit_codes
+from lockstep_cli.options import jobs_of, run_of
 
 
 def download(options: argparse.Namespace) -> int:
-    target = options.output or Path(options.job.rstrip("/").rpartition("/")[2])
-    options.only = [name.rstrip("/") for name in options.only]
-    for name in options.only:
-        if not re.fullmatch(RELATIVE_PATH, name):
-            raise UsageError(f"--only {name}: name a file in the run's folder, such as model.pt")
-    try:
-        there = [target / name for name in options.only] if options.only else target.glob("*")
-        if not options.force and (taken := next((path for path in there if path.exists()), None)):
-            raise UsageError(f"{taken} exists: choose another --output, or add --force")
-        target.absolute().parent.mkdir(parents=True, exist_ok=True)
-        # Aside first, so that a broken download replaces nothing.
-        beside = target if target.is_dir() else target.absolute().parent
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=beside) as aside:
-            missing = _what_is_missing(_fetch(options, Path(aside)), Path(aside))
-            _warn_of_partial_folders(Path(aside))
-            files = [path for path in Path(aside).rglob("*") if path.is_file()]
-            if not files:
-                raise CommandError(
-                    f"{options.job} has written nothing yet" if missing is None else missing
-                )
-            megabytes = sum(path.stat().st_size for path in files) / 1e6
-            for path in files:
-                (place := target / path.relative_to(aside)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                path.replace(place)
-    except OSError as error:
-        raise UsageError(f"cannot write to {target}: {error.strerror}; use --output") from None
+    source = options.job
+    target = options.output or Path(source.rstrip("/").rpartition("/")[2])
+    choice = {"only": options.only, "force": options.force}
+    if scheme_of(source):
+        files = run_of(options, source).download(target, **choice)
+    elif "://" in source:
+        files = jobs_of(options).download_claim(source, target, options.image, **choice)
+    else:
+        files = jobs_of(options).job(source).download(target, image=options.image, **choice)
+    megabytes = sum(path.stat().st_size for path in files) / 1e6
     print(printable(f"{plural(len(files), 'file')}, {megabytes:.1f} MB, in {target}"))
-    if missing:
-        raise CommandError(f"not all results were kept: {missing}")
-    return errors.SUCCEEDED
-
-
-def _fetch(options: argparse.Namespace, target: Path) -> Status | None:
-    """Returns the job's status, if a job was named."""
-    if scheme_of(options.job):
-        buckets.copy_out(options.job, options.only, target)
-        return None
-    cluster = Cluster(options)
-    if options.job.startswith("pod://"):
-        raise UsageError(f"{options.job} goes with its job: name that job instead")
-    if not options.job.startswith("pvc://"):
-        copy_results(cluster, job := cluster.job(options.job), target, options.only, options.image)
-        return status_of(job)
-    if not (options.image and re.fullmatch(r"pvc://[a-z0-9][-a-z0-9.]*/.+", options.job)):
-        raise UsageError("to read a claim with no job, give pvc://CLAIM/FOLDER and an --image")
-    with claims.reader_pod(cluster, options.job, options.image, None, None) as pod:
-        claims.copy_out(cluster, pod, options.only, target)
-    return None
-
-
-def copy_results(
-    cluster: Cluster, job: Object, target: Path, only: Sequence[str] = (), image: str | None = None
-) -> None:
-    """A job's, or `only` those files. `image` is for a pod that reads a claim."""
-    name, status = job["metadata"]["name"], status_of(job)
-    pods = _once_workers_have_stopped(cluster, job) if status.finished else cluster.pods(job)
-    folder, names = status.run_folder or "", list(only)
-    if scheme_of(folder):
-        buckets.copy_out(folder, names, target)
-    elif status.bookkeeping.results and folder:
-        _from_results_pod(cluster, job, pods, target, names, image)
-    elif (running := _running(job, pods)) and not (status.finished or image):
-        pod = running[0] if folder else claims.last_to_write(cluster, running)
-        claims.copy_out(cluster, pod, names, target)
-    elif not status.image:
-        raise CommandError(f"{name} has not started: `lockstep status` says why")
-    elif not folder:
-        cause = status.bookkeeping.results_trouble or "no pod has run to hold them"
-        raise CommandError(f"{name} has no results: {cause}")
-    else:
-        image, worker = image or status.image, next(iter(pods), None)
-        if worker is None and "image" in job["spec"]:
-            worker = {"spec": job["spec"].get("template", {}).get("spec", {})}
-        with claims.reader_pod(cluster, folder, image, job, worker) as pod:
-            claims.copy_out(cluster, pod, names, target)
-
-
-def _from_results_pod(
-    cluster: Cluster,
-    job: Object,
-    pods: list[Object],
-    target: Path,
-    only: list[str],
-    image: str | None,
-) -> None:
-    """One that has a claim goes once the workers have, so a pod of our own reads that."""
-    status = status_of(job)
-    folder = status.run_folder or ""
-    views = {pod["metadata"]["name"]: results_pod_of(pod) for pod in pods}
-    live = [name for name, view in views.items() if view and view.running and not view.deleting]
-    is_at_rest = status.finished or status.state == "Suspended"
-    source: contextlib.AbstractContextManager[str]
-    if folder.startswith("pvc://") and (is_at_rest or not live):
-        image = image or str(status.bookkeeping.agent_image)
-        source = claims.reader_pod(cluster, folder, image, job, _as_results_pod(job, pods))
-    elif live:
-        source = contextlib.nullcontext(live[0])
-    else:
-        raise CommandError("the pod with the results of the job is not running: try again")
-    names = [history.DIRECTORY if name == history.FILE else name for name in only]
-    is_joined = "train" in job["spec"]
-    with source as pod:
-        claims.copy_out(cluster, pod, names if is_joined else only, target)
-    if is_joined:
-        copy = Folder(str(target))
-        history.join(copy, history.segments_of(copy))
-
-
-def _as_results_pod(job: Object, pods: list[Object]) -> Object:
-    """The results pod's user, with what lets the workers pull its image and find a node."""
-    workers = (pod["spec"] for pod in pods if worker_of(pod, job["metadata"]["uid"]))
-    worker: Object = next(workers, {})
-    shared = {key: worker[key] for key in ("imagePullSecrets", "tolerations") if key in worker}
-    return {"spec": shared | {"securityContext": claims.RESTRICTED}}
-
-
-def _running(job: Object, pods: list[Object]) -> list[str]:
-    uid = job["metadata"]["uid"]
-    workers = {pod["metadata"]["name"]: one for pod in pods if (one := worker_of(pod, uid))}
-    in_order = sorted(workers.items(), key=lambda pair: pair[1].id)
-    return [name for name, worker in in_order if worker.running and not worker.deleting]
-
-
-def _once_workers_have_stopped(cluster: Cluster, job: Object) -> list[Object]:
-    """The job's pods. After a failure, workers may still be sending their last files."""
-    deadline = time.monotonic() + _STOP_SECONDS
-    while True:
-        pods = cluster.pods(job)
-        workers = (worker_of(pod, job["metadata"]["uid"]) for pod in pods)
-        if time.monotonic() > deadline or not any(one and one.running for one in workers):
-            return pods
-        time.sleep(0.5)
-
-
-def _warn_of_partial_folders(folder: Path) -> None:
-    marks = list(folder.rglob(f"{INCOMPLETE_MARK}-*"))
-    if names := sorted({mark.parent.relative_to(folder).as_posix() for mark in marks}):
-        cause = "a worker is still sending them, or died before it had"
-        print(printable(f"warning: {listed(names)} may lack files: {cause}"), file=sys.stderr)
-    for mark in marks:
-        mark.unlink()
-
-
-def _what_is_missing(status: Status | None, folder: Path) -> str | None:
-    marks = (path for path in (folder / DROPPED).rglob("*") if path.is_file())
-    dropped = sorted(path.relative_to(folder / DROPPED).as_posix() for path in marks)
-    for own in (DROPPED, UPLOADS):
-        shutil.rmtree(folder / own, ignore_errors=True)
-    if dropped:
-        return f"the results pod had no room for {listed(dropped)}"
-    return status.bookkeeping.results_trouble if status and status.run_folder else None
+    return exit_codes.SUCCEEDED

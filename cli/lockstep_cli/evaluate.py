@@ -12,10 +12,10 @@ from typing import Any
 from lockstep import BadInput, notices
 from lockstep.agent.hash_seed import fix_hash_seed
 from lockstep_api.text import printable
-from lockstep_cli import errors
-from lockstep_cli.errors import UsageError
-from lockstep_cli.manifest import apply_setting
-from lockstep_cli.run import require_trainer
+from lockstep_cli import exit_codes
+from lockstep_client.errors import UsageError
+from lockstep_client.local_run import require_trainer
+from lockstep_client.manifest import apply_setting
 
 
 def evaluate(options: argparse.Namespace) -> int:
@@ -37,10 +37,10 @@ def evaluate(options: argparse.Namespace) -> int:
         raise UsageError(f"cannot read the run: {error}") from None
     except Exception:
         print(printable(traceback.format_exc()), file=sys.stderr)
-        return errors.FAILED
+        return exit_codes.FAILED
     if options.json:
         print(json.dumps({name: v if math.isfinite(v) else None for name, v in metrics.items()}))
     else:
         for name, value in metrics.items():
             print(f"{printable(name):<28}{value:.6g}")
-    return errors.SUCCEEDED
+    return exit_codes.SUCCEEDED

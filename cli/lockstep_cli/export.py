@@ -7,9 +7,9 @@ from pathlib import Path
 from lockstep import BadInput
 from lockstep.storage.folder import Folder
 from lockstep_api.text import printable
-from lockstep_cli import errors
-from lockstep_cli.errors import UsageError
-from lockstep_cli.run import require_trainer
+from lockstep_cli import exit_codes
+from lockstep_client.errors import UsageError
+from lockstep_client.local_run import require_trainer
 
 
 def export(options: argparse.Namespace) -> int:
@@ -35,4 +35,4 @@ def export(options: argparse.Namespace) -> int:
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot write {target}: {error}; choose another --output") from None
     print(printable(f"{path} is in {target}"))
-    return errors.SUCCEEDED
+    return exit_codes.SUCCEEDED

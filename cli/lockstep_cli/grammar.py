@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-SCRIPT_SUFFIXES = ".py", ".sh", ".bash"
+from lockstep_api import SCRIPT_SUFFIXES
+
 _JOB_COMMANDS = {"run", "verify", "submit"}
 
 
@@ -15,6 +16,11 @@ class _Version(Action):
 
         print(metadata.version("lockstep"))
         parser.exit()
+
+
+def _add_list(command: ArgumentParser, option: str, metavar: str, meaning: str) -> None:
+    help = f"{meaning}; repeatable"
+    command.add_argument(option, action="append", default=[], metavar=metavar, help=help)
 
 
 def _add_manifest(command: ArgumentParser) -> None:
@@ -28,28 +34,18 @@ def _add_manifest(command: ArgumentParser) -> None:
     command.add_argument(
         "-m", dest="module", help="run this Python module, with its arguments after --"
     )
+    command.add_argument("--name", help="the job's name (default: after its script)")
+    _add_list(command, "--env", "NAME=value", "a variable; with no =, this shell's own")
     command.add_argument("--workers", type=int, metavar="N", help="set spec.workers")
     command.add_argument("--gpus", type=int, metavar="N", help="set spec.gpusPerWorker")
-    command.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="spec.path=value",
-        help="change a field; an empty value removes it",
-    )
+    _add_list(command, "--set", "spec.path=value", "change a field; an empty value removes it")
     command.add_argument(
         "--files",
         type=Path,
         metavar="DIR",
         help="the project's folder; credentials and what .gitignore lists are left out",
     )
-    command.add_argument(
-        "--include",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a file or folder of the project that would be left out; repeatable",
-    )
+    _add_list(command, "--include", "NAME", "a file or folder that would be left out")
 
 
 def _add_cluster(command: ArgumentParser, default: str | None = SUPPRESS) -> None:
@@ -96,6 +92,21 @@ def _add_verify(command: ArgumentParser) -> None:
 def _add_submit(command: ArgumentParser) -> None:
     _add_manifest(command)
     command.add_argument("--image", help="set spec.image")
+    _add_list(
+        command,
+        "--secret",
+        "NAME",
+        "a variable of this shell, sent in a Secret; or all keys of that Secret; or VAR=SECRET:KEY",
+    )
+    _add_list(command, "--mount", "CLAIM[/DIR]:/path[:ro]", "mount a PersistentVolumeClaim")
+    command.add_argument(
+        "--storage", metavar="CLAIM[/DIR]|URL", help="where checkpoints and results are kept"
+    )
+    command.add_argument(
+        "--resume",
+        metavar="NAME",
+        help="stop that job between two steps, and continue its run with this code and arguments",
+    )
     command.add_argument("--follow", action="store_true", help="show its progress until it ends")
     command.add_argument("--dry-run", action="store_true", help="only have the cluster check it")
     command.add_argument(
@@ -107,7 +118,9 @@ def _add_submit(command: ArgumentParser) -> None:
 
 
 def _add_status(command: ArgumentParser) -> None:
-    command.add_argument("job", nargs="?", metavar="NAME", help="default: list the jobs")
+    command.add_argument(
+        "jobs", nargs="*", metavar="NAME", help="jobs or runs' folders (default: list the jobs)"
+    )
     command.add_argument(
         "-f", "--follow", action="store_true", help="show its progress until it ends"
     )
@@ -116,7 +129,7 @@ def _add_status(command: ArgumentParser) -> None:
 
 
 def _add_logs(command: ArgumentParser) -> None:
-    command.add_argument("job", metavar="NAME")
+    command.add_argument("job", metavar="NAME", help="a job, or a run's folder")
     command.add_argument("-f", "--follow", action="store_true", help="stream until the job ends")
     command.add_argument("--worker", type=int, metavar="INDEX", help="only this worker's")
     command.add_argument(
@@ -129,12 +142,36 @@ def _add_logs(command: ArgumentParser) -> None:
 def _add_download(command: ArgumentParser) -> None:
     command.add_argument("job", metavar="NAME", help="a job, or a status.runFolder")
     command.add_argument("--output", type=Path, metavar="DIR", help="default: the job's name")
-    command.add_argument(
-        "--only", action="append", default=[], metavar="FILE", help="such as model.pt; repeatable"
-    )
+    _add_list(command, "--only", "FILE", "such as model.pt")
     command.add_argument("--force", action="store_true", help="replace files that are there")
     command.add_argument("--image", help="with tar, to read a claim (default: the job's)")
     _add_cluster(command)
+
+
+def _add_job(command: ArgumentParser) -> None:
+    command.add_argument("job", metavar="NAME")
+    _add_cluster(command)
+
+
+def _add_suspend(command: ArgumentParser) -> None:
+    _add_job(command)
+    command.add_argument("--force", action="store_true", help="even if steps would be lost")
+
+
+def _add_delete(command: ArgumentParser) -> None:
+    command.add_argument("jobs", nargs="+", metavar="NAME")
+    command.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    _add_cluster(command)
+
+
+def _add_wait(command: ArgumentParser) -> None:
+    _add_job(command)
+    command.add_argument("--timeout", type=float, metavar="SECONDS", help="default: none")
+
+
+def _add_exec(command: ArgumentParser) -> None:
+    _add_job(command)
+    command.add_argument("--worker", type=int, default=0, metavar="INDEX", help="default: 0")
 
 
 def _add_convert(command: ArgumentParser) -> None:
@@ -171,13 +208,7 @@ def _add_evaluate(command: ArgumentParser) -> None:
         default="logits",
         help="what an ensemble averages (default: logits)",
     )
-    command.add_argument(
-        "--param",
-        action="append",
-        default=[],
-        metavar="name=value",
-        help="change a recipe parameter, such as where the data are",
-    )
+    _add_list(command, "--param", "name=value", "change a recipe parameter, such as its data")
     command.add_argument(
         "--files", type=Path, metavar="DIR", help="where the recipe's module is (default: here)"
     )
@@ -197,9 +228,14 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
     "run": (_add_run, "run a TrainingJob, a script or a command on this machine"),
     "verify": (_add_verify, "check that a script ends the same with and without kills"),
     "submit": (_add_submit, "create a TrainingJob on the cluster"),
-    "status": (_add_status, "show a job's progress, or what it is waiting for"),
+    "status": (_add_status, "show a job's progress or what it waits for, or compare several runs"),
     "logs": (_add_logs, "print the logs of all workers, merged"),
     "download": (_add_download, "copy a run's folder from its claim or its bucket"),
+    "wait": (_add_wait, "wait for a job's end; exit with 0 if it has succeeded"),
+    "suspend": (_add_suspend, "stop a job between two steps, and keep it"),
+    "resume": (_add_job, "let a suspended job go on"),
+    "exec": (_add_exec, "open a shell in a worker, or run the command after --"),
+    "delete": (_add_delete, "delete jobs, after saying what goes with them"),
     "evaluate": (_add_evaluate, "score one run, or several as an ensemble"),
     "export": (_add_export, "write a checkpoint as one file that torch.load reads"),
     "convert": (_add_convert, "turn a Kubeflow job, a JobSet or a Job into a TrainingJob"),
@@ -211,7 +247,7 @@ _COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], str]] = {
 def parse(parser: ArgumentParser, words: list[str]) -> Namespace:
     """For a command that takes a job, what follows `--` is a script's own, or a whole command."""
     end = words.index("--") if "--" in words else len(words)
-    if _JOB_COMMANDS.isdisjoint(words[:end]):
+    if {"exec", *_JOB_COMMANDS}.isdisjoint(words[:end]):
         end = len(words)
     options, unknown = parser.parse_known_args(words[:end])
     options.arguments = words[end + 1 :]
@@ -220,6 +256,8 @@ def parse(parser: ArgumentParser, words: list[str]) -> Namespace:
         hint = ""
         if getattr(options, "module", None) or first.endswith(SCRIPT_SUFFIXES):
             hint = "; a script's own arguments go after --"
+        elif options.command == "exec":
+            hint = "; the command goes after --"
         elif options.command in _JOB_COMMANDS and first and not Path(first).is_file():
             hint = f"; a command goes after --, as in lockstep {options.command} -- {first} ..."
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")

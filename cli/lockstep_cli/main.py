@@ -4,9 +4,12 @@ import importlib
 import os
 import sys
 
-from lockstep_cli import errors
+from lockstep_api import missing_extra
+from lockstep_cli import exit_codes
 from lockstep_cli.grammar import build_parser, parse
+from lockstep_client import LockstepError, UsageError
 
+_CONTROLS = ("suspend", "resume", "delete", "wait", "exec")
 _IN_CLI_EXTRA = ("kubernetes", "urllib3", "websocket", "argcomplete", "plotille", "fsspec")
 
 
@@ -22,20 +25,21 @@ def main() -> int:
         if "_ARGCOMPLETE" in os.environ:
             importlib.import_module("lockstep_cli.completion").answer(parser)
         options = parse(parser, sys.argv[1:])
-        module = importlib.import_module(f"lockstep_cli.{options.command}")
+        name = "control" if options.command in _CONTROLS else options.command
+        module = importlib.import_module(f"lockstep_cli.{name}")
         code = int(getattr(module, options.command)(options))
         sys.stdout.flush()
         return code
-    except errors.CommandError as error:
+    except LockstepError as error:
         _complain(str(error))
-        return error.code
+        return exit_codes.BAD_INPUT if isinstance(error, UsageError) else exit_codes.FAILED
     except ModuleNotFoundError as error:
         if error.name not in _IN_CLI_EXTRA:
             raise
-        _complain(f"{error.name} is not installed: install Lockstep with its [cli] extra")
-        return errors.BAD_INPUT
+        _complain(missing_extra(error.name, "cli"))
+        return exit_codes.BAD_INPUT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return errors.SUCCEEDED
+        return exit_codes.SUCCEEDED
     except KeyboardInterrupt:
-        return errors.INTERRUPTED
+        return exit_codes.INTERRUPTED

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from lockstep_api import GROUP
-from lockstep_cli import kubeyaml
+from lockstep_client import kubeyaml
 
 
 class _Dumper(yaml.SafeDumper):

@@ -3,72 +3,45 @@
 import argparse
 import asyncio
 import contextlib
-import importlib.util
-import itertools
 import json
 import os
 import signal
 import socket
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 from lockstep_api import API_VERSION, KIND
 from lockstep_api.job import Job
 from lockstep_api.ledger import BAD_INPUT
 from lockstep_api.status import Status
-from lockstep_api.stores import A_URL, scheme_of
 from lockstep_api.text import printable
-from lockstep_cli import debug, errors, workspace
+from lockstep_cli import debug, exit_codes
 from lockstep_cli.display import Display
-from lockstep_cli.errors import UsageError
-from lockstep_cli.scripts import load_job
-from lockstep_operator.local.adapt import adapt
+from lockstep_cli.options import request_of
+from lockstep_client.errors import UsageError
+from lockstep_client.local_run import LocalRun
 from lockstep_operator.local.driver import LocalDriver
 from lockstep_operator.local.launcher import HOST
 
 _ECHO_SECONDS = 1
 
 
-def require_trainer() -> None:
-    for module in ("torch", "numpy", "fsspec", "tensorboard", "PIL"):
-        if importlib.util.find_spec(module) is None:
-            raise UsageError(
-                f"{module} is not installed: install Lockstep with its [trainer] extra"
-            )
-
-
 def run(options: argparse.Namespace) -> int:
-    (job, *_), project = load_job(options, brings_project=False)
+    (job, *_), project = request_of(options).load(brings_project=False)
     if options.debug and (options.json or options.metrics_port is not None):
         raise UsageError("--debug runs no agent, which --json and --metrics-port need: remove them")
-    job.spec, notices = adapt(debug.as_one_process(job.spec) if options.debug else job.spec)
-    if job.spec.train:
-        require_trainer()
-    elif job.spec.has_agent:
-        importlib.import_module("fsspec")  # which its agent needs, so `main` says if it is missing
+    if options.debug:
+        job.spec = debug.as_one_process(job.spec)
     metrics = _metrics_socket(options.metrics_port)
     display = Display(sys.stderr if options.json else sys.stdout, workers=job.spec.workers)
-    for notice in notices:
-        display.say(notice)
-    with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
-        workdir = workspace.prepare(job, project, Path(scratch), display.say)
-        folder = _run_folder(options.output, job.name)
-        try:
-            if options.debug:
-                return debug.run_in_foreground(job, workdir, folder, Path(scratch))
-            with display:
-                status = asyncio.run(drive(LocalDriver(job, workdir, folder, display, metrics)))
-        finally:
-            for notice in workdir.keep_output(folder):
-                display.say(notice)
-            if options.output is None:
-                with contextlib.suppress(OSError):
-                    os.rmdir(folder)  # only if nothing was written
+    with contextlib.closing(LocalRun(job, project, options.output, display.say)) as local:
+        if options.debug:
+            return debug.run_in_foreground(job, local.workdir, local.folder, local.scratch)
+        with display, local.driver(display, metrics) as driver:
+            status = asyncio.run(drive(driver))
     if options.json:
         print(json.dumps(_final_object(job), indent=2))
-    return _conclude(status, folder, display)
+    return _conclude(status, local.folder, display)
 
 
 async def drive(driver: LocalDriver) -> Status:
@@ -96,31 +69,6 @@ def _metrics_socket(port: int | None) -> socket.socket | None:
         raise UsageError(f"--metrics-port {port}: {cause}; choose another") from None
 
 
-def _run_folder(output: str | None, name: str) -> str:
-    if output and "://" in output:
-        if not scheme_of(output):
-            raise UsageError(f"--output {output}: name a folder or {A_URL}")
-        return output
-    try:
-        path = Path(os.path.expanduser(output)) if output else _new_folder(name)
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        problem = f"cannot make the folder {error.filename}: {error.strerror}"
-        raise UsageError(f"{problem}; choose another with --output") from None
-    return str(path.absolute())
-
-
-def _new_folder(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    Path("runs").mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
-        with contextlib.suppress(FileExistsError):
-            path.mkdir()
-            break
-    return path
-
-
 def _final_object(job: Job) -> dict[str, object]:
     status = job.status.to_wire()
     del status["bookkeeping"]
@@ -134,14 +82,14 @@ def _conclude(status: Status, folder: str, display: Display) -> int:
         display.succeeded(status)
         if "://" in folder or os.path.exists(folder):
             display.say(f"Results are in {folder}")
-        return errors.SUCCEEDED
+        return exit_codes.SUCCEEDED
     if status.state == "Suspended":
         saved = status.bookkeeping.saved_step
         start = "" if saved is None else f" from step {saved}"
         resume = f"; to resume{start}, run again with --output {folder}" if status.progress else ""
         display.say(f"Interrupted{resume}")
-        return errors.INTERRUPTED
+        return exit_codes.INTERRUPTED
     if status.reason == BAD_INPUT:
-        raise UsageError(status.message)
+        raise UsageError(status.message or BAD_INPUT)
     print(printable(f"Failed ({status.reason}): {status.message}"), file=sys.stderr)
-    return errors.FAILED
+    return exit_codes.FAILED

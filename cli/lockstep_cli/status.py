@@ -1,126 +1,174 @@
-"""`lockstep status`: how a job is going, or why it is not."""
+"""`lockstep status`: how a job is going or why it is not, and how several runs compare."""
 
 import argparse
 import contextlib
 import itertools
+import string
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-import plotille
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from lockstep_api.status import Status
 from lockstep_api.text import plural, printable
-from lockstep_cli import errors
-from lockstep_cli.cluster import ApiError, Cluster, Object
-from lockstep_cli.follow import NO_OPERATOR, follow, status_of
+from lockstep_cli import exit_codes, plot
+from lockstep_cli.follow import NO_OPERATOR, follow
+from lockstep_cli.options import jobs_of, run_of
 from lockstep_cli.output import print_object
-from lockstep_cli.staleness import STALE, is_stale
-from lockstep_operator.kube.views import worker_of
+from lockstep_client.cluster import status_of
+from lockstep_client.cluster_job import ClusterJob
+from lockstep_client.errors import ApiError, UsageError
+from lockstep_client.job import Run
+from lockstep_client.staleness import STALE
+from lockstep_client.summary import Summary
 from lockstep_operator.policy.model import Worker
 
 _COLOURS = {"Running": "green", "Succeeded": "green", "Failed": "red"}
 _INCIDENTS = 10
-_INCIDENT_REASONS = ("WorkerFailed", "WorkerDisrupted", "StepsLost", "TrainerWarning")
+_INCIDENT_REASONS = (
+    *("WorkerFailed", "WorkerDisrupted", "StepsLost", "TrainerWarning"),
+    *("WorkerMoved", "NodeCleared"),
+)
+_MARKERS = string.ascii_uppercase + string.ascii_lowercase
+_METRICS = {
+    "loss": "LOSS",
+    "accuracy": "ACCURACY",
+    "validation_loss": "VALIDATION-LOSS",
+    "validation_accuracy": "VALIDATION-ACCURACY",
+}
+_MAX_OWN_METRICS = 4
 
 
 def status(options: argparse.Namespace) -> int:
-    if options.follow and not options.job:
-        raise errors.UsageError("--follow needs a job's name")
-    cluster, console = Cluster(options), Console(highlight=False)
+    if options.follow and len(options.jobs) != 1:
+        raise UsageError("--follow needs a job's name, and only one")
+    if len(options.jobs) > len(_MARKERS):
+        raise UsageError(f"at most {len(_MARKERS)} runs can be compared: name fewer")
+    console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
-    if options.job is None:
-        _list(cluster, console, options.format)
-    elif options.follow:
-        return follow(cluster, cluster.job(options.job), options.format)
-    elif options.format:
-        print_object(job := cluster.job(options.job), options.format)
-        _warn_if_stale(cluster, [job])
+    runs = [run_of(options, name) for name in options.jobs]
+    jobs = [run for run in runs if isinstance(run, ClusterJob)]
+    if jobs != runs and (options.follow or options.format):
+        raise UsageError("--follow and -o are for jobs, and not for folders: remove them")
+    if options.follow:
+        return follow(jobs[0], options.format)
+    is_one_job = len(runs) == 1 and jobs == runs
+    if not runs:
+        listed = jobs_of(options)
+        jobs = listed.jobs()
+        if not (jobs or options.format):
+            print(f"There are no jobs in namespace {listed.cluster().namespace}.", file=sys.stderr)
+    if options.format:
+        whole = {"apiVersion": "v1", "kind": "List", "items": [job.document for job in jobs]}
+        print_object(jobs[0].document if is_one_job else whole, options.format)
     else:
-        for part in list(_describe(cluster, cluster.job(options.job), console)):
+        describe = _describe(jobs[0], console) if is_one_job else _compare(runs, console)
+        for part in list(describe if runs else _list(jobs)):
             console.print(part, soft_wrap=isinstance(part, Text))
-    return errors.SUCCEEDED
+    if options.format or not is_one_job:
+        _warn_if_stale(jobs)
+    return exit_codes.SUCCEEDED
 
 
-def _table(heads: str, rows: Iterable[Sequence[object]]) -> Table:
+def _table(heads: Iterable[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=None, pad_edge=False)
-    for head in heads.split():
-        table.add_column(head, overflow="fold")
+    for head in heads:
+        table.add_column(Text(printable(head)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable("" if cell is None else str(cell))) for cell in row))
     return table
 
 
-def _list(cluster: Cluster, console: Console, format: str | None) -> None:
-    jobs = cluster.jobs()
-    if format:
-        print_object({"apiVersion": "v1", "kind": "List", "items": jobs}, format)
-    elif not jobs:
-        print(f"There are no jobs in namespace {cluster.namespace}.", file=sys.stderr)
-    else:
-        statuses = {job["metadata"]["name"]: status_of(job) for job in jobs}
-        rows = (
-            (n, s.state, s.reason, s.progress and s.progress.line()) for n, s in statuses.items()
-        )
-        console.print(_table("NAME STATE REASON PROGRESS", rows))
-    _warn_if_stale(cluster, jobs)
+def _list(jobs: list[ClusterJob]) -> Iterator[Table]:
+    statuses = {job.name: status_of(job.document) for job in jobs}
+    rows = [(n, s.state, s.reason, s.progress and s.progress.line()) for n, s in statuses.items()]
+    if rows:
+        yield _table(("NAME", "STATE", "REASON", "PROGRESS"), rows)
 
 
-def _warn_if_stale(cluster: Cluster, jobs: list[Object]) -> None:
-    unfinished = (status for job in jobs if not (status := status_of(job)).finished)
-    by_lease = {status.bookkeeping.lease: status for status in unfinished}
-    if any(is_stale(cluster, status) for status in by_lease.values()):
+def _warn_if_stale(jobs: list[ClusterJob]) -> None:
+    statuses = ((status_of(job.document), job) for job in jobs)
+    by_lease = {status.bookkeeping.lease: job for status, job in statuses if not status.finished}
+    if any(job.is_stale() for job in by_lease.values()):
         print(f"warning: {STALE}", file=sys.stderr)
 
 
-def _describe(cluster: Cluster, job: Object, console: Console) -> Iterator[RenderableType]:
-    status, name = status_of(job), job["metadata"]["name"]
+def _plot(curves: dict[str, plot.Curve], console: Console) -> Iterator[Text]:
+    if any(len(curve) > 1 for curve in curves.values()) and console.encoding.startswith("utf"):
+        yield Text(f"\n{plot.losses(curves, min(console.width, 100))}")
+
+
+def _final_metrics(summary: Summary) -> dict[str, float | None]:
+    if (progress := summary.progress) is None:
+        return {}
+    return {head: getattr(progress, name) for name, head in _METRICS.items()} | progress.metrics
+
+
+def _compare(runs: list[Run], console: Console) -> Iterator[RenderableType]:
+    """Of the settings it shows only those that differ."""
+    summaries = dict(zip(_MARKERS, (run.summary() for run in runs), strict=False))
+    settings = [one.settings for one in summaries.values()]
+    named = dict.fromkeys(itertools.chain(*settings))
+    differing = [name for name in named if len({one.get(name) for one in settings}) > 1]
+    metrics = list(map(_final_metrics, summaries.values()))
+    known = dict.fromkeys(name for one in metrics for name in one if one[name] is not None)
+    own = [name for name in known if name not in _METRICS.values()][:_MAX_OWN_METRICS]
+    shown = [name for name in _METRICS.values() if name in known] + own
+    rows = [
+        [
+            *(marker, one.name, one.state, *map(one.settings.get, differing)),
+            one.progress and one.progress.step,
+            *(None if (value := values.get(name)) is None else f"{value:.4g}" for name in shown),
+        ]
+        for (marker, one), values in zip(summaries.items(), metrics, strict=True)
+    ]
+    yield _table(["", "NAME", "STATE", *differing, "STEP", *shown], rows)
+    yield from _plot({marker: one.curve for marker, one in summaries.items()}, console)
+
+
+def _describe(job: ClusterJob, console: Console) -> Iterator[RenderableType]:
+    status = status_of(job.document)
     if status.state is None:
-        yield Text(f"{name}: {NO_OPERATOR}", "yellow")
+        yield Text(f"{job.name}: {NO_OPERATOR}", "yellow")
         return
-    if is_stale(cluster, status):
+    if job.is_stale():
         yield Text(f"warning: {STALE}", "bold yellow")
-    headline = f"{name}: {status.state} ({status.reason}): {status.message}"
+    headline = f"{job.name}: {status.state} ({status.reason}): {status.message}"
     yield Text(printable(headline), f"bold {_COLOURS.get(status.state, 'yellow')}")
-    if status.progress and status.progress.line() not in headline:
-        yield Text(status.progress.line())
-    if step_time := status.progress and status.progress.step_time():
-        yield Text(step_time)
-    if status.protection and status.protection.line() not in headline:
-        yield Text(printable(status.protection.line()))
+    for line in _facts(status):
+        if line and line not in headline:
+            yield Text(printable(line))
+    yield from _plot({"": status.bookkeeping.loss_curve or []}, console)
+    if workers := job.workers():
+        rows = (
+            (*one.id, pod["metadata"]["name"], one.node, _condition(one)) for one, pod in workers
+        )
+        yield Text()
+        yield _table(("WORKER", "ATTEMPT", "POD", "NODE", "STATE"), rows)
+    if status.failures or status.disruptions or status.steps_lost:
+        yield from _incidents(job, status)
+
+
+def _facts(status: Status) -> Iterator[str]:
+    if status.progress:
+        yield status.progress.line()
+        yield status.progress.step_time()
+    goodput = "" if status.goodput is None else f", goodput {status.goodput:.0%}"
+    yield f"{status.gpu_hours or 0:.2f} GPU hours{goodput}"
+    if status.protection:
+        yield status.protection.line()
     if status.survives_node_loss is not None:
         verb = "would" if status.survives_node_loss else "would not"
-        yield Text(f"the training state {verb} survive the loss of any one node")
+        yield f"the training state {verb} survive the loss of any one node"
     if status.spares is not None:
-        yield Text(f"{plural(status.spares, 'spare')} warm")
+        yield f"{plural(status.spares, 'spare')} warm"
+    for node in status.avoided_nodes:
+        yield f"avoids node {node.name} ({node.reason}): {node.message}"
     if status.run_folder:
-        yield Text(printable(f"results in {status.run_folder}"))
-    if len(curve := status.bookkeeping.loss_curve or []) > 1 and console.encoding.startswith("utf"):
-        yield Text(f"\n{_plot(curve, min(console.width, 100))}")
-    if pods := cluster.pods(job):
-        yield Text()
-        yield _workers(pods, job["metadata"]["uid"])
-    if status.failures or status.disruptions or status.steps_lost:
-        yield from _incidents(cluster, job, status)
-
-
-def _plot(curve: list[tuple[int, float]], width: int) -> str:
-    steps, losses = zip(*curve, strict=True)
-    low, high = min(losses), max(losses)
-    canvas = plotille.Canvas(max(width - 12, 10), 8, 0, 0, 1.001, 1.001)
-    across, up = steps[-1] - steps[0], high / 2 - low / 2 or 1
-    points = [((step - steps[0]) / across, (loss / 2 - low / 2) / up) for step, loss in curve]
-    for start, end in itertools.pairwise(points):
-        canvas.line(*start, *end)
-    labels = [f"{high:.3g}", *[""] * 2, "loss", *[""] * 3, f"{low:.3g}"]
-    rows = [
-        f"{label:>9} │{row}" for label, row in zip(labels, canvas.plot().split("\n"), strict=True)
-    ]
-    first = f"step {steps[0]}"
-    return "\n".join([*rows, f"{'':11}{first}{steps[-1]:>{max(width - 12 - len(first), 1)}}"])
+        yield f"results in {status.run_folder}"
 
 
 def _condition(worker: Worker) -> str:
@@ -131,22 +179,12 @@ def _condition(worker: Worker) -> str:
     return "Stopping" if worker.deleting else "Running" if worker.running else "Starting"
 
 
-def _workers(pods: list[Object], uid: str) -> Table:
-    workers = [(w, pod["metadata"]["name"]) for pod in pods if (w := worker_of(pod, uid))]
-    workers.sort(key=lambda pair: pair[0].id)
-    rows = ((w.index, w.incarnation, name, w.node, _condition(w)) for w, name in workers)
-    return _table("WORKER ATTEMPT POD NODE STATE", rows)
-
-
-def _incidents(cluster: Cluster, job: Object, status: Status) -> Iterator[RenderableType]:
+def _incidents(job: ClusterJob, status: Status) -> Iterator[RenderableType]:
     counts = f"{plural(status.failures, 'failure')}, {plural(status.disruptions, 'disruption')}"
     yield Text(f"\n{counts}, {plural(status.steps_lost, 'step')} lost", "bold")
-    # Events expire, and not everyone may read them.
-    with contextlib.suppress(ApiError):
-        selector = f"involvedObject.uid={job['metadata']['uid']}"
-        events = cluster.call("GET", cluster.path("events"), fieldSelector=selector)["items"]
-        incidents = [e for e in events if e.get("reason") in _INCIDENT_REASONS]
-        for event in sorted(incidents, key=lambda e: e["metadata"]["name"])[-_INCIDENTS:]:
+    with contextlib.suppress(ApiError):  # not everyone may read Events
+        incidents = [event for event in job.events() if event.get("reason") in _INCIDENT_REASONS]
+        for event in incidents[-_INCIDENTS:]:
             yield Text(printable(f"{event['lastTimestamp']}  {event['message']}"))
     if status.last_recovery:
         yield Text(f"\nThe last recovery: {status.last_recovery.line()}")

@@ -7,7 +7,6 @@ import dataclasses
 import io
 import json
 import shutil
-import sys
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -19,13 +18,15 @@ from lockstep_api.job import Job
 from lockstep_api.ledger import INEXACT_RECOVERY
 from lockstep_api.spec import EnvVar, Spec
 from lockstep_api.status import Status
-from lockstep_api.text import listed, plural, printable, tail
-from lockstep_cli import errors, run, sandbox, workspace
+from lockstep_api.text import listed, plural, tail
+from lockstep_cli import exit_codes, run, sandbox
 from lockstep_cli.comparison import Account, differences
 from lockstep_cli.display import Display
-from lockstep_cli.errors import CommandError, UsageError
-from lockstep_cli.files import Project
-from lockstep_cli.scripts import load_job
+from lockstep_cli.options import request_of
+from lockstep_client import workspace
+from lockstep_client.client import say_on_stderr
+from lockstep_client.errors import LockstepError, UsageError
+from lockstep_client.files import Project
 from lockstep_operator.local.adapt import adapt
 from lockstep_operator.local.driver import LocalDriver
 
@@ -71,42 +72,40 @@ def plan_kills(ranks: int, steps: int) -> list[list[int]]:
     return [[rank, 2 + int((turn + 0.6) * spacing)] for turn, rank in enumerate(victims)]
 
 
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
 def _succeeded(outcome: Outcome, which: str) -> Account:
     status = outcome.status
     if status.state == "Suspended":
         raise KeyboardInterrupt
     if status.state != "Succeeded":
         if status.reason != INEXACT_RECOVERY and outcome.log:
-            _say(tail(outcome.log, _LOG_CHARACTERS))
-        raise CommandError(f"the run {which} failed ({status.reason}): {status.message}")
+            say_on_stderr(tail(outcome.log, _LOG_CHARACTERS))
+        raise LockstepError(f"the run {which} failed ({status.reason}): {status.message}")
     return outcome.account
 
 
 def compare(train: Callable[[Trial], Outcome], steps: int) -> int:
     """`train` makes one run, here or on a cluster."""
     calm = Trial(uuid.uuid4().hex, steps, [])
-    _say(f"training for up to {steps} steps with no fault")
+    say_on_stderr(f"training for up to {steps} steps with no fault")
     expected = _succeeded(train(calm), "with no fault")
     if expected.steps < 2:
-        raise CommandError(
+        raise LockstepError(
             f"the script has committed {plural(expected.steps, 'step')}, so nothing could be"
             " recovered: in a loop of your own, call lockstep.resume and run.commit"
         )
     kills = plan_kills(expected.ranks, expected.steps)
-    _say("training again, and killing " + ", ".join(f"rank {r} in step {s}" for r, s in kills))
+    say_on_stderr(
+        "training again, and killing " + ", ".join(f"rank {r} in step {s}" for r, s in kills)
+    )
     outcome = train(dataclasses.replace(calm, kills=kills))
     got = _succeeded(outcome, "with kills")
     if outcome.status.failures < len(kills):
-        raise CommandError(f"only {outcome.status.failures} of the {len(kills)} kills came about")
+        raise LockstepError(f"only {outcome.status.failures} of the {len(kills)} kills came about")
     if differing := differences(expected.values, got.values):
-        _say("training once more with no fault, to see what depends on the clock")
+        say_on_stderr("training once more with no fault, to see what depends on the clock")
         control = _succeeded(train(calm), "with no fault")
         if unsteady := differences(expected.weights, control.weights):
-            raise CommandError(
+            raise LockstepError(
                 f"{unsteady[0]} differs between two runs with no fault: make the script"
                 " deterministic, as with torch.use_deterministic_algorithms(True)"
             )
@@ -116,22 +115,22 @@ def compare(train: Callable[[Trial], Outcome], steps: int) -> int:
         name, *others = differing
         more = f"; so do {listed(others, 3)}" if others else ""
         values = (one.values.get(name, "missing") for one in (got, expected))
-        raise CommandError(
+        raise LockstepError(
             "{} differs: it is {} after the kills, and {} without{}".format(name, *values, more)
         )
     print(
         f"Verified: after {plural(len(kills), 'kill')} in {expected.steps} steps, the weights, the"
         " variables, the metrics and the files are those of a run with no fault"
     )
-    return errors.SUCCEEDED
+    return exit_codes.SUCCEEDED
 
 
 def verify(options: argparse.Namespace) -> int:
-    (job, *_), project = load_job(options, brings_project=False)
+    (job, *_), project = request_of(options).load(brings_project=False)
     check_verifiable(job.spec, options.steps)
     job.spec, notices = adapt(job.spec)
     for notice in notices:
-        _say(notice)
+        say_on_stderr(notice)
     with tempfile.TemporaryDirectory(prefix="lockstep-", ignore_cleanup_errors=True) as scratch:
         # Every run has the same paths, which may be in what it writes.
         folder = Path(scratch, "verify")

@@ -8,9 +8,9 @@ import yaml
 from pydantic import ValidationError
 
 from lockstep_api.spec import Spec
-from lockstep_cli.conversion import CONVERTERS
-from lockstep_cli.conversion.common import Conversion
-from lockstep_cli.conversion.shapes import Unfit
+from lockstep_client.conversion import CONVERTERS
+from lockstep_client.conversion.common import Conversion
+from lockstep_client.conversion.shapes import Unfit
 
 
 def convert(kind, spec, labels=None):

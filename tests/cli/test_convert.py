@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lockstep_cli import kubeyaml
+from lockstep_client import kubeyaml
 from tests.harness.local import lockstep
 
 PYTORCH_JOB = Path(__file__).with_name("pytorchjob.yaml").read_text()

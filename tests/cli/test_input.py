@@ -5,8 +5,8 @@ import resource
 
 import pytest
 
-from lockstep_cli import kubeyaml
-from lockstep_cli.errors import UsageError
+from lockstep_client import kubeyaml
+from lockstep_client.errors import UsageError
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
 from tests.harness.tools import ROOT

@@ -1,6 +1,6 @@
 import pytest
 
-from lockstep_cli.logs import in_utc
+from lockstep_client.pod_logs import in_utc
 
 
 @pytest.mark.parametrize(

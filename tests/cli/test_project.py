@@ -8,9 +8,9 @@ import zipfile
 import pytest
 
 from lockstep_api.project import checksum
-from lockstep_cli import requirements, snapshot
-from lockstep_cli.errors import UsageError
-from lockstep_cli.files import Project
+from lockstep_client import requirements, snapshot
+from lockstep_client.errors import UsageError
+from lockstep_client.files import Project
 from tests.harness.projects import write_tree
 
 NOISE = random.Random(0).randbytes(300_000)

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from lockstep_cli.files import Project
+from lockstep_client.files import Project
 from tests.harness.jobs import paced, source
 from tests.harness.local import LOCKSTEP, python_path
 from tests.harness.tools import ROOT

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from lockstep_cli.grammar import build_parser, parse
-from lockstep_cli.scripts import load_job
+from lockstep_cli.options import request_of
 from tests.harness.local import lockstep
 
 
@@ -60,7 +60,7 @@ def test_any_command_becomes_a_job(tmp_path, monkeypatch, words, name, command):
     (tmp_path / "plain.sh").write_text("true\n")
     (tmp_path / "strict.sh").write_text("#! /bin/sh -eu\n")
     options = parse(build_parser(), ["run", "--workers", "2", *words.split()])
-    job = load_job(options, brings_project=False)[0].job
+    job = request_of(options).load(brings_project=False)[0].job
     assert (job.name, job.spec.command, job.spec.workers) == (name, command.split(), 2)
     assert job.spec.restart_strategy == "InPlace"
 
@@ -69,7 +69,7 @@ def test_submit_sends_the_current_folder_with_a_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "x.yaml").write_text("a: 1")
     options = parse(build_parser(), ["submit", "--", "trl", "sft", "--config", "x.yaml"])
-    assert list(load_job(options, brings_project=True)[1].files) == ["x.yaml"]
+    assert list(request_of(options).load(brings_project=True)[1].files) == ["x.yaml"]
 
 
 def test_an_activated_environment_comes_before_locksteps_own(tmp_path):

@@ -25,7 +25,7 @@ def hosted(unavailable):
 @pytest.fixture(scope="package")
 def images(hosted):
     names = ("operator", "trainer")
-    return hosted.images if hosted else {name: f"lockstep-{name}:0.1.0" for name in names}
+    return hosted.images if hosted else {name: f"lockstep-{name}:0.2.0" for name in names}
 
 
 @pytest.fixture(scope="package")

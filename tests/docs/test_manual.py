@@ -12,8 +12,8 @@ from torch.optim import swa_utils
 
 import lockstep as api
 from lockstep.collectives.place import Place
-from lockstep_cli import scripts
 from lockstep_cli.grammar import build_parser, parse
+from lockstep_cli.options import request_of
 from tests.docs.pages import PAGES, blocks
 from tests.harness.jobs import load_job
 from tests.harness.local import lockstep
@@ -61,7 +61,7 @@ def test_the_commands_for_tools_make_jobs(page, monkeypatch):
     assert len(lines) == 3
     for line in lines:
         options = parse(build_parser(), shlex.split(line))
-        spec = scripts.load_job(options, brings_project=False)[0].job.spec
+        spec = request_of(options).load(brings_project=False)[0].job.spec
         assert spec.workers > 1 and spec.restart_strategy == "InPlace" and spec.auto_resume
 
 

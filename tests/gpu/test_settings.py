@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lockstep import BadInput
+from lockstep import DeviceFault
 from lockstep.agent import rank_defaults
 from lockstep.collectives import gpu, nccl
 from lockstep.collectives.nccl_log import NcclLog, transports
@@ -108,7 +108,7 @@ def test_cuda_that_does_not_start_is_explained(monkeypatch, driver, error, advic
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(error)))
     monkeypatch.setattr(gpu, "driver_version", lambda: driver)
-    with mock.patch.dict(os.environ), pytest.raises(BadInput, match=advice):
+    with mock.patch.dict(os.environ), pytest.raises(DeviceFault, match=advice):
         gpu.Gpu(0, joins_again=False)
 
 

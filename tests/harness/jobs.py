@@ -2,7 +2,7 @@
 
 import textwrap
 
-from lockstep_cli.manifest import load_manifest
+from lockstep_client.manifest import load_manifest
 from tests.harness.tools import ROOT
 
 SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.9}

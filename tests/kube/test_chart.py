@@ -55,7 +55,7 @@ def test_monitors_appear_with_their_crds_and_take_the_labels_that_prometheus_sel
         upgrade("--set=monitoring.alerts.disabled={LockstepStraggler}")
         assert tuple(one["metadata"]["labels"]["release"] for one in monitors()) == selectors
         rules = monitors()[2]["spec"]["groups"][0]["rules"]
-        assert len(rules) == 10 and rules[0]["annotations"]["runbook_url"].endswith(
+        assert len(rules) == 11 and rules[0]["annotations"]["runbook_url"].endswith(
             "#lockstepjobstalled"
         )
         upgrade("--set=monitoring.labels.team=a")

@@ -1,13 +1,13 @@
 """The cluster commands against a real API server, where pods never run."""
 
-import argparse
 import json
 import os
 
 import pytest
 
-from lockstep_cli.cluster import Cluster
 from lockstep_cli.follow import follow
+from lockstep_client.cluster import Cluster
+from lockstep_client.cluster_job import ClusterJob
 from tests.harness import pod_status
 from tests.harness.apiserver import write_kubeconfig
 from tests.harness.jobs import manifest, train
@@ -92,8 +92,8 @@ def test_follow_reports_a_recovery(kube, namespace, capsys):
     before, recovery = job.get(), {"way": "handover", "step": 7, "stepsLost": 0, "seconds": 0.2}
     status = {"state": "Succeeded", "lastRecovery": recovery}
     kube.call("PATCH", f"{job.path}/status", {"status": status})
-    options = argparse.Namespace(kubeconfig=kube.kubeconfig, context=None, namespace=namespace.name)
-    assert follow(Cluster(options), before, None) == 0
+    cluster = Cluster(namespace.name, kubeconfig=kube.kubeconfig)
+    assert follow(ClusterJob(cluster, before, print), None) == 0
     assert capsys.readouterr().out.count("recovered by hand-over at step 7") == 1
 
 

@@ -1,22 +1,20 @@
 """`lockstep doctor` on a bare API server. Its test pod is for the cluster tests."""
 
-import argparse
-
 import pytest
 
 from lockstep_api.spec import Spec
 from lockstep_cli.checks import monitors, probe, queues, resources
-from lockstep_cli.cluster import Cluster
+from lockstep_client.cluster import Cluster
 from tests.harness.crds import MONITORING, install, prometheus_operator
 
 
 @pytest.fixture
 def found(kube, namespace):
-    options = argparse.Namespace(kubeconfig=kube.kubeconfig, context=None, namespace=namespace.name)
+    cluster = Cluster(namespace.name, kubeconfig=kube.kubeconfig)
 
     def run(check, **spec):
         job = Spec.model_validate({"command": ["x"], **spec}) if spec else None
-        return [" | ".join(finding) for finding in check(Cluster(options), job)]
+        return [" | ".join(finding) for finding in check(cluster, job)]
 
     return run
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from lockstep_api.spec import Spec
-from lockstep_cli.errors import UsageError
+from lockstep_client.errors import UsageError
 from tests.harness.jobs import SGD, load_job, manifest, train
 from tests.harness.kube import KubeError
 from tests.harness.tools import ROOT

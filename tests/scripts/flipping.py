@@ -49,4 +49,4 @@ else:
             if sys.argv[1] == "break" and run.step == 15:
                 break
 if dist.get_rank() == 0:
-    torch.save(net.state_dict(), os.environ["WEIGHTS"])
+    torch.save(net.state_dict(), os.environ.get("WEIGHTS", "model.pt"))

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from lockstep_cli.cluster import ApiError, Cluster, Object
+from lockstep_client.cluster import Cluster, Object
+from lockstep_client.errors import ApiError
 
 OURS = "app.kubernetes.io/name=lockstep"
 

@@ -2,7 +2,7 @@
 
 from lockstep_api.spec import Spec
 from lockstep_cli.checks.findings import OURS, Finding, Findings, get, items, name_of
-from lockstep_cli.cluster import Cluster, Object
+from lockstep_client.cluster import Cluster, Object
 
 _API = "/apis/monitoring.coreos.com/v1"
 _KINDS = {

@@ -3,8 +3,8 @@
 from lockstep_api import NODE_ACCESS_ANNOTATION
 from lockstep_api.status import Status
 from lockstep_cli.checks.findings import Finding, get
-from lockstep_cli.cluster import Cluster
-from lockstep_cli.staleness import lease_path
+from lockstep_client.cluster import Cluster
+from lockstep_client.staleness import lease_path
 
 
 def judge(cluster: Cluster, status: Status) -> Finding:

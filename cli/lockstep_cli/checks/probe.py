@@ -9,8 +9,8 @@ from lockstep_api.spec import Spec
 from lockstep_api.status import Status
 from lockstep_cli.checks import nodes
 from lockstep_cli.checks.findings import OURS, Finding, Findings, get, items, name_of
-from lockstep_cli.cluster import ApiError, Cluster, Object
-from lockstep_cli.follow import status_of
+from lockstep_client.cluster import Cluster, Object, status_of
+from lockstep_client.errors import ApiError
 from lockstep_operator.kube.agents import PYTHON
 from lockstep_operator.kube.pods import IDENTITY
 from lockstep_operator.kube.views import worker_of

@@ -3,7 +3,7 @@
 from lockstep_api.spec import Spec
 from lockstep_api.text import listed
 from lockstep_cli.checks.findings import Finding, Findings, get, items, name_of
-from lockstep_cli.cluster import Cluster, Object
+from lockstep_client.cluster import Cluster, Object
 from lockstep_operator.kube.gangs import PROVIDERS, common, kueue, serves
 
 _USUAL_QUEUE = {"volcano": "default"}

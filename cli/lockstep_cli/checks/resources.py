@@ -3,7 +3,7 @@
 from lockstep_api.spec import Spec
 from lockstep_api.text import plural
 from lockstep_cli.checks.findings import Finding, Findings, get, items, name_of
-from lockstep_cli.cluster import Cluster, Object
+from lockstep_client.cluster import Cluster, Object
 from lockstep_operator.kube.names import owner_of
 
 _GPU_RESOURCES = "nvidia.com/gpu", "amd.com/gpu"

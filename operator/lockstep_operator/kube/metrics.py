@@ -48,7 +48,8 @@ class JobMetrics(Collector):
         gpus = GaugeMetricFamily("lockstep_job_gpus", "GPUs of running workers.", labels=_LABELS)
         for job in jobs:
             gpus.add_metric(
-                [job.namespace, job.name], job.status.workers * job.spec.gpus_per_worker
+                [job.namespace, job.name],
+                job.status.workers * job.spec.gpus if job.status.workers else 0,
             )
         yield gpus
 

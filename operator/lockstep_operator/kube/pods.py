@@ -14,6 +14,7 @@ from lockstep_api import (
     RESULTS_PORT,
     SPILL_VARIABLE,
     WORKER_LABEL,
+    logs,
     results,
 )
 from lockstep_api.job import Job
@@ -177,6 +178,8 @@ def _set_secret_and_results(pod: Object, job: Job, create: Create, results_host:
                 workdir=f"{results.WORKDIR}-{job.uid[:8]}" if is_named else results.WORKDIR,
             )
         variables.append({"name": results.VARIABLE, "value": settings.to_json().replace("$", "$$")})
+    if has_results_pod or job.storage:
+        variables.append({"name": logs.VARIABLE, "value": logs.job_tag(job.uid)})
     trainer["env"] = [*variables, *trainer["env"]]
 
 

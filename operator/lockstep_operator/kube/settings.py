@@ -17,7 +17,7 @@ _DEFAULT_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 @dataclass(frozen=True)
 class Settings:
     trainer_image: str
-    agent_image: str = "lockstep-operator:0.1.0"
+    agent_image: str = "lockstep-operator:0.2.0"
     """Holds the agent that an InPlace job's pods copy, with its own interpreter."""
     gpu_resource: str = "nvidia.com/gpu"
     image_pull_secrets: tuple[str, ...] = ()

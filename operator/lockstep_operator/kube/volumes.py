@@ -1,5 +1,6 @@
 """What is mounted in a worker, and where its results go."""
 
+from lockstep_api import caches
 from lockstep_api.job import Job
 from lockstep_operator.kube import names
 from lockstep_operator.kube.merge import merge
@@ -82,6 +83,10 @@ class Volumes:
         self._mount(self._volume("shm", emptyDir={"medium": "Memory"}), "/dev/shm")
         if job.storage and job.storage.claim_name:
             self._mount(self._claim(job.storage.claim_name), RUN_DIR, subPath=_run_path(job))
+            cache = str(caches.ON_STORAGE)
+            self._mount(
+                self._claim(job.storage.claim_name), cache, subPath=caches.FOLDER_ON_STORAGE
+            )
         elif not job.storage:
             self._mount(self._volume("run", emptyDir={}), RUN_DIR)
         if spec.has_agent:

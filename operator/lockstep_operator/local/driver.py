@@ -5,6 +5,7 @@ import contextlib
 import functools
 import socket
 import tempfile
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
@@ -48,7 +49,9 @@ class LocalDriver:
         run_folder: str,
         observer: Observer,
         metrics: socket.socket | None = None,
+        keep: Callable[[WorkerId, bytes], None] = lambda *_: None,
     ) -> None:
+        self._keep = keep
         self.job, self._workdir, self._run_folder = job, workdir, run_folder
         self._observer, self._metrics = observer, metrics
         self.workers: dict[WorkerId, LocalWorker] = {}
@@ -138,7 +141,7 @@ class LocalDriver:
             id = action.index, action.incarnation
             try:
                 relay = functools.partial(self._observer.output, action.index)
-                self.workers[id] = launcher.start(*id, relay)
+                self.workers[id] = launcher.start(*id, relay, functools.partial(self._keep, id))
             except OSError as error:
                 why = Why(
                     "BadInput", f"spec.command: cannot start {error.filename}: {error.strerror}"

@@ -79,7 +79,11 @@ class Launcher:
         os.close(self._lifeline_end)
 
     def start(
-        self, index: int, incarnation: int, relay: Callable[[list[str]], None]
+        self,
+        index: int,
+        incarnation: int,
+        relay: Callable[[list[str]], None],
+        keep: Callable[[bytes], None],
     ) -> LocalWorker:
         folder = self._scratch / f"{index}-{incarnation}"
         folder.mkdir()
@@ -102,7 +106,7 @@ class Launcher:
             env = adapt.machine_defaults(spec) | dict(os.environ) | variables
             env |= self._workdir.search_paths(env)
             process = WorkerProcess(
-                command, cwd=self._workdir.path, env=env, inherit=inherit, relay=relay
+                command, cwd=self._workdir.path, env=env, inherit=inherit, relay=relay, keep=keep
             )
         return LocalWorker(index, incarnation, process, folder, *ports)
 

@@ -32,7 +32,9 @@ class WorkerProcess:
         env: dict[str, str],
         inherit: list[int],
         relay: Callable[[list[str]], None],
+        keep: Callable[[bytes], None],
     ) -> None:
+        """`relay` gets its output as lines to show, and `keep` as it comes."""
         # A session of its own keeps Ctrl-C away from it, and marks all that it starts.
         self._process = subprocess.Popen(
             command,
@@ -49,13 +51,14 @@ class WorkerProcess:
         self.delete_by: datetime | None = None
         self._offspring: set[psutil.Process] = set()
         self._last_lines: deque[str] = deque(maxlen=_TAIL_LINES)
-        self._reader = threading.Thread(target=self._read, args=(relay,), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(relay, keep), daemon=True)
         self._reader.start()
 
-    def _read(self, relay: Callable[[list[str]], None]) -> None:
+    def _read(self, relay: Callable[[list[str]], None], keep: Callable[[bytes], None]) -> None:
         decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
         with cast(BufferedIOBase, self._process.stdout) as stream:
             while (data := stream.read1()) or rest:
+                keep(data)
                 text = rest + decoder.decode(data).replace("\r\n", "\n").replace("\r", "\n")
                 *lines, rest = text.split("\n")
                 if len(rest) > _MAX_LINE or not data:

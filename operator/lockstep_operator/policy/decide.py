@@ -21,6 +21,7 @@ from lockstep_operator.policy import (
     results,
     self_reports,
     suspension,
+    usage,
     versions,
 )
 from lockstep_operator.policy.model import Decision, Facts, Why, Worker
@@ -41,6 +42,7 @@ def decide(job: Job, workers: Iterable[Worker], now: datetime, facts: Facts) -> 
     results.update(plan)
     plan.status.observed_generation = job.generation
     plan.status.failures = plan.bookkeeping.ledger.failures
+    usage.count(plan)
     return plan.decision()
 
 

@@ -50,6 +50,8 @@ def _take_progress(plan: Plan, report: Report) -> None:
     shown = plan.status.progress
     if shown is None or report.progress.step >= shown.step or went_back:
         show(plan, report.progress)
+        if report.goodput is not None:
+            plan.status.goodput = round(report.goodput, 3)
 
 
 def _take_warnings(plan: Plan, notices: list[str]) -> None:

@@ -12,8 +12,9 @@ from lockstep import web
 from lockstep.agent import host_memory, rank_defaults
 from lockstep.agent.agent import Agent, Settings
 from lockstep.agent.hash_seed import fix_hash_seed
+from lockstep.results.log_keeper import keeping_output
 from lockstep.results.sync import ResultsSync
-from lockstep_api import AGENT_PORT, METRICS_PORT, SECRET_VARIABLE
+from lockstep_api import AGENT_PORT, METRICS_PORT, SECRET_VARIABLE, caches
 from lockstep_api.job import Assignment
 from lockstep_api.report import Report, termination_bytes
 
@@ -58,7 +59,7 @@ def main() -> int:
     fix_hash_seed()
     host_memory.share_freed_buffers()
     assignment = read_assignment(options.job)
-    os.environ.update(rank_defaults.of(assignment, os.environ))
+    os.environ.update(rank_defaults.of(assignment, os.environ) | caches.variables(os.environ))
     # Taken out, since trackers and crash reporters upload a script's environment.
     secret = os.environ.pop(SECRET_VARIABLE, "").encode()
     settings = Settings(
@@ -78,6 +79,7 @@ def main() -> int:
     async def serve() -> Report:
         return await Agent(settings).run()
 
-    report = asyncio.run(serve())
-    options.report.write_text(report.termination_message(termination_bytes(os.environ)))
+    with keeping_output(secret):
+        report = asyncio.run(serve())
+        options.report.write_text(report.termination_message(termination_bytes(os.environ)))
     return {"Succeeded": 0, "Left": 143}.get(report.phase, 1)

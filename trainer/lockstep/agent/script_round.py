@@ -14,7 +14,7 @@ from lockstep.agent.timing import Clock
 from lockstep.protocol.heartbeat import Activity
 from lockstep.protocol.messages import Metrics, Round
 from lockstep.protocol.rank_messages import Notice, Put
-from lockstep.reporting.progress import Pace, progress_of
+from lockstep.reporting.progress import progress_of
 from lockstep_api.results import PATIENCE_SECONDS
 from lockstep_api.status import MAX_METRICS, Progress
 
@@ -57,7 +57,6 @@ class ScriptRound:
         self._values: dict[str, str] = {}
         self._before = owner.summary.report.progress
         self._progress: Progress | None = None
-        self._pace = Pace()
         self._may_start_over = index == 0 and round.number > 1 and owner.summary.metrics is None
         self._beats: int | None = None
         self._job_progress = JobProgress()
@@ -166,7 +165,7 @@ class ScriptRound:
             others = list((before.metrics | progress.metrics).items())[-MAX_METRICS:]
             progress = before.model_copy(update=known | {"metrics": dict(others)})
         if "eta_seconds" not in numbers:
-            progress.eta_seconds = self._pace.eta(progress, self._clock())
+            progress.eta_seconds = None
         is_training = any(one.beat.beats and one.beat.activity != Activity.IDLE for one in ranks)
         beats = sum(rank.beat.beats for rank in ranks) if is_training else None
         return Metrics(

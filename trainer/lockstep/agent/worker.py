@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+from lockstep.agent.estimates import Estimates
 from lockstep.agent.job_log import JobLog
 from lockstep.agent.leader.leader import Leader
 from lockstep.agent.ports import World
@@ -93,6 +94,8 @@ class Worker:
         self._leaving_since: float | None = None
         self._released = self._is_last_copy = False
         self._metrics: Metrics | None = None
+        self._metrics_heard_at = 0.0
+        self._estimates = Estimates(clock)
         self._notices: list[str] = []
         self._outcome: Outcome | None = None
         self._log = JobLog(clock)
@@ -180,6 +183,8 @@ class Worker:
             return False
         self._heard_at = self._clock()
         if isinstance(message, Summary):
+            if message.metrics != self.summary.metrics:
+                self._metrics_heard_at = self._clock()
             self.summary, self.ledger = message, self.ledger.merged(message.report.ledger)
             self.hang_timeout = message.limits.hang_timeout_seconds if message.limits else 0
             self.step = message.metrics.progress.step if message.metrics else 0
@@ -228,6 +233,7 @@ class Worker:
                 self._uplink.send(message)
             return
         if isinstance(message, Metrics):
+            self._estimates.add_to(message, self.summary.metrics, self._metrics_heard_at)
             before, self._metrics = self._metrics, message
             if (
                 before

@@ -10,7 +10,7 @@ from pathlib import Path
 from lockstep.errors import BadInput
 from lockstep.project.install import Installer
 from lockstep.storage.folder import Folder
-from lockstep_api import project
+from lockstep_api import caches, project
 from lockstep_api.spec import Code
 from lockstep_api.text import tail
 
@@ -43,7 +43,10 @@ def set_up(options: argparse.Namespace) -> str:
         _unpack(setup.code, os.environ["LOCKSTEP_RUN_DIR"], options.project)
     if not setup.requirements:
         return ""
-    installer = Installer(options.python, options.packages, options.project, print)
+    environment = os.environ | caches.variables(os.environ)
+    if "PIP_CACHE_DIR" in environment:
+        environment.pop("PIP_NO_CACHE_DIR", None)  # which an image sets for its own build
+    installer = Installer(options.python, options.packages, options.project, print, environment)
     pins = installer.install(setup, options.pins or ())
     if options.pins is not None:
         return ""

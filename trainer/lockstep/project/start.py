@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+from lockstep_api import caches
 from lockstep_api.search_paths import search_paths
 
 
@@ -21,6 +22,7 @@ def main() -> int:
     options = parser.parse_args()
     _, *command = options.command  # after "--"
     os.environ.update(search_paths(os.environ, options.sources, options.packages))
+    os.environ.update(caches.variables(os.environ))
     try:
         if options.keep_results:
             from lockstep.results.command import run  # an agent starts sooner without it

@@ -77,6 +77,8 @@ class Metrics(Record):
     skipped_steps: int = 0
     gradient_norm: float | None = None
     goodput: float | None = None
+    elapsed_seconds: float = 0
+    """Since the job's workers started."""
     phase_seconds: dict[str, float] = Field(default={})
     divergence: Message | None = None
     """Set while every step is being skipped."""

@@ -7,6 +7,7 @@ import sys
 from lockstep.protocol.rank_messages import Exiting, Raised
 from lockstep.recovery import link, preload
 from lockstep.recovery.forkserver import ForkServer
+from lockstep_api import missing_extra
 from lockstep_api.ledger import BAD_INPUT
 
 
@@ -25,7 +26,7 @@ def run_rank() -> None:
     try:
         rank = importlib.import_module("lockstep.rank.main")
     except ImportError as error:
-        message = f"the trainer cannot start ({error}): install Lockstep with its [trainer] extra"
+        message = f"the trainer cannot start ({error}); {missing_extra(error.name, 'trainer')}"
         agent.send(Exiting(Raised(BAD_INPUT, message)))
         sys.exit(1)
     rank.main(agent)

@@ -33,8 +33,8 @@ try:
     from lockstep.recipes.data import chat_template, corpus, data_files, tokenizing
 except ModuleNotFoundError as error:
     raise BadInput(
-        f"language_model needs {error.name}: install Lockstep with its [llm] extra, or set"
-        " spec.requirements to [transformers, peft]"
+        f"language_model needs {error.name}: pip install transformers peft, or set"
+        " spec.requirements to those"
     ) from None
 
 PRETRAINED = "pretrained"

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from lockstep.results.log_keeper import keeping_output
 from lockstep.results.sync import ResultsSync
 from lockstep_api import SECRET_VARIABLE
 from lockstep_api.results import FAILURE_PATIENCE_SECONDS, PATIENCE_SECONDS, ResultsSettings
@@ -19,6 +20,11 @@ _PASSED_ON = (
 def run(command: list[str], report_file: Path) -> int:
     """Returns the command's exit code, as a shell would give it."""
     secret = os.environ.pop(SECRET_VARIABLE, "").encode()
+    with keeping_output(secret):
+        return _run_with_files(command, report_file, secret)
+
+
+def _run_with_files(command: list[str], report_file: Path, secret: bytes) -> int:
     settings = ResultsSettings.read(os.environ)
     sync = ResultsSync.from_environment(secret, is_script=True)
     if not (settings and sync):

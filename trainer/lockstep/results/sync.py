@@ -17,6 +17,7 @@ from lockstep.results.folder_store import FolderStore
 from lockstep.results.mirror import Layout, Mirror
 from lockstep.results.stores import Store
 from lockstep.storage import fences, history
+from lockstep_api import logs
 from lockstep_api.results import DROPPED, PATIENCE_SECONDS, UPLOADS, WORKDIR, ResultsSettings
 
 _LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 1, 30
@@ -28,7 +29,15 @@ _QUIET_SECONDS = 30
 # What a results pod holds beside the files that a script wrote to the run's folder.
 _LOCKSTEPS_OWN = re.compile(
     rf"({fences.DIRECTORY}|{DROPPED}|{UPLOADS}|{WORKDIR}(-[^/]*)?)/|checkpoints/step-\d+_run-"
+    rf"|{logs.FOLDER}/{logs.FILE.pattern}"
 )
+
+
+def store_of_pod(secret: bytes) -> Store:
+    """The job's results pod, or else its storage."""
+    if (settings := ResultsSettings.read(os.environ)) and settings.address:
+        return ResultsClient(settings.address, secret)
+    return FolderStore(os.environ["LOCKSTEP_RUN_DIR"])
 
 
 class ResultsSync:
@@ -83,10 +92,10 @@ class ResultsSync:
         is_kept = any(map(here.is_relative_to, [*settings.volumes, run_dir]))
         workdir = here if is_script and not is_kept else None
         pod = f"{os.environ['NODE_RANK']}-{os.environ['LOCKSTEP_ATTEMPT']}"
-        if settings.address:
-            client = ResultsClient(settings.address, secret)
-            return cls(settings, client, pod, workdir, Path(run_dir))
-        return cls(settings, FolderStore(run_dir), pod, workdir, None) if workdir else None
+        if not (settings.address or workdir):
+            return None
+        run_folder = Path(run_dir) if settings.address else None
+        return cls(settings, store_of_pod(secret), pod, workdir, run_folder)
 
     @property
     def has_files(self) -> bool:

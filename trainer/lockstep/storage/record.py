@@ -11,7 +11,7 @@ from lockstep_api.train import Train
 FORMAT_VERSION = 1
 FILE = "run.json"
 # These decide which samples each step takes, and what the weights mean.
-_FIXED = ("recipe", "params", "seed", "batchSize", "dropLast")
+FIXED = ("recipe", "params", "seed", "batchSize", "dropLast")
 
 
 def describe(job: Assignment, ranks: int, origin: str | None = None) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def read_train(folder: Folder) -> Train:
 def changes(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """What differs, in words. Refuses a difference that would make it another run."""
     before, after = old["spec"].get("train", {}), new["spec"].get("train", {})
-    for field in _FIXED:
+    for field in FIXED:
         if before.get(field) != after.get(field):
             raise BadInput(
                 f"{folder.location} holds a run with spec.train.{field}"

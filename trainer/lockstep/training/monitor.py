@@ -123,7 +123,7 @@ class Monitor:
 
     def _progress(self, metrics: dict[str, Any]) -> Progress:
         counters, values = self._counters, self._position() | metrics
-        then, step, samples, targets, seconds = self._recent[0]
+        _, step, samples, targets, seconds = self._recent[0]
         if counters.step:
             values["learningRate"] = counters.learning_rate
         if counters.step > step and counters.kept_seconds > seconds:
@@ -131,14 +131,11 @@ class Monitor:
             values["samplesPerSecond"] = (counters.samples - samples) / seconds
             if isinstance(self._state.recipe, TokenRecipe):
                 values["metrics"]["tokensPerSecond"] = (counters.targets - targets) / seconds
-            if total := values["totalSteps"]:
-                pace = (time.monotonic() - then) / (counters.step - step)
-                values["etaSeconds"] = round(max(total - counters.step, 0) * pace)
         return Progress.model_validate(values)
 
     def finished(self, diverged: str | None) -> Finished:
         counters = self._counters
-        progress = self.progress().model_copy(update={"eta_seconds": None})
+        progress = self.progress()
         notes = [diverged, "stopped by the recipe" * counters.stop, progress.line()]
         if counters.skipped_steps:
             notes.append(f"{counters.skipped_steps} of {counters.step} steps were skipped")
@@ -146,7 +143,6 @@ class Monitor:
 
     def result(self, diverged: str | None) -> dict[str, Any]:
         counters, progress = self._counters, self.progress().finite().to_wire()
-        progress.pop("etaSeconds", None)
         totals = {"samples": counters.samples, "skippedSteps": counters.skipped_steps}
         totals |= {"diverged": True} if diverged else {}
         totals |= {"stopped": True} if counters.stop else {}

@@ -315,6 +315,7 @@ class Coordinator:
                 "reason": reason,
                 "message": message,
                 "progress": self._metrics and self._metrics.progress,
+                "goodput": self._metrics and self._metrics.goodput,
                 "ledger": self._ledger.model_copy(),
                 "last_failure": self._last_failure,
                 "last_recovery": self._recoveries.last,

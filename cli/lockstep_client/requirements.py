@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lockstep_api.spec import MAX_REQUIREMENTS
-from lockstep_cli import kubeyaml
-from lockstep_cli.errors import UsageError
-from lockstep_cli.yaml_limits import MAX_BYTES
+from lockstep_client import kubeyaml
+from lockstep_client.errors import UsageError
+from lockstep_client.yaml_limits import MAX_BYTES
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _FILE_OPTION = re.compile(

@@ -1,6 +1,5 @@
 """Calls the API server with the user's kubeconfig, and turns what goes wrong into one line."""
 
-import argparse
 import contextlib
 import json
 import logging
@@ -18,7 +17,8 @@ from kubernetes import client, config
 from kubernetes.stream import ws_client
 
 from lockstep_api import API_VERSION, JOB_UID_LABEL, PLURAL
-from lockstep_cli.errors import CommandError, UsageError
+from lockstep_api.status import Status
+from lockstep_client.errors import ApiError, LockstepError, UsageError
 
 Object = dict[str, Any]
 
@@ -29,11 +29,8 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PREFIXES = re.compile(r"^(tj|trainingjobs?(\.lockstep\.dev)?)/")
 
 
-class ApiError(CommandError):
-    def __init__(self, status: int, message: str) -> None:
-        """Status 0: there was no answer."""
-        super().__init__(message)
-        self.status = status
+def status_of(job: Object) -> Status:
+    return Status.model_validate(job.get("status", {}))
 
 
 def _load(kubeconfig: str | None, context: str | None) -> tuple[Any, str]:
@@ -45,7 +42,7 @@ def _load(kubeconfig: str | None, context: str | None) -> tuple[Any, str]:
         config.load_incluster_config(settings)
         return settings, _OWN_NAMESPACE.read_text().strip()
     if not exists:
-        raise CommandError(
+        raise LockstepError(
             f"no cluster: {source} does not exist; set KUBECONFIG or --kubeconfig,"
             " or train on this machine with `lockstep run`"
         )
@@ -55,18 +52,25 @@ def _load(kubeconfig: str | None, context: str | None) -> tuple[Any, str]:
         return settings, loader.current_context["context"].get("namespace") or "default"
     except Exception as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise CommandError(
+        raise LockstepError(
             f"no cluster: cannot use {source} ({cause}); choose one with --context"
         ) from None
 
 
 class Cluster:
-    def __init__(self, options: argparse.Namespace, namespace: str | None = None) -> None:
+    """One namespace of it."""
+
+    def __init__(
+        self,
+        namespace: str | None = None,
+        context: str | None = None,
+        kubeconfig: str | None = None,
+    ) -> None:
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         urllib3.disable_warnings()
-        self._settings, usual = _load(options.kubeconfig, options.context)
+        self._settings, usual = _load(kubeconfig, context)
         self._pool = client.ApiClient(self._settings).rest_client.pool_manager
-        self.namespace = _checked(options.namespace or namespace or usual, "namespace")
+        self.namespace = _checked(namespace or usual, "namespace")
 
     def path(self, plural: str, name: str = "") -> str:
         root = f"/apis/{API_VERSION}" if plural == PLURAL else "/api/v1"
@@ -149,28 +153,46 @@ class Cluster:
         selector = f"{JOB_UID_LABEL}={job['metadata']['uid']}"
         return list(self.call("GET", self.path("pods"), labelSelector=selector)["items"])
 
+    @contextlib.contextmanager
+    def connect(
+        self, pod: str, container: str, command: list[str], *streams: str
+    ) -> Iterator[websocket.WebSocket]:
+        """To a command in a pod. Each frame starts with its channel: 0 is standard input, 1 output,
+        2 errors, 3 the final status, 4 the terminal's size, and 255 closes another."""
+        query = {"container": container, "command": command} | dict.fromkeys(streams, "true")
+        path = f"{self.path('pods', pod)}/exec"
+        url = f"ws{self._settings.host.removeprefix('http')}{path}?{urlencode(query, doseq=True)}"
+        headers = self._headers() | {
+            "sec-websocket-protocol": "v5.channel.k8s.io,v4.channel.k8s.io"
+        }
+        try:
+            connection = ws_client.create_websocket(self._settings, url, headers)
+            with contextlib.closing(connection):
+                yield connection
+        except websocket.WebSocketBadStatusException as error:
+            raise self._refusal(error.status_code, error.resp_body or b"", path) from None
+        except BrokenPipeError:  # of this process's own output
+            raise
+        except (websocket.WebSocketException, OSError) as error:
+            raise self._unreachable(error) from None
+
     def execute(
         self, pod: str, container: str, command: list[str], stdin: BinaryIO | None = None
     ) -> Iterator[tuple[int, bytes]]:
-        """Pieces of output by channel: 1 is standard output, 2 errors, and 3 the final status."""
-        query = {"container": container, "command": command, "stdout": "true", "stderr": "true"}
-        query["stdin"] = "true" if stdin else "false"
-        path = f"{self.path('pods', pod)}/exec"
-        url = f"ws{self._settings.host.removeprefix('http')}{path}?{urlencode(query, doseq=True)}"
-        headers = self._headers() | {"sec-websocket-protocol": "v4.channel.k8s.io"}
-        try:
-            connection = ws_client.create_websocket(self._settings, url, headers)
+        """Pieces of output, each with its channel."""
+        streams = ["stdout", "stderr"] + ["stdin"] * bool(stdin)
+        with self.connect(pod, container, command, *streams) as connection:
             connection.settimeout(120)
             # A command that has failed stops reading. What it said is still to be received.
             with contextlib.suppress(ConnectionError, ssl.SSLError):
                 while stdin and (piece := stdin.read(_PIECE_BYTES)):
                     connection.send_binary(b"\0" + piece)
-            while frame := connection.recv():
-                yield frame[0], frame[1:]
-        except websocket.WebSocketBadStatusException as error:
-            raise self._refusal(error.status_code, error.resp_body or b"", path) from None
-        except (websocket.WebSocketException, OSError) as error:
-            raise self._unreachable(error) from None
+            yield from frames(connection)
+
+
+def frames(connection: websocket.WebSocket) -> Iterator[tuple[int, bytes]]:
+    while isinstance(frame := connection.recv(), bytes) and frame:
+        yield frame[0], frame[1:]
 
 
 def _checked(name: str, kind: str) -> str:

@@ -2,8 +2,8 @@
 
 import re
 
-from lockstep_cli.conversion import references
-from lockstep_cli.conversion.common import (
+from lockstep_client.conversion import references
+from lockstep_client.conversion.common import (
     LAUNCHER,
     Conversion,
     Object,
@@ -11,8 +11,8 @@ from lockstep_cli.conversion.common import (
     leaves,
     part,
 )
-from lockstep_cli.conversion.queues import take_scheduling
-from lockstep_cli.conversion.shapes import Unfit
+from lockstep_client.conversion.queues import take_scheduling
+from lockstep_client.conversion.shapes import Unfit
 
 _PROCESSES = re.compile(r"(?i)nproc.per.node[=\s]+[\"']?(\w*)")
 _TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")

@@ -6,10 +6,9 @@ from pathlib import Path
 from lockstep_api.project import archive_name
 from lockstep_api.spec import Code
 from lockstep_api.stores import scheme_of
-from lockstep_cli import buckets, claims
-from lockstep_cli.cluster import Cluster, Object
-from lockstep_cli.errors import CommandError
-from lockstep_cli.follow import status_of
+from lockstep_client import buckets, claims
+from lockstep_client.cluster import Cluster, Object, status_of
+from lockstep_client.errors import LockstepError
 
 _OPERATOR_SECONDS = 60
 
@@ -29,9 +28,9 @@ def _destination(cluster: Cluster, job: Object) -> tuple[str, Object]:
     deadline = time.monotonic() + _OPERATOR_SECONDS
     while not ((status := status_of(job)).run_folder and status.bookkeeping.upload_pod):
         if status.finished:
-            raise CommandError(f"the job failed: {status.message}")
+            raise LockstepError(f"the job failed: {status.message}")
         if time.monotonic() > deadline:
-            raise CommandError(
+            raise LockstepError(
                 f"no operator saw the job in {_OPERATOR_SECONDS} s: check that Lockstep's"
                 f" operator runs and watches namespace {cluster.namespace}"
             )

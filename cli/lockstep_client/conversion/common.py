@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lockstep_api import CONTAINER
-from lockstep_cli.conversion.shapes import checked
+from lockstep_client.conversion.shapes import checked
 
 Object = dict[str, Any]
 

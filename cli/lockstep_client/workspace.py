@@ -10,9 +10,9 @@ from pathlib import Path
 from lockstep import BadInput
 from lockstep_api.job import Job
 from lockstep_api.project import Setup
-from lockstep_cli import snapshot
-from lockstep_cli.errors import UsageError
-from lockstep_cli.files import Project
+from lockstep_client import snapshot
+from lockstep_client.errors import UsageError
+from lockstep_client.files import Project
 from lockstep_operator.local.adapt import with_env
 from lockstep_operator.local.workdir import WorkDir
 

@@ -1,4 +1,4 @@
-"""Copies to and from a run's folder in an object store, with the caller's own credentials."""
+"""Copies to and from a run's folder in a bucket or on this machine, with the caller's credentials."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from pathlib import Path
 from lockstep.errors import BadInput
 from lockstep.storage import access, history
 from lockstep.storage.folder import Folder
-from lockstep_api.stores import STORES
-from lockstep_cli.errors import CommandError
+from lockstep_api.stores import STORES, scheme_of
+from lockstep_client.errors import LockstepError, NothingThere
 
 
 @contextlib.contextmanager
@@ -17,10 +17,11 @@ def _opened(location: str, purpose: str) -> Iterator[Folder]:
     try:
         yield folder
     except BadInput as error:
-        raise CommandError(f"cannot {purpose}: {error}") from None
+        raise LockstepError(f"cannot {purpose}: {error}") from None
     except Exception as error:  # the stores' libraries have no common base
-        cure = f"check {STORES[location.partition('://')[0]].credentials} here"
-        raise CommandError(f"cannot {purpose}: {access.describe(folder, error)}; {cure}") from None
+        scheme = scheme_of(location)
+        cure = f"check {STORES[scheme].credentials} here" if scheme else "check the folder"
+        raise LockstepError(f"cannot {purpose}: {access.describe(folder, error)}; {cure}") from None
 
 
 def copy_in(location: str, source: Path, name: str) -> None:
@@ -42,4 +43,4 @@ def copy_out(location: str, names: list[str], target: Path) -> None:
             (target / history.FILE).write_bytes(b"".join(line for _, line in lines))
             found[history.FILE] = segments
     if missing := [name for name, files in found.items() if not files]:
-        raise CommandError(f"there is nothing at {folder.url(missing[0])}")
+        raise NothingThere(f"there is nothing at {folder.url(missing[0])}")

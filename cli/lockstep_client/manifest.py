@@ -12,10 +12,10 @@ from lockstep_api import API_VERSION, KIND, problems
 from lockstep_api.job import MAX_NAME_LENGTH, Job
 from lockstep_api.spec import Spec, TooDeep, check_nesting
 from lockstep_api.text import head
-from lockstep_cli import kubeyaml
-from lockstep_cli.conversion import CONVERTERS
-from lockstep_cli.errors import UsageError
-from lockstep_cli.yaml_limits import MAX_BYTES
+from lockstep_client import kubeyaml
+from lockstep_client.conversion import CONVERTERS
+from lockstep_client.errors import UsageError
+from lockstep_client.yaml_limits import MAX_BYTES
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")

@@ -15,8 +15,8 @@ from typing import Any
 from lockstep.storage import fences
 from lockstep_api import API_VERSION, CONTAINER, KIND
 from lockstep_api.text import printable
-from lockstep_cli.cluster import ApiError, Cluster, Object
-from lockstep_cli.errors import CommandError
+from lockstep_client.cluster import Cluster, Object
+from lockstep_client.errors import ApiError, LockstepError, NothingThere
 from lockstep_operator.kube.merge import merge
 from lockstep_operator.kube.pods import IDENTITY
 from lockstep_operator.kube.views import why_waiting
@@ -107,7 +107,7 @@ def _pod(cluster: Cluster, spec: Object, job: Object | None, purpose: str) -> It
                 _SLOW_START_SECONDS if may_be_slow else _START_SECONDS
             ):
                 cure = "try --image" if purpose == "download" else "check the claim and the image"
-                raise CommandError(f"a pod to reach {claim} did not start ({cause}): {cure}")
+                raise LockstepError(f"a pod to reach {claim} did not start ({cause}): {cure}")
             if waited > _QUIET_SECONDS and cause != said:
                 said = cause
                 print(printable(f"waiting for pod {name}: {cause}"), file=sys.stderr)
@@ -175,11 +175,12 @@ def copy_out(cluster: Cluster, pod: str, names: list[str], target: Path) -> None
     real = [line for line in complaints if not _is_harmless(line, target)]
     if real or problem or not status or (status.get("status") != "Success" and not complaints):
         cause = real[0] if real else status.get("message") or problem or "the connection broke"
-        raise CommandError(f"cannot copy from pod {pod}: {cause}")
+        kind = NothingThere if "No such file" in cause else LockstepError
+        raise kind(f"cannot copy from pod {pod}: {cause}")
 
 
 def copy_in(cluster: Cluster, pod: str, source: Path, name: str) -> None:
-    # This version of the exec protocol cannot close standard input, so `head` counts the bytes.
+    # Before Kubernetes 1.30 the exec protocol cannot close standard input, so `head` counts bytes.
     script = 'mkdir -p "${1%/*}" && head -c "$2" > "$1.tmp" && sync "$1.tmp" && mv "$1.tmp" "$1"'
     command = ["sh", "-c", script, "sh", f"{RUN_DIR}/{name}", str(source.stat().st_size)]
     with source.open("rb") as stream:
@@ -188,7 +189,7 @@ def copy_in(cluster: Cluster, pod: str, source: Path, name: str) -> None:
     status = json.loads(output.others[3] or b"{}")
     if status.get("status") != "Success":
         cause = output.others[2].decode(errors="replace").strip() or status.get("message")
-        raise CommandError(f"cannot copy to pod {pod}: {cause or 'the connection broke'}")
+        raise LockstepError(f"cannot copy to pod {pod}: {cause or 'the connection broke'}")
 
 
 def _is_harmless(complaint: str, target: Path) -> bool:

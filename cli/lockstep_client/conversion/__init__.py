@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from lockstep_cli.conversion import batch, kubeflow
-from lockstep_cli.conversion.common import Conversion
+from lockstep_client.conversion import batch, kubeflow
+from lockstep_client.conversion.common import Conversion
 
 CONVERTERS: dict[str, Callable[[Conversion], None]] = {
     "PyTorchJob": kubeflow.pytorch_job,

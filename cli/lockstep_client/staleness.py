@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from lockstep_api.status import Status
-from lockstep_cli.cluster import ApiError, Cluster
+from lockstep_client.cluster import Cluster
+from lockstep_client.errors import ApiError
 
 STALE = "this status is stale: Lockstep's operator is not running; install it, or start it"
 _STALE_SECONDS = 30  # well over a change of the leading replica

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from lockstep_cli.conversion import references
-from lockstep_cli.conversion.common import LAUNCHER, Conversion, Object, differences, part
-from lockstep_cli.conversion.queues import take_scheduling
-from lockstep_cli.conversion.shapes import Unfit
+from lockstep_client.conversion import references
+from lockstep_client.conversion.common import LAUNCHER, Conversion, Object, differences, part
+from lockstep_client.conversion.queues import take_scheduling
+from lockstep_client.conversion.shapes import Unfit
 from lockstep_operator.kube.merge import merge
 
 _OWN_ARITHMETIC = re.compile(r"\$[({]?(RANK|WORLD_SIZE)\b")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lockstep_api import JOB_LABEL, WORKER_LABEL
-from lockstep_cli.conversion.common import Conversion
+from lockstep_client.conversion.common import Conversion
 
 INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 _INDEX_VARIABLE = "JOB_COMPLETION_INDEX"

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from lockstep_api.text import head, printable
-from lockstep_cli.errors import UsageError
-from lockstep_cli.yaml_limits import TooLarge, scan
+from lockstep_client.errors import UsageError
+from lockstep_client.yaml_limits import TooLarge, scan
 
 _MAX_DIGITS = 400  # more than the largest float has
 _TOO_LONG = 10**_MAX_DIGITS

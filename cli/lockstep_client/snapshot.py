@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from lockstep_api.project import checksum
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, MAX_INLINE_ARCHIVE_BYTES
 from lockstep_api.text import listed
-from lockstep_cli.errors import CommandError, UsageError
-from lockstep_cli.files import KEEPS_FOLDER, Project, as_text, unreadable
+from lockstep_client.errors import LockstepError, UsageError
+from lockstep_client.files import KEEPS_FOLDER, Project, as_text, unreadable
 
 MAX_PROJECT_BYTES = 500 * 10**6
 MAX_PROJECT_FILES = 50_000
@@ -63,13 +63,15 @@ def take(
         _write(archive := scratch / "project.zip", project.files, given)
     except OSError as error:
         if error.filename is None:
-            raise CommandError(f"cannot write to {scratch}: {error.strerror}; set TMPDIR") from None
+            raise LockstepError(
+                f"cannot write to {scratch}: {error.strerror}; set TMPDIR"
+            ) from None
         raise unreadable(error) from None
     return Snapshot({}, archive)
 
 
 def take_text_instead(
-    project: Project, given: Mapping[str, str], error: CommandError
+    project: Project, given: Mapping[str, str], error: LockstepError
 ) -> tuple[Snapshot, str]:
     """A job whose `--files` has text that fits in `spec.files` can always run with that alone."""
     if (texts := project.text_files) is None:

@@ -1,6 +1,6 @@
 """Finds the gang scheduler that a job is meant for."""
 
-from lockstep_cli.conversion.common import Conversion, Object, part
+from lockstep_client.conversion.common import Conversion, Object, part
 
 _KUEUE = "kueue.x-k8s.io"
 _SCHEDULERS = {

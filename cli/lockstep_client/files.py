@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lockstep_api.spec import MAX_FILE_BYTES, MAX_FILES, RELATIVE_PATH
 from lockstep_api.text import listed, plural
-from lockstep_cli.credentials import is_credential
-from lockstep_cli.errors import UsageError
-from lockstep_cli.gitignore import IgnoreRules, Pattern, tracked
+from lockstep_client.credentials import is_credential
+from lockstep_client.errors import UsageError
+from lockstep_client.gitignore import IgnoreRules, Pattern, tracked
 
 # What `lockstep run` makes for a script, whose output has no mark of its own.
 _OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
