@@ -1,4 +1,4 @@
-"""Copies to and from a run's folder in a bucket or on this machine, with the caller's credentials."""
+"""Copies to and from a run's folder in a bucket or on this machine, with our own credentials."""
 
 import contextlib
 from collections.abc import Iterator

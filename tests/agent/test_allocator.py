@@ -53,7 +53,8 @@ def pod(monkeypatch, tmp_path):
         monkeypatch.setattr(host_memory, "usage", lambda _: usage)
         monkeypatch.setattr(allocator.shutil, "disk_usage", lambda _: space)
         monkeypatch.setattr(allocator, "_MARGIN_BYTES", 0)
-        monkeypatch.setattr(allocator, "_MARGIN_OF_DISK", 0.1)
+        monkeypatch.setattr(allocator, "_MARGIN_OF_DISK", {False: 0, True: 0.1})
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "api")
         monkeypatch.setattr(Allocator, "_keep_sampling", lambda _: None)
         monkeypatch.setenv("LOCKSTEP_SPILL_DIR", str(tmp_path))
         made = Allocator(job(gpus), said.append)
@@ -93,6 +94,12 @@ def test_a_copy_of_4_gib_stays_in_memory_only_if_it_fits_beside_the_peak(
     pod, memory, disk, training, expected
 ):
     assert place_of(pod(memory, disk, **training), 4) == expected
+
+
+def test_outside_a_pod_no_room_is_left_for_a_kubelet(pod, monkeypatch):
+    one = pod(4, 4)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    assert place_of(one, 4) == "disk"
 
 
 def test_room_that_is_promised_counts_as_taken_until_its_file_is_gone(pod):

@@ -98,7 +98,7 @@ def test_a_local_run_has_its_binary_files_and_its_requirements(start, tmp_path):
     spec = {"command": ["python", "train.py"], "requirements": ["--no-index", "alpha"]}
     spec["env"] = [{"name": "PIP_FIND_LINKS", "value": "wheels"}]
     run = start(spec, arguments=[f"--files={project}"]).finish()
-    assert "got 1.0 [0, 255]" in run.log and list(run.output.iterdir()) == []
+    assert "got 1.0 [0, 255]" in run.log and [one.name for one in run.output.iterdir()] == ["logs"]
 
     failed = start(spec | {"requirements": ["--no-index", "absent"]}).finish(2)
     assert "No matching distribution found for absent" in failed.log

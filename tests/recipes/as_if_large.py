@@ -64,4 +64,4 @@ if "lockstep.agent" in sys.orig_argv:
 
     multipart.PART_BYTES = pieces.PIECE_BYTES
     if free := os.environ.get("FREE_BYTES"):
-        host_memory.usage = lambda _: host_memory.Usage(int(free), 0, 0)
+        host_memory.usage = lambda *_: host_memory.Usage(int(free), 0, 0)

@@ -84,5 +84,5 @@ def test_with_no_room_anywhere_the_status_says_how_much_is_missing_and_training_
     nowhere = {"FREE_BYTES": 0, "LOCKSTEP_SPILL_DIR": "/dev/shm", "STEP_SECONDS": 0.2}
     status = job("full", kind, {}, **nowhere)[0].finish().status
     assert (status["failures"], status["protection"]["protected"]) == (0, False)
-    # Two copies and the margin.
-    assert "need 225 MiB more" in status["protection"]["message"]
+    # Three copies and the margin.
+    assert "need 273 MiB more" in status["protection"]["message"]

@@ -22,8 +22,8 @@ from lockstep_api.job import Assignment
 # Kept free: for the agent's buffers, and for a later step that takes more than the earlier ones.
 _MARGIN_BYTES = 128 * 2**20
 _MARGIN_OF_PEAK = 0.1
-# The kubelet evicts pods once less than 15% of their disk is free.
-_MARGIN_OF_DISK = 0.2
+# In a pod it is larger, since the kubelet evicts pods once less than 15% of their disk is free.
+_MARGIN_OF_DISK = {False: 0.02, True: 0.2}
 # Before any step, each rank is taken to grow by this many times its state: on CPUs, and on GPUs.
 _UNKNOWN_GROWTH = {False: 4, True: 1}
 _SAMPLE_SECONDS = 1
@@ -84,7 +84,8 @@ class Allocator:
         except OSError:
             return 0
         promised = sum(file.unwritten_bytes for file in self._files if file.is_spilled)
-        return disk.free - _MARGIN_OF_DISK * (disk.used + disk.free) - promised
+        margin = _MARGIN_OF_DISK["KUBERNETES_SERVICE_HOST" in os.environ]
+        return disk.free - margin * (disk.used + disk.free) - promised
 
     def new_file(self, nbytes: int, *, is_vital: bool = False) -> SharedFile:
         """Of that size. Raises OSError if it fits nowhere, unless it is worth an OOM kill."""
