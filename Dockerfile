@@ -61,10 +61,10 @@ ARG PIP_FIND_LINKS
 # PyTorch's index for the CPU, a ROCm or a CUDA version. Empty: the default build, which is CUDA.
 ARG TORCH_INDEX_URL
 # Triton and torch.compile build code at run time, and pip needs git for git+ requirements.
-# Without the RDMA libraries NCCL falls back to TCP.
+# Without the RDMA libraries NCCL falls back to TCP. procps is for `lockstep exec`.
 RUN headers=$(python -c "import sysconfig; print(sysconfig.get_path('include'))") && \
     apt-get update -qq && \
-    apt-get install -y -qq --no-install-recommends g++ git libibverbs1 ibverbs-providers librdmacm1 \
+    apt-get install -y -qq --no-install-recommends g++ git procps libibverbs1 ibverbs-providers librdmacm1 \
         $(test -f "$headers/Python.h" || echo python3-dev) && \
     rm -rf /var/lib/apt/lists/*
 COPY --from=requirements /src/trainer.txt /src/cloud.txt /src/constraints.txt /requirements/

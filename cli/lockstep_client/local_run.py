@@ -82,6 +82,7 @@ class _Recorder:
         self._observer = observer
         self._keeper = LogKeeper(FolderStore(folder), job.spec.workers)
         self._noted_at = 0.0
+        self._attempt = job.status.bookkeeping.next_incarnation
 
     def keep(self, worker: WorkerId, data: bytes) -> None:
         self._keeper.add(logs.Source(self._tag, *worker), data)
@@ -96,12 +97,14 @@ class _Recorder:
         if not (status.progress and status.progress.step):
             return
         lines = [f"{event.reason}: {event.message}" for event in events]
-        if time.monotonic() - self._noted_at >= _PROGRESS_SECONDS:
+        if status.state == "Running" and time.monotonic() - self._noted_at >= _PROGRESS_SECONDS:
             self._noted_at = time.monotonic()
             lines.insert(0, status.progress.line())
-        attempt = status.bookkeeping.slots[0].incarnation if status.bookkeeping.slots else 0
+        if slots := status.bookkeeping.slots:  # a job that is stopping has none
+            self._attempt = slots[0].incarnation
+        source = logs.Source(self._tag, 0, self._attempt)
         for line in lines:
-            self._keeper.add(logs.Source(self._tag, 0, attempt), f"{line}\n".encode(), stream=0)
+            self._keeper.add(source, f"{line}\n".encode(), stream=0)
 
     def close(self) -> None:
         self._keeper.close()

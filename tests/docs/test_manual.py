@@ -27,15 +27,17 @@ def commands(page):
 
 def test_no_snippet_goes_untested():
     found = {page: len(code) for page in PAGES if (code := blocks(page, "python"))}
-    one_each = dict.fromkeys(
-        ["getting-started.md", "recipes.md", "scripts.md", "techniques.md", "fsdp.md"],
-        1,
-    )
-    assert found == one_each | {"data.md": 2, "hooks.md": 5}
+    two_each = dict.fromkeys(["recipes.md", "techniques.md", "data.md"], 2)
+    assert found == two_each | {"client.md": 1, "scripts.md": 1, "hooks.md": 5}
 
 
-def test_getting_started_trains(tmp_path):
-    page = "getting-started.md"
+def test_the_manual_stays_short():
+    pages = (path for name, path in PAGES.items() if name not in ("README.md", "trainingjob.md"))
+    assert sum(len(path.read_text().split()) for path in pages) <= 24_000
+
+
+def test_the_first_recipe_trains(tmp_path):
+    page = "recipes.md"
     (tmp_path / "code").mkdir()
     (tmp_path / "code/moons.py").write_text(blocks(page, "python")[0])
     (tmp_path / "job.yaml").write_text(blocks(page, "yaml")[0])
@@ -46,6 +48,14 @@ def test_getting_started_trains(tmp_path):
         "submit",
         "download",
     ]
+
+
+def test_the_clients_example_runs_on_this_machine(tmp_path):
+    (tmp_path / "train.py").write_text("import lockstep\nlockstep.report(loss=0.5)\nprint('hello')")
+    program = blocks("client.md", "python")[0].replace("Client()", "Client(local=True)")
+    said = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert said.split()[:2] == ["Succeeded", "0.5"] and "[rank 1] hello" in said
+    assert (tmp_path / "results/logs").is_dir()
 
 
 def test_the_readmes_job_is_the_example_but_for_its_schedule(tmp_path):
@@ -66,7 +76,7 @@ def test_the_commands_for_tools_make_jobs(page, monkeypatch):
 
 
 def test_the_sharded_head_trains():
-    exec(blocks("techniques.md", "python")[0], names := {})
+    exec(blocks("techniques.md", "python")[1], names := {})
     state = state_of(names["build"], steps=100, optimizer={"name": "adam", "lr": 0.01})
     state.registry.assign(Place())
     take_steps(state, 100)
@@ -74,7 +84,7 @@ def test_the_sharded_head_trains():
 
 
 def with_fsdp(group):
-    exec(blocks("fsdp.md", "python")[0], names := {})
+    exec(blocks("techniques.md", "python")[0], names := {})
     fields = {"steps": 40, "optimizer": {"name": "adam", "lr": 0.01}, "strategy": {"name": "fsdp"}}
     state = state_of(names["build"], group=group, **fields)
     return take_steps(state, 40, group)[-1].agreed.metrics["accuracy"]
@@ -87,7 +97,7 @@ def test_the_model_on_the_meta_device_trains():
 def test_the_moving_average_follows_the_model():
     data = torch.utils.data.TensorDataset(torch.randn(64, 2), torch.randint(2, (64,)))
     names = vars(swa_utils) | {"lockstep": api, "model": torch.nn.Linear(2, 2), "data": data}
-    exec(blocks("recipes.md", "python")[0], names)
+    exec(blocks("recipes.md", "python")[1], names)
     take_steps(state_of(lambda: names["recipe"]), 3)
     assert names["ema"].n_averaged == 3
 
