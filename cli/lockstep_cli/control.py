@@ -11,7 +11,8 @@ from lockstep_client.errors import LockstepError, UsageError
 
 def suspend(options: argparse.Namespace) -> int:
     status = (job := jobs_of(options).job(options.job)).suspend(force=options.force)
-    where = f" at step {status.progress.step}" if status.progress else ""
+    step = max(status.progress.step if status.progress else 0, status.bookkeeping.saved_step or 0)
+    where = f" at step {step}" if step else ""
     trouble = (status.message or "").removeprefix("spec.suspend is true")
     print(printable(f"{job.name} is {status.state}{where}{'' if status.finished else trouble}"))
     return exit_codes.SUCCEEDED

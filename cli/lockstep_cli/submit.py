@@ -29,7 +29,7 @@ def submit(options: argparse.Namespace) -> int:
             raise UsageError(
                 "--verify creates and deletes jobs itself: remove --dry-run, --resume and -o"
             )
-        manifest, project = request.load(brings_project=True)
+        manifest, project = jobs.load(request)
         verify.check_verifiable(manifest.job.spec, options.steps)
         return verify.compare(lambda one: _train(jobs, manifest, project, one), options.steps)
     job = jobs.submit(request, options.resume, is_dry_run=options.dry_run)

@@ -71,7 +71,7 @@ class Client:
         env: Mapping[str, object] | None = None,
         secrets: Sequence[str] = (),
         mounts: Sequence[str] = (),
-        storage: str | None = None,
+        storage: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
         files: str | os.PathLike[str] | None = None,
         include: Sequence[str] = (),
@@ -82,7 +82,7 @@ class Client:
         `target` is the path of a script or a manifest, a command as a list, or a TrainingJob as a
         dict. `settings` changes any field, as in `{"spec.backoffLimit": 5}`.
         """
-        from lockstep_client.request import Request, as_list, as_setting
+        from lockstep_client.request import Request, as_list, as_pairs, as_setting
 
         arguments = as_list("args", args)
         path = os.fspath(target) if isinstance(target, str | os.PathLike) else None
@@ -97,11 +97,11 @@ class Client:
             workers=workers,
             gpus=gpus,
             image=image,
-            env={key: str(value) for key, value in (env or {}).items()},
+            env={key: str(value) for key, value in as_pairs("env", env)},
             secrets=as_list("secrets", secrets),
             mounts=as_list("mounts", mounts),
-            storage=storage,
-            settings=[as_setting(*pair) for pair in (settings or {}).items()],
+            storage=None if storage is None else os.fspath(storage),
+            settings=[as_setting(*pair) for pair in as_pairs("settings", settings)],
             files=Path(files) if files else None,
             include=as_list("include", include),
         )

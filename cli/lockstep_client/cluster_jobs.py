@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lockstep_api.spec import Spec
 from lockstep_client import claims, continuation, download, secrets, shorthands
-from lockstep_client.cluster import Cluster
+from lockstep_client.cluster import Cluster, Object
 from lockstep_client.cluster_job import ClusterJob
 from lockstep_client.errors import LockstepError, UsageError
 from lockstep_client.files import Project
@@ -67,17 +67,20 @@ class ClusterJobs:
     ) -> ClusterJob:
         if resume:
             return self._continue(self.job(resume), request, is_dry_run=is_dry_run)
-        return self.create(*request.load(brings_project=True), is_dry_run=is_dry_run)
+        return self.create(*self.load(request), is_dry_run=is_dry_run)
+
+    def load(
+        self, request: Request, inherited: Object | None = None
+    ) -> tuple[Manifest, Project | None]:
+        manifest, project = request.load(brings_project=True, inherited=inherited)
+        if names := shorthands.whole_secrets(request.secrets):
+            secrets.require(self.cluster(manifest), names)
+        return manifest, project
 
     def create(
         self, manifest: Manifest, project: Project | None, *, is_dry_run: bool = False
     ) -> ClusterJob:
-        cluster, named = self.cluster(manifest), manifest.document["metadata"].get("namespace")
-        if named and named != cluster.namespace:
-            raise UsageError(
-                f"the manifest is for namespace {named}, not {cluster.namespace}:"
-                " leave out -n, or add --set metadata.namespace="
-            )
+        _check_namespace(manifest, cluster := self.cluster(manifest))
         job = Submission(cluster, manifest, self._say, is_dry_run=is_dry_run).send(project)
         if project:
             self._say(f"{'would send' if is_dry_run else 'sent'} {project.contents()}")
@@ -91,9 +94,8 @@ class ClusterJobs:
         if request.storage:
             raise UsageError("--resume goes on in that job's own storage: remove --storage")
         request = dataclasses.replace(request, name=request.name or old.name)
-        manifest, project = request.load(
-            brings_project=True, inherited=continuation.inherited(spec)
-        )
+        manifest, project = self.load(request, continuation.inherited(spec))
+        _check_namespace(manifest, cluster)
         manifest = _in_folder_of(old, manifest)
         continuation.check(old.name, Spec.model_validate(spec), status, manifest.job.spec)
         trial = manifest._replace(document=copy.deepcopy(manifest.document))
@@ -104,16 +106,21 @@ class ClusterJobs:
             return ClusterJob(cluster, checked | {"metadata": {"name": request.name}}, self._say)
 
         self._stop(old)
-        secrets.set_owner(cluster, manifest.document["spec"], None)
+        passed_on = secrets.owned_by(cluster, old.document, manifest.document["spec"])
+        secrets.set_owner(cluster, passed_on, None)
         old.delete()
         try:
-            return self.create(manifest, project)
-        except LockstepError as error:
+            new = self.create(manifest, project)
+        except BaseException:
             storage = as_setting("spec.storage", manifest.document["spec"]["storage"])
-            raise LockstepError(
-                f"{error}. The job is gone, and its run is kept: to go on, submit with --set"
+            kept = "".join(f" and Secret {name}" for name in passed_on)
+            self._say(
+                f"{old.name} is gone, and has left its run{kept}: to go on, submit with --set"
                 f" {shlex.quote(storage)}"
-            ) from None
+            )
+            raise
+        secrets.set_owner(cluster, passed_on, new.document)
+        return new
 
     def _stop(self, old: ClusterJob) -> None:
         if (before := old.status()).finished:
@@ -124,6 +131,15 @@ class ClusterJobs:
                 f"{old.name} is suspended, and not replaced: {stopped.message}. To go on from its"
                 " last checkpoint, run this again"
             )
+
+
+def _check_namespace(manifest: Manifest, cluster: Cluster) -> None:
+    named = manifest.document["metadata"].get("namespace")
+    if named and named != cluster.namespace:
+        raise UsageError(
+            f"the manifest is for namespace {named}, not {cluster.namespace}:"
+            f" give -n {named}, or add --set metadata.namespace="
+        )
 
 
 def _in_folder_of(old: ClusterJob, manifest: Manifest) -> Manifest:

@@ -27,9 +27,14 @@ def check(name: str, old: Spec, status: Status, new: Spec) -> None:
                 f"--resume {name}: spec.train.{field} cannot change within a run: change it back,"
                 " or start a new run with spec.train.initFrom"
             )
-    is_training = status.state in ("Running", "Recovering") and status.progress
+    if not old.has_agent:
+        raise UsageError(
+            f"--resume {name}: that job has restartStrategy: Recreate, so its steps would be lost."
+            " If it saves them in $LOCKSTEP_RUN_DIR, delete it, and give a new job its storage.path"
+        )
+    is_training = status.state in ("Running", "Recovering")
     if is_training and status.bookkeeping.saved_step is None and not old.train:
         raise UsageError(
-            f"--resume {name}: Lockstep does not hold that script's state, so its steps would be"
-            f" lost. If the script's own checkpoint will do, first lockstep suspend {name}"
+            f"--resume {name}: Lockstep does not hold that script's state, or not yet, so its steps"
+            f" would be lost. If its own checkpoint will do, first lockstep suspend {name}"
         )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lockstep_client.summary import Summary
 
 POLL_SECONDS = 0.5
+SHELL = "sh", "-c", "command -v bash > /dev/null && exec bash; exec sh"
 
 
 class Run(abc.ABC):

@@ -16,7 +16,7 @@ from lockstep_api.status import Status
 from lockstep_client import continuation, log_lines, summary
 from lockstep_client.errors import LockstepError, UsageError
 from lockstep_client.files import Project
-from lockstep_client.job import POLL_SECONDS, Job
+from lockstep_client.job import POLL_SECONDS, SHELL, Job
 from lockstep_client.local_run import LocalRun
 from lockstep_client.manifest import Manifest
 from lockstep_client.request import Request
@@ -54,7 +54,8 @@ class LocalJobs:
             continuation.check(old.name, old.manifest.job.spec, old.status(), manifest.job.spec)
             old.delete()
             output = old.folder
-        job = self._jobs[manifest.job.name] = LocalJob(manifest, project, output, self._say)
+        job = LocalJob(manifest, project, output, self._say, old.written if old else None)
+        self._jobs[job.name] = job
         return job
 
 
@@ -67,6 +68,7 @@ class LocalJob(Job):
         project: Project | None,
         output: str | None,
         say: Callable[[str], None],
+        written: Path | None,
     ) -> None:
         self.name = manifest.job.name
         self.manifest = manifest
@@ -74,11 +76,18 @@ class LocalJob(Job):
         self._project = project
         self._say = say
         self._error: Exception | None = None
-        self._start(output, Status())
+        self._start(output, Status(), written)
 
-    def _start(self, output: str | None, status: Status) -> None:
+    @property
+    def written(self) -> Path | None:
+        """Once it has stopped: what it wrote to a temporary copy of its project."""
+        return self._run.workdir.kept
+
+    def _start(self, output: str | None, status: Status, written: Path | None) -> None:
         job = dataclasses.replace(copy.deepcopy(self.manifest.job), status=status)
         self._run = LocalRun(job, self._project, output, self._say)
+        if written:
+            self._run.workdir.take_over(written)
         self.folder = self._run.folder
         self._is_stopping = threading.Event()
         self._thread = threading.Thread(target=self._drive, name=self.name, daemon=True)
@@ -121,7 +130,7 @@ class LocalJob(Job):
         if (status := self.status()).finished:
             raise UsageError(f"cannot resume {self.name}: it has ended ({status.state})")
         if not self._thread.is_alive():
-            self._start(self.folder, status)
+            self._start(self.folder, status, self.written)
 
     def what_deletion_takes(self) -> str:
         return f"The results, checkpoints and logs of {self.name} stay in {self.folder}."
@@ -131,10 +140,11 @@ class LocalJob(Job):
         self.is_deleted = True
 
     def execute(self, command: Sequence[str], *, worker: int = 0) -> int:
-        if not self._thread.is_alive():
+        if not (self._thread.is_alive() and 0 <= worker < self._run.job.spec.workers):
             raise LockstepError(f"no worker {worker} is running; the job is {self.status().state}")
         workdir = self._run.workdir
         env = os.environ | with_env(self._run.job.spec, {"LOCKSTEP_RUN_DIR": self.folder})
+        command = command or SHELL
         try:
             return subprocess.call(command, cwd=workdir.path, env=env | workdir.search_paths(env))
         except OSError as error:

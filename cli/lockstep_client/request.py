@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -115,6 +115,12 @@ def as_list(name: str, values: Sequence[object]) -> list[str]:
     if isinstance(values, str):
         raise UsageError(f"{name} is one string: give a list of them")
     return list(map(str, values))
+
+
+def as_pairs(name: str, values: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    if not isinstance(values, Mapping | None):
+        raise UsageError(f"{name} is a {type(values).__name__}: give a dict")
+    return list((values or {}).items())
 
 
 def _target(path: str, folder: Path | None) -> str:

@@ -1,13 +1,12 @@
 """Keeps the variables of `--secret` in a Secret that goes with its job."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lockstep_api import API_VERSION, KIND
 from lockstep_client.cluster import Cluster, Object
-from lockstep_client.errors import ApiError
-from lockstep_client.shorthands import OWN_SECRET
+from lockstep_client.errors import ApiError, UsageError
+from lockstep_client.shorthands import OWN_SECRET, own_variable
 
 
 def _references(spec: Object) -> list[Object]:
@@ -15,30 +14,53 @@ def _references(spec: Object) -> list[Object]:
     return [one["secretKeyRef"] for one in sources if isinstance(one.get("secretKeyRef"), dict)]
 
 
+def require(cluster: Cluster, names: Sequence[str]) -> None:
+    """Before they go into a spec, since a key that was given by mistake can look like a name."""
+    for name in names:
+        try:
+            cluster.call("GET", cluster.path("secrets", name))
+        except ApiError as error:
+            if error.status == 404:
+                raise UsageError(
+                    f"--secret names no Secret in namespace {cluster.namespace}. For a variable"
+                    " give its name, as in HF_TOKEN, and not its value"
+                ) from None
+
+
 @contextlib.contextmanager
-def created_for(cluster: Cluster, spec: Object) -> Iterator[None]:
-    """Makes the one that `spec` needs, and names it there. An error deletes it again."""
+def created_for(cluster: Cluster, spec: Object) -> Iterator[list[str]]:
+    """Makes the one that `spec` needs, names it there, and yields that. An error deletes it."""
     if not (wanted := [one for one in _references(spec) if one.get("name") == OWN_SECRET]):
-        yield
+        yield []
         return
-    data = {one["key"]: os.environ[one["key"]] for one in wanted}
+    data = {one["key"]: own_variable("--secret", one["key"]) for one in wanted}
     body = {"metadata": {"generateName": f"{OWN_SECRET}-"}, "stringData": data, "immutable": True}
     name = cluster.call("POST", cluster.path("secrets"), body)["metadata"]["name"]
     for reference in wanted:
         reference["name"] = name
     try:
-        yield
+        yield [name]
     except BaseException:
         with contextlib.suppress(ApiError):
             cluster.call("DELETE", cluster.path("secrets", name))
         raise
 
 
-def set_owner(cluster: Cluster, spec: Object, job: Object | None) -> None:
-    """Of those that submissions have made for `spec`. With no job, they outlast their last."""
+def owned_by(cluster: Cluster, job: Object, spec: Object) -> list[str]:
+    """Those that `spec` needs, and that would go with `job`."""
+    found = []
+    for name in {str(one.get("name")) for one in _references(spec)}:
+        with contextlib.suppress(ApiError):
+            metadata = cluster.call("GET", cluster.path("secrets", name))["metadata"]
+            owners = [one["uid"] for one in metadata.get("ownerReferences", ())]
+            found += [name] * (job["metadata"]["uid"] in owners)
+    return found
+
+
+def set_owner(cluster: Cluster, names: Sequence[str], job: Object | None) -> None:
+    """With no job, they outlast their last."""
     identity = {key: job["metadata"][key] for key in ("name", "uid")} if job else {}
     owners = [{"apiVersion": API_VERSION, "kind": KIND, **identity}] if job else None
-    for name in {str(one.get("name")) for one in _references(spec)}:
-        if name.startswith(f"{OWN_SECRET}-"):
-            change = {"metadata": {"ownerReferences": owners}}
-            cluster.call("PATCH", cluster.path("secrets", name), change)
+    for name in names:
+        change = {"metadata": {"ownerReferences": owners}}
+        cluster.call("PATCH", cluster.path("secrets", name), change)

@@ -47,16 +47,19 @@ def _mount(text: str) -> dict[str, Any]:
     return {key: value for key, value in mount.items() if value}
 
 
+def whole_secrets(secrets: Sequence[str]) -> list[str]:
+    return [text for text in secrets if re.fullmatch(_OBJECT, text)]
+
+
 def _secret_variable(text: str) -> dict[str, Any]:
     if found := _ONE_KEY.fullmatch(text):
         name, secret, key = found.groups()
-    elif re.fullmatch(_VARIABLE, text):
-        own_variable("--secret", text)
+    elif text in os.environ:
         name, secret, key = text, OWN_SECRET, text
     else:  # it may hold the secret itself, so it is not repeated
         raise UsageError(
-            "--secret takes a variable that is set here, as in HF_TOKEN, or a Secret's name, or"
-            " VARIABLE=SECRET:KEY. It never takes a value, which the shell's history would keep"
+            "--secret takes the name of a variable that is exported here, as in HF_TOKEN, or of a"
+            " Secret, or VARIABLE=SECRET:KEY. It never takes a value"
         )
     return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
 
@@ -69,7 +72,7 @@ def add_to(
     mounts: Sequence[str],
 ) -> None:
     """A variable or a mount takes the place of one with the same name or path."""
-    whole = [text for text in secrets if re.fullmatch(_OBJECT, text)]
+    whole = whole_secrets(secrets)
     variables = [{"name": name, "value": literal(value)} for name, value in env.items()]
     variables += [_secret_variable(text) for text in secrets if text not in whole]
     try:

@@ -38,7 +38,7 @@ class StoredRun(Run):
 
     def lines(self, worker: int | None, tail: int | None) -> list[log_lines.Line]:
         with self._copy_of(logs.FOLDER, record.FILE) as copy:
-            spec = _object_in(copy / record.FILE).get("spec", {})
+            spec = _spec_in(copy)
             return log_lines.read_folder(copy, spec, worker, tail)
 
     def logs(
@@ -73,24 +73,30 @@ class StoredRun(Run):
         with self._copy_of(record.FILE, RESULT, history.FILE, summary.JOB_FILE) as copy:
             if not any(copy.iterdir()):
                 raise UsageError(f"{self.name} has no {record.FILE}: name the folder of a run")
-            run, result, job = (
-                _object_in(copy / n) for n in (record.FILE, RESULT, summary.JOB_FILE)
-            )
+            spec = _spec_in(copy)
+            result, job = _object_in(copy / RESULT), _object_in(copy / summary.JOB_FILE)
             entries = list(_entries(copy / history.FILE))
-        settings = summary.settings_of(run.get("spec", {})) | job.get("options", {})
+        settings = summary.settings_of(spec) | job.get("options", {})
         last = {name: value for one in entries for name, value in one if value not in (None, {})}
         curve = [(one.step, one.loss) for one in entries if one.loss is not None]
+        if not entries:  # a script that only reports has no history
+            last, curve = job.get("progress") or {}, job.get("curve") or []
         progress = Progress.model_validate(last) if last else None
         state = job.get("state") or result.get("state")
         return summary.Summary(self.name, state, settings, progress, curve)
 
 
 def _object_in(path: Path) -> dict[str, Any]:
-    """Empty for a file that is missing, or that a script has written under the same name."""
+    """Empty for a file that is missing, or holds anything else."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(found := json.loads(path.read_bytes()), dict):
             return found
     return {}
+
+
+def _spec_in(run: Path) -> dict[str, Any]:
+    found = _object_in(run / record.FILE)
+    return dict(found.get("spec", {})) if "formatVersion" in found else {}
 
 
 def _entries(path: Path) -> Iterator[Progress]:

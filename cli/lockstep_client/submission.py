@@ -36,9 +36,9 @@ class Submission:
     def send(self, project: Project | None) -> Object:
         if self._is_dry_run:
             return self._create_with(project)
-        with secrets.created_for(self._cluster, self._spec):
+        with secrets.created_for(self._cluster, self._spec) as created:
             job = self._create_with(project)
-        secrets.set_owner(self._cluster, self._spec, job)
+        secrets.set_owner(self._cluster, created, job)
         return job
 
     def _create(self, fields: Object) -> Object:

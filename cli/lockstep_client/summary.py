@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from lockstep_api import logs
 from lockstep_api.status import Progress, Status
 
-JOB_FILE = f"{logs.FOLDER}/job.json"
-"""What `run.json` lacks: a script's arguments, and how its job has ended."""
+JOB_FILE = f"{logs.FOLDER}/lockstep.json"
+"""What `run.json` lacks: a script's arguments, and its job's last status."""
 _SHOWN = ("workers", "gpusPerWorker", "processesPerWorker", "image")
 _OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
 _CREDENTIAL = re.compile(r"(?i)(token|secret|password|key)$")
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@]*@")
 
 
 class Summary(NamedTuple):
@@ -53,11 +54,15 @@ def _options(command: list[str]) -> dict[str, str]:
 
 
 def settings_of(spec: Mapping[str, Any]) -> dict[str, str]:
-    """Without what is named like a credential."""
+    """Without a URL's login, nor text that is named like a credential."""
     fields = {name: spec[name] for name in _SHOWN if name in spec} | spec.get("train", {})
     variables = {one["name"]: one["value"] for one in spec.get("env", ()) if "value" in one}
     found = dict(_flattened(fields, "")) | _options(spec.get("command", [])) | variables
-    return {name: value for name, value in found.items() if not _CREDENTIAL.search(name)}
+    return {
+        name: _LOGIN_IN_URL.sub("", value)
+        for name, value in found.items()
+        if value.isdecimal() or not _CREDENTIAL.search(name)
+    }
 
 
 def of_job(name: str, spec: Mapping[str, Any], status: Status) -> Summary:
@@ -67,6 +72,11 @@ def of_job(name: str, spec: Mapping[str, Any], status: Status) -> Summary:
 
 def note_job(run: Path, spec: Mapping[str, Any], status: Status) -> None:
     """In a run's folder on this machine, if that has logs."""
-    note = {"state": status.state, "options": settings_of({"command": spec.get("command", [])})}
+    note = {
+        "state": status.state,
+        "options": settings_of({"command": spec.get("command", [])}),
+        "progress": status.progress and status.progress.to_wire(),
+        "curve": status.bookkeeping.loss_curve,
+    }
     with contextlib.suppress(OSError):
-        (run / JOB_FILE).write_text(json.dumps(note, indent=1))
+        (run / JOB_FILE).write_text(json.dumps(note))

@@ -17,9 +17,9 @@ import websocket
 from lockstep_api import CONTAINER
 from lockstep_client.cluster import Cluster, Object, frames
 from lockstep_client.errors import LockstepError
+from lockstep_client.job import SHELL
 from lockstep_operator.kube.pods import trainer_of
 
-SHELL = "sh", "-c", "command -v bash > /dev/null && exec bash; exec sh"
 _STARTER = "lockstep.project.start"
 
 

@@ -19,6 +19,13 @@ for _ in trange(20000, mininterval=0, miniters=1):
     pass
 sys.exit(3 * (os.environ["LOCKSTEP_ATTEMPT"] != "2"))
 """
+COUNTS_ITS_STARTS = """
+import os, time, lockstep
+with open("starts", "a") as file:
+    file.write("x")
+lockstep.report(step=(starts := os.path.getsize("starts")), loss=0.25)
+time.sleep(1000 * (starts < 3))
+"""
 
 
 @pytest.fixture
@@ -68,6 +75,25 @@ def test_a_job_is_suspended_resumed_and_changed_and_takes_each_step_once(client,
     job.delete()
     with pytest.raises(LockstepError, match="there is no job steady"):
         client.job("steady")
+
+
+def test_a_script_with_its_own_checkpoint_is_replaced_only_once_suspended(client, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    (code / "count.py").write_text(COUNTS_ITS_STARTS)
+    job = client.submit(code / "count.py", files=code, name="count", storage=tmp_path / "run")
+    step_beyond(job, 0)
+    with pytest.raises(UsageError, match="its steps would be lost"):
+        client.submit(code / "count.py", files=code, resume="count")
+    job.suspend()
+    job.resume()
+    step_beyond(job, 1)
+    job.suspend()
+    job = client.submit(code / "count.py", files=code, resume="count")
+    assert job.wait(120).progress.step == 3
+
+    (tmp_path / "run/run.json").write_text('{"spec": "a script\'s own"}')
+    summary = client.run("run").summary()
+    assert (summary.state, summary.progress.loss) == ("Succeeded", 0.25)
 
 
 def test_the_logs_of_every_attempt_are_kept_as_text_with_one_line_for_a_bar(client, tmp_path):

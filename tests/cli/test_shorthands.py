@@ -50,7 +50,8 @@ def test_an_option_becomes_its_field(options, field, expected):
 @pytest.mark.parametrize(
     ("options", "saying"),
     [
-        ({"secrets": ["NOT_SET_HERE"]}, "export it first"),
+        ({"secrets": ["NOT_SET_HERE"]}, "exported here"),
+        ({"secrets": ["hf_Ahunter2"]}, "never takes a value"),
         ({"secrets": ["HF_TOKEN=hf_hunter2"]}, "never takes a value"),
         ({"mounts": ["/home/me/data:/data"]}, "write CLAIM:/path"),
         ({"mounts": ["data"]}, "write CLAIM:/path"),
@@ -65,6 +66,7 @@ def test_a_wrong_form_is_refused_and_no_secret_is_repeated(options, saying):
 
 def test_a_comparison_reads_a_scripts_options_and_leaves_out_credentials():
     command = "python train.py --lr 0.1 --bf16 --seed=1 model.size=2 --hub-token abc"
+    command += " --max-token 5 --data s3://me:hunter2@host/a"
     assert settings_of({"command": command.split(), "workers": 2}) == {
         "workers": "2",
         "command": "python train.py",
@@ -72,4 +74,6 @@ def test_a_comparison_reads_a_scripts_options_and_leaves_out_credentials():
         "--bf16": "yes",
         "--seed": "1",
         "model.size": "2",
+        "--max-token": "5",
+        "--data": "s3://host/a",
     }

@@ -21,9 +21,9 @@ def assert_took_each_step_once(lines, *phases):
     pattern = r"^\[rank 0[^]]*\] (\w+) code took step (\d+) with lr (\S+)$"
     taken = re.findall(pattern, "\n".join(lines), re.MULTILINE)
     steps = [int(step) for _, step, _ in taken]
-    assert steps == sorted(set(steps)) and steps[0] == 1
-    # A script stops within a commit, before it prints that step.
-    assert len(steps) >= steps[-1] - 2
+    # The lines after a commit run again if the job has stopped in it.
+    assert steps == sorted(steps) and len(steps) <= steps[-1] + 2, steps
+    assert set(steps) == set(range(1, steps[-1] + 1)), steps
     assert list(dict.fromkeys((version, float(lr)) for version, _, lr in taken)) == list(phases)
 
 

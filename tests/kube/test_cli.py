@@ -119,3 +119,25 @@ def test_download_from_s3_replaces_nothing_unasked(namespace, tmp_path, monkeypa
         assert (tmp_path / "job/model.pt").read_text() == "mine"
     finally:
         store.stop()
+
+
+def test_secrets_go_with_the_job_that_needs_them_and_no_key_gets_into_a_spec(namespace, tmp_path):
+    def submit(*options, **others):
+        return namespace.lockstep("submit", *options, "--", "true", cwd=tmp_path, **others)
+
+    def owners():
+        found = (one["metadata"] for one in namespace.list("secrets"))
+        return {one["name"]: [o["uid"] for o in one.get("ownerReferences", ())] for one in found}
+
+    (tmp_path / "file").write_text("text")
+    assert "0a1b" not in submit("--secret=" + "0a1b" * 10, code=2).stderr and not namespace.jobs()
+    namespace.create("secrets", {"metadata": {"name": "lockstep-env-mine"}})
+    options = "--name=job", "--storage=runs", "--secret=A=lockstep-env-mine:A", "--secret=B"
+    submit(*options, "--set=spec.suspend=true", env={"B": "value"})
+    first = namespace.job("job").get()
+    made = first["spec"]["env"][1]["valueFrom"]["secretKeyRef"]["name"]
+    assert (owners()["lockstep-env-mine"], owners()[made]) == ([], [first["metadata"]["uid"]])
+
+    refused = submit("--resume=job", "--set=metadata.namespace=other", code=2)
+    assert "for namespace other" in refused.stderr
+    assert namespace.job("job").get()["metadata"]["uid"] == first["metadata"]["uid"]

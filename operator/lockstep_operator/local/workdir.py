@@ -22,6 +22,8 @@ class WorkDir:
         self.path = scratch / "files" if self._is_copy else Path.cwd()
         self._sources = self.path if self._is_copy and spec.command else None
         self.packages = scratch / "packages" if spec.requirements else None
+        self.kept: Path | None = None
+        """Where `keep_output` has put what the workers wrote."""
         if archive:
             project.unpack(archive, self.path)
         for name, text in spec.files.items():
@@ -59,7 +61,14 @@ class WorkDir:
         if "://" not in run_folder:
             with contextlib.suppress(OSError):
                 kept = Path(shutil.move(kept, run_folder))
+        self.kept = kept
         return [f"what the workers wrote to their working directory is in {kept}"]
+
+    def take_over(self, kept: Path) -> None:
+        """Moves in what an earlier start of the same run wrote, such as a script's checkpoint."""
+        if self._is_copy and kept.is_dir():
+            shutil.copytree(kept, self.path, symlinks=True, dirs_exist_ok=True)
+            shutil.rmtree(kept)
 
     def _remove_given(self) -> None:
         for path, version in self._given.items():
