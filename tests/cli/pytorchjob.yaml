@@ -28,6 +28,7 @@ spec:
                   total = torch.tensor(dist.get_rank())
                   dist.all_reduce(total)
                   print(f"{dist.get_rank()} of {dist.get_world_size()}: {total}, {os.environ['LR']}")
+                  dist.destroy_process_group()
               env:
                 - {name: LR, value: "1e-3"}
               ports:

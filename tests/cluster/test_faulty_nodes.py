@@ -128,6 +128,7 @@ def soak(*values):
     return pytest.param(*values, marks=pytest.mark.soak)
 
 
+@pytest.mark.timeout(1000)
 @pytest.mark.parametrize(
     ("kind", "fault", "first_step"),
     [
@@ -142,7 +143,8 @@ def test_a_rank_that_fails_on_one_node_succeeds_on_another(
     namespace, tmp_path, kind, fault, first_step
 ):
     job = submit(namespace, tmp_path, kind, fault, first_step, hangTimeoutSeconds=8)
-    status = job.wait_status(240, state="Succeeded", failures=2, stepsLost=0)
+    # A restarted script has 600 s for its first step.
+    status = job.wait_status(900, state="Succeeded", failures=2, stepsLost=0)
     (avoided,) = status["avoidedNodes"]
     bad = (tmp_path / "bad").read_text()
     assert (avoided["name"], avoided["reason"], avoided["worker"]) == (bad, "RepeatedFailures", 1)

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from lockstep import DeviceFault
 from lockstep.agent import rank_defaults
 from lockstep.collectives import gpu, nccl
 from lockstep.collectives.nccl_log import NcclLog, transports
+from lockstep.errors import DeviceFault
 from lockstep.tracking import generators
 from lockstep.training import kernels
 from lockstep_api.job import Assignment, Job

@@ -35,8 +35,16 @@ class Ordeal:
         before = metrics.value("lockstep_step")
         self.job.wait_for(lambda: all_joined() and self._step > before + 4, "progress")
 
+    def _members(self):
+        """Without the successor of a worker that is to move, which may never find a node."""
+        members = self.job.status()["bookkeeping"].get("members", [])
+        ids = {(member["worker"], member["incarnation"]) for member in members}
+        return [pod for pod in self.job.live_pods() if (index_of(pod), attempt_of(pod)) in ids]
+
     def _round_of(self, count):
-        name = max(self.job.live_pods(), key=attempt_of)["metadata"]["name"]
+        if not (members := self._members()):
+            return None
+        name = max(members, key=attempt_of)["metadata"]["name"]
         path = self._namespace.path("pods", f"{name}:9090/proxy/metrics")
         try:
             metrics = Metrics(self._namespace.kube.text("GET", path))
@@ -46,4 +54,4 @@ class Ordeal:
         return has_all and metrics
 
     def pods_on(self, node):
-        return [pod for pod in self.job.live_pods() if pod["spec"].get("nodeName") == node]
+        return [pod for pod in self._members() if pod["spec"].get("nodeName") == node]
