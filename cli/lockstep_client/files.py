@@ -11,6 +11,7 @@ from lockstep_api.text import listed, plural
 from lockstep_client.credentials import is_credential
 from lockstep_client.errors import UsageError
 from lockstep_client.gitignore import IgnoreRules, Pattern, tracked
+from lockstep_client.summary import JOB_FILE
 
 # What `lockstep run` makes for a script, whose output has no mark of its own.
 _OUTPUT = re.compile(r"/(runs/[^/]+-\d{8}-\d{6}(-\d+)?|written-[0-9a-f]{8})$")
@@ -20,6 +21,7 @@ _IGNORED = f"in .gitignore {_BY_NAME}"
 _HIDDEN = f"hidden {_BY_NAME}"
 _CREDENTIALS = f"credentials, which whoever may view the job could read {_BY_NAME}"
 _LINKS = f"links to hidden or ignored files, or to credentials {_BY_NAME}"
+_OUTPUTS = f"what this command made in a local run {_BY_NAME}"
 _MOST_LISTED = 50
 KEEPS_FOLDER = (".gitkeep", ".keep")
 
@@ -28,15 +30,24 @@ class Project:
     """A folder's files by relative name.
 
     `included` names files and folders in it that go although they would be left out. If the user
-    has named the folder, and all of it cannot be sent, its text files can go alone.
+    has named the folder, and all of it cannot be sent, its text files can go alone. `outputs`
+    are folders that the job makes itself.
     """
 
-    def __init__(self, folder: Path, *, is_named: bool, included: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        is_named: bool,
+        included: Iterable[str] = (),
+        outputs: Iterable[str] = (),
+    ) -> None:
         if not folder.is_dir():
             raise UsageError(f"--files {folder}: not a folder")
         self.folder = folder.resolve()
         self.files: dict[str, Path] = {}
         self._is_named = is_named
+        self._outputs = {self.folder / name for name in outputs}
         self._left_out: defaultdict[str, list[str]] = defaultdict(list)
         self._tracked = tracked(self.folder)
         self._included = {self._locate(name) for name in included}
@@ -120,6 +131,8 @@ class Project:
             return _IGNORED
         if is_hidden:
             return _HIDDEN
+        if path in self._outputs and path not in self._tracked:
+            return _OUTPUTS
         if is_file:
             return _CREDENTIALS if is_credential(path) else None
         return self._why_not_entered(path, around) or (_IGNORED if is_ignored else None)
@@ -185,7 +198,6 @@ def _start_of(path: Path) -> bytes:
 
 
 def _is_generated(folder: Path) -> bool:
-    is_marked = any(
-        os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta", ".writers")
-    )
+    marks = "pyvenv.cfg", "conda-meta", ".writers", JOB_FILE
+    is_marked = any(os.path.exists(folder / mark) for mark in marks)
     return is_marked or folder.name == "__pycache__" or bool(_OUTPUT.search(str(folder)))

@@ -17,7 +17,7 @@ from lockstep_api.job import Job
 from lockstep_api.roster import WorkerId
 from lockstep_api.status import Status
 from lockstep_api.stores import A_URL, scheme_of
-from lockstep_client import summary, workspace
+from lockstep_client import local_outputs, summary, workspace
 from lockstep_client.errors import UsageError
 from lockstep_client.files import Project
 from lockstep_operator.local.adapt import adapt
@@ -53,6 +53,7 @@ class LocalRun:
             self.scratch = Path(self._cleanup.enter_context(scratch))
             self.workdir = workspace.prepare(job, project, self.scratch, say)
             self.folder = _run_folder(output, job.name)
+            self._folders_before = local_outputs.folders_here()
             self._cleanup = self._cleanup.pop_all()
 
     @contextlib.contextmanager
@@ -69,6 +70,8 @@ class LocalRun:
                 self._say(notice)
         if not scheme_of(self.folder):
             summary.note_job(Path(self.folder), self.job.spec.to_wire(), self.job.status)
+        if self._is_new and self.job.spec.command and self.workdir.path == Path.cwd():
+            local_outputs.note(Path(self.folder), self.job.spec.command, self._folders_before)
         if self._is_new:
             with contextlib.suppress(OSError):
                 os.rmdir(self.folder)  # only if nothing was written
@@ -82,6 +85,7 @@ class _Recorder:
         self._observer = observer
         self._keeper = LogKeeper(FolderStore(folder), job.spec.workers)
         self._noted_at = 0.0
+        self._noted_step = 0
         self._attempt = job.status.bookkeeping.next_incarnation
 
     def keep(self, worker: WorkerId, data: bytes) -> None:
@@ -97,8 +101,10 @@ class _Recorder:
         if not (status.progress and status.progress.step):
             return
         lines = [f"{event.reason}: {event.message}" for event in events]
-        if status.state == "Running" and time.monotonic() - self._noted_at >= _PROGRESS_SECONDS:
+        is_due = time.monotonic() - self._noted_at >= _PROGRESS_SECONDS
+        if is_due and status.state == "Running" and status.progress.step != self._noted_step:
             self._noted_at = time.monotonic()
+            self._noted_step = status.progress.step
             lines.insert(0, status.progress.line())
         if slots := status.bookkeeping.slots:  # a job that is stopping has none
             self._attempt = slots[0].incarnation

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep_api import API_VERSION, KIND, SCRIPT_SUFFIXES
-from lockstep_client import shorthands
+from lockstep_client import local_outputs, shorthands
 from lockstep_client.errors import UsageError
 from lockstep_client.files import Project
 from lockstep_client.manifest import Manifest, check_objects, find_object, read_objects
@@ -74,7 +74,10 @@ class Request:
         manifest = self._check([_job(name, words, inherited or {})], path or words[0])
         if folder is None:
             return manifest, None
-        return manifest, Project(folder, is_named=bool(self.files), included=included)
+        outputs = local_outputs.made_by(manifest.job.spec.command or [], folder)
+        return manifest, Project(
+            folder, is_named=bool(self.files), included=included, outputs=outputs
+        )
 
     def _load_manifest(
         self, path: str | None, arguments: list[str]

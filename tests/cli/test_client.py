@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from lockstep_client import Client, LockstepError, UsageError, WaitTimeout
+from lockstep_client.request import Request
 from tests.harness.daily_use import assert_took_each_step_once, run_sweep, steady_script
 from tests.harness.jobs import manifest, train
 from tests.harness.local import lockstep
@@ -138,3 +139,16 @@ def test_an_error_has_the_command_lines_words(client, call, words):
 @pytest.mark.soak
 def test_the_sweep_runs_on_this_machine(tmp_path):
     run_sweep(tmp_path, "--local")
+
+
+def test_what_a_local_run_has_made_goes_only_with_another_command(client, tmp_path):
+    command = ["sh", "-c", "echo made; mkdir output src; touch output/model src/new.py"]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows").touch()
+    client.submit(command).wait(120)
+
+    def sent(words, **options):
+        return sorted(Request(arguments=words, **options).load(brings_project=True)[1].files)
+
+    assert sent(command) == ["data/rows", "src/new.py"]
+    assert "output/model" in sent(["true"]) and "output/model" in sent(command, include=["output"])
