@@ -115,10 +115,10 @@ def _from_results_pod(
     else:
         raise LockstepError("the pod with the results of the job is not running: try again")
     names = [history.DIRECTORY if name == history.FILE else name for name in only]
-    is_joined = "train" in job["spec"]
+    is_joined = "train" in job["spec"] or status.bookkeeping.saved_step is not None
     with source as pod:
         claims.copy_out(cluster, pod, names if is_joined else only, target)
-    if is_joined:
+    if is_joined and not (target / history.FILE).exists():  # which would be a script's own
         copy = Folder(str(target))
         history.join(copy, history.segments_of(copy))
 
