@@ -37,7 +37,7 @@ def test_the_example_trains_on_two_nodes_and_leaves_nothing(restricted_namespace
     status = job.wait_status(state="Succeeded", failures=0, disruptions=0)
     assert status["progress"]["validationAccuracy"] >= 0.97
     assert len({pod["spec"]["nodeName"] for pod in job.pods()}) == 2
-    assert {(row["STATE"], row["WORKERS"]) for row in rows} == {("Running", "2")}
+    assert {(row["STATE"], row["WORKERS"]) for row in rows} == {("Running", "2")}, job.describe()
     # On a busy machine one worker may well be the slower.
     assert {row["REASON"] for row in rows} <= {"Training", "Straggler"}
     assert len({row["STEP"] for row in rows}) > 1 and len({row["LOSS"] for row in rows}) > 1

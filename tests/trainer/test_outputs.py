@@ -23,7 +23,9 @@ def test_a_recipe_with_every_argument(start):
     )
     run = start({"processesPerWorker": 2, "train": settings}).finish()
 
-    names = ".writers best.pt checkpoints history.jsonl model.pt result.json run.json tensorboard"
+    names = (
+        ".writers best.pt checkpoints history.jsonl logs model.pt result.json run.json tensorboard"
+    )
     assert sorted(path.name for path in run.output.iterdir()) == names.split()
     assert sorted(int(path.name[5:14]) for path in run.output.glob("checkpoints/*")) == [20, 24]
     # The evaluated model's bias is the step, so it is best at first and exported at last.

@@ -57,7 +57,9 @@ class ProgressPoller:
         job = record.job
         poll = await polling.poll(job, [pod.worker for pod in self._cache.pods_of(job)])
         # An operator that has never reached them may be kept out by a network policy.
-        fell_silent = poll.is_silent and record.poll.report is not None
+        # And a finished pod loses its network before its kubelet says that it has ended.
+        last = record.poll.report
+        fell_silent = poll.is_silent and last is not None and last.phase != "Succeeded"
         stays_silent = record.poll.is_silent and poll.report is None
         poll, now = poll._replace(is_silent=fell_silent or stays_silent), time.monotonic()
         # A leaver stays only while it is polled, so its job goes to the front of the line.
