@@ -73,6 +73,7 @@ LONE = """
 """
 
 
+@pytest.mark.soak
 def test_a_finished_run_can_be_extended_but_not_by_another_model(start):
     first = start(inline(LONE), env={"STEPS": "3"}).finish()
     longer = start(inline(LONE), output=first.output, env={"STEPS": "5"}).finish()
@@ -81,6 +82,7 @@ def test_a_finished_run_can_be_extended_but_not_by_another_model(start):
     assert "the saved state does not fit this script" in other.status["message"]
 
 
+@pytest.mark.soak
 def test_a_sharded_script_is_saved_in_parts_and_goes_on_at_any_size(start, tmp_path):
     def run(ranks, output=None, epochs=3, **env):
         job = scripts.spec("sharded.py", workers=1) | {"workers": ranks, "processesPerWorker": 1}

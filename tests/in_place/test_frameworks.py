@@ -28,6 +28,7 @@ def test_an_unchanged_trainer_shows_its_metrics(start, promtool, tmp_path):
     assert progress["learningRate"] == pytest.approx(float(theirs["learning_rate"]), rel=1e-3)
 
 
+@pytest.mark.soak
 def test_an_unchanged_lightning_script_shows_its_metrics_and_that_it_formed_no_group(start):
     run = start(scripts.spec("lit.py", "--unchanged", workers=2), env={"EPOCHS": "1"}).finish()
     progress = run.status["progress"]
@@ -89,7 +90,7 @@ OLD_NAME = {"LIGHTNING": "pytorch_lightning"}
     ("command", "environment", "env"),
     [
         ("trainer_habits.py --unchanged", None, {}),
-        ("trainer_habits.py --unchanged", "oldest", {}),
+        in_matrix("trainer_habits.py --unchanged", "oldest", {}),
         ("lightning_habits.py --unchanged", None, {}),
         in_matrix("trainer_habits.py", None, {}),
         in_matrix("trainer_habits.py", "oldest", {}),

@@ -11,7 +11,7 @@ from tests.harness.scripts import inline
 
 EVERYTHING = Script("everything", tuple(HABITS), "prefetcher", "epochs", stages=2)
 DRAWN = [Script.draw(seed) for seed in range(1, int(os.environ.get("SCRIPTS", 41)))]
-QUICK, LONG = [EVERYTHING, *DRAWN[:4]], DRAWN[4:]
+QUICK, LONG = [EVERYTHING, *DRAWN[:2]], DRAWN[2:]
 
 
 def results(folder, script, ranks):

@@ -15,7 +15,8 @@ def spec(loop, ranks):
 
 
 @pytest.mark.parametrize(
-    ("loop", "ranks", "lost"), [("range", 3, 15), ("epochs", 2, 23), ("break", 2, 14)]
+    ("loop", "ranks", "lost"),
+    [("range", 3, 15), ("epochs", 2, 23), pytest.param("break", 2, 14, marks=pytest.mark.soak)],
 )
 def test_a_flipped_bit_leaves_no_trace(start, tmp_path, loop, ranks, lost):
     (flip := tmp_path / "flip").touch()

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.harness.local import same_bits
@@ -73,7 +74,8 @@ def test_frozen_weights_are_stored_once(start):
     assert len(sizes) > 1 and max(sizes) < 200 * 200 * 4 < frozen.stat().st_size
 
 
-def test_a_flipped_bit_is_repaired_at_the_next_check(start):
+@pytest.mark.soak
+def test_a_flipped_bit_is_found_at_the_next_check(start):
     flips = (
         "if is_first_try and (rank, run.step) == (2, 499):"
         " net[0].weight.data.view(torch.int32)[3, 1] ^= 1"

@@ -51,6 +51,7 @@ def test_an_exact_script_passes_and_the_folder_is_left_as_it_was(tmp_path):
     assert done.stdout.startswith("Verified: after 2 kills in 10 steps")
 
 
+@pytest.mark.soak
 def test_a_file_that_a_restart_begins_again_is_named(tmp_path):
     done = verify(tmp_path, "--workers=2", "--steps=10", "--", "w")
     assert done.returncode == 1 and "line 1 of losses-0.txt differs" in done.stderr

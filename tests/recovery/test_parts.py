@@ -121,6 +121,7 @@ def test_scaling_loses_no_step(live, kind):
     assert job.metrics().value("lockstep_steps_lost_total") == 0
 
 
+@pytest.mark.soak
 def test_sigterm_saves_every_part_to_s3_and_another_job_goes_on_from_there(start, tmp_path):
     server = S3Server(tmp_path / "s3")
     try:
