@@ -67,7 +67,7 @@ def test_two_ranks_end_as_under_plain_torchrun(start, tmp_path, expected, script
         Script("workers", tuple(HABITS)[2:8], "persistent workers", workers_draw=True),
         *(
             pytest.param(Script(**vars(script) | {"workers_draw": True}), marks=pytest.mark.soak)
-            for script in LONG[:10]
+            for script in LONG[2:12]
         ),
     ],
     ids=lambda script: script.name,
