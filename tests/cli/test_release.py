@@ -23,3 +23,9 @@ def test_actionlint_accepts_the_workflow():
     command = [programs / "actionlint", f"-shellcheck={programs}/shellcheck"]
     done = subprocess.run([*command, ROOT / ".github/workflows/release.yaml"], capture_output=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_the_cli_extra_has_what_a_local_runs_agent_needs():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    assert set(extras["agent"]) <= set(extras["cli"])
