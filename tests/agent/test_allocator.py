@@ -97,9 +97,19 @@ def test_a_copy_of_4_gib_stays_in_memory_only_if_it_fits_beside_the_peak(
 
 
 def test_outside_a_pod_no_room_is_left_for_a_kubelet(pod, monkeypatch):
-    one = pod(4, 4)
+    pod(4, 4)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    (one := Allocator(job(), print)).job_peak_bytes = 10 * GIB
     assert place_of(one, 4) == "disk"
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(1, "memory"), (2, "disk")])
+def test_the_workers_of_a_local_run_share_its_memory(pod, monkeypatch, workers, expected):
+    pod(9, 9)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    (shared := job()).spec["workers"] = workers
+    (one := Allocator(shared, print)).job_peak_bytes = 10 * GIB
+    assert place_of(one, 4) == expected
 
 
 def test_room_that_is_promised_counts_as_taken_until_its_file_is_gone(pod):

@@ -49,6 +49,7 @@ class Allocator:
     def __init__(self, job: Assignment, notice: Callable[[str], None]) -> None:
         self._job = job
         self._folder = os.environ.get(SPILL_VARIABLE) or tempfile.gettempdir()
+        self._is_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         self._notice = notice
         self._lock = threading.Lock()
         self._files = weakref.WeakSet[SharedFile]()
@@ -74,7 +75,9 @@ class Allocator:
             peak = now.peak + nbytes * self._job.processes * _UNKNOWN_GROWTH[self._job.uses_gpus]
         promised = sum(file.unwritten_bytes for file in self._files if not file.is_spilled)
         margin = _MARGIN_BYTES + _MARGIN_OF_PEAK * peak
-        return now.available - (peak - now.used) - promised - margin
+        # The workers of a local run all see the same free memory, and all want it at once.
+        available = now.available / (1 if self._is_pod else self._job.spec.get("workers", 1))
+        return available - (peak - now.used) - promised - margin
 
     def _disk_room(self) -> float:
         try:
@@ -84,7 +87,7 @@ class Allocator:
         except OSError:
             return 0
         promised = sum(file.unwritten_bytes for file in self._files if file.is_spilled)
-        margin = _MARGIN_OF_DISK["KUBERNETES_SERVICE_HOST" in os.environ]
+        margin = _MARGIN_OF_DISK[self._is_pod]
         return disk.free - margin * (disk.used + disk.free) - promised
 
     def new_file(self, nbytes: int, *, is_vital: bool = False) -> SharedFile:
