@@ -332,6 +332,9 @@ class Status(Record):
     )
     """The operator's memory. Not for other programs: its format may change."""
 
+    def line(self) -> str:
+        return f"{self.state} ({self.reason}): {self.message}" if self.state else "new"
+
     @property
     def finished(self) -> bool:
         return self.state in ("Succeeded", "Failed")

@@ -42,7 +42,7 @@ def delete(options: argparse.Namespace) -> int:
 
 def wait(options: argparse.Namespace) -> int:
     status = jobs_of(options).job(options.job).wait(options.timeout)
-    print(printable(f"{status.state} ({status.reason}): {status.message}"))
+    print(printable(status.line()))
     return exit_codes.SUCCEEDED if status.state == "Succeeded" else exit_codes.FAILED
 
 

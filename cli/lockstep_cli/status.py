@@ -136,7 +136,7 @@ def _describe(job: ClusterJob, console: Console) -> Iterator[RenderableType]:
         return
     if job.is_stale():
         yield Text(f"warning: {STALE}", "bold yellow")
-    headline = f"{job.name}: {status.state} ({status.reason}): {status.message}"
+    headline = f"{job.name}: {status.line()}"
     yield Text(printable(headline), f"bold {_COLOURS.get(status.state, 'yellow')}")
     for line in _facts(status):
         if line and line not in headline:

@@ -130,7 +130,7 @@ class ClusterJob(Job):
         status = self.status()
         pods = [pod for one, pod in self.workers() if one.index == worker and one.running]
         if not pods:
-            raise LockstepError(f"no worker {worker} is running; the job is {_state_of(status)}")
+            raise LockstepError(f"no worker {worker} is running; the job is {status.line()}")
         return terminal.execute(self.cluster, pods[-1], command)
 
     # What it has made.
@@ -176,7 +176,7 @@ class ClusterJob(Job):
             yield from log_lines.shown(pods.read(follow=False), timestamps=timestamps)
         if is_empty and not pods.were_read:
             who = "no worker" if worker is None else f"no worker {worker}"
-            raise LockstepError(f"{who} has a log; the job is {_state_of(status)}")
+            raise LockstepError(f"{who} has a log; the job is {status.line()}")
 
     def _stored_lines(
         self, status: Status, pods: PodLogs, worker: int | None, tail: int | None
@@ -198,7 +198,3 @@ class ClusterJob(Job):
             except LockstepError as error:
                 self._say(f"warning: the logs of pods that are gone cannot be read: {error}")
             return log_lines.read_folder(Path(scratch), spec, worker, tail, but=pods.were_read)
-
-
-def _state_of(status: Status) -> str:
-    return f"{status.state} ({status.reason}): {status.message}" if status.state else "new"

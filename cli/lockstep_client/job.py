@@ -73,8 +73,7 @@ class Job(Run):
             if status.finished:
                 return
             if timeout is not None and time.monotonic() - began >= timeout:
-                how = f"{status.state} ({status.reason}): {status.message}"
-                how = how if status.state else "new"
+                how = status.line()
                 raise WaitTimeout(f"{self.name} has not ended in {timeout:g} s; it is {how}")
             time.sleep(POLL_SECONDS)
 
